@@ -1,1 +1,11 @@
+//! What both planes need: the tenant model, tokens, timings, and how a process listens.
+//!
+//! Something that only one plane uses does not belong here.
 
+pub mod file;
+pub mod grpc;
+pub mod http;
+pub mod jwt;
+pub mod telemetry;
+pub mod tenant;
+pub mod timings;

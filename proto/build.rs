@@ -1,0 +1,8 @@
+//! Compiles the `.proto` files with protox, so that building needs no `protoc`.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=belfry");
+    let files = ["belfry/v1/control.proto", "belfry/v1/raft.proto"];
+    tonic_prost_build::configure().bytes(".").compile_fds(protox::compile(files, ["."])?)?;
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! JSON Web Tokens: tenants' tokens for sockets and broadcasts, and operators' bearer tokens.
+//!
+//! The crate `jsonwebtoken` checks signatures. The rules about claims are Supabase's, which differ
+//! from that crate's, and live in `claims`.
+
+mod bearer;
+mod claims;
+mod keyring;
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, SystemTime};
+
+use jsonwebtoken::{EncodingKey, Header};
+use secrecy::{ExposeSecret, SecretString};
+
+pub use bearer::{BearerGuard, bearer_token};
+pub use claims::{ClaimValidators, Claims};
+pub use keyring::Keyring;
+
+/// Why a token was refused. Clients tell these apart by their exact text.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum TokenError {
+    #[error("The token provided is not a valid JWT")]
+    Malformed,
+    #[error("Failed to validate JWT signature")]
+    Signature,
+    #[error("Failed to generate JWT signer, check your JWT secret or JWKS configuration")]
+    NoSigner,
+    #[error(
+        "Failed to generate JWT signer for key ID (kid) \"{0}\", check your JWT secret or JWKS configuration"
+    )]
+    UnknownKey(String),
+    #[error("Token has expired {seconds_ago} seconds ago")]
+    Expired { seconds_ago: u64 },
+    #[error("Fields `role` and `exp` are required in JWT")]
+    MissingClaims,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot sign a token: {0}")]
+pub struct SignError(#[from] jsonwebtoken::errors::Error);
+
+/// Signs `claims` with HS256.
+pub fn sign(claims: &serde_json::Value, secret: &SecretString) -> Result<String, SignError> {
+    let key = EncodingKey::from_secret(secret.expose_secret().as_bytes())?;
+    Ok(jsonwebtoken::encode(&Header::default(), claims, &key)?)
+}
+
+/// The wall clock, as time since the Unix epoch.
+pub fn unix_now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

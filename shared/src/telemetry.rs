@@ -1,0 +1,54 @@
+//! A process's metrics, and the guarded route that shows them.
+
+use std::sync::{Arc, PoisonError, RwLock};
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use prometheus_client::collector::Collector;
+use prometheus_client::registry::Registry;
+
+use crate::jwt::BearerGuard;
+
+/// One per process: where both planes share one, each listener shows both.
+#[derive(Clone)]
+pub struct Metrics(Arc<Shared>);
+
+struct Shared {
+    guard: BearerGuard,
+    registry: RwLock<Registry>,
+}
+
+impl Metrics {
+    pub fn new(guard: BearerGuard) -> Self {
+        Self(Arc::new(Shared { guard, registry: RwLock::default() }))
+    }
+
+    /// Adds a collector, whose series all get `labels`.
+    pub fn register(&self, labels: &[(&'static str, &str)], collector: impl Collector) {
+        let labels = labels.iter().map(|&(name, value)| (name.into(), value.to_owned().into()));
+        let mut registry = self.0.registry.write().unwrap_or_else(PoisonError::into_inner);
+        registry.sub_registry_with_labels(labels).register_collector(Box::new(collector));
+    }
+
+    pub fn router(&self) -> Router {
+        Router::new()
+            .route("/metrics", get(show))
+            .route("/metrics/{region}", get(show))
+            .with_state(self.clone())
+    }
+}
+
+async fn show(State(Metrics(shared)): State<Metrics>, headers: HeaderMap) -> Response {
+    if shared.guard.admit(&headers).is_none() {
+        return StatusCode::FORBIDDEN.into_response();
+    }
+    let mut text = String::new();
+    let registry = shared.registry.read().unwrap_or_else(PoisonError::into_inner);
+    match prometheus_client::encoding::prometheus_text::encode(&mut text, &registry) {
+        Ok(()) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}

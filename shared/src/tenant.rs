@@ -1,0 +1,133 @@
+//! A tenant: one customer project, with its own keys and limits.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use belfry_proto as proto;
+use serde::{Deserialize, Serialize};
+
+/// A tenant's `external_id`. It is the first label of a host name, and so has no letter case.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct TenantId(Arc<str>);
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("must be a host label: 1 to 63 letters, digits, underscores or inner hyphens")]
+pub struct InvalidTenantId;
+
+impl TenantId {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for TenantId {
+    type Err = InvalidTenantId;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_label = (1..=63).contains(&text.len())
+            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+            && !text.starts_with('-')
+            && !text.ends_with('-');
+        is_label.then(|| Self(text.to_ascii_lowercase().into())).ok_or(InvalidTenantId)
+    }
+}
+
+impl TryFrom<String> for TenantId {
+    type Error = InvalidTenantId;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl Borrow<str> for TenantId {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for TenantId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+/// Declares the settings once, with their defaults and their conversions to and from gRPC.
+macro_rules! settings {
+    ($($(#[$doc:meta])* $name:ident: $kind:ty = $default:expr,)*) => {
+        /// A tenant's limits and switches, under the names that the admin API uses.
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+        #[serde(default)]
+        pub struct TenantSettings {
+            $($(#[$doc])* pub $name: $kind,)*
+        }
+
+        impl Default for TenantSettings {
+            fn default() -> Self {
+                Self { $($name: $default,)* }
+            }
+        }
+
+        impl From<proto::TenantSettings> for TenantSettings {
+            fn from(settings: proto::TenantSettings) -> Self {
+                Self { $($name: settings.$name,)* }
+            }
+        }
+
+        impl From<&TenantSettings> for proto::TenantSettings {
+            fn from(settings: &TenantSettings) -> Self {
+                Self { $($name: settings.$name,)* }
+            }
+        }
+    };
+}
+
+settings! {
+    max_concurrent_users: u64 = 200,
+    max_channels_per_client: u64 = 100,
+    max_events_per_second: u64 = 100,
+    max_joins_per_second: u64 = 100,
+    /// Stored and shown, never enforced.
+    max_bytes_per_second: u64 = 100_000,
+    max_presence_events_per_second: u64 = 1_000,
+    max_payload_size_in_kb: u64 = 3_000,
+    /// `None` leaves it to the node.
+    max_client_presence_events_per_window: Option<u64> = None,
+    /// `None` leaves it to the node.
+    client_presence_window_ms: Option<u64> = None,
+    private_only: bool = false,
+    presence_enabled: bool = false,
+    suspend: bool = false,
+}
+
+impl TenantSettings {
+    /// Whether a payload of `bytes` is too large. The extra 500 bytes allow for its envelope.
+    pub fn is_oversized(&self, bytes: usize) -> bool {
+        bytes as u64 > self.max_payload_size_in_kb.saturating_mul(1000).saturating_add(500)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_are_host_labels_without_case() {
+        assert_eq!("Shop-1_a".parse::<TenantId>().unwrap().as_str(), "shop-1_a");
+        for bad in ["", "a.b", "-a", "a-", "a b", "café", "a/b", &"a".repeat(64)] {
+            assert_eq!(bad.parse::<TenantId>(), Err(InvalidTenantId), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn the_payload_limit_allows_for_an_envelope() {
+        let settings = TenantSettings { max_payload_size_in_kb: 2, ..TenantSettings::default() };
+        assert!(!settings.is_oversized(2500));
+        assert!(settings.is_oversized(2501));
+        let unlimited = TenantSettings { max_payload_size_in_kb: u64::MAX, ..settings };
+        assert!(!unlimited.is_oversized(usize::MAX));
+    }
+}

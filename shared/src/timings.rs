@@ -1,0 +1,125 @@
+//! Every duration that shapes behaviour, in one place so that tests can shorten them.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+macro_rules! timings {
+    ($($(#[$doc:meta])* $name:ident = $millis:expr,)*) => {
+        /// Parses from `name=milliseconds` pairs, separated by commas, over the defaults.
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Timings {
+            $($(#[$doc])* pub $name: Duration,)*
+        }
+
+        impl Default for Timings {
+            fn default() -> Self {
+                Self { $($name: Duration::from_millis($millis),)* }
+            }
+        }
+
+        impl Timings {
+            fn by_name(&mut self, name: &str) -> Option<&mut Duration> {
+                match name {
+                    $(stringify!($name) => Some(&mut self.$name),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+timings! {
+    /// For a new connection to send its first request.
+    first_request = 10_000,
+    /// Between requests on one connection. Above the 60 s after which most proxies let go.
+    keep_alive = 75_000,
+    /// For a request's body to arrive.
+    request_body = 30_000,
+
+    /// Silence after which a socket is pinged. Hidden browser tabs heartbeat rarely, but pong.
+    ping_after = 25_000,
+    /// Silence after which a socket is closed.
+    silence = 60_000,
+    /// How long a socket may stay without a channel.
+    no_channel = 600_000,
+    /// For a closed socket to read what is left, and the reason.
+    linger = 15_000,
+    /// For a join to be answered. Clients give up at 10 s.
+    join = 8_000,
+    /// For an interrupted channel to rejoin, before its socket is closed to make it.
+    rejoin = 15_000,
+    /// Between checks of a channel's token.
+    token_recheck = 300_000,
+
+    /// How long a full outbox may drain nothing.
+    stalled_reader = 2_000,
+    /// How long one reader may keep others waiting, in any `waiting_window`.
+    reader_waiting = 2_000,
+    /// How long a tenant's readers may wait in all, in any `waiting_window`.
+    tenant_waiting = 5_000,
+    /// The span over which waiting is added up.
+    waiting_window = 10_000,
+    /// How long an HTTP broadcast waits for room. It outlasts one stalled reader.
+    http_credit = 3_000,
+
+    /// Between computations of a tenant's rates, each the mean of the last twelve.
+    rate_tick = 5_000,
+    /// How long a node remembers that a tenant does not exist.
+    unknown_tenant = 5_000,
+    /// How long a node keeps a tenant that nobody uses.
+    idle_tenant = 600_000,
+    /// For the control plane to answer a node.
+    control_call = 3_000,
+    /// How long an admin write waits for nodes to confirm that it has taken effect.
+    receipt = 1_000,
+    /// For requests to finish, and closed sockets to go, when a process stops.
+    last_words = 1_500,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum TimingsError {
+    #[error("no timing is named {0:?}")]
+    Unknown(String),
+    #[error("{0:?} is not name=milliseconds, with 1 to 4294967295 milliseconds")]
+    Unreadable(String),
+}
+
+impl FromStr for Timings {
+    type Err = TimingsError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut timings = Self::default();
+        for pair in text.split(',').map(str::trim).filter(|pair| !pair.is_empty()) {
+            let unreadable = || TimingsError::Unreadable(pair.to_owned());
+            let (name, millis) = pair.split_once('=').ok_or_else(unreadable)?;
+            let millis: std::num::NonZeroU32 = millis.trim().parse().map_err(|_| unreadable())?;
+            let name = name.trim().to_ascii_lowercase();
+            let timing = timings.by_name(&name).ok_or(TimingsError::Unknown(name))?;
+            *timing = Duration::from_millis(millis.get().into());
+        }
+        Ok(timings)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn named_timings_replace_their_defaults() {
+        let expected = Timings {
+            ping_after: Duration::from_millis(50),
+            silence: Duration::from_millis(200),
+            ..Timings::default()
+        };
+        assert_eq!("ping_after=50, Silence = 200,".parse(), Ok(expected));
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        assert_eq!("nap=5".parse::<Timings>(), Err(TimingsError::Unknown("nap".into())));
+        for text in ["silence", "silence=0", "silence=5s"] {
+            assert_eq!(text.parse::<Timings>(), Err(TimingsError::Unreadable(text.into())));
+        }
+    }
+}
