@@ -1,0 +1,78 @@
+//! The parts of the OpenAPI document that no handler's types give: its frame, and the shapes of
+//! requests, which are read field by field so that every fault can be listed.
+#![expect(dead_code, reason = "the fields are read by the derived schemas alone")]
+
+use belfry_shared::tenant::TenantSettings;
+use serde_json::{Map, Value};
+use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityScheme};
+use utoipa::{OpenApi, ToSchema};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(
+        title = "Belfry admin API",
+        description = "Every route needs a bearer token signed with API_JWT_SECRET, \
+                       and answers 403 with an empty body without one."
+    ),
+    security(("bearer" = []))
+)]
+struct Document;
+
+pub(super) fn base() -> utoipa::openapi::OpenApi {
+    let mut document = Document::openapi();
+    let bearer = HttpBuilder::new().scheme(HttpAuthScheme::Bearer).bearer_format("JWT").build();
+    let components = document.components.get_or_insert_default();
+    components.add_security_scheme("bearer", SecurityScheme::Http(bearer));
+    document
+}
+
+#[derive(ToSchema)]
+pub(super) struct TenantRequest {
+    tenant: TenantFields,
+}
+
+/// Only the fields given change. Numbers and booleans may be strings.
+#[derive(ToSchema)]
+struct TenantFields {
+    /// Read by POST only.
+    external_id: Option<String>,
+    /// Ignored on creation.
+    name: Option<String>,
+    /// This or `jwt_jwks` is required.
+    jwt_secret: Option<String>,
+    /// `{"keys": […]}`
+    #[schema(value_type = Option<Object>)]
+    jwt_jwks: Option<Map<String, Value>>,
+    /// Replaces the old list whole. Empty for a tenant without a database.
+    #[schema(max_items = 1)]
+    extensions: Option<Vec<ExtensionFields>>,
+    #[serde(flatten)]
+    settings: TenantSettings,
+}
+
+#[derive(ToSchema)]
+struct ExtensionFields {
+    #[schema(example = "postgres_cdc_rls")]
+    r#type: String,
+    /// Needs `db_host`, `db_port`, `db_name`, `db_user`, `db_password` and `region`.
+    #[schema(value_type = Object)]
+    settings: Map<String, Value>,
+}
+
+#[derive(ToSchema)]
+pub(super) struct DisconnectRequest {
+    /// The `sub` claim of the user's tokens.
+    sub: String,
+}
+
+#[derive(ToSchema)]
+pub(super) struct Message {
+    message: String,
+}
+
+#[derive(ToSchema)]
+pub(super) struct Errors {
+    /// Messages, by field.
+    #[schema(value_type = Object)]
+    errors: Map<String, Value>,
+}

@@ -1,0 +1,185 @@
+//! The routes under `/api/tenants`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use belfry_shared::http::Failure;
+use belfry_shared::tenant::TenantId;
+use serde_json::{Map, Value, json};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::openapi::{DisconnectRequest, Errors, Message, TenantRequest};
+use super::view::{Data, Tenant};
+use super::{Answer, read_json};
+use crate::member::{Member, WriteError};
+use crate::tenant::TenantRecord;
+
+/// Tenants per piece of the list's body, so that 100,000 of them need no buffer for all.
+const LIST_PIECE: usize = 256;
+
+/// Above the 255 characters that OpenID Connect allows.
+const MAX_SUB_BYTES: usize = 1024;
+
+pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
+    OpenApiRouter::new()
+        .routes(routes!(list, create))
+        .routes(routes!(show, put, patch, delete))
+        .routes(routes!(reload))
+        .routes(routes!(disconnect))
+}
+
+/// List all tenants.
+#[utoipa::path(get, path = "/api/tenants", responses((status = OK, body = Data<Vec<Tenant>>)))]
+async fn list(State(member): State<Arc<Member>>) -> Response {
+    let records: Vec<_> = member.replica.state().tenants.values().cloned().collect();
+    let pieces = (0..records.len()).step_by(LIST_PIECE).map(move |start| {
+        let mut json = Vec::new();
+        for (index, record) in records.iter().enumerate().skip(start).take(LIST_PIECE) {
+            if index > 0 {
+                json.push(b',');
+            }
+            serde_json::to_writer(&mut json, &Tenant::from(&**record))?;
+        }
+        Ok::<_, serde_json::Error>(json)
+    });
+    let body = [Ok(br#"{"data":["#.to_vec())].into_iter().chain(pieces).chain([Ok(b"]}".to_vec())]);
+    let body = Body::from_stream(futures_util::stream::iter(body));
+    ([(header::CONTENT_TYPE, "application/json")], body).into_response()
+}
+
+/// Show a tenant.
+#[utoipa::path(get, path = "/api/tenants/{id}", responses(
+    (status = OK, body = Data<Tenant>),
+    (status = NOT_FOUND, body = Message),
+))]
+async fn show(
+    State(member): State<Arc<Member>>,
+    Path(id): Path<String>,
+) -> Answer<Json<Data<Tenant>>> {
+    Ok(Json(Data { data: Tenant::from(&*find(&member, &id)?) }))
+}
+
+/// Create or update the tenant that the body's `external_id` names.
+#[utoipa::path(post, path = "/api/tenants", request_body = TenantRequest, responses(
+    (status = CREATED, body = Data<Tenant>),
+    (status = OK, body = Data<Tenant>),
+    (status = UNPROCESSABLE_ENTITY, body = Errors),
+))]
+async fn create(State(member): State<Arc<Member>>, body: Body) -> Answer<Response> {
+    let fields = read_fields(&member, body).await?;
+    write(&member, fields.get("external_id").unwrap_or(&Value::Null), &fields).await
+}
+
+/// Create a tenant, or update the fields given.
+#[utoipa::path(put, path = "/api/tenants/{id}", request_body = TenantRequest, responses(
+    (status = CREATED, body = Data<Tenant>),
+    (status = OK, body = Data<Tenant>),
+    (status = UNPROCESSABLE_ENTITY, body = Errors),
+))]
+async fn put(
+    State(member): State<Arc<Member>>,
+    Path(id): Path<String>,
+    body: Body,
+) -> Answer<Response> {
+    write(&member, &id.into(), &read_fields(&member, body).await?).await
+}
+
+/// The same as PUT.
+#[utoipa::path(patch, path = "/api/tenants/{id}", request_body = TenantRequest, responses(
+    (status = CREATED, body = Data<Tenant>),
+    (status = OK, body = Data<Tenant>),
+    (status = UNPROCESSABLE_ENTITY, body = Errors),
+))]
+async fn patch(member: State<Arc<Member>>, Path(id): Path<String>, body: Body) -> Answer<Response> {
+    put(member, Path(id), body).await
+}
+
+/// Delete a tenant, if it exists, and close its sockets.
+#[utoipa::path(delete, path = "/api/tenants/{id}", responses((status = NO_CONTENT)))]
+async fn delete(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<StatusCode> {
+    if let Ok(id) = id.parse() {
+        member.delete_tenant(&id).await?;
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Close a tenant's sockets on every node. Its clients reconnect.
+#[utoipa::path(post, path = "/api/tenants/{id}/reload", responses(
+    (status = NO_CONTENT),
+    (status = NOT_FOUND, body = Message),
+))]
+async fn reload(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<StatusCode> {
+    let id = find(&member, &id)?.id.clone();
+    let reloaded = member.edit_tenant(&id, |known| {
+        let mut tenant = known.ok_or(WriteError::NotFound)?;
+        tenant.close_sockets();
+        Ok(tenant)
+    });
+    reloaded.await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Close one user's sockets on every node.
+#[utoipa::path(post, path = "/api/tenants/{id}/disconnect", request_body = DisconnectRequest,
+    responses(
+        (status = NO_CONTENT),
+        (status = NOT_FOUND, body = Message),
+        (status = UNPROCESSABLE_ENTITY, body = Errors),
+    )
+)]
+async fn disconnect(
+    State(member): State<Arc<Member>>,
+    Path(id): Path<String>,
+    body: Body,
+) -> Answer<StatusCode> {
+    let id = find(&member, &id)?.id.clone();
+    let body = read_json(&member, body).await?;
+    let invalid = |fault| Failure::invalid(json!({"sub": [fault]}));
+    let sub = non_blank(&body["sub"]).map_err(invalid)?;
+    if sub.len() > MAX_SUB_BYTES {
+        return Err(invalid("is too large"));
+    }
+    member.sessions.disconnect_user(&id, sub);
+    member.sessions.settle(&id, member.timings.receipt).await;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn find(member: &Member, id: &str) -> Answer<Arc<TenantRecord>> {
+    member.tenant(&id.to_ascii_lowercase()).ok_or_else(Failure::not_found)
+}
+
+fn non_blank(value: &Value) -> Result<&str, &'static str> {
+    match value {
+        Value::String(text) if !text.trim().is_empty() => Ok(text),
+        Value::String(_) | Value::Null => Err("can't be blank"),
+        _ => Err("is invalid"),
+    }
+}
+
+async fn read_fields(member: &Member, body: Body) -> Answer<Map<String, Value>> {
+    match read_json(member, body).await?.get_mut("tenant").map(Value::take) {
+        Some(Value::Object(fields)) => Ok(fields),
+        _ => Err(Failure::message(StatusCode::BAD_REQUEST, r#"The body must be {"tenant": {…}}"#)),
+    }
+}
+
+async fn write(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answer<Response> {
+    let id = non_blank(id)
+        .map_err(str::to_owned)
+        .and_then(|id| id.trim().parse::<TenantId>().map_err(|fault| fault.to_string()));
+    let id = id.map_err(|fault| {
+        // One answer lists every fault, so the other fields are judged all the same.
+        let mut errors = member.faults_of_new_tenant(fields);
+        errors["external_id"] = json!([fault]);
+        Failure::invalid(errors)
+    })?;
+    let written = member.put_tenant(&id, fields).await?;
+    let status = if written.is_new { StatusCode::CREATED } else { StatusCode::OK };
+    let location = [(header::LOCATION, format!("/api/tenants/{id}"))];
+    Ok((status, location, Json(Data { data: Tenant::from(&*written.record) })).into_response())
+}

@@ -1,0 +1,59 @@
+//! Tenants as the admin API shows them. No type here has a field for a secret.
+
+use belfry_shared::tenant::TenantSettings;
+use serde::Serialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::tenant::{Database, TenantRecord};
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Data<T> {
+    pub(super) data: T,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Tenant {
+    #[schema(format = "uuid")]
+    id: String,
+    external_id: String,
+    name: String,
+    /// UTC, as `2026-01-02T03:04:05`.
+    inserted_at: String,
+    extensions: Vec<Extension>,
+    #[serde(flatten)]
+    settings: TenantSettings,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Extension {
+    r#type: &'static str,
+    /// Without `db_password`.
+    #[schema(value_type = Object)]
+    settings: Map<String, Value>,
+    inserted_at: String,
+    updated_at: String,
+}
+
+impl From<&TenantRecord> for Tenant {
+    fn from(record: &TenantRecord) -> Self {
+        let extension = |database: &Database| Extension {
+            r#type: Database::EXTENSION_TYPE,
+            settings: database.settings.clone(),
+            inserted_at: timestamp(database.inserted_at),
+            updated_at: timestamp(database.updated_at),
+        };
+        Self {
+            id: record.uuid.to_string(),
+            external_id: record.id.to_string(),
+            name: record.name.clone(),
+            inserted_at: timestamp(record.inserted_at),
+            extensions: record.database.iter().map(extension).collect(),
+            settings: record.settings.clone(),
+        }
+    }
+}
+
+fn timestamp(seconds: i64) -> String {
+    jiff::Timestamp::from_second(seconds).unwrap_or_default().strftime("%FT%T").to_string()
+}

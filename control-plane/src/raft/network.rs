@@ -1,0 +1,101 @@
+//! Carries openraft's calls to another member.
+
+use std::error::Error;
+
+use belfry_proto::raft_client::RaftClient;
+use belfry_proto::{RaftReply, RaftRequest};
+use belfry_shared::grpc::{Channel, Trust};
+use bytes::Bytes;
+use openraft::error::{InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable};
+use openraft::network::RPCOption;
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse,
+    VoteRequest, VoteResponse,
+};
+use openraft::{RaftNetwork, RaftNetworkFactory};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tonic::{Response, Status};
+
+use super::{RaftId, Seat, Types};
+
+pub(crate) struct Network {
+    pub(crate) trust: Trust,
+    pub(crate) cluster_id: u64,
+}
+
+pub(crate) struct Connection {
+    client: Result<RaftClient<Channel>, Status>,
+    cluster_id: u64,
+    target: RaftId,
+}
+
+type Answer<T, E = RaftError<RaftId>> = Result<T, RPCError<RaftId, Seat, E>>;
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Connection;
+
+    async fn new_client(&mut self, target: RaftId, seat: &Seat) -> Connection {
+        let channel = self.trust.connect(&seat.address);
+        Connection {
+            client: channel.map(RaftClient::new).map_err(|error| Status::from_error(error.into())),
+            cluster_id: self.cluster_id,
+            target,
+        }
+    }
+}
+
+impl Connection {
+    async fn call<T: DeserializeOwned, E: DeserializeOwned + Error>(
+        &self,
+        body: &(impl Serialize + Sync),
+        snapshot_chunk: Bytes,
+        method: impl AsyncFnOnce(
+            RaftClient<Channel>,
+            RaftRequest,
+        ) -> Result<Response<RaftReply>, Status>,
+    ) -> Answer<T, E> {
+        let request = RaftRequest {
+            cluster_id: self.cluster_id,
+            target: self.target,
+            body: serde_json::to_vec(body).map_err(unreachable)?.into(),
+            snapshot_chunk,
+        };
+        let client = self.client.clone().map_err(unreachable)?;
+        let reply = method(client, request).await.map_err(unreachable)?.into_inner();
+        let result: Result<T, E> = serde_json::from_slice(&reply.body).map_err(unreachable)?;
+        result.map_err(|error| RemoteError::new(self.target, error).into())
+    }
+}
+
+/// The one kind of error after which openraft backs off before it calls again.
+fn unreachable(error: impl Error + 'static) -> Unreachable {
+    Unreachable::new(&error)
+}
+
+impl RaftNetwork<Types> for Connection {
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Answer<AppendEntriesResponse<RaftId>> {
+        self.call(&request, Bytes::new(), async |mut to, call| to.append_entries(call).await).await
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<RaftId>,
+        _: RPCOption,
+    ) -> Answer<VoteResponse<RaftId>> {
+        self.call(&request, Bytes::new(), async |mut to, call| to.vote(call).await).await
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        mut request: InstallSnapshotRequest<Types>,
+        _: RPCOption,
+    ) -> Answer<InstallSnapshotResponse<RaftId>, RaftError<RaftId, InstallSnapshotError>> {
+        let chunk = std::mem::take(&mut request.data).into();
+        self.call(&request, chunk, async |mut to, call| to.install_snapshot(call).await).await
+    }
+}

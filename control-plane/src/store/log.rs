@@ -1,0 +1,198 @@
+//! The Raft log and vote, in redb. A write has reached the disk when it returns.
+
+use std::fmt::Debug;
+use std::ops::{Bound, RangeBounds};
+use std::path::Path;
+use std::sync::Arc;
+
+use openraft::storage::{LogFlushed, RaftLogStorage};
+use openraft::{
+    AnyError, Entry, LogId, LogState, RaftLogReader, StorageError, StorageIOError, Vote,
+};
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{StoreError, identity};
+use crate::raft::{RaftId, Types};
+
+const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
+const MARKS: TableDefinition<&str, &[u8]> = TableDefinition::new("marks");
+const VOTE: &str = "vote";
+const LAST_PURGED: &str = "last_purged";
+
+/// Only the log's tail is read often. redb's default is 1 GiB.
+const CACHE_BYTES: usize = 16 * 1024 * 1024;
+
+/// redb's error or serde's.
+type Fault = Box<dyn std::error::Error + Send + Sync>;
+type Stored<T> = Result<T, StorageError<RaftId>>;
+
+#[derive(Clone)]
+pub(crate) struct LogStore(Arc<Database>);
+
+impl LogStore {
+    pub(super) fn create(path: &Path) -> Result<Self, StoreError> {
+        let create = || -> Result<Self, Fault> {
+            let log = Self(Arc::new(builder().create(path)?));
+            if log.0.begin_read()?.list_tables()?.next().is_none() {
+                log.commit(|transaction| {
+                    transaction.open_table(ENTRIES)?;
+                    transaction.open_table(MARKS)?;
+                    Ok(())
+                })?;
+            }
+            match log.mark::<Vote<RaftId>>(VOTE)? {
+                None => Ok(log),
+                Some(_) => Err(format!("{} is missing beside it", identity::FILE_NAME).into()),
+            }
+        };
+        create().map_err(|fault| StoreError::damaged(path, fault))
+    }
+
+    pub(super) fn open(path: &Path) -> Result<Self, StoreError> {
+        let database = builder().open(path).map_err(|fault| StoreError::damaged(path, fault))?;
+        Ok(Self(Arc::new(database)))
+    }
+
+    /// Refuses a log that starts after the snapshot ends, as when the snapshot was lost.
+    pub(super) fn check_continues(
+        &self,
+        snapshot_end: Option<LogId<RaftId>>,
+        path: &Path,
+    ) -> Result<(), StoreError> {
+        match self.mark::<LogId<RaftId>>(LAST_PURGED) {
+            Ok(purged) if purged <= snapshot_end => Ok(()),
+            Ok(_) => Err(StoreError::damaged(path, "the snapshot that it continues is missing")),
+            Err(fault) => Err(StoreError::damaged(path, fault)),
+        }
+    }
+
+    fn mark<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
+        let marks = self.0.begin_read()?.open_table(MARKS)?;
+        Ok(marks.get(name)?.map(|json| serde_json::from_slice(json.value())).transpose()?)
+    }
+
+    fn commit(
+        &self,
+        change: impl FnOnce(&WriteTransaction) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let mut transaction = self.0.begin_write()?;
+        // With one phase, damage to the last commit would pass for a crash and be rolled back.
+        transaction.set_two_phase_commit(true);
+        change(&transaction)?;
+        Ok(transaction.commit()?)
+    }
+
+    async fn write(
+        &self,
+        change: impl FnOnce(&WriteTransaction) -> Result<(), Fault> + Send + 'static,
+    ) -> Stored<()> {
+        let written = self.off_runtime(|log| log.commit(change)).await;
+        written.map_err(|fault| StorageIOError::write_logs(AnyError::error(fault)).into())
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Self) -> Result<T, Fault> + Send + 'static,
+    ) -> Stored<T> {
+        let found = self.off_runtime(read).await;
+        found.map_err(|fault| StorageIOError::read_logs(AnyError::error(fault)).into())
+    }
+
+    async fn off_runtime<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let log = self.clone();
+        tokio::task::spawn_blocking(move || work(&log)).await?
+    }
+}
+
+fn builder() -> redb::Builder {
+    let mut builder = Database::builder();
+    builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
+    builder
+}
+
+fn set_mark(transaction: &WriteTransaction, name: &str, to: &impl Serialize) -> Result<(), Fault> {
+    transaction.open_table(MARKS)?.insert(name, serde_json::to_vec(to)?.as_slice())?;
+    Ok(())
+}
+
+impl RaftLogReader<Types> for LogStore {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> Stored<Vec<Entry<Types>>> {
+        let range: (Bound<u64>, Bound<u64>) =
+            (range.start_bound().cloned(), range.end_bound().cloned());
+        self.read(move |log| {
+            let entries = log.0.begin_read()?.open_table(ENTRIES)?;
+            entries.range(range)?.map(|row| Ok(serde_json::from_slice(row?.1.value())?)).collect()
+        })
+        .await
+    }
+}
+
+impl RaftLogStorage<Types> for LogStore {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
+        self.read(|log| {
+            let last_purged_log_id = log.mark(LAST_PURGED)?;
+            let last_log_id = match log.0.begin_read()?.open_table(ENTRIES)?.last()? {
+                Some((_, json)) => {
+                    Some(serde_json::from_slice::<Entry<Types>>(json.value())?.log_id)
+                }
+                None => last_purged_log_id,
+            };
+            Ok(LogState { last_purged_log_id, last_log_id })
+        })
+        .await
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, &vote: &Vote<RaftId>) -> Stored<()> {
+        self.write(move |transaction| set_mark(transaction, VOTE, &vote)).await
+    }
+
+    async fn read_vote(&mut self) -> Stored<Option<Vote<RaftId>>> {
+        self.read(|log| log.mark(VOTE)).await
+    }
+
+    async fn append<I>(&mut self, entries: I, flushed: LogFlushed<Types>) -> Stored<()>
+    where
+        I: IntoIterator<Item = Entry<Types>> + Send,
+    {
+        let entries: Vec<_> = entries.into_iter().collect();
+        self.write(move |transaction| {
+            let mut table = transaction.open_table(ENTRIES)?;
+            for entry in entries {
+                table.insert(entry.log_id.index, serde_json::to_vec(&entry)?.as_slice())?;
+            }
+            Ok(())
+        })
+        .await?;
+        flushed.log_io_completed(Ok(()));
+        Ok(())
+    }
+
+    async fn truncate(&mut self, from: LogId<RaftId>) -> Stored<()> {
+        self.write(move |transaction| {
+            Ok(transaction.open_table(ENTRIES)?.retain_in(from.index.., |_, _| false)?)
+        })
+        .await
+    }
+
+    async fn purge(&mut self, through: LogId<RaftId>) -> Stored<()> {
+        self.write(move |transaction| {
+            set_mark(transaction, LAST_PURGED, &through)?;
+            Ok(transaction.open_table(ENTRIES)?.retain_in(..=through.index, |_, _| false)?)
+        })
+        .await
+    }
+}

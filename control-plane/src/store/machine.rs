@@ -1,0 +1,174 @@
+//! Applies committed entries to the state in memory, and snapshots it.
+
+use std::io::Cursor;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use openraft::storage::RaftStateMachine;
+use openraft::{
+    Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, StorageError, StorageIOError,
+    StoredMembership,
+};
+use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
+
+use super::StoreError;
+use super::snapshot::{self, Meta};
+use crate::raft::{RaftId, Seat, Types};
+use crate::state::{Change, ClusterState, Outcome};
+
+type Stored<T> = Result<T, StorageError<RaftId>>;
+type Listener = Box<dyn Fn(&Change) + Send + Sync>;
+
+/// This member's copy of the state.
+#[derive(Default)]
+pub(crate) struct Replica {
+    applied: RwLock<Applied>,
+    listener: OnceLock<Listener>,
+}
+
+#[derive(Clone, Default)]
+struct Applied {
+    last: Option<LogId<RaftId>>,
+    membership: StoredMembership<RaftId, Seat>,
+    state: ClusterState,
+}
+
+impl Replica {
+    pub(crate) fn state(&self) -> MappedRwLockReadGuard<'_, ClusterState> {
+        RwLockReadGuard::map(self.applied.read(), |applied| &applied.state)
+    }
+
+    /// `listener` hears of each change after it is visible, and before its write returns.
+    pub(crate) fn on_change(&self, listener: impl Fn(&Change) + Send + Sync + 'static) {
+        self.listener.get_or_init(|| Box::new(listener));
+    }
+
+    pub(super) fn last_applied(&self) -> Option<LogId<RaftId>> {
+        self.applied.read().last
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct StateMachine {
+    replica: Arc<Replica>,
+    path: Arc<PathBuf>,
+    /// Where the file's snapshot ends. One that was slow to build must not replace a later one.
+    saved: Arc<Mutex<Option<LogId<RaftId>>>>,
+}
+
+impl StateMachine {
+    pub(super) fn load(path: PathBuf) -> Result<Self, StoreError> {
+        let machine = Self { replica: Arc::default(), path: path.into(), saved: Arc::default() };
+        if let Some((meta, json)) = snapshot::read(&machine.path)? {
+            *machine.saved.lock() = meta.last_log_id;
+            *machine.replica.applied.write() = machine.parse(meta, &json)?;
+        }
+        Ok(machine)
+    }
+
+    pub(crate) fn replica(&self) -> &Arc<Replica> {
+        &self.replica
+    }
+
+    fn parse(&self, meta: Meta, json: &[u8]) -> Result<Applied, StoreError> {
+        let state =
+            serde_json::from_slice(json).map_err(|error| StoreError::damaged(&self.path, error))?;
+        Ok(Applied { last: meta.last_log_id, membership: meta.last_membership, state })
+    }
+
+    fn save(&self, meta: &Meta, json: &[u8]) -> Result<(), StoreError> {
+        let mut saved = self.saved.lock();
+        if meta.last_log_id >= *saved {
+            snapshot::write(&self.path, meta, json)?;
+            *saved = meta.last_log_id;
+        }
+        Ok(())
+    }
+
+    async fn off_runtime<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T, StoreError> + Send + 'static,
+    ) -> Stored<T> {
+        let machine = self.clone();
+        let done = tokio::task::spawn_blocking(move || work(&machine)).await;
+        let done = done.map_err(|error| StorageIOError::write_snapshot(None, &error))?;
+        Ok(done.map_err(|error| StorageIOError::write_snapshot(None, &error))?)
+    }
+}
+
+fn in_memory(meta: Meta, json: Vec<u8>) -> Snapshot<Types> {
+    Snapshot { meta, snapshot: Box::new(Cursor::new(json)) }
+}
+
+impl RaftSnapshotBuilder<Types> for StateMachine {
+    async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
+        self.off_runtime(|machine| {
+            let Applied { last, membership, state } = machine.replica.applied.read().clone();
+            let snapshot_id = uuid::Uuid::new_v4().to_string();
+            let meta = Meta { last_log_id: last, last_membership: membership, snapshot_id };
+            let json = serde_json::to_vec(&state).expect("the state is plain data");
+            machine.save(&meta, &json)?;
+            Ok(in_memory(meta, json))
+        })
+        .await
+    }
+}
+
+impl RaftStateMachine<Types> for StateMachine {
+    type SnapshotBuilder = Self;
+
+    async fn applied_state(
+        &mut self,
+    ) -> Stored<(Option<LogId<RaftId>>, StoredMembership<RaftId, Seat>)> {
+        let applied = self.replica.applied.read();
+        Ok((applied.last, applied.membership.clone()))
+    }
+
+    async fn apply<I>(&mut self, entries: I) -> Stored<Vec<Outcome>>
+    where
+        I: IntoIterator<Item = Entry<Types>> + Send,
+    {
+        let (mut outcomes, mut changes) = (Vec::new(), Vec::new());
+        for Entry { log_id, payload } in entries {
+            let mut applied = self.replica.applied.write();
+            applied.last = Some(log_id);
+            outcomes.push(match payload {
+                EntryPayload::Normal(command) => applied.state.apply(command, &mut changes),
+                EntryPayload::Membership(membership) => {
+                    applied.membership = StoredMembership::new(Some(log_id), membership);
+                    Outcome::Done
+                }
+                EntryPayload::Blank => Outcome::Done,
+            });
+        }
+        if let Some(listener) = self.replica.listener.get() {
+            changes.iter().for_each(listener);
+        }
+        Ok(outcomes)
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn begin_receiving_snapshot(&mut self) -> Stored<Box<Cursor<Vec<u8>>>> {
+        Ok(Box::default())
+    }
+
+    /// Tells no listener: only a follower installs snapshots, and nodes watch the leader.
+    async fn install_snapshot(&mut self, meta: &Meta, json: Box<Cursor<Vec<u8>>>) -> Stored<()> {
+        let meta = meta.clone();
+        self.off_runtime(move |machine| {
+            let applied = machine.parse(meta.clone(), json.get_ref())?;
+            machine.save(&meta, json.get_ref())?;
+            *machine.replica.applied.write() = applied;
+            Ok(())
+        })
+        .await
+    }
+
+    async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
+        let saved = self.off_runtime(|machine| snapshot::read(&machine.path)).await?;
+        Ok(saved.map(|(meta, json)| in_memory(meta, json)))
+    }
+}

@@ -1,0 +1,120 @@
+//! A tenant's database settings, which the admin API calls its one extension.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::fields::{self, BLANK, Fault, INVALID, TOO_LARGE};
+
+/// Unknown settings are kept, so their size needs a limit. A CA certificate fits many times over.
+const MAX_SETTINGS_BYTES: usize = 64 * 1024;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Database {
+    /// Validated, with defaults filled in, and without the password.
+    pub(crate) settings: Map<String, Value>,
+    pub(crate) inserted_at: i64,
+    pub(crate) updated_at: i64,
+}
+
+impl Database {
+    pub(crate) const EXTENSION_TYPE: &str = "postgres_cdc_rls";
+}
+
+type SettingsAndPassword = (Map<String, Value>, String);
+
+/// Reads an `extensions` list. An empty one means a tenant without a database.
+pub(super) fn from_extensions(extensions: &Value) -> Result<Option<SettingsAndPassword>, Value> {
+    let extension = match extensions.as_array().map(Vec::as_slice) {
+        _ if extensions.is_null() => return Ok(None),
+        Some([]) => return Ok(None),
+        Some([extension]) if extension.is_object() => extension,
+        Some([_, _, ..]) => return Err(json!(["should have at most 1 item"])),
+        _ => return Err(json!([INVALID])),
+    };
+    let mut errors = Map::new();
+    if !matches!(extension["type"].as_str(), Some(Database::EXTENSION_TYPE | "postgres")) {
+        let fault = if extension["type"].is_null() { BLANK } else { INVALID };
+        errors.insert("type".into(), json!([fault]));
+    }
+    match read_settings(&extension["settings"]) {
+        Ok(settings) if errors.is_empty() => return Ok(Some(settings)),
+        Ok(_) => {}
+        Err(faults) => drop(errors.insert("settings".into(), faults.into())),
+    }
+    Err(json!([errors]))
+}
+
+fn read_settings(given: &Value) -> Result<SettingsAndPassword, Vec<String>> {
+    let mut settings = match given {
+        _ if given.to_string().len() > MAX_SETTINGS_BYTES => return Err(vec![TOO_LARGE.into()]),
+        Value::Object(settings) => settings.clone(),
+        Value::Null => return Err(vec![BLANK.into()]),
+        _ => return Err(vec![INVALID.into()]),
+    };
+    settings.retain(|_, value| !value.is_null());
+    if let Some(size) = settings.remove("postgres_changes_pool") {
+        settings.insert("subcriber_pool_size".into(), size);
+    }
+    for (name, default) in [
+        ("publication", json!("supabase_realtime")),
+        ("slot_name", json!("supabase_realtime_replication_slot")),
+        ("poll_interval_ms", json!(100)),
+        ("poll_max_changes", json!(100)),
+        ("poll_max_record_bytes", json!(1_048_576)),
+    ] {
+        settings.entry(name).or_insert(default);
+    }
+
+    let mut faults = Vec::new();
+    for &(name, read) in RULES {
+        match read(settings.get(name).unwrap_or(&Value::Null)) {
+            Ok(Value::Null) => {}
+            Ok(value) => drop(settings.insert(name.into(), value)),
+            Err(fault) => faults.push(format!("{name} {fault}")),
+        }
+    }
+    match settings.remove("db_password") {
+        Some(Value::String(password)) if faults.is_empty() => Ok((settings, password)),
+        _ => Err(faults),
+    }
+}
+
+/// Checks a setting, and gives the form in which it is stored.
+type Rule = fn(&Value) -> Result<Value, Fault>;
+
+const RULES: &[(&str, Rule)] = &[
+    ("db_host", name),
+    ("db_port", port),
+    ("db_name", name),
+    ("db_user", name),
+    ("db_password", |value| Ok(fields::text(value)?.ok_or(BLANK)?.into())),
+    ("region", name),
+    ("publication", name),
+    ("slot_name", name),
+    ("ssl_enforced", |value| Ok(fields::nullable(value, fields::boolean)?.into())),
+    ("poll_max_record_bytes", positive),
+    ("db_pool", positive),
+    ("db_queue_target", positive),
+    ("subcriber_pool_size", positive),
+];
+
+fn name(value: &Value) -> Result<Value, Fault> {
+    Ok(fields::text(value)?.ok_or(BLANK)?.trim().into())
+}
+
+fn port(value: &Value) -> Result<Value, Fault> {
+    if fields::text(value) == Ok(None) {
+        return Err(BLANK);
+    }
+    match fields::integer(value)? {
+        port @ 1..=65535 => Ok(port.to_string().into()),
+        _ => Err(INVALID),
+    }
+}
+
+fn positive(value: &Value) -> Result<Value, Fault> {
+    match fields::nullable(value, fields::integer)? {
+        Some(..=0) => Err("must be greater than 0"),
+        number => Ok(number.into()),
+    }
+}

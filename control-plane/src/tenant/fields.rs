@@ -1,0 +1,51 @@
+//! Reads single values of an admin request. Numbers and booleans may come as strings.
+
+use serde_json::Value;
+
+/// What is wrong with a value, in the words that follow its name in a 422.
+pub(super) type Fault = &'static str;
+
+pub(super) const BLANK: Fault = "can't be blank";
+pub(super) const INVALID: Fault = "is invalid";
+pub(super) const TOO_LARGE: Fault = "is too large";
+
+/// For names, hosts and secrets.
+const MAX_TEXT_BYTES: usize = 4096;
+
+pub(super) fn integer(value: &Value) -> Result<i64, Fault> {
+    value.as_i64().or_else(|| value.as_str()?.trim().parse().ok()).ok_or(INVALID)
+}
+
+pub(super) fn count(value: &Value) -> Result<u64, Fault> {
+    integer(value)?.try_into().map_err(|_| "must be greater than or equal to 0")
+}
+
+pub(super) fn boolean(value: &Value) -> Result<bool, Fault> {
+    match value {
+        Value::Bool(flag) => Ok(*flag),
+        Value::String(text) => match text.trim().to_ascii_lowercase().as_str() {
+            "true" | "1" => Ok(true),
+            "false" | "0" => Ok(false),
+            _ => Err(INVALID),
+        },
+        _ => Err(INVALID),
+    }
+}
+
+/// `None` for null and for blank text.
+pub(super) fn text(value: &Value) -> Result<Option<String>, Fault> {
+    match value {
+        Value::Null => Ok(None),
+        Value::String(text) if text.len() > MAX_TEXT_BYTES => Err(TOO_LARGE),
+        Value::String(text) => Ok((!text.trim().is_empty()).then(|| text.clone())),
+        _ => Err(INVALID),
+    }
+}
+
+/// Reads `value` with `read`, unless it is null.
+pub(super) fn nullable<T>(
+    value: &Value,
+    read: impl Fn(&Value) -> Result<T, Fault>,
+) -> Result<Option<T>, Fault> {
+    if value.is_null() { Ok(None) } else { read(value).map(Some) }
+}

@@ -1,0 +1,97 @@
+//! Tenants as the control plane stores them, and how an operator's request changes one.
+
+mod database;
+mod fields;
+mod patch;
+#[cfg(test)]
+mod tests;
+
+use belfry_proto as proto;
+use belfry_shared::tenant::{TenantId, TenantSettings};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::vault::{Sealed, Unopenable, Vault};
+
+pub(crate) use database::Database;
+
+/// A tenant in the Raft log and in snapshots.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TenantRecord {
+    pub(crate) id: TenantId,
+    pub(crate) uuid: Uuid,
+    pub(crate) name: String,
+    /// Seconds since the Unix epoch.
+    pub(crate) inserted_at: i64,
+    pub(crate) settings: TenantSettings,
+    pub(crate) database: Option<Database>,
+    secrets: Sealed,
+    /// Drawn afresh whenever the tenant's sockets must close. Being state and not an event, it
+    /// reaches a node that was cut off at the time.
+    sockets_generation: u64,
+    /// Drawn afresh by every write, so that a write can tell whether another came first.
+    pub(crate) revision: u64,
+}
+
+/// Has no `Debug`, to stay out of logs.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Secrets {
+    jwt_secret: Option<String>,
+    jwt_jwks: Option<Value>,
+    db_password: Option<String>,
+}
+
+/// A tenant with its secrets in clear, while it is changed or sent to a node.
+#[derive(Clone, PartialEq)]
+pub(crate) struct OpenTenant {
+    record: TenantRecord,
+    secrets: Secrets,
+}
+
+impl TenantRecord {
+    pub(crate) fn open(&self, vault: &Vault) -> Result<OpenTenant, Unopenable> {
+        Ok(OpenTenant { secrets: vault.open(&self.id, &self.secrets)?, record: self.clone() })
+    }
+}
+
+impl OpenTenant {
+    /// A tenant that has no keys yet, and so is not valid until patched.
+    pub(crate) fn blank(id: TenantId, settings: TenantSettings, now: i64) -> Self {
+        let record = TenantRecord {
+            name: id.to_string(),
+            id,
+            uuid: Uuid::new_v4(),
+            inserted_at: now,
+            settings,
+            database: None,
+            secrets: Sealed::default(),
+            sockets_generation: rand::random(),
+            revision: 0,
+        };
+        Self { record, secrets: Secrets::default() }
+    }
+
+    pub(crate) fn close_sockets(&mut self) {
+        self.record.sockets_generation = rand::random();
+    }
+
+    pub(crate) fn seal(self, vault: &Vault) -> TenantRecord {
+        TenantRecord {
+            secrets: vault.seal(&self.record.id, &self.secrets),
+            revision: rand::random(),
+            ..self.record
+        }
+    }
+}
+
+impl From<OpenTenant> for proto::Tenant {
+    fn from(OpenTenant { record, secrets }: OpenTenant) -> Self {
+        Self {
+            jwt_secret: secrets.jwt_secret,
+            jwt_jwks: secrets.jwt_jwks.map(|jwks| jwks.to_string()),
+            settings: Some((&record.settings).into()),
+            sockets_generation: record.sockets_generation,
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Applies the `tenant` object of an admin request: only the fields given, and all or none.
+
+use belfry_shared::tenant::TenantSettings;
+use serde_json::{Map, Value, json};
+
+use super::fields::{self, Fault, INVALID, TOO_LARGE};
+use super::{OpenTenant, database};
+
+/// Room for some hundreds of RSA keys.
+const MAX_JWKS_BYTES: usize = 256 * 1024;
+
+impl OpenTenant {
+    /// Null puts a setting back to `defaults`. The error is a 422's `errors`.
+    pub(crate) fn patched(
+        &self,
+        patch: &Map<String, Value>,
+        defaults: &TenantSettings,
+        now: i64,
+    ) -> Result<Self, Value> {
+        let mut next = self.clone();
+        let mut errors = Map::new();
+        for (field, value) in patch {
+            let outcome = match field.as_str() {
+                "extensions" => next.set_extensions(value, now),
+                _ => next.set(field, value, defaults).map_err(|fault| json!([fault])),
+            };
+            if let Err(faults) = outcome {
+                errors.insert(field.clone(), faults);
+            }
+        }
+        if next.secrets.jwt_secret.is_none() && next.secrets.jwt_jwks.is_none() {
+            let fault = "either jwt_secret or jwt_jwks must be provided";
+            errors.entry("jwt_secret").or_insert(json!([fault]));
+        }
+        if !errors.is_empty() {
+            return Err(errors.into());
+        }
+        if next.admission() != self.admission() {
+            next.close_sockets();
+        }
+        Ok(next)
+    }
+
+    /// What decided whether a socket was let in.
+    fn admission(&self) -> impl PartialEq {
+        let TenantSettings { suspend, private_only, .. } = self.record.settings;
+        (&self.secrets.jwt_secret, &self.secrets.jwt_jwks, suspend, private_only)
+    }
+
+    fn set(&mut self, field: &str, value: &Value, defaults: &TenantSettings) -> Result<(), Fault> {
+        let settings = &mut self.record.settings;
+        macro_rules! set_setting {
+            ($($name:ident: $read:expr,)*) => {
+                match field {
+                    $(stringify!($name) => {
+                        settings.$name = fields::nullable(value, $read)?.unwrap_or(defaults.$name);
+                    })*
+                    _ => {}
+                }
+            };
+        }
+        set_setting! {
+            max_concurrent_users: fields::count,
+            max_channels_per_client: fields::count,
+            max_events_per_second: fields::count,
+            max_joins_per_second: fields::count,
+            max_bytes_per_second: fields::count,
+            max_presence_events_per_second: fields::count,
+            max_payload_size_in_kb: fields::count,
+            max_client_presence_events_per_window: positive_or_unset,
+            client_presence_window_ms: positive_or_unset,
+            private_only: fields::boolean,
+            presence_enabled: fields::boolean,
+            suspend: fields::boolean,
+        }
+        match field {
+            "name" => {
+                self.record.name = fields::text(value)?.unwrap_or(self.record.id.to_string());
+            }
+            "jwt_secret" => self.secrets.jwt_secret = fields::text(value)?,
+            "jwt_jwks" => self.secrets.jwt_jwks = fields::nullable(value, key_set)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn set_extensions(&mut self, extensions: &Value, now: i64) -> Result<(), Value> {
+        let (settings, password) = database::from_extensions(extensions)?.unzip();
+        let known = self.record.database.as_ref();
+        if known.map(|known| &known.settings) != settings.as_ref()
+            || self.secrets.db_password != password
+        {
+            let inserted_at = known.map_or(now, |known| known.inserted_at);
+            self.record.database =
+                settings.map(|settings| super::Database { settings, inserted_at, updated_at: now });
+            self.secrets.db_password = password;
+        }
+        Ok(())
+    }
+}
+
+fn positive_or_unset(value: &Value) -> Result<Option<u64>, Fault> {
+    Ok(u64::try_from(fields::integer(value)?).ok().filter(|&number| number > 0))
+}
+
+fn key_set(value: &Value) -> Result<Value, Fault> {
+    if !value["keys"].is_array() {
+        return Err(INVALID);
+    }
+    (value.to_string().len() <= MAX_JWKS_BYTES).then(|| value.clone()).ok_or(TOO_LARGE)
+}
