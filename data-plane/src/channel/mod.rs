@@ -1,0 +1,271 @@
+//! A socket's channels: what each message from its client means.
+//!
+//! A [`Session`] does no I/O. It is given messages, notices and the time, and speaks to the hub. A
+//! socket has at most one channel per topic, and nothing for a channel precedes its join's reply.
+
+mod broadcast;
+mod join;
+mod presence;
+mod rejoins;
+mod token;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
+
+use crate::hub::{Notice, Reader, Source, Subscription};
+use crate::protocol::{Address, Close, Format, Inbound, Interruption, Push, Ref, Refusal, Reply};
+use crate::tenant::{Count, Seat, Tenant};
+use join::Joins;
+use presence::Tracking;
+use rejoins::Rejoins;
+
+pub(crate) use token::Token;
+
+/// An error closes the socket.
+type Flow = Result<(), Close>;
+
+/// A whole WebSocket message.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Message<'a> {
+    Text(&'a str),
+    Binary(&'a [u8]),
+}
+
+pub(crate) struct Session {
+    pub(crate) tenant: Arc<Tenant>,
+    pub(crate) reader: Arc<Reader>,
+    format: Format,
+    /// The handshake's. It stands in for joins that bring none, and the socket outlives it.
+    token: Token,
+    seat: Option<Seat>,
+    channels: HashMap<Arc<str>, Box<Channel>>,
+    joins: Joins,
+    rejoins: Rejoins,
+    /// When the last channel went, or the socket opened.
+    empty_since: Instant,
+    /// No timeout comes before this.
+    wake_at: Instant,
+    /// The last broadcast used up the hub's room, so the next must wait for more.
+    is_overdrawn: bool,
+    /// The socket is not read until this is done.
+    pause: Option<BoxFuture<'static, ()>>,
+}
+
+struct Channel {
+    address: Arc<Address>,
+    token: Token,
+    hears_self: bool,
+    wants_acks: bool,
+    tracking: Tracking,
+}
+
+impl Session {
+    pub(crate) fn new(
+        tenant: Arc<Tenant>,
+        reader: Arc<Reader>,
+        format: Format,
+        token: Token,
+    ) -> Self {
+        let now = Instant::now();
+        Self {
+            wake_at: now + tenant.node.settings.timings.no_channel,
+            tenant,
+            reader,
+            format,
+            token,
+            seat: None,
+            channels: HashMap::new(),
+            joins: Joins::default(),
+            rejoins: Rejoins::default(),
+            empty_since: now,
+            is_overdrawn: false,
+            pause: None,
+        }
+    }
+
+    pub(crate) fn handle_message(&mut self, message: Message) -> Flow {
+        let inbound = match message {
+            Message::Text(text) => Inbound::from_text(self.format, text),
+            Message::Binary(bytes) => Inbound::from_binary(self.format, bytes),
+        };
+        match inbound {
+            None => self.tenant.usage.add(Count::MalformedMessages, 1),
+            Some(inbound) if self.joins.defer(&inbound.topic, message) => {}
+            Some(inbound) => self.dispatch(&inbound)?,
+        }
+        if self.pause.is_none() && !self.tenant.hub.has_room(Source::Control) {
+            self.pause = Some(self.tenant.hub.room(Source::Control).boxed());
+        }
+        Ok(())
+    }
+
+    fn dispatch(&mut self, inbound: &Inbound) -> Flow {
+        let Push::Event { event, payload } = &inbound.push else {
+            self.handle_broadcast(inbound);
+            return Ok(());
+        };
+        match &**event {
+            "broadcast" => self.handle_broadcast(inbound),
+            "heartbeat" if inbound.topic == "phoenix" => {
+                self.reader.outbox.send_urgent(self.bare_reply(inbound, Reply::Ok));
+            }
+            "phx_join" => return self.handle_join(inbound, payload),
+            "phx_leave" => self.handle_leave(inbound),
+            _ if !self.channels.contains_key(&*inbound.topic) => self.refuse_unmatched(inbound),
+            "presence" => self.handle_presence(inbound, payload),
+            "access_token" => self.handle_new_token(&inbound.topic, payload),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn handle_leave(&mut self, inbound: &Inbound) {
+        self.rejoins.handle_answer(&inbound.topic);
+        let (join_ref, reference) = (inbound.join_ref.to_ref(), inbound.reference.to_ref());
+        let Some(Channel { address, .. }) = self.channels.get(&*inbound.topic).map(Box::as_ref)
+        else {
+            return self.send(Reply::Ok.frame(
+                self.format,
+                [&join_ref, &reference],
+                &inbound.topic,
+            ));
+        };
+        // A leave that names another join is a late one for a channel that was replaced.
+        if join_ref.is_null() || address.join_ref.is_null() || join_ref == address.join_ref {
+            let farewell = [address.reply(&reference, Reply::Ok), address.close()].concat();
+            self.leave(&inbound.topic);
+            self.send(farewell);
+        }
+    }
+
+    pub(crate) fn handle_notice(&mut self, notice: Notice) -> Flow {
+        match notice {
+            Notice::Interrupted(address, cause) => {
+                let channel = self.channels.get(&address.topic.path);
+                if channel.is_some_and(|channel| Arc::ptr_eq(&channel.address, &address)) {
+                    self.forget_interrupted(&address.topic.path, cause);
+                }
+                Ok(())
+            }
+            Notice::DisconnectUser(sub) if !self.is_user(&sub) => Ok(()),
+            Notice::Disconnect | Notice::DisconnectUser(_) => {
+                self.channels
+                    .values()
+                    .for_each(|channel| self.send(channel.address.disconnect_notice()));
+                Err(Close::Disconnected)
+            }
+            Notice::Restart => Err(Close::Restarting),
+        }
+    }
+
+    /// Moves on whatever the session waits for. Ready when it can take another message.
+    pub(crate) fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Flow> {
+        loop {
+            self.poll_joins(cx);
+            if let Some(pause) = &mut self.pause {
+                std::task::ready!(pause.poll_unpin(cx));
+                self.pause = None;
+            }
+            match self.joins.next_deferred() {
+                Some(deferred) => self.handle_message(deferred.as_message())?,
+                None if self.joins.is_congested() => return Poll::Pending,
+                None => return Poll::Ready(Ok(())),
+            }
+        }
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.pause.is_some() || self.joins.is_congested()
+    }
+
+    pub(crate) fn wake_at(&self) -> Instant {
+        self.wake_at
+    }
+
+    pub(crate) fn handle_timeout(&mut self, now: Instant) -> Flow {
+        self.recheck_tokens(now);
+        let no_channel = self.tenant.node.settings.timings.no_channel;
+        let is_empty = self.channels.is_empty() && self.joins.is_empty();
+        let swept_at = if is_empty { self.empty_since } else { now } + no_channel;
+        let rejoin_by = self.rejoins.deadline();
+        if rejoin_by.is_some_and(|deadline| deadline <= now) {
+            return Err(Close::NoRejoin);
+        } else if swept_at <= now {
+            return Err(Close::NoChannel);
+        }
+        let token_checks = self.channels.values().map(|channel| channel.token.recheck_at);
+        self.wake_at = token_checks.chain(rejoin_by).fold(swept_at, Instant::min);
+        Ok(())
+    }
+
+    fn wake_by(&mut self, deadline: Instant) {
+        self.wake_at = self.wake_at.min(deadline);
+    }
+
+    fn send(&self, frames: Vec<u8>) {
+        self.tenant.hub.send(&self.reader, frames);
+    }
+
+    fn bare_reply(&self, to: &Inbound, reply: Reply) -> Vec<u8> {
+        reply.frame(self.format, [Ref::NULL, &to.reference.to_ref()], &to.topic)
+    }
+
+    fn refuse_unmatched(&self, inbound: &Inbound) {
+        self.send(self.bare_reply(inbound, Reply::Reason(&Refusal::UnmatchedTopic.to_string())));
+    }
+
+    fn subscription(&self, address: &Arc<Address>) -> Subscription {
+        Subscription { reader: self.reader.clone(), address: address.clone() }
+    }
+
+    fn forget(&mut self, topic: &str) -> Option<Arc<Address>> {
+        let channel = self.channels.remove(topic)?;
+        self.empty_since = Instant::now();
+        Some(channel.address)
+    }
+
+    /// Drops a channel without a word.
+    fn leave(&mut self, topic: &str) -> Option<Arc<Address>> {
+        let address = self.forget(topic)?;
+        self.tenant.hub.leave(self.subscription(&address));
+        Some(address)
+    }
+
+    /// Drops a channel for a cause that will not pass. Its client gives it up.
+    fn end(&mut self, topic: &str, code: &'static str, message: &str) {
+        if let Some(address) = self.leave(topic) {
+            self.tenant.usage.add_error(code);
+            self.send(address.end(message));
+        }
+    }
+
+    /// Drops a channel for a cause that can pass. Its client rejoins.
+    fn interrupt(&mut self, topic: &str, cause: Interruption) {
+        if let Some(address) = self.forget_interrupted(topic, cause) {
+            self.tenant.hub.interrupt(self.subscription(&address), cause);
+        }
+    }
+
+    fn forget_interrupted(&mut self, topic: &str, cause: Interruption) -> Option<Arc<Address>> {
+        let address = self.forget(topic)?;
+        let deadline = Instant::now() + self.tenant.node.settings.timings.rejoin;
+        self.tenant.usage.add_error(cause.code());
+        self.rejoins.expect(address.topic.path.clone(), cause, deadline);
+        self.wake_by(deadline);
+        Some(address)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        for channel in self.channels.values() {
+            self.tenant.hub.leave(self.subscription(&channel.address));
+        }
+        self.tenant.remove_socket(self.reader.id);
+    }
+}

@@ -1,0 +1,104 @@
+//! A client's `track` and `untrack`, and their limits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::value::RawValue;
+use tokio::time::Instant;
+
+use super::Session;
+use crate::metrics::MessageType;
+use crate::presence::Entry;
+use crate::protocol::json::{self, Members};
+use crate::protocol::{Inbound, Interruption, Reply};
+use crate::tenant::{Count, Rate, Tenant};
+
+/// A channel's side of presence.
+pub(super) struct Tracking {
+    /// `None` until the first track, if the join named none.
+    key: Option<Arc<str>>,
+    entry: Option<Arc<Entry>>,
+    /// When the current window began, and the events in it.
+    window: Option<(Instant, u64)>,
+}
+
+enum Outcome {
+    Unchanged,
+    Changed(Option<Arc<Entry>>),
+    Refused(Reply<'static>),
+    Interrupted(Interruption),
+    TooLarge,
+}
+
+impl Session {
+    pub(super) fn handle_presence(&mut self, inbound: &Inbound, payload: &RawValue) {
+        let Some(channel) = self.channels.get_mut(&*inbound.topic) else { return };
+        let members = json::members(payload).unwrap_or_default();
+        let outcome = channel.tracking.handle(&members, &self.tenant);
+        let address = channel.address.clone();
+        let reply = |reply| address.reply(&inbound.reference.to_ref(), reply);
+        match outcome {
+            Outcome::Unchanged => self.send(reply(Reply::Ok)),
+            Outcome::Changed(entry) => {
+                self.send(reply(Reply::Ok));
+                self.tenant.hub.track(self.subscription(&address), entry);
+            }
+            Outcome::Refused(refusal) => self.send(reply(refusal)),
+            Outcome::Interrupted(cause) => self.interrupt(&inbound.topic, cause),
+            Outcome::TooLarge => {
+                self.end(&inbound.topic, "PayloadSizeExceeded", "Track message size exceeded");
+            }
+        }
+    }
+}
+
+impl Tracking {
+    pub(super) fn new(key: Option<&str>) -> Self {
+        Self { key: key.map(Arc::from), entry: None, window: None }
+    }
+
+    fn handle(&mut self, message: &Members, tenant: &Tenant) -> Outcome {
+        let Some(event) = message.get("event") else { return Outcome::Unchanged };
+        if self.is_over_own_limit(tenant) {
+            return Outcome::Interrupted(Interruption::ClientPresenceRate);
+        }
+        match json::text(event).unwrap_or_default().to_ascii_lowercase().as_str() {
+            "track" => self.track(message.get("payload").copied(), tenant),
+            "untrack" => self.entry.take().map_or(Outcome::Unchanged, |_| Outcome::Changed(None)),
+            _ => Outcome::Refused(Reply::Error),
+        }
+    }
+
+    fn track(&mut self, payload: Option<&RawValue>, tenant: &Tenant) -> Outcome {
+        let bytes = payload.map_or(0, |payload| payload.get().len());
+        let Some(tracked) = payload.map_or(Some(Members::new()), json::members) else {
+            return Outcome::Refused(Reply::Reason("Presence track payload must be a map"));
+        };
+        if tenant.is_oversized(bytes) {
+            return Outcome::TooLarge;
+        } else if payload.is_some_and(json::is_too_deep) {
+            return Outcome::Refused(Reply::Reason("Presence track payload is nested too deeply"));
+        } else if tenant.usage.is_tripped(Rate::PresenceEvents) {
+            return Outcome::Interrupted(Interruption::PresenceRate);
+        }
+        tenant.usage.add(Count::PresenceEvents, 1);
+        tenant.usage.observe_payload(MessageType::Presence, bytes);
+        let key = self.key.get_or_insert_with(|| uuid::Uuid::new_v4().to_string().into());
+        match Entry::next(key, self.entry.as_deref(), &tracked) {
+            Some(entry) => Outcome::Changed(Some(self.entry.insert(Arc::new(entry)).clone())),
+            None => Outcome::Unchanged,
+        }
+    }
+
+    /// Counts one event in a fixed window that starts with the first.
+    fn is_over_own_limit(&mut self, tenant: &Tenant) -> bool {
+        let (config, default) = (tenant.config(), tenant.node.settings.client_presence_limit);
+        let limit = config.settings.max_client_presence_events_per_window.unwrap_or(default.events);
+        let length =
+            config.settings.client_presence_window_ms.map_or(default.window, Duration::from_millis);
+        self.window.take_if(|(start, _)| start.elapsed() >= length);
+        let (_, events) = self.window.get_or_insert_with(|| (Instant::now(), 0));
+        *events += 1;
+        tenant.usage.note_limit_if(*events > limit, "max_client_presence_events_per_window")
+    }
+}

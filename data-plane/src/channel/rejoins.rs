@@ -1,0 +1,46 @@
+//! The channels of a socket that were interrupted and have not come back.
+//!
+//! Some clients do not rejoin on `phx_error`. Closing the socket brings every client back.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use crate::protocol::Interruption;
+
+/// Causes are remembered for this many channels that were answered for and never came back.
+const MAX_REMEMBERED: usize = 1000;
+
+#[derive(Default)]
+pub(super) struct Rejoins(HashMap<Arc<str>, Rejoin>);
+
+struct Rejoin {
+    cause: Interruption,
+    /// `None` once the client has shown that it noticed.
+    deadline: Option<Instant>,
+}
+
+impl Rejoins {
+    pub(super) fn expect(&mut self, topic: Arc<str>, cause: Interruption, deadline: Instant) {
+        if self.0.len() >= MAX_REMEMBERED {
+            self.0.retain(|_, rejoin| rejoin.deadline.is_some());
+        }
+        self.0.insert(topic, Rejoin { cause, deadline: Some(deadline) });
+    }
+
+    /// The client sent a join or a leave. Returns why the channel was interrupted, if it was.
+    pub(super) fn handle_answer(&mut self, topic: &str) -> Option<Interruption> {
+        let rejoin = self.0.get_mut(topic)?;
+        rejoin.deadline = None;
+        Some(rejoin.cause)
+    }
+
+    pub(super) fn handle_joined(&mut self, topic: &str) {
+        self.0.remove(topic);
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.0.values().filter_map(|rejoin| rejoin.deadline).min()
+    }
+}

@@ -1,0 +1,78 @@
+//! Each channel's own token: its expiry, and its replacement by `access_token`.
+
+use std::sync::Arc;
+
+use belfry_shared::jwt::{TokenError, unix_now};
+use serde_json::value::RawValue;
+use tokio::time::Instant;
+
+use super::Session;
+use crate::protocol::{Interruption, JoinRequest, Refusal, json};
+use crate::tenant::Tenant;
+
+/// A token that was good when last checked. Has no `Debug`, to stay out of logs.
+pub(crate) struct Token {
+    text: Arc<str>,
+    sub: Option<Box<str>>,
+    /// At its expiry, or sooner: keys change, and so does the wall clock.
+    pub(super) recheck_at: Instant,
+}
+
+impl Token {
+    pub(crate) fn verify(text: Arc<str>, tenant: &Tenant) -> Result<Self, TokenError> {
+        let claims = tenant.verify(&text)?;
+        let life = claims.expires_at.saturating_sub(unix_now());
+        let recheck_at = Instant::now() + life.min(tenant.node.settings.timings.token_recheck);
+        Ok(Self { text, sub: claims.sub, recheck_at })
+    }
+}
+
+impl Session {
+    /// Verifies `text`, or else the socket's token, and keeps one copy where they are the same.
+    pub(super) fn verify(&self, text: Option<&str>) -> Result<Token, TokenError> {
+        let own = text.filter(|&text| *text != *self.token.text).map(Arc::from);
+        Token::verify(own.unwrap_or_else(|| self.token.text.clone()), &self.tenant)
+    }
+
+    pub(super) fn handle_new_token(&mut self, topic: &str, payload: &RawValue) {
+        let text =
+            json::members(payload).and_then(|members| json::text(members.get("access_token")?));
+        if let Some(text) = text.filter(|text| !JoinRequest::is_opaque_key(text))
+            && self.channels.get(topic).is_some_and(|channel| *channel.token.text != *text)
+        {
+            self.replace_token(topic, self.verify(Some(&text)));
+        }
+    }
+
+    pub(super) fn recheck_tokens(&mut self, now: Instant) {
+        let due = self.channels.iter().filter(|(_, channel)| channel.token.recheck_at <= now);
+        let due: Vec<_> =
+            due.map(|(topic, channel)| (topic.clone(), channel.token.text.clone())).collect();
+        for (topic, text) in due {
+            self.replace_token(&topic, Token::verify(text, &self.tenant));
+        }
+    }
+
+    pub(super) fn is_user(&self, sub: &str) -> bool {
+        let tokens = self.channels.values().map(|channel| &channel.token);
+        tokens
+            .chain(self.joins.tokens())
+            .chain([&self.token])
+            .any(|token| token.sub.as_deref() == Some(sub))
+    }
+
+    fn replace_token(&mut self, topic: &str, verdict: Result<Token, TokenError>) {
+        match verdict {
+            Ok(token) => {
+                self.wake_by(token.recheck_at);
+                if let Some(channel) = self.channels.get_mut(topic) {
+                    channel.token = token;
+                }
+            }
+            Err(TokenError::Expired { seconds_ago }) => {
+                self.interrupt(topic, Interruption::TokenExpired { seconds_ago });
+            }
+            Err(fault) => self.end(topic, Refusal::Token(fault.clone()).code(), &fault.to_string()),
+        }
+    }
+}

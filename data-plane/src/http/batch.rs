@@ -1,0 +1,109 @@
+//! `POST /api/broadcast`: several broadcasts, sent in the order given or not at all.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use belfry_shared::http::{Failure, read_body};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, json};
+
+use super::{OVER_RATE, OVERSIZED, gate, publish, too_many};
+use crate::protocol::json::{self, Members};
+use crate::protocol::{Broadcast, MAX_NAME_BYTES, Topic};
+use crate::tenant::{Directory, Rate, Tenant};
+
+/// More than fit in a body if each is a real message. It bounds the list of faults.
+const MAX_MESSAGES: usize = 100_000;
+
+const BLANK: &str = "can't be blank";
+const INVALID: &str = "is invalid";
+const TOO_MANY: &str = "Too many messages to broadcast, please reduce the batch size";
+
+pub(super) async fn broadcast(
+    State(directory): State<Arc<Directory>>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
+    gate::guarded(&directory, &headers, |tenant| async move {
+        let body = read_body(body, &tenant.node.settings.timings).await?;
+        let broadcasts = read_batch(&body, &tenant)?;
+        let limit = tenant.config().settings.max_events_per_second as f64;
+        let mean = tenant.usage.mean(Rate::Events);
+        let is_over = mean + broadcasts.len() as f64 > limit;
+        if tenant.usage.note_limit_if(is_over, "max_events_per_second") {
+            return Err(too_many(if mean > limit { OVER_RATE } else { TOO_MANY }));
+        }
+        publish(&tenant, broadcasts).await
+    })
+    .await
+}
+
+fn read_batch(body: &[u8], tenant: &Tenant) -> Result<Vec<(Topic, Broadcast)>, Failure> {
+    let refuse = |faults: Value| Failure::invalid(json!({"messages": faults}));
+    let body = if body.is_empty() { b"{}" } else { body };
+    let body = json::members(serde_json::from_slice(body).map_err(Failure::bad_json)?);
+    let list =
+        body.and_then(|body| given(&body, "messages")).ok_or_else(|| refuse(json!([BLANK])))?;
+    let messages: Vec<&RawValue> =
+        serde_json::from_str(list.get()).map_err(|_| refuse(json!([INVALID])))?;
+    if messages.is_empty() {
+        return Err(refuse(json!([BLANK])));
+    } else if messages.len() > MAX_MESSAGES {
+        return Err(too_many(TOO_MANY));
+    }
+    let verdicts =
+        messages.into_iter().map(|message| Some(read_message(&json::members(message)?, tenant)));
+    let verdicts: Vec<_> =
+        verdicts.collect::<Option<_>>().ok_or_else(|| refuse(json!([INVALID])))?;
+    if verdicts.iter().any(Result::is_err) {
+        return Err(refuse(
+            verdicts.into_iter().map(|verdict| verdict.err().unwrap_or_default()).collect(),
+        ));
+    }
+    Ok(verdicts.into_iter().flatten().collect())
+}
+
+/// The error lists the message's faults by field.
+fn read_message(
+    message: &Members,
+    tenant: &Tenant,
+) -> Result<(Topic, Broadcast), Map<String, Value>> {
+    let name = name(given(message, "topic"));
+    let event = self::name(given(message, "event"));
+    let payload = match given(message, "payload") {
+        None => Err(BLANK),
+        Some(payload) if tenant.is_oversized(payload.get().len()) => Err(OVERSIZED),
+        Some(payload) if !json::is_object(payload) || json::is_too_deep(payload) => Err(INVALID),
+        Some(payload) => Ok(payload),
+    };
+    let is_private = given(message, "private").map_or(Ok(false), |flag| {
+        flag.get().trim_matches('"').to_ascii_lowercase().parse().map_err(|_| INVALID)
+    });
+    let meta = given(message, "id").map_or(Ok(String::new()), |id| {
+        self::name(Some(id)).map(|id| json!({"id": id}).to_string())
+    });
+    if let (Ok(name), Ok(event), Ok(payload), Ok(is_private), Ok(meta)) =
+        (&name, &event, payload, is_private, &meta)
+    {
+        return Ok((Topic::named(name, is_private), Broadcast::wrapped(event, payload, meta)));
+    }
+    let faults = [name.err(), event.err(), payload.err(), is_private.err(), meta.err()];
+    let fields = ["topic", "event", "payload", "private", "id"].into_iter().zip(faults);
+    Err(fields.filter_map(|(field, fault)| Some((field.into(), json!([fault?])))).collect())
+}
+
+fn given<'a>(members: &Members<'a>, name: &str) -> Option<&'a RawValue> {
+    members.get(name).copied().filter(|value| value.get() != "null")
+}
+
+fn name(value: Option<&RawValue>) -> Result<Cow<'_, str>, &'static str> {
+    match json::text(value.ok_or(BLANK)?).ok_or(INVALID)? {
+        text if text.trim().is_empty() => Err(BLANK),
+        text if text.len() > MAX_NAME_BYTES => Err("is too long"),
+        text => Ok(text),
+    }
+}

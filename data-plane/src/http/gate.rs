@@ -1,0 +1,86 @@
+//! What every client route checks first: the tenant, its request rate, the token and suspension.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use belfry_shared::http::Failure;
+use belfry_shared::jwt::bearer_token;
+use serde_json::json;
+
+use super::{host, too_many};
+use crate::tenant::{Count, Directory, LookupError, Rate, Tenant};
+
+pub(super) const RATE_HEADERS: [HeaderName; 3] = [
+    HeaderName::from_static("x-rate-rolling"),
+    HeaderName::from_static("x-rate-limit"),
+    HeaderName::from_static("x-rate-limit-remaining"),
+];
+
+pub(super) async fn ping(State(directory): State<Arc<Directory>>, headers: HeaderMap) -> Response {
+    match find_tenant(&directory, &headers).await {
+        Ok(tenant) => {
+            with_rates(&tenant, check_rate(&tenant).map(|()| Json(json!({"message": "Success"}))))
+        }
+        Err(failure) => failure.into_response(),
+    }
+}
+
+/// Runs `route` for a request that passes every check.
+pub(super) async fn guarded<Answer: Future<Output = Result<StatusCode, Failure>>>(
+    directory: &Directory,
+    headers: &HeaderMap,
+    route: impl FnOnce(Arc<Tenant>) -> Answer,
+) -> Response {
+    let tenant = match find_tenant(directory, headers).await {
+        Ok(tenant) => tenant,
+        Err(failure) => return failure.into_response(),
+    };
+    match check_rate(&tenant).and_then(|()| authenticate(&tenant, headers)) {
+        Ok(()) => with_rates(&tenant, route(tenant.clone()).await),
+        Err(failure) => with_rates(&tenant, failure),
+    }
+}
+
+async fn find_tenant(directory: &Directory, headers: &HeaderMap) -> Result<Arc<Tenant>, Failure> {
+    directory.for_host(host(headers)).await.map_err(|error| match error {
+        LookupError::NotFound => {
+            Failure::message(StatusCode::UNAUTHORIZED, "Tenant not found in database")
+        }
+        LookupError::Unavailable => {
+            Failure::message(StatusCode::SERVICE_UNAVAILABLE, "The tenant cannot be looked up now")
+        }
+    })
+}
+
+fn check_rate(tenant: &Tenant) -> Result<(), Failure> {
+    if tenant.usage.is_tripped(Rate::HttpRequests) {
+        Err(too_many("Too many requests"))
+    } else {
+        Ok(())
+    }
+}
+
+fn authenticate(tenant: &Tenant, headers: &HeaderMap) -> Result<(), Failure> {
+    let token = bearer_token(headers).or_else(|| headers.get("apikey")?.to_str().ok());
+    if token.is_none_or(|token| tenant.verify(token).is_err()) {
+        return Err(Failure::message(StatusCode::UNAUTHORIZED, "Unauthorized"));
+    }
+    // Counted only now, or a stranger could use up the tenant's limit.
+    tenant.usage.add(Count::HttpRequests, 1);
+    if tenant.config().settings.suspend {
+        return Err(Failure::message(StatusCode::FORBIDDEN, "Tenant is suspended"));
+    }
+    Ok(())
+}
+
+fn with_rates(tenant: &Tenant, answer: impl IntoResponse) -> Response {
+    let rolling = tenant.usage.mean(Rate::HttpRequests) as u64;
+    let limit = tenant.config().settings.max_events_per_second;
+    let values = [rolling, limit, limit.saturating_sub(rolling)].map(HeaderValue::from);
+    let mut response = answer.into_response();
+    response.headers_mut().extend(RATE_HEADERS.into_iter().zip(values));
+    response
+}

@@ -1,0 +1,59 @@
+//! A socket as the rest of the node sees it: an outbox, and a way to tell its task something.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Context;
+
+use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
+
+use crate::outbox::Outbox;
+use crate::protocol::{Address, Interruption};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ReaderId(u64);
+
+impl ReaderId {
+    pub(crate) fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+pub(crate) struct Reader {
+    pub(crate) id: ReaderId,
+    pub(crate) outbox: Outbox,
+    /// Stays short: the task takes all at every turn, whatever else it waits for.
+    notices: Mutex<Vec<Notice>>,
+    task: AtomicWaker,
+}
+
+#[derive(Clone)]
+pub(crate) enum Notice {
+    /// The hub has dropped this channel and told its client.
+    Interrupted(Arc<Address>, Interruption),
+    /// An operator's change concerns every socket of the tenant.
+    Disconnect,
+    /// An operator disconnects the user with this `sub`, who may be someone else.
+    DisconnectUser(Arc<str>),
+    /// The node is stopping.
+    Restart,
+}
+
+impl Reader {
+    pub(crate) fn new(outbox: Outbox) -> Arc<Self> {
+        let id = ReaderId::unique();
+        Arc::new(Self { id, outbox, notices: Mutex::default(), task: AtomicWaker::new() })
+    }
+
+    pub(crate) fn notify(&self, notice: Notice) {
+        self.notices.lock().push(notice);
+        self.task.wake();
+    }
+
+    /// The calling task is woken when there are more.
+    pub(crate) fn take_notices(&self, cx: &Context<'_>) -> Vec<Notice> {
+        self.task.register(cx.waker());
+        std::mem::take(&mut self.notices.lock())
+    }
+}

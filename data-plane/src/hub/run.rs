@@ -1,0 +1,89 @@
+//! A run: neighbouring broadcasts of one topic, encoded once for each format that anyone reads.
+//!
+//! Only neighbours are joined, which keeps the order across topics.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+use super::outlets::Outlets;
+use super::{Publication, ReaderId};
+use crate::protocol::Format;
+
+/// A heartbeat's reply cannot overtake a chunk that has begun, so chunks stay about this small.
+const MAX_RUN_BYTES: usize = 64 * 1024;
+
+/// An estimate of what a frame adds to its broadcast and topic.
+const FRAME_OVERHEAD: usize = 40;
+
+pub(super) struct Run<'a> {
+    pub(super) publications: &'a [Publication],
+    encoded: [Option<Encoded>; 2],
+}
+
+struct Encoded {
+    frames: Bytes,
+    /// Broadcasts of bytes that this format cannot carry.
+    skipped: usize,
+    /// Where each sender's own frame lies, for those who do not want it.
+    unwanted: Vec<(ReaderId, usize, usize)>,
+}
+
+impl<'a> Run<'a> {
+    /// How many publications at the front of `backlog` make one run.
+    pub(super) fn length(backlog: &VecDeque<Publication>) -> usize {
+        let mut bytes = 0;
+        let joins = |publication: &&Publication| {
+            let had_room = bytes < MAX_RUN_BYTES;
+            bytes += estimated_size(publication);
+            had_room && publication.topic == backlog[0].topic
+        };
+        backlog.iter().take_while(joins).count()
+    }
+
+    pub(super) fn new(publications: &'a [Publication]) -> Self {
+        Self { publications, encoded: [None, None] }
+    }
+
+    /// All of the run's frames, and how many broadcasts they lack.
+    pub(super) fn frames(&mut self, format: Format, outlets: &Outlets) -> (Bytes, usize) {
+        let encoded = self.encoded(format, outlets);
+        (encoded.frames.clone(), encoded.skipped)
+    }
+
+    /// The slices around a sender's own frames, and how many broadcasts they lack beside its own.
+    pub(super) fn frames_except(
+        &mut self,
+        sender: ReaderId,
+        format: Format,
+        outlets: &Outlets,
+    ) -> (Vec<Bytes>, usize) {
+        let Encoded { frames, skipped, unwanted } = self.encoded(format, outlets);
+        let (mut slices, mut from, mut skipped) = (Vec::new(), 0, *skipped);
+        for &(_, start, end) in unwanted.iter().filter(|(id, ..)| *id == sender) {
+            slices.extend((from < start).then(|| frames.slice(from..start)));
+            skipped -= usize::from(start == end);
+            from = end;
+        }
+        slices.extend((from < frames.len()).then(|| frames.slice(from..)));
+        (slices, skipped)
+    }
+
+    fn encoded(&mut self, format: Format, outlets: &Outlets) -> &Encoded {
+        self.encoded[format as usize].get_or_insert_with(|| {
+            let mut frames = Vec::with_capacity(self.publications.iter().map(estimated_size).sum());
+            let (mut skipped, mut unwanted) = (0, Vec::new());
+            for Publication { topic, broadcast, except, .. } in self.publications {
+                let start = frames.len();
+                broadcast.append(&mut frames, format, topic);
+                skipped += usize::from(frames.len() == start);
+                unwanted.extend(except.map(|sender| (sender, start, frames.len())));
+            }
+            Encoded { frames: outlets.share(frames), skipped, unwanted }
+        })
+    }
+}
+
+fn estimated_size(publication: &Publication) -> usize {
+    publication.topic.path.len() + publication.broadcast.size() + FRAME_OVERHEAD
+}

@@ -1,0 +1,120 @@
+//! A validated broadcast, and its frame in each wire format.
+
+use bytes::Bytes;
+use serde_json::value::RawValue;
+
+use super::{Envelope, Format, Topic, frame, json};
+
+/// The first byte of a binary broadcast to a client.
+const KIND_BROADCAST: u8 = 4;
+
+/// How the payload of a binary frame is to be read. The numbers are the wire's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Encoding {
+    Bytes = 0,
+    Json = 1,
+}
+
+/// The form that a broadcast arrived in decides the form that it leaves in.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Broadcast {
+    /// A JSON object, sent on as the whole payload of a text frame.
+    Text(Bytes),
+    /// Sent on in a binary frame to those who can read one.
+    Framed {
+        event: Box<str>,
+        /// A JSON object, or empty.
+        meta: Box<str>,
+        encoding: Encoding,
+        payload: Bytes,
+    },
+}
+
+/// Why a broadcast was not sent. With `ack`, its code is the reply.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum BroadcastFault {
+    TooLarge,
+    InvalidPayload,
+}
+
+impl BroadcastFault {
+    pub(crate) fn code(self) -> &'static str {
+        match self {
+            Self::TooLarge => "payload_size_exceeded",
+            Self::InvalidPayload => "invalid_payload",
+        }
+    }
+}
+
+impl Broadcast {
+    pub(crate) fn text(payload: &RawValue) -> Result<Self, BroadcastFault> {
+        if !json::is_object(payload) || json::is_too_deep(payload) {
+            return Err(BroadcastFault::InvalidPayload);
+        }
+        Ok(Self::Text(Bytes::copy_from_slice(payload.get().as_bytes())))
+    }
+
+    /// JSON must be exactly one value: it is spliced into text frames, which it could else forge.
+    pub(crate) fn framed(
+        event: &str,
+        encoding: Encoding,
+        payload: &[u8],
+    ) -> Result<Self, BroadcastFault> {
+        let is_valid = encoding == Encoding::Bytes
+            || str::from_utf8(payload)
+                .ok()
+                .and_then(|text| serde_json::from_str(text).ok())
+                .is_some_and(|json| !json::is_too_deep(json));
+        if !is_valid {
+            return Err(BroadcastFault::InvalidPayload);
+        }
+        let payload = Bytes::copy_from_slice(payload);
+        Ok(Self::Framed { event: event.into(), meta: Box::default(), encoding, payload })
+    }
+
+    /// A text broadcast in the shape that clients give their own.
+    pub(crate) fn wrapped(event: &str, payload: &RawValue, meta: &str) -> Self {
+        Self::Text(wrap(&json::quoted(event), payload.get().as_bytes(), meta).concat().into())
+    }
+
+    /// The bytes that it holds.
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::Text(payload) => payload.len(),
+            Self::Framed { event, meta, payload, .. } => event.len() + meta.len() + payload.len(),
+        }
+    }
+
+    /// Appends the frame, or nothing where the format cannot carry bytes.
+    pub(crate) fn append(&self, out: &mut Vec<u8>, format: Format, topic: &Topic) {
+        let envelope = Envelope::shared(format, &topic.path, "broadcast");
+        let (event, meta, encoding, payload) = match self {
+            Self::Text(payload) => return envelope.append(out, &[payload]),
+            Self::Framed { event, meta, encoding, payload } => (event, meta, *encoding, payload),
+        };
+        let [path, name, extra] = [&*topic.path, &**event, &**meta].map(str::as_bytes);
+        match (format, [path, name, extra].map(|field| u8::try_from(field.len()))) {
+            (Format::V2, [Ok(path_length), Ok(name_length), Ok(extra_length)]) => {
+                let header =
+                    [KIND_BROADCAST, path_length, name_length, extra_length, encoding as u8];
+                frame::append(out, frame::BINARY, &[&header, path, name, extra, payload]);
+            }
+            _ if encoding == Encoding::Json => {
+                envelope.append(out, &wrap(&json::quoted(event), payload, meta));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn wrap<'a>(quoted_event: &'a str, payload: &'a [u8], meta: &'a str) -> [&'a [u8]; 7] {
+    [
+        br#"{"type":"broadcast","event":"#,
+        quoted_event.as_bytes(),
+        br#","payload":"#,
+        payload,
+        if meta.is_empty() { b"" } else { br#","meta":"# },
+        meta.as_bytes(),
+        b"}",
+    ]
+}

@@ -1,0 +1,81 @@
+//! What travels on a client's socket: Phoenix messages in two formats, inside WebSocket frames.
+//!
+//! Nothing here does I/O. Payloads are validated and then passed on as the bytes they came as.
+
+mod broadcast;
+pub(crate) mod frame;
+mod inbound;
+mod join;
+pub(crate) mod json;
+mod outbound;
+mod reasons;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub(crate) use broadcast::{Broadcast, BroadcastFault, Encoding};
+pub(crate) use inbound::{Inbound, Push};
+pub(crate) use join::{JoinRequest, PresenceWish};
+pub(crate) use outbound::{Address, Envelope, Reply};
+pub(crate) use reasons::{Close, Interruption, Refusal};
+
+pub(crate) const TOPIC_PREFIX: &str = "realtime:";
+
+/// Of a channel's name, and of a presence key.
+pub(crate) const MAX_NAME_BYTES: usize = 4096;
+
+/// The wire format that a socket asked for with `vsn`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Format {
+    /// JSON objects.
+    V1,
+    /// JSON arrays, and binary frames for broadcasts.
+    V2,
+}
+
+impl Format {
+    pub(crate) fn from_vsn(vsn: &str) -> Option<Self> {
+        let (release, patch) = vsn.rsplit_once('.')?;
+        patch.parse::<u32>().ok()?;
+        match release {
+            "1.0" => Some(Self::V1),
+            "2.0" => Some(Self::V2),
+            _ => None,
+        }
+    }
+}
+
+/// Public and private channels of one name are separate topics.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Topic {
+    /// As on the wire, with its prefix.
+    pub(crate) path: Arc<str>,
+    pub(crate) is_private: bool,
+}
+
+impl Topic {
+    pub(crate) fn named(name: &str, is_private: bool) -> Self {
+        Self { path: [TOPIC_PREFIX, name].concat().into(), is_private }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.path.strip_prefix(TOPIC_PREFIX).unwrap_or(&self.path)
+    }
+}
+
+/// A `ref` or `join_ref`, kept as JSON so that it is echoed as it was received.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Ref(Option<Box<str>>);
+
+impl Ref {
+    pub(crate) const NULL: &Self = &Self(None);
+
+    pub(crate) fn is_null(&self) -> bool {
+        self.0.is_none()
+    }
+
+    fn json(&self) -> &str {
+        self.0.as_deref().unwrap_or("null")
+    }
+}

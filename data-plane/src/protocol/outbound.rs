@@ -1,0 +1,165 @@
+//! Encodes the server's text messages, as finished WebSocket frames.
+
+use serde_json::json;
+
+use super::{Format, Ref, Topic, frame, json};
+
+/// All of a message but its payload.
+#[derive(Clone, Copy)]
+pub(crate) struct Envelope<'a> {
+    pub(crate) format: Format,
+    pub(crate) join_ref: &'a Ref,
+    pub(crate) reference: &'a Ref,
+    pub(crate) topic: &'a str,
+    /// One of the protocol's own names, which need no escaping.
+    pub(crate) event: &'a str,
+}
+
+impl<'a> Envelope<'a> {
+    /// For a message without refs, whose frame all of a topic's subscribers can share.
+    pub(crate) fn shared(format: Format, topic: &'a str, event: &'a str) -> Self {
+        Self { format, join_ref: Ref::NULL, reference: Ref::NULL, topic, event }
+    }
+
+    /// Appends a frame whose JSON payload is `payload`, joined.
+    pub(crate) fn append(self, out: &mut Vec<u8>, payload: &[&[u8]]) {
+        let closing = self.closing();
+        let rest = payload.iter().map(|part| part.len()).sum::<usize>() + closing.len();
+        out.reserve(rest + self.topic.len() + 64);
+        self.append_start(out, rest);
+        for part in payload {
+            out.extend_from_slice(part);
+        }
+        out.extend_from_slice(closing);
+    }
+
+    /// Appends the frame up to its payload. The payload and [`Self::closing`] make `rest` bytes.
+    pub(crate) fn append_start(self, out: &mut Vec<u8>, rest: usize) {
+        let topic = json::quoted(self.topic);
+        let (join_ref, reference, event) =
+            (self.join_ref.json(), self.reference.json(), self.event);
+        let parts = match self.format {
+            Format::V1 => {
+                let payload = r#"","payload":"#;
+                [
+                    "{",
+                    r#""ref":"#,
+                    reference,
+                    r#","topic":"#,
+                    &topic,
+                    r#","event":"#,
+                    "\"",
+                    event,
+                    payload,
+                ]
+            }
+            Format::V2 => ["[", join_ref, ",", reference, ",", &topic, ",\"", event, "\","],
+        };
+        frame::append_start(out, frame::TEXT, &parts.map(str::as_bytes), rest);
+    }
+
+    pub(crate) fn closing(self) -> &'static [u8] {
+        match self.format {
+            Format::V1 => b"}",
+            Format::V2 => b"]",
+        }
+    }
+
+    pub(crate) fn frame(self, payload: &str) -> Vec<u8> {
+        let mut frame = Vec::new();
+        self.append(&mut frame, &[payload.as_bytes()]);
+        frame
+    }
+}
+
+/// The payload of a `phx_reply`.
+pub(crate) enum Reply<'a> {
+    Ok,
+    /// Swift and Kotlin know a join's reply by the key `postgres_changes`, so only it has that key.
+    Joined,
+    Error,
+    Reason(&'a str),
+    /// Of a failed broadcast.
+    Code(&'a str),
+}
+
+impl Reply<'_> {
+    pub(crate) fn frame(self, format: Format, refs: [&Ref; 2], topic: &str) -> Vec<u8> {
+        let [join_ref, reference] = refs;
+        let envelope = Envelope { format, join_ref, reference, topic, event: "phx_reply" };
+        let error = |response| {
+            envelope.frame(&json!({"status": "error", "response": response}).to_string())
+        };
+        match self {
+            Self::Ok => envelope.frame(r#"{"status":"ok","response":{}}"#),
+            Self::Joined => envelope.frame(r#"{"status":"ok","response":{"postgres_changes":[]}}"#),
+            Self::Error => error(json!({})),
+            Self::Reason(reason) => error(json!({"reason": reason})),
+            Self::Code(code) => error(json!({"error": code})),
+        }
+    }
+}
+
+/// What it takes to write to one join of one socket.
+#[derive(Debug)]
+pub(crate) struct Address {
+    pub(crate) format: Format,
+    pub(crate) topic: Topic,
+    /// As the join carried it.
+    pub(crate) join_ref: Ref,
+    /// The join's own `ref`.
+    pub(crate) reference: Ref,
+}
+
+impl Address {
+    /// The `join_ref` of replies and pushes after the join's own reply.
+    pub(crate) fn push_ref(&self) -> &Ref {
+        if self.join_ref.is_null() { &self.reference } else { &self.join_ref }
+    }
+
+    pub(crate) fn join_reply(&self, reply: Reply) -> Vec<u8> {
+        reply.frame(self.format, [&self.join_ref, &self.reference], &self.topic.path)
+    }
+
+    pub(crate) fn reply(&self, to: &Ref, reply: Reply) -> Vec<u8> {
+        reply.frame(self.format, [self.push_ref(), to], &self.topic.path)
+    }
+
+    pub(crate) fn push<'a>(&'a self, event: &'a str) -> Envelope<'a> {
+        Envelope { join_ref: self.push_ref(), ..self.shared(event) }
+    }
+
+    /// Clients give the channel up.
+    pub(crate) fn close(&self) -> Vec<u8> {
+        self.last("phx_close").frame("{}")
+    }
+
+    /// Tells why, then closes.
+    pub(crate) fn end(&self, message: &str) -> Vec<u8> {
+        [self.push("system").frame(&self.system("error", message)), self.close()].concat()
+    }
+
+    /// Tells why, then fails the channel in the way that makes clients rejoin.
+    pub(crate) fn interrupt(&self, message: &str) -> Vec<u8> {
+        let error = self.last("phx_error").frame(&json!({"reason": message}).to_string());
+        [self.push("system").frame(&self.system("error", message)), error].concat()
+    }
+
+    pub(crate) fn disconnect_notice(&self) -> Vec<u8> {
+        self.shared("system").frame(&self.system("ok", "Server requested disconnect"))
+    }
+
+    fn shared<'a>(&'a self, event: &'a str) -> Envelope<'a> {
+        Envelope::shared(self.format, &self.topic.path, event)
+    }
+
+    fn last<'a>(&'a self, event: &'a str) -> Envelope<'a> {
+        Envelope { join_ref: &self.join_ref, reference: &self.join_ref, ..self.shared(event) }
+    }
+
+    fn system(&self, status: &str, message: &str) -> String {
+        let channel = self.topic.name();
+        json!({"extension": "system", "status": status, "message": message, "channel": channel})
+            .to_string()
+    }
+}

@@ -1,0 +1,133 @@
+//! Why a join is refused, a channel interrupted or a socket closed.
+//!
+//! Clients classify errors by these exact words.
+
+use belfry_shared::jwt::TokenError;
+
+use super::frame;
+
+/// The `reason` of a refused join.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("unmatched topic")]
+    UnmatchedTopic,
+    #[error("TopicNameRequired: You must provide a topic name")]
+    TopicNameRequired,
+    #[error("InvalidJoinPayload: {0}")]
+    InvalidPayload(&'static str),
+    #[error("RealtimeRestarting: Realtime is restarting, please standby")]
+    Restarting,
+    #[error("PrivateOnly: This project only allows private channels")]
+    PrivateOnly,
+    #[error("ConnectionRateLimitReached: Too many connected users")]
+    TooManyUsers,
+    #[error("ClientJoinRateLimitReached: Too many joins per second")]
+    TooManyJoins,
+    #[error("ChannelRateLimitReached: Too many channels")]
+    TooManyChannels,
+    #[error("{code}: {0}", code = self.code())]
+    Token(TokenError),
+    /// The rate that interrupted the channel is still over its limit.
+    #[error("{0}")]
+    StillLimited(Interruption),
+    #[error(
+        "UnableToConnectToProject: Realtime was unable to connect to the project database: \
+         this version of Belfry does not serve {0}"
+    )]
+    NeedsDatabase(&'static str),
+    #[error("UnableToReplayMessages: {0}")]
+    Replay(&'static str),
+    #[error("TimeoutOnRpcCall: Node request timeout")]
+    TimedOut,
+}
+
+impl Refusal {
+    /// For metrics and logs.
+    pub(crate) fn code(&self) -> &'static str {
+        match self {
+            Self::UnmatchedTopic => "UnmatchedTopic",
+            Self::TopicNameRequired => "TopicNameRequired",
+            Self::InvalidPayload(_) => "InvalidJoinPayload",
+            Self::Restarting => "RealtimeRestarting",
+            Self::PrivateOnly => "PrivateOnly",
+            Self::TooManyUsers => "ConnectionRateLimitReached",
+            Self::TooManyJoins => "ClientJoinRateLimitReached",
+            Self::TooManyChannels => "ChannelRateLimitReached",
+            Self::Token(TokenError::Malformed) => "MalformedJWT",
+            Self::Token(TokenError::Signature) => "JwtSignatureError",
+            Self::Token(TokenError::NoSigner | TokenError::UnknownKey(_)) => "JwtSignerError",
+            Self::Token(TokenError::Expired { .. } | TokenError::MissingClaims) => {
+                "InvalidJWTToken"
+            }
+            Self::StillLimited(cause) => cause.code(),
+            Self::NeedsDatabase(_) => "UnableToConnectToProject",
+            Self::Replay(_) => "UnableToReplayMessages",
+            Self::TimedOut => "TimeoutOnRpcCall",
+        }
+    }
+}
+
+/// A cause that can pass. The channel is dropped, and its client is made to rejoin.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Interruption {
+    #[error("Token has expired {seconds_ago} seconds ago")]
+    TokenExpired { seconds_ago: u64 },
+    #[error("Too many messages per second")]
+    EventRate,
+    #[error("Too many presence messages per second")]
+    PresenceRate,
+    #[error("Client presence rate limit exceeded")]
+    ClientPresenceRate,
+    #[error("Messages were missed: too many came while the channel was joining")]
+    HeldTooLong,
+}
+
+impl Interruption {
+    /// For metrics and logs.
+    pub(crate) fn code(self) -> &'static str {
+        match self {
+            Self::TokenExpired { .. } => "InvalidJWTToken",
+            Self::EventRate => "MessagePerSecondRateLimitReached",
+            Self::PresenceRate => "PresenceRateLimitReached",
+            Self::ClientPresenceRate => "ClientPresenceRateLimitReached",
+            Self::HeldTooLong => "JoinBacklogExceeded",
+        }
+    }
+}
+
+/// Why the server closes a socket. Only 1011 to 1013 bring every client back.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Close {
+    /// The answer to the client's own close, with its code if it gave one.
+    Echo(Option<u16>),
+    Violation(&'static str),
+    NotUtf8,
+    TooLarge,
+    Disconnected,
+    Restarting,
+    NoRejoin,
+    TooManyJoins,
+    Silent,
+    NoChannel,
+    TooSlow,
+}
+
+impl Close {
+    pub(crate) fn frame(self) -> Vec<u8> {
+        let (code, reason): (u16, &str) = match self {
+            Self::Echo(None) => return frame::single(frame::CLOSE, &[]),
+            Self::Echo(Some(code)) => (code, ""),
+            Self::Violation(reason) => (1002, reason),
+            Self::NotUtf8 => (1007, "Text must be UTF-8"),
+            Self::TooLarge => (1009, "Message is over 5000000 bytes"),
+            Self::Disconnected => (1012, "Server requested disconnect"),
+            Self::Restarting => (1012, "Server is restarting"),
+            Self::NoRejoin => (1012, "An interrupted channel did not rejoin"),
+            Self::TooManyJoins => (1013, "Too many joins per second"),
+            Self::Silent => (1013, "Nothing received for too long"),
+            Self::NoChannel => (1013, "No channel joined for too long"),
+            Self::TooSlow => (1013, "Reader too slow"),
+        };
+        frame::single(frame::CLOSE, &[&code.to_be_bytes(), reason.as_bytes()])
+    }
+}

@@ -1,0 +1,87 @@
+//! Decides whether a request becomes a socket.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use belfry_shared::http::Failure;
+use belfry_shared::jwt::TokenError;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tungstenite::handshake::server::create_response_with_body;
+
+use super::{Admission, Socket};
+use crate::channel::Token;
+use crate::http::{host, query_value};
+use crate::protocol::Format;
+use crate::tenant::{Directory, LookupError, Rate};
+
+pub(crate) async fn handshake(
+    State(directory): State<Arc<Directory>>,
+    mut request: Request,
+) -> Response {
+    if request.method() != Method::GET {
+        return StatusCode::BAD_REQUEST.into_response();
+    }
+    let vsn = query_value(request.uri(), "vsn");
+    let Some(format) = vsn.map_or(Some(Format::V1), |vsn| Format::from_vsn(&vsn)) else {
+        return StatusCode::FORBIDDEN.into_response();
+    };
+    let apikey = query_value(request.uri(), "apikey");
+    let admission = match admit(&directory, request.headers(), apikey.as_deref(), format).await {
+        Ok(admission) => admission,
+        Err(failure) => return failure.into_response(),
+    };
+    let Ok(response) = create_response_with_body(&request, Body::empty) else {
+        let refusal = "This route takes only WebSocket upgrades";
+        return Failure::error(StatusCode::BAD_REQUEST, refusal).into_response();
+    };
+
+    let upgrade = hyper::upgrade::on(&mut request);
+    let sockets = admission.tenant.node.sockets.clone();
+    // Boxed, so that the task does not keep room for it for the rest of the socket's life.
+    let opening = Box::pin(async move {
+        let parts = upgrade.await.ok()?.downcast::<TokioIo<TcpStream>>().ok()?;
+        // `read_buf` pins hyper's whole buffer even when empty, so it is copied and dropped.
+        Some(Socket::new(parts.io.into_inner(), &parts.read_buf, admission))
+    });
+    sockets.spawn(async move {
+        if let Some(socket) = opening.await {
+            socket.run().await;
+        }
+    });
+    response
+}
+
+async fn admit(
+    directory: &Directory,
+    headers: &HeaderMap,
+    apikey: Option<&str>,
+    format: Format,
+) -> Result<Admission, Failure> {
+    let tenant = directory.for_host(host(headers)).await.map_err(|error| match error {
+        LookupError::NotFound => Failure::error(StatusCode::NOT_FOUND, "Tenant not found"),
+        LookupError::Unavailable => {
+            Failure::error(StatusCode::INTERNAL_SERVER_ERROR, "Error connecting to Realtime")
+        }
+    })?;
+    let config = tenant.config();
+    if config.settings.suspend {
+        return Err(Failure::error(StatusCode::FORBIDDEN, "Realtime was disabled for this tenant"));
+    }
+    let header = headers.get("x-api-key").map(|key| key.to_str().unwrap_or_default());
+    let unauthorized = |text: &str| Failure::error(StatusCode::UNAUTHORIZED, text);
+    let token = header.or(apikey).ok_or_else(|| unauthorized("API key is missing"))?;
+    let token = Token::verify(token.into(), &tenant).map_err(|fault| match fault {
+        TokenError::Expired { .. } => unauthorized("Token has expired"),
+        fault => unauthorized(&fault.to_string()),
+    })?;
+    if tenant.usage.has_no_seat(&config.settings) {
+        return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many connected users"));
+    } else if tenant.usage.is_tripped(Rate::Joins) {
+        return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many joins per second"));
+    }
+    Ok(Admission { tenant, sockets_generation: config.sockets_generation, format, token })
+}

@@ -1,0 +1,194 @@
+//! A client's WebSocket: the handshake, and the one task that reads it and keeps its time.
+//!
+//! The task sleeps through deliveries, which the hub writes. It wakes for what the client sends, for
+//! a write that the kernel put off, for a notice, and for its one timer.
+
+mod decoder;
+mod handshake;
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::net::tcp::OwnedReadHalf;
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use crate::channel::{Session, Token};
+use crate::hub::Reader;
+use crate::outbox::{End, Outbox};
+use crate::protocol::{Close, Format, frame};
+use crate::tenant::{Count, Tenant};
+use decoder::{Decoder, Incoming};
+
+pub(crate) use handshake::handshake;
+
+const READ_BYTES: usize = 64 * 1024;
+
+/// After this many reads in a row, a socket lets other tasks run.
+const READS_PER_TURN: usize = 2;
+
+thread_local! {
+    /// One for each thread, so that an idle socket has none.
+    static READ_BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]);
+}
+
+/// What the handshake established.
+struct Admission {
+    tenant: Arc<Tenant>,
+    sockets_generation: u64,
+    format: Format,
+    token: Token,
+}
+
+struct Socket {
+    stream: OwnedReadHalf,
+    decoder: Decoder,
+    session: Session,
+    heard_at: Instant,
+    is_pinged: bool,
+}
+
+impl From<Close> for End {
+    fn from(close: Close) -> Self {
+        Self::Closed(close)
+    }
+}
+
+impl Socket {
+    /// `early` is what the client sent right behind its request.
+    fn new(stream: TcpStream, early: &[u8], admission: Admission) -> Box<Self> {
+        let Admission { tenant, sockets_generation, format, token } = admission;
+        let (stream, write_half) = stream.into_split();
+        let reader = Reader::new(Outbox::new(write_half, tenant.node.budget.clone()));
+        tenant.add_socket(&reader, sockets_generation);
+        let mut decoder = Decoder::default();
+        decoder.feed(early);
+        let session = Session::new(tenant, reader, format, token);
+        Box::new(Self { stream, decoder, session, heard_at: Instant::now(), is_pinged: false })
+    }
+
+    async fn run(mut self: Box<Self>) {
+        let mut timer = pin!(sleep_until(self.wake_at()));
+        let end = poll_fn(|cx| match self.serve(cx, timer.as_mut()) {
+            Ok(()) => Poll::Pending,
+            Err(end) => Poll::Ready(end),
+        })
+        .await;
+
+        let (tenant, reader) = (self.session.tenant.clone(), self.session.reader.clone());
+        let mut stream = self.into_stream();
+        if let End::Closed(close) = end {
+            tenant.usage.add(Count::SlowReaders, usize::from(close == Close::TooSlow));
+            tenant.hub.close(&reader, close);
+            timer.as_mut().reset(Instant::now() + tenant.node.settings.timings.linger);
+            poll_fn(|cx| match linger(cx, &mut stream, &reader.outbox) {
+                Poll::Pending => timer.as_mut().poll(cx),
+                gone => gone,
+            })
+            .await;
+        }
+        reader.outbox.hang_up();
+    }
+
+    /// Leaves the socket's channels, and gives up its seat.
+    fn into_stream(self: Box<Self>) -> OwnedReadHalf {
+        self.stream
+    }
+
+    /// Does all that can be done now, and arranges to be woken for the rest.
+    fn serve(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Result<(), End> {
+        if let Some(end) = self.session.reader.outbox.poll_drain(cx) {
+            return Err(end);
+        }
+        for notice in self.session.reader.take_notices(cx) {
+            self.session.handle_notice(notice)?;
+        }
+        self.read(cx)?;
+        loop {
+            // A timer is only ever moved forward when it fires, which keeps it off the hot path.
+            if self.session.wake_at() < timer.deadline() {
+                timer.as_mut().reset(self.session.wake_at());
+            }
+            if timer.as_mut().poll(cx).is_pending() {
+                return Ok(());
+            }
+            self.handle_timeout(Instant::now())?;
+            timer.as_mut().reset(self.wake_at());
+        }
+    }
+
+    fn read(&mut self, cx: &mut Context<'_>) -> Result<(), End> {
+        let mut reads = 0;
+        while self.session.poll_ready(cx)?.is_ready() {
+            match self.decoder.next()? {
+                Some(Incoming::Message(message)) => self.session.handle_message(message)?,
+                Some(Incoming::Ping(data)) => {
+                    self.session.reader.outbox.send_urgent(frame::single(frame::PONG, &[data]));
+                }
+                Some(Incoming::Pong) => {}
+                None if reads == READS_PER_TURN => {
+                    cx.waker().wake_by_ref();
+                    break;
+                }
+                None => {
+                    let fed = poll_read(cx, &mut self.stream, |bytes| self.decoder.feed(bytes));
+                    let Poll::Ready(bytes) = fed else { break };
+                    self.session.tenant.usage.add(Count::InputBytes, bytes.ok_or(End::Broken)?);
+                    (self.heard_at, self.is_pinged) = (Instant::now(), false);
+                    reads += 1;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn wake_at(&self) -> Instant {
+        let timings = &self.session.tenant.node.settings.timings;
+        let patience = if self.is_pinged { timings.silence } else { timings.ping_after };
+        self.session.wake_at().min(self.heard_at + patience)
+    }
+
+    fn handle_timeout(&mut self, now: Instant) -> Result<(), Close> {
+        // A client that is not being read is not silent.
+        if self.session.is_paused() {
+            (self.heard_at, self.is_pinged) = (now, false);
+        }
+        let timings = &self.session.tenant.node.settings.timings;
+        if now >= self.heard_at + timings.silence {
+            return Err(Close::Silent);
+        } else if now >= self.heard_at + timings.ping_after && !self.is_pinged {
+            self.session.reader.outbox.send_urgent(frame::single(frame::PING, &[]));
+            self.is_pinged = true;
+        }
+        self.session.handle_timeout(now)
+    }
+}
+
+/// Reads once into `consume`. `None` when the client has gone.
+fn poll_read(
+    cx: &mut Context<'_>,
+    stream: &mut OwnedReadHalf,
+    consume: impl FnOnce(&[u8]),
+) -> Poll<Option<usize>> {
+    READ_BUFFER.with_borrow_mut(|buffer| {
+        let mut buffer = ReadBuf::new(buffer);
+        let is_open = ready!(Pin::new(stream).poll_read(cx, &mut buffer)).is_ok();
+        consume(buffer.filled());
+        Poll::Ready(Some(buffer.filled().len()).filter(|&bytes| is_open && bytes > 0))
+    })
+}
+
+/// Ready when a closed socket's client has gone. What it still sends is read and dropped: closing
+/// over unread bytes would reset the connection, and the client would lose the reason.
+fn linger(cx: &mut Context<'_>, stream: &mut OwnedReadHalf, outbox: &Outbox) -> Poll<()> {
+    if outbox.poll_drain(cx) == Some(End::Broken) {
+        return Poll::Ready(());
+    }
+    while ready!(poll_read(cx, stream, |_| ())).is_some() {}
+    // The client may have shut only its own side, and still wait for the close.
+    if outbox.is_finished() { Poll::Ready(()) } else { Poll::Pending }
+}

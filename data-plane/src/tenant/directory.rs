@@ -1,0 +1,256 @@
+//! The tenants that this node knows, or has asked the control plane about.
+//!
+//! Whatever is listed here is followed, so changes are pushed and nothing goes stale. While the
+//! control plane is out of reach, no answer is forgotten.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::http::uri::Authority;
+use belfry_proto as proto;
+use belfry_shared::tenant::TenantId;
+use parking_lot::RwLock;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+
+use super::Tenant;
+use crate::node::Node;
+
+/// Names that may be awaited or remembered as unknown at once, since anyone can make them up.
+const MAX_UNKNOWN: usize = 10_000;
+
+pub(crate) struct Directory {
+    node: Arc<Node>,
+    state: RwLock<State>,
+    has_changed: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    known: HashMap<TenantId, Known>,
+    unknown: HashMap<TenantId, Unknown>,
+    /// Listed or unlisted since the control plane was last told. `None` while it is out of reach.
+    changed: Option<HashSet<TenantId>>,
+}
+
+struct Known {
+    tenant: Arc<Tenant>,
+    /// Its running count of HTTP requests, and when it last had one or a socket.
+    last_use: (u64, Instant),
+}
+
+struct Unknown {
+    since: Instant,
+    /// Dropped when the answer comes.
+    awaited: Option<watch::Sender<()>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum LookupError {
+    NotFound,
+    /// The control plane did not answer.
+    Unavailable,
+}
+
+type Lookup = Result<Arc<Tenant>, LookupError>;
+
+impl Directory {
+    pub(crate) fn new(node: Arc<Node>) -> Self {
+        let mut state = State::default();
+        if let Some(id) = &node.settings.default_tenant {
+            state.unknown.insert(id.clone(), Unknown::awaited());
+        }
+        Self { node, state: RwLock::new(state), has_changed: Notify::new() }
+    }
+
+    /// The tenant that the first label of `host` names, or else the default one.
+    pub(crate) async fn for_host(&self, host: Option<&str>) -> Lookup {
+        let named = match host.and_then(tenant_named_by) {
+            Some(id) => self.find(&id).await,
+            None => Err(LookupError::NotFound),
+        };
+        match (named, &self.node.settings.default_tenant) {
+            (Err(LookupError::NotFound), Some(default)) => self.find(default).await,
+            (named, _) => named,
+        }
+    }
+
+    async fn find(&self, id: &TenantId) -> Lookup {
+        let answer = self.state.read().answer(id);
+        if !matches!(answer, Err(LookupError::Unavailable)) {
+            return answer;
+        }
+        if let Some(mut awaited) = self.ask(id) {
+            let patience = self.node.settings.timings.control_call;
+            let _ = tokio::time::timeout(patience, awaited.changed()).await;
+        }
+        self.state.read().answer(id)
+    }
+
+    /// `None` if the answer is already there, or too many are awaited.
+    fn ask(&self, id: &TenantId) -> Option<watch::Receiver<()>> {
+        let mut state = self.state.write();
+        if state.known.contains_key(id) {
+            return None;
+        }
+        if !state.unknown.contains_key(id) {
+            if state.unknown.len() >= MAX_UNKNOWN {
+                self.forget_unknown(&mut state, |unknown| unknown.awaited.is_none());
+            }
+            if state.unknown.len() >= MAX_UNKNOWN {
+                return None;
+            }
+            state.unknown.insert(id.clone(), Unknown::awaited());
+            if let Some(changed) = &mut state.changed {
+                changed.insert(id.clone());
+            }
+            self.has_changed.notify_one();
+        }
+        Some(state.unknown.get(id)?.awaited.as_ref()?.subscribe())
+    }
+
+    /// A tenant that is known, without asking.
+    pub(crate) fn get(&self, id: &str) -> Option<Arc<Tenant>> {
+        Some(self.state.read().known.get(id)?.tenant.clone())
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Tenant>> {
+        self.state.read().known.values().map(|known| known.tenant.clone()).collect()
+    }
+
+    /// Whether the default tenant, if there is one, is loaded or known not to exist.
+    pub(crate) fn has_default(&self) -> bool {
+        let answer =
+            self.node.settings.default_tenant.as_ref().map(|id| self.state.read().answer(id));
+        !matches!(answer, Some(Err(LookupError::Unavailable)))
+    }
+
+    /// Takes what the control plane says of a tenant.
+    pub(crate) fn handle_state(&self, id: TenantId, tenant: Option<proto::Tenant>) {
+        let config = tenant.map(Into::into);
+        let absent = || Unknown { since: Instant::now(), awaited: None };
+        let mut state = self.state.write();
+        if let Some(tenant) = state.known.get(&id).map(|known| known.tenant.clone()) {
+            if config.is_none() {
+                state.known.remove(&id);
+                state.unknown.insert(id, absent());
+            }
+            drop(state);
+            tenant.update(config);
+        } else if state.unknown.remove(&id).is_some() {
+            match config {
+                None => drop(state.unknown.insert(id, absent())),
+                Some(config) => {
+                    let tenant = Tenant::start(id.clone(), config, self.node.clone());
+                    state.known.insert(id, Known { tenant, last_use: (0, Instant::now()) });
+                }
+            }
+        }
+    }
+
+    /// A new session follows everything afresh.
+    pub(crate) fn handle_connected(&self) {
+        let mut state = self.state.write();
+        state.changed = Some(state.known.keys().chain(state.unknown.keys()).cloned().collect());
+        self.has_changed.notify_one();
+    }
+
+    pub(crate) fn handle_disconnected(&self) {
+        self.state.write().changed = None;
+    }
+
+    /// Waits for tenants to follow (true) or to stop following (false). Cancel-safe.
+    pub(crate) async fn next_changes(&self) -> Vec<(TenantId, bool)> {
+        self.has_changed.notified().await;
+        let mut state = self.state.write();
+        let changed = state.changed.as_mut().map(std::mem::take).unwrap_or_default();
+        let is_listed =
+            |id: &TenantId| state.known.contains_key(id) || state.unknown.contains_key(id);
+        changed.into_iter().map(|id| (id.clone(), is_listed(&id))).collect()
+    }
+
+    /// Recomputes rates, and forgets what has not been needed for long.
+    pub(crate) fn handle_tick(&self, now: Instant) {
+        for tenant in self.all() {
+            tenant.usage.handle_tick(now, &tenant.config().settings);
+        }
+        let timings = &self.node.settings.timings;
+        let mut state = self.state.write();
+        let is_connected = state.changed.is_some();
+        self.forget_unknown(&mut state, |unknown| {
+            (is_connected || unknown.awaited.is_some())
+                && now - unknown.since >= timings.unknown_tenant
+        });
+        let State { known, changed: Some(changed), .. } = &mut *state else { return };
+        let idle = known.extract_if(|id, Known { tenant, last_use }| {
+            let requests = tenant.usage.tally.get(super::Count::HttpRequests);
+            if Arc::strong_count(tenant) > 1 || requests != last_use.0 || self.is_default(id) {
+                *last_use = (requests, now);
+            }
+            now - last_use.1 >= timings.idle_tenant
+        });
+        changed.extend(idle.map(|(id, _)| id));
+    }
+
+    /// Lets go of every tenant, so that their hubs end with their last socket.
+    pub(crate) fn clear(&self) {
+        *self.state.write() = State::default();
+    }
+
+    fn forget_unknown(&self, state: &mut State, should_go: impl Fn(&Unknown) -> bool) {
+        let gone =
+            state.unknown.extract_if(|id, unknown| should_go(unknown) && !self.is_default(id));
+        let gone: Vec<_> = gone.map(|(id, _)| id).collect();
+        if let Some(changed) = &mut state.changed {
+            changed.extend(gone);
+            self.has_changed.notify_one();
+        }
+    }
+
+    fn is_default(&self, id: &TenantId) -> bool {
+        self.node.settings.default_tenant.as_ref() == Some(id)
+    }
+}
+
+impl State {
+    fn answer(&self, id: &TenantId) -> Lookup {
+        match (self.known.get(id), self.unknown.get(id)) {
+            (Some(known), _) => Ok(known.tenant.clone()),
+            (None, Some(Unknown { awaited: None, .. })) => Err(LookupError::NotFound),
+            (None, _) => Err(LookupError::Unavailable),
+        }
+    }
+}
+
+impl Unknown {
+    fn awaited() -> Self {
+        Self { since: Instant::now(), awaited: Some(watch::Sender::default()) }
+    }
+}
+
+/// An IP address and bare `localhost` name no tenant.
+fn tenant_named_by(host: &str) -> Option<TenantId> {
+    let authority: Authority = host.parse().ok()?;
+    let name = authority.host();
+    if name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok() {
+        return None;
+    }
+    name.split('.').next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_label_names_the_tenant() {
+        for host in ["shop", "Shop.example.com:443", "shop.localhost:4000", "shop.example.com."] {
+            assert_eq!(tenant_named_by(host), "shop".parse().ok(), "{host}");
+        }
+        for host in ["", "LOCALHOST:4000", "127.0.0.1", "10.0.0.7:80", "[::1]:4000", ".com", "a b"]
+        {
+            assert_eq!(tenant_named_by(host), None, "{host}");
+        }
+    }
+}

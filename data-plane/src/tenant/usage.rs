@@ -1,0 +1,126 @@
+//! What a tenant uses: the counts behind its limits and its metrics.
+//!
+//! Counting is per message or per round, never per delivery.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use belfry_shared::tenant::{TenantId, TenantSettings};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::rates::{PerRate, Rate, Window};
+use crate::metrics::{MessageType, Tally};
+use crate::node::Node;
+
+pub(crate) use crate::metrics::Count;
+
+/// A limit that is hit again and again is logged this often.
+const LIMIT_LOG_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(crate) struct Usage {
+    tenant: TenantId,
+    pub(crate) tally: Tally,
+    node_tally: Arc<Tally>,
+    seats: AtomicU64,
+    window: Mutex<Window>,
+    tripped: PerRate<AtomicBool>,
+    limits_logged: Mutex<HashMap<&'static str, Instant>>,
+}
+
+/// A socket's place among `max_concurrent_users`, from its first join until it closes.
+pub(crate) struct Seat(Arc<Usage>);
+
+impl Usage {
+    pub(super) fn new(tenant: TenantId, node: &Node) -> Self {
+        Self {
+            tenant,
+            tally: Tally::default(),
+            node_tally: node.tally.clone(),
+            seats: AtomicU64::new(0),
+            window: Mutex::new(Window::new(Instant::now(), node.settings.timings.rate_tick)),
+            tripped: PerRate::default(),
+            limits_logged: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn add(&self, count: Count, amount: usize) {
+        if amount > 0 {
+            self.tally.add(count, amount);
+            self.node_tally.add(count, amount);
+        }
+    }
+
+    pub(crate) fn add_error(&self, code: &'static str) {
+        tracing::debug!(tenant = %self.tenant, code, "a client was refused or told of an error");
+        self.tally.add_error(code);
+        self.node_tally.add_error(code);
+    }
+
+    pub(crate) fn observe_payload(&self, message_type: MessageType, bytes: usize) {
+        self.tally.observe_payload(message_type, bytes);
+        self.node_tally.observe_payload(message_type, bytes);
+    }
+
+    pub(crate) fn connections(&self) -> u64 {
+        self.seats.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn has_no_seat(&self, settings: &TenantSettings) -> bool {
+        self.is_over_seats(self.connections(), settings)
+    }
+
+    pub(crate) fn take_seat(self: &Arc<Self>, settings: &TenantSettings) -> Option<Seat> {
+        let take = |taken| (!self.is_over_seats(taken, settings)).then_some(taken + 1);
+        self.seats.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).ok()?;
+        Some(Seat(self.clone()))
+    }
+
+    fn is_over_seats(&self, taken: u64, settings: &TenantSettings) -> bool {
+        self.note_limit_if(taken >= settings.max_concurrent_users, "max_concurrent_users")
+    }
+
+    /// Per second.
+    pub(crate) fn mean(&self, rate: Rate) -> f64 {
+        self.window.lock().means[rate as usize]
+    }
+
+    pub(crate) fn is_tripped(&self, rate: Rate) -> bool {
+        self.tripped[rate as usize].load(Ordering::Relaxed)
+    }
+
+    pub(super) fn handle_tick(&self, now: Instant, settings: &TenantSettings) {
+        let counts = [Count::Events, Count::Joins, Count::PresenceEvents, Count::HttpRequests];
+        self.window.lock().handle_tick(now, counts.map(|count| self.tally.get(count)));
+        self.judge_rates(settings);
+    }
+
+    pub(super) fn judge_rates(&self, settings: &TenantSettings) {
+        for rate in Rate::ALL {
+            let ((setting, limit), mean) = (rate.limit(settings), self.mean(rate));
+            let is_tripped = mean >= limit as f64;
+            self.note_limit_if(is_tripped && mean > 0.0, setting);
+            self.tripped[rate as usize].store(is_tripped, Ordering::Relaxed);
+        }
+    }
+
+    /// Tells the operator which setting to raise, if `is_reached`. Returns `is_reached`.
+    pub(crate) fn note_limit_if(&self, is_reached: bool, setting: &'static str) -> bool {
+        if is_reached {
+            let mut logged = self.limits_logged.lock();
+            if logged.get(setting).is_none_or(|at| at.elapsed() >= LIMIT_LOG_INTERVAL) {
+                logged.insert(setting, Instant::now());
+                tracing::warn!(tenant = %self.tenant, setting, "a tenant has reached a limit");
+            }
+        }
+        is_reached
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.seats.fetch_sub(1, Ordering::Relaxed);
+    }
+}
