@@ -1,1 +1,44 @@
-fn main() {}
+//! The `belfry` binary: flags, the wiring of the two planes, and the client commands.
+
+mod cli;
+mod client;
+mod dev_files;
+mod logging;
+mod secrets;
+mod server;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    let cli = match Cli::read() {
+        Ok(cli) => cli,
+        Err(mistake) => return fail(&mistake, 2),
+    };
+    match run(cli) {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever read our output has seen enough, as `head` does.
+        Err(error) if error.is::<client::OutputClosed>() => ExitCode::SUCCESS,
+        Err(error) => fail(&format!("{error:#}"), 1),
+    }
+}
+
+#[tokio::main]
+async fn run(cli: Cli) -> anyhow::Result<()> {
+    logging::start(cli.log_level);
+    // An error means that one is installed already.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    match cli.command {
+        Command::Dev(flags) => server::dev::run(*flags).await,
+        Command::Listen(flags) => client::listen::run(flags).await,
+        Command::Send(flags) => client::send::run(flags).await,
+        Command::Token(flags) => client::token::run(&flags),
+    }
+}
+
+fn fail(message: &str, code: u8) -> ExitCode {
+    let _ = writeln!(std::io::stderr(), "belfry: {message}");
+    ExitCode::from(code)
+}

@@ -1,0 +1,101 @@
+//! The command line, and the environment variables behind its flags.
+
+use clap::builder::BoolishValueParser;
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::logging::LogLevel;
+use crate::{client, server};
+
+/// Flags that mean the same as Supabase Realtime's variable of their name, without `BELFRY_`.
+const INHERITED: &[&str] = &[
+    "API_TOKEN_BLOCKLIST",
+    "CLIENT_PRESENCE_MAX_CALLS",
+    "CLIENT_PRESENCE_WINDOW_MS",
+    "JWT_CLAIM_VALIDATORS",
+    "LOG_LEVEL",
+    "METRICS_TOKEN_BLOCKLIST",
+    "NO_CHANNEL_TIMEOUT_IN_MS",
+    "PORT",
+    "REGION",
+    "TENANT_MAX_BYTES_PER_SECOND",
+    "TENANT_MAX_CHANNELS_PER_CLIENT",
+    "TENANT_MAX_CONCURRENT_USERS",
+    "TENANT_MAX_EVENTS_PER_SECOND",
+    "TENANT_MAX_JOINS_PER_SECOND",
+];
+
+/// A realtime server for Supabase clients.
+#[derive(Parser)]
+#[command(name = "belfry", version)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// The least severe messages to log
+    #[arg(long, global = true, default_value = "info", ignore_case = true, display_order = 900)]
+    pub(crate) log_level: LogLevel,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run a server for development, with a tenant and keys ready to use
+    Dev(Box<server::dev::Flags>),
+    /// Watch a channel
+    Listen(client::listen::Flags),
+    /// Broadcast to a channel
+    Send(client::send::Flags),
+    /// Mint a token
+    Token(client::token::Flags),
+}
+
+impl Cli {
+    /// The error is one line that names the mistake. Help is printed, and ends the process.
+    pub(crate) fn read() -> Result<Self, String> {
+        let matches = with_variables(Self::command()).try_get_matches();
+        matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
+            if !error.use_stderr()
+                || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+            {
+                error.exit();
+            }
+            let text = error.to_string();
+            let lines = text.trim_start_matches("error: ").lines().map(str::trim);
+            let lines = lines
+                .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+            lines
+                .filter(|line| !line.is_empty())
+                .collect::<Vec<_>>()
+                .join(" ")
+                .replace(" tip:", ";")
+        })
+    }
+}
+
+fn with_variables(command: clap::Command) -> clap::Command {
+    command.mut_args(with_variable).mut_subcommands(with_variables)
+}
+
+/// Lets a flag read `BELFRY_` plus its name in capitals, or else the variable that it inherits.
+fn with_variable(mut flag: Arg) -> Arg {
+    let Some(name) = flag.get_long().map(|long| long.to_uppercase().replace('-', "_")) else {
+        return flag;
+    };
+    if matches!(flag.get_action(), ArgAction::SetTrue) {
+        flag = flag.value_parser(BoolishValueParser::new());
+    }
+    let own = format!("BELFRY_{name}");
+    let names =
+        [own.as_str()].into_iter().chain(INHERITED.iter().copied().filter(|&known| known == name));
+    let values = names.filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
+    match values.clone().find(|(_, value)| !value.trim().is_empty()) {
+        Some((name, value)) if value == value.trim() => flag.env(name),
+        // clap would keep the carriage return that a Windows editor leaves in an env file.
+        Some((_, value)) => {
+            flag.default_value(value.trim().to_owned()).required(false).hide_default_value(true)
+        }
+        // Compose files pass an unset variable as an empty one.
+        None if values.count() > 0 => flag,
+        None => flag.env(&own),
+    }
+    .hide_env_values(true)
+}

@@ -1,0 +1,109 @@
+//! Which server a client command talks to: the one its flags name, or else `belfry dev`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use reqwest::{Client, RequestBuilder, Response, Url};
+use serde_json::Value;
+
+use super::printable;
+use crate::dev_files::{DEFAULT_DIRECTORY, DevInfo};
+
+/// Above the longest that a server makes a request wait.
+pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(clap::Args)]
+pub(super) struct TenantFlags {
+    /// The directory of `belfry dev`, for what --url and --key leave out
+    #[arg(long, default_value = DEFAULT_DIRECTORY)]
+    dir: PathBuf,
+    /// The tenant's URL, as its clients have it
+    #[arg(long, value_parser = http_url)]
+    url: Option<Url>,
+    /// A token of the tenant, such as its anon key
+    #[arg(long)]
+    key: Option<String>,
+}
+
+pub(super) struct Target {
+    url: Url,
+    pub(super) token: String,
+}
+
+impl TenantFlags {
+    pub(super) fn target(&self) -> anyhow::Result<Target> {
+        let dev = |info: DevInfo| (info.url, info.anon_key);
+        Target::new(self.url.as_ref(), self.key.as_deref(), "--url and --key", || {
+            DevInfo::load(&self.dir).map(dev)
+        })
+    }
+}
+
+impl Target {
+    fn new(
+        url: Option<&Url>,
+        token: Option<&str>,
+        flags: &str,
+        dev: impl FnOnce() -> anyhow::Result<(String, String)>,
+    ) -> anyhow::Result<Self> {
+        if let (Some(url), Some(token)) = (url, token) {
+            return Ok(Self { url: url.clone(), token: token.trim().into() });
+        }
+        let (dev_url, dev_token) =
+            dev().map_err(|error| anyhow!("{error:#}; run `belfry dev`, or give {flags}"))?;
+        let url = url.cloned().map_or_else(|| http_url(&dev_url), Ok)?;
+        Ok(Self { url, token: token.map_or(dev_token, |token| token.trim().into()) })
+    }
+
+    /// Each segment is percent-encoded.
+    pub(super) fn url(&self, segments: &[&str]) -> Url {
+        let mut url = self.url.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(segments);
+        }
+        url
+    }
+
+    pub(super) fn unreachable(&self, error: impl Into<anyhow::Error>) -> anyhow::Error {
+        // The outer causes repeat the URL, whose query may hold the token.
+        anyhow!("cannot reach {}: {}", self.url, error.into().root_cause())
+    }
+
+    /// Sends a request with the token. An answer that is no success is an error, in its own words.
+    pub(super) async fn call(
+        &self,
+        request: impl FnOnce(&Client) -> RequestBuilder,
+    ) -> anyhow::Result<Response> {
+        let mut client = Client::builder().connect_timeout(TIMEOUT).read_timeout(TIMEOUT);
+        if self.url.scheme() == "http" {
+            // Neither the system's certificates nor its proxy have a part in a local call.
+            client = client.no_proxy().tls_certs_only([]);
+        }
+        let request =
+            request(&client.build()?).bearer_auth(&self.token).header("apikey", &self.token);
+        let response = request.send().await.map_err(|error| self.unreachable(error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        Err(refusal(status, &response.bytes().await.unwrap_or_default()))
+    }
+}
+
+pub(super) fn refusal(status: impl std::fmt::Display, body: &[u8]) -> anyhow::Error {
+    let body: Value = serde_json::from_slice(body).unwrap_or_default();
+    let errors = body.get("errors").map(Value::to_string);
+    match body["error"].as_str().or(body["message"].as_str()).or(errors.as_deref()) {
+        Some(reason) => anyhow!("the server answered {status}: {}", printable(reason)),
+        None => anyhow!("the server answered {status}"),
+    }
+}
+
+fn http_url(text: &str) -> anyhow::Result<Url> {
+    let url = Url::parse(text).context("it must start with http:// or https://")?;
+    if !matches!(url.scheme(), "http" | "https") {
+        bail!("it must start with http:// or https://");
+    }
+    Ok(url)
+}

@@ -1,0 +1,33 @@
+//! Secrets come from a variable, or from the file that the same variable names with `_FILE`.
+//! They are never flags, which other users of the machine can read.
+
+use anyhow::{Context, bail};
+use secrecy::SecretString;
+
+/// Whitespace around the secret, such as the newline that ends a file, is not part of it.
+pub(crate) fn optional(name: &str) -> anyhow::Result<Option<SecretString>> {
+    let file_variable = format!("{name}_FILE");
+    let secret = match (variable(name)?, variable(&file_variable)?) {
+        (Some(_), Some(_)) => bail!("{name} and {file_variable} are both set; unset one"),
+        (secret, None) => return Ok(secret.map(Into::into)),
+        (None, Some(path)) => std::fs::read_to_string(&path)
+            .with_context(|| format!("cannot read {path}, which {file_variable} names"))?,
+    };
+    match crate::dev_files::without_byte_order_mark(&secret).trim() {
+        "" => bail!("the file that {file_variable} names is empty"),
+        secret => Ok(Some(secret.into())),
+    }
+}
+
+/// 256 bits, as hex.
+pub(crate) fn generate() -> String {
+    hex::encode(rand::random::<[u8; 32]>())
+}
+
+fn variable(name: &str) -> anyhow::Result<Option<String>> {
+    match std::env::var(name) {
+        Ok(value) => Ok(Some(value.trim().to_owned()).filter(|value| !value.is_empty())),
+        Err(std::env::VarError::NotPresent) => Ok(None),
+        Err(std::env::VarError::NotUnicode(_)) => bail!("{name} is not UTF-8"),
+    }
+}

@@ -1,0 +1,185 @@
+//! `belfry dev`: a one-member control plane and one node in one process, with a tenant to try.
+//!
+//! The two talk over the same gRPC services as in a cluster, so there is one code path.
+
+use std::fs::DirBuilder;
+use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+
+use anyhow::{Context, ensure};
+use belfry_control_plane::ControlPlane;
+use belfry_data_plane::DataPlane;
+use belfry_shared::grpc::Trust;
+use belfry_shared::jwt;
+use belfry_shared::tenant::TenantId;
+use secrecy::SecretString;
+use serde_json::{Map, Value, json};
+use tokio::net::TcpListener;
+
+use super::flags::{CommonFlags, MemberFlags, NodeFlags};
+use super::process;
+use crate::dev_files::{DEFAULT_DIRECTORY, DevInfo, DevSecrets};
+
+const TENANT: &str = "dev";
+const CONTROL_PLANE_DIRECTORY: &str = "control-plane";
+const KEY_LIFE_SECONDS: u64 = 10 * 365 * 24 * 60 * 60;
+
+/// The tenant's limits start out of a load test's reach.
+const NO_LIMIT: u64 = 1_000_000_000;
+const LIFTED_LIMITS: [&str; 6] = [
+    "max_concurrent_users",
+    "max_channels_per_client",
+    "max_events_per_second",
+    "max_joins_per_second",
+    "max_presence_events_per_second",
+    "max_client_presence_events_per_window",
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// Where keys and data are kept
+    #[arg(long, default_value = DEFAULT_DIRECTORY)]
+    dir: PathBuf,
+    /// For clients; 0 picks a free one
+    #[arg(long, default_value = "4000")]
+    port: u16,
+    /// For the admin API, always on loopback; 0 picks a free one
+    #[arg(long, value_name = "PORT", default_value = "4001")]
+    admin_port: u16,
+    /// The address for clients; 0.0.0.0 lets other devices in
+    #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
+    host: IpAddr,
+    #[command(flatten)]
+    common: CommonFlags,
+    #[command(flatten)]
+    member: MemberFlags,
+    #[command(flatten)]
+    node: NodeFlags,
+}
+
+pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
+    let mut termination = pin!(process::termination()?);
+    process::raise_open_file_limit();
+    let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+    let listener = process::listen((flags.host, flags.port).into(), "--port")?;
+    let admin_listener = process::listen(loopback(flags.admin_port), "--admin-port")?;
+    let grpc_listener = process::listen(loopback(0), "gRPC")?;
+    let grpc_address = grpc_listener.local_addr()?.to_string();
+
+    let secrets = open_directory(&flags.dir)?;
+    let info = describe(&secrets, url_of(&listener)?, url_of(&admin_listener)?)?;
+    let admin_secret = SecretString::from(secrets.api_jwt_secret);
+    let trust = Trust::new(&secrets.cluster_secret.into());
+    let metrics = flags.common.metrics(Some(&admin_secret));
+
+    let control_plane = ControlPlane::start(belfry_control_plane::Config {
+        seat: 1,
+        data_dir: flags.dir.join(CONTROL_PLANE_DIRECTORY),
+        listener: grpc_listener,
+        admin_listener,
+        trust: trust.clone(),
+        encryption_key: secrets.encryption_key.into(),
+        admin_guard: flags.member.admin_guard(&flags.common, &[admin_secret]),
+        tenant_defaults: flags.member.tenant_defaults(),
+        timings: flags.common.timings(),
+        metrics: metrics.clone(),
+    })
+    .await?;
+    let tenant: TenantId = TENANT.parse()?;
+    let key = Map::from_iter([("jwt_secret".into(), secrets.jwt_secret.into())]);
+    let limits = LIFTED_LIMITS.into_iter().map(|limit| (limit.into(), NO_LIMIT.into())).collect();
+    control_plane.seed_tenant(&tenant, key, limits).await?;
+
+    let node = DataPlane::start(belfry_data_plane::Config {
+        settings: flags.node.settings(&flags.common, "dev", "local", Some(tenant)),
+        listener,
+        control_plane: vec![grpc_address],
+        trust,
+        metrics,
+    })?;
+    let serving = async {
+        node.ready().await;
+        info.save(&flags.dir)?;
+        welcome(&info, &flags.dir);
+        Err(control_plane.failed().await.into())
+    };
+    let outcome = tokio::select! {
+        failure = serving => failure,
+        () = &mut termination => Ok(()),
+    };
+    node.stop().await;
+    control_plane.stop().await;
+    outcome
+}
+
+fn open_directory(directory: &Path) -> anyhow::Result<DevSecrets> {
+    if directory.join(DevSecrets::FILE).exists() {
+        return DevSecrets::load(directory);
+    }
+    ensure!(
+        !directory.join(CONTROL_PLANE_DIRECTORY).exists(),
+        "{} has data but no {}; put that back, or choose another --dir",
+        directory.display(),
+        DevSecrets::FILE
+    );
+    if !directory.is_dir() {
+        let create = DirBuilder::new().recursive(true).mode(0o700).create(directory);
+        // The directory usually lies in a project, and its secrets must not be committed.
+        create
+            .and_then(|()| std::fs::write(directory.join(".gitignore"), "*\n"))
+            .with_context(|| format!("cannot create {} (--dir)", directory.display()))?;
+    }
+    DevSecrets::create(directory)
+}
+
+fn url_of(listener: &TcpListener) -> anyhow::Result<String> {
+    let mut address = listener.local_addr()?;
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    Ok(format!("http://{address}"))
+}
+
+fn describe(secrets: &DevSecrets, url: String, admin_url: String) -> anyhow::Result<DevInfo> {
+    let (issued, expires) =
+        (secrets.created_at, secrets.created_at.saturating_add(KEY_LIFE_SECONDS));
+    let key = |role: &str, secret: &str| {
+        let claims: Value = json!({"role": role, "iat": issued, "exp": expires});
+        jwt::sign(&claims, &secret.into())
+    };
+    Ok(DevInfo {
+        url,
+        admin_url,
+        admin_token: key("supabase_admin", &secrets.api_jwt_secret)?,
+        tenant: TENANT.into(),
+        jwt_secret: secrets.jwt_secret.clone(),
+        anon_key: key("anon", &secrets.jwt_secret)?,
+        service_role_key: key("service_role", &secrets.jwt_secret)?,
+        db_url: None,
+    })
+}
+
+fn welcome(info: &DevInfo, directory: &Path) {
+    let DevInfo { url, admin_url, anon_key, .. } = info;
+    let snippet = include_str!("snippet.mjs").replace("{url}", url).replace("{key}", anon_key);
+    let file = directory.join(DevInfo::FILE);
+    // A closed standard output is no reason to stop serving.
+    let _ = writeln!(
+        std::io::stdout(),
+        "Belfry is ready.
+
+  URL         {url}
+  Anon key    {anon_key}
+  Admin API   {admin_url}
+  Other keys  {}
+
+To try it, save the lines below as try.mjs and run:
+  npm install @supabase/supabase-js ws && node try.mjs
+
+{snippet}",
+        file.display()
+    );
+}

@@ -1,0 +1,128 @@
+//! Flags that several servers take.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_data_plane::{ClientPresenceLimit, Settings};
+use belfry_shared::jwt::{BearerGuard, ClaimValidators};
+use belfry_shared::telemetry::Metrics;
+use belfry_shared::tenant::{TenantId, TenantSettings};
+use belfry_shared::timings::Timings;
+use secrecy::SecretString;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Tokens")]
+pub(super) struct CommonFlags {
+    /// A JSON object of values that tokens' claims must equal when they are present
+    #[arg(long, value_name = "JSON", default_value = "{}")]
+    jwt_claim_validators: ClaimValidators,
+    /// Tokens that /metrics refuses
+    #[arg(long, value_name = "TOKEN,…", value_delimiter = ',')]
+    metrics_token_blocklist: Vec<String>,
+    /// Durations to change, for tests: NAME=MILLISECONDS,…
+    #[arg(long, hide = true, default_value = "")]
+    timings: Timings,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Admin API")]
+pub(super) struct MemberFlags {
+    /// Tokens that the admin API refuses
+    #[arg(long, value_name = "TOKEN,…", value_delimiter = ',')]
+    api_token_blocklist: Vec<String>,
+    /// A new tenant's max_concurrent_users [default: 200]
+    #[arg(long, value_name = "N")]
+    tenant_max_concurrent_users: Option<u64>,
+    /// A new tenant's max_channels_per_client [default: 100]
+    #[arg(long, value_name = "N")]
+    tenant_max_channels_per_client: Option<u64>,
+    /// A new tenant's max_events_per_second [default: 100]
+    #[arg(long, value_name = "N")]
+    tenant_max_events_per_second: Option<u64>,
+    /// A new tenant's max_joins_per_second [default: 100]
+    #[arg(long, value_name = "N")]
+    tenant_max_joins_per_second: Option<u64>,
+    /// A new tenant's max_bytes_per_second, which is not enforced [default: 100000]
+    #[arg(long, value_name = "N")]
+    tenant_max_bytes_per_second: Option<u64>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sockets")]
+pub(super) struct NodeFlags {
+    /// Presence events that a channel may send in a window, unless its tenant says otherwise
+    #[arg(long, value_name = "N", default_value = "5")]
+    client_presence_max_calls: NonZeroU32,
+    /// The length of that window
+    #[arg(long, value_name = "MS", default_value = "30000")]
+    client_presence_window_ms: NonZeroU32,
+    /// How long a socket may stay without a channel [default: 600000]
+    #[arg(long, value_name = "MS")]
+    no_channel_timeout_in_ms: Option<NonZeroU32>,
+    /// Memory for frames that wait for slow readers, over all sockets
+    #[arg(long, value_name = "MB", default_value = "512")]
+    outbox_budget_mb: NonZeroU32,
+}
+
+impl CommonFlags {
+    pub(super) fn timings(&self) -> Arc<Timings> {
+        Arc::new(self.timings.clone())
+    }
+
+    /// Without a secret, `/metrics` admits nobody.
+    pub(super) fn metrics(&self, secret: Option<&SecretString>) -> Metrics {
+        let validators = self.jwt_claim_validators.clone();
+        Metrics::new(BearerGuard::new(secret, &self.metrics_token_blocklist, validators))
+    }
+}
+
+impl MemberFlags {
+    pub(super) fn admin_guard(
+        &self,
+        common: &CommonFlags,
+        secrets: &[SecretString],
+    ) -> BearerGuard {
+        BearerGuard::new(secrets, &self.api_token_blocklist, common.jwt_claim_validators.clone())
+    }
+
+    pub(super) fn tenant_defaults(&self) -> TenantSettings {
+        let mut defaults = TenantSettings::default();
+        for (setting, flag) in [
+            (&mut defaults.max_concurrent_users, self.tenant_max_concurrent_users),
+            (&mut defaults.max_channels_per_client, self.tenant_max_channels_per_client),
+            (&mut defaults.max_events_per_second, self.tenant_max_events_per_second),
+            (&mut defaults.max_joins_per_second, self.tenant_max_joins_per_second),
+            (&mut defaults.max_bytes_per_second, self.tenant_max_bytes_per_second),
+        ] {
+            *setting = flag.unwrap_or(*setting);
+        }
+        defaults
+    }
+}
+
+impl NodeFlags {
+    pub(super) fn settings(
+        &self,
+        common: &CommonFlags,
+        name: &str,
+        region: &str,
+        default_tenant: Option<TenantId>,
+    ) -> Settings {
+        let millis = |millis: NonZeroU32| Duration::from_millis(millis.get().into());
+        let mut timings = common.timings.clone();
+        timings.no_channel = self.no_channel_timeout_in_ms.map_or(timings.no_channel, millis);
+        Settings {
+            name: name.into(),
+            region: region.into(),
+            default_tenant,
+            claim_validators: common.jwt_claim_validators.clone(),
+            client_presence_limit: ClientPresenceLimit {
+                events: self.client_presence_max_calls.get().into(),
+                window: millis(self.client_presence_window_ms),
+            },
+            outbox_budget_bytes: (self.outbox_budget_mb.get() as usize).saturating_mul(1024 * 1024),
+            timings: Arc::new(timings),
+        }
+    }
+}
