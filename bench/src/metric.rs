@@ -1,0 +1,45 @@
+//! The figures that a run can yield, and how they are written.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+/// One run's figures, in the order of the report's columns.
+pub(crate) type Figures = BTreeMap<Metric, f64>;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Metric {
+    CpuMicrosPerDelivery,
+    DeliveriesPerSecond,
+    P50Millis,
+    P99Millis,
+    KilobytesPerSocket,
+    SecondsToConverge,
+    ServerCpuSeconds,
+    FramesPerClient,
+    /// Of one core. Near 100, the generator bounds the rate and the latency, not the server.
+    GeneratorCpuPercent,
+}
+
+impl Metric {
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::CpuMicrosPerDelivery => "CPU µs/delivery",
+            Self::DeliveriesPerSecond => "deliveries/s",
+            Self::P50Millis => "p50 ms",
+            Self::P99Millis => "p99 ms",
+            Self::KilobytesPerSocket => "KB/socket",
+            Self::SecondsToConverge => "s to converge",
+            Self::ServerCpuSeconds => "server CPU s",
+            Self::FramesPerClient => "frames/client",
+            Self::GeneratorCpuPercent => "generator CPU %",
+        }
+    }
+}
+
+/// Three significant digits, or the whole number if it has more.
+pub(crate) fn rounded(value: f64) -> String {
+    let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 4.0) as usize;
+    format!("{value:.decimals$}")
+}

@@ -1,0 +1,60 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Parser;
+use clap::builder::{PossibleValue, PossibleValuesParser};
+
+use crate::scenario::{SCENARIOS, Scenario};
+use crate::server::Server;
+
+const ALL: &str = "all";
+
+/// Benchmarks Belfry beside its peers, checking every delivery.
+#[derive(Parser)]
+pub(crate) struct Options {
+    /// What to measure
+    #[arg(value_name = "SCENARIO", required = true, value_parser = scenario_names())]
+    names: Vec<String>,
+
+    /// Runs per server and scenario; the report gives their median
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    pub(crate) runs: u16,
+
+    /// How long each run publishes, after its warm-up
+    #[arg(long = "seconds", value_name = "SECONDS", default_value = "2", value_parser = seconds)]
+    pub(crate) duration: Duration,
+
+    /// The servers to compare
+    #[arg(long, value_delimiter = ',', default_value = "belfry,bun,nats")]
+    pub(crate) servers: Vec<Server>,
+
+    /// The Belfry binary [default: a release build of this workspace]
+    #[arg(long, value_name = "PATH")]
+    pub(crate) belfry: Option<PathBuf>,
+
+    /// Print JSON, with every run's figures, in place of tables
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+impl Options {
+    pub(crate) fn scenarios(&self) -> impl Iterator<Item = &'static Scenario> {
+        SCENARIOS
+            .iter()
+            .filter(|scenario| self.names.iter().any(|name| name == ALL || name == scenario.name))
+    }
+}
+
+fn scenario_names() -> PossibleValuesParser {
+    let each = SCENARIOS.iter().map(|it| PossibleValue::new(it.name).help(it.description));
+    PossibleValuesParser::new(each.chain([PossibleValue::new(ALL).help("Every scenario")]))
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    match text.parse() {
+        Ok(seconds) if (0.1..=3600.0).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err("expected a number from 0.1 to 3600"),
+    }
+}

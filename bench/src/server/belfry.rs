@@ -1,0 +1,51 @@
+//! Builds Belfry and starts it as `belfry dev`, with tokens, limits and metrics on.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use super::{Endpoint, address_of, read_json};
+use crate::process::Process;
+use crate::tether;
+
+const BUILD_LIMIT: Duration = Duration::from_secs(3600);
+
+#[derive(Deserialize)]
+struct BuiltArtifact {
+    executable: PathBuf,
+}
+
+#[derive(Deserialize)]
+struct DevFile {
+    url: String,
+    anon_key: String,
+}
+
+pub(super) fn build() -> Result<PathBuf> {
+    let mut cargo = tether::command(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
+    cargo.args(["build", "--release", "-p", "belfry", "--message-format=json-render-diagnostics"]);
+    // `cargo run` set these for this crate. Build scripts that watch them would run again.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(&name);
+        }
+    }
+    let messages = Process::output_of(&mut cargo, BUILD_LIMIT)
+        .context("cannot build Belfry; name a binary with --belfry")?;
+    let artifact: Option<BuiltArtifact> =
+        messages.lines().rev().find_map(|line| serde_json::from_str(line).ok());
+    Ok(artifact.context("cargo built no binary; name one with --belfry")?.executable)
+}
+
+pub(super) fn start(program: &Path, directory: &Path) -> Result<(Process, Endpoint)> {
+    let mut command = tether::command(program);
+    command.args(["dev", "--port", "0", "--admin-port", "0", "--dir"]).arg(directory);
+    let mut process = Process::spawn(&mut command)?;
+    let dev: DevFile = process.wait_until_ready(|| read_json(&directory.join("dev.json")))?;
+    Ok((process, Endpoint::phoenix(address_of(&dev.url)?, dev.anon_key)))
+}

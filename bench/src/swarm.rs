@@ -1,0 +1,206 @@
+//! Thousands of clients on one thread: non-blocking sockets, one poll and one read buffer.
+//!
+//! Clients are numbered from zero in the order they were added. Losing any of them is an error.
+
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use mio::net::TcpStream;
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+use crate::server::Endpoint;
+use crate::wire::{Decoder, Dialect, Join, excerpt, websocket};
+
+const READ_BUFFER_BYTES: usize = 256 * 1024;
+/// Queued messages go out between turns, so a turn is kept short.
+const SOCKETS_PER_TURN: usize = 128;
+const LONGEST_TURN: Duration = Duration::from_millis(20);
+const JOINS_AT_ONCE: usize = 100;
+const JOIN_LIMIT: Duration = Duration::from_secs(10);
+const TICKER: Token = Token(usize::MAX);
+
+pub(crate) struct Swarm {
+    dialect: Dialect,
+    poll: Poll,
+    events: Events,
+    clients: Vec<Client>,
+    unflushed: Vec<usize>,
+    read_buffer: Vec<u8>,
+    ticker: Option<OwnedFd>,
+}
+
+pub(crate) struct Received<'a> {
+    pub(crate) client: usize,
+    pub(crate) message: &'a [u8],
+    /// When the read that completed the message returned.
+    pub(crate) at: Instant,
+}
+
+struct Client {
+    stream: TcpStream,
+    decoder: Decoder,
+    outgoing: Vec<u8>,
+}
+
+/// The handler for times when the server should send nothing.
+pub(crate) fn expect_nothing(received: Received) -> Result<()> {
+    bail!("unexpected message {}", excerpt(received.message))
+}
+
+impl Swarm {
+    pub(crate) fn new(dialect: Dialect) -> Result<Self> {
+        Ok(Self {
+            dialect,
+            poll: Poll::new()?,
+            events: Events::with_capacity(SOCKETS_PER_TURN),
+            clients: Vec::new(),
+            unflushed: Vec::new(),
+            read_buffer: vec![0; READ_BUFFER_BYTES],
+            ticker: None,
+        })
+    }
+
+    /// Adds `count` clients and waits until each has joined. `handle` gets all but the replies.
+    pub(crate) fn add(
+        &mut self,
+        count: usize,
+        endpoint: &Endpoint,
+        join: &Join,
+        mut handle: impl FnMut(Received) -> Result<()>,
+    ) -> Result<()> {
+        let dialect = self.dialect;
+        let end = self.clients.len() + count;
+        while self.clients.len() < end {
+            let batch = self.clients.len()..end.min(self.clients.len() + JOINS_AT_ONCE);
+            for client in batch.clone() {
+                self.connect(endpoint)
+                    .with_context(|| format!("client {client} cannot connect"))?;
+                dialect.write_join(self.outgoing(client), join, &endpoint.token);
+            }
+            let mut unanswered: Vec<_> = batch.collect();
+            let deadline = Instant::now() + JOIN_LIMIT;
+            while let Some(client) = unanswered.first() {
+                ensure!(
+                    Instant::now() < deadline,
+                    "client {client} was not joined in {JOIN_LIMIT:?}"
+                );
+                self.turn(|received| {
+                    if !dialect.confirms_join(received.message) {
+                        return handle(received);
+                    }
+                    unanswered.retain(|client| *client != received.client);
+                    Ok(())
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn connect(&mut self, endpoint: &Endpoint) -> Result<()> {
+        let stream = websocket::connect(endpoint.address, &endpoint.target)?;
+        stream.set_nonblocking(true)?;
+        let mut stream = TcpStream::from_std(stream);
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        self.poll.registry().register(&mut stream, Token(self.clients.len()), interest)?;
+        let decoder = Decoder::new(self.dialect);
+        self.clients.push(Client { stream, decoder, outgoing: Vec::new() });
+        Ok(())
+    }
+
+    /// Where to append a client's frames. The next turn sends them.
+    pub(crate) fn outgoing(&mut self, client: usize) -> &mut Vec<u8> {
+        self.unflushed.push(client);
+        &mut self.clients[client].outgoing
+    }
+
+    /// Ends a waiting turn at every multiple of `period` from now. The poll's own timeout counts
+    /// whole milliseconds, which would bunch a paced load.
+    pub(crate) fn tick_every(&mut self, period: Duration) -> Result<()> {
+        let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
+        let ticker = time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+        let period = period.try_into()?;
+        let schedule = Itimerspec { it_interval: period, it_value: period };
+        time::timerfd_settime(&ticker, TimerfdTimerFlags::empty(), &schedule)?;
+        let source = &mut SourceFd(&ticker.as_raw_fd());
+        self.poll.registry().register(source, TICKER, Interest::READABLE)?;
+        self.ticker = Some(ticker);
+        Ok(())
+    }
+
+    /// Sends what is queued, waits briefly for input, and gives `handle` each message.
+    pub(crate) fn turn(&mut self, mut handle: impl FnMut(Received) -> Result<()>) -> Result<()> {
+        for client in self.unflushed.drain(..) {
+            self.clients[client].flush().with_context(|| format!("client {client}"))?;
+        }
+        match self.poll.poll(&mut self.events, Some(LONGEST_TURN)) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(()),
+            result => result?,
+        }
+        for event in &self.events {
+            if let (TICKER, Some(ticker)) = (event.token(), &self.ticker) {
+                // Reading only rearms it: callers work out what is due from the clock.
+                let _ = rustix::io::read(ticker, &mut [0; 8]);
+                continue;
+            }
+            let Token(client) = event.token();
+            let socket = &mut self.clients[client];
+            let on_message = |message: &[u8], at| handle(Received { client, message, at });
+            socket
+                .read(&mut self.read_buffer, event.is_read_closed(), on_message)
+                .and_then(|()| socket.flush())
+                .with_context(|| format!("client {client}"))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn turn_for(
+        &mut self,
+        duration: Duration,
+        mut handle: impl FnMut(Received) -> Result<()>,
+    ) -> Result<()> {
+        let end = Instant::now() + duration;
+        while Instant::now() < end {
+            self.turn(&mut handle)?;
+        }
+        Ok(())
+    }
+}
+
+impl Client {
+    fn read(
+        &mut self,
+        buffer: &mut [u8],
+        closing: bool,
+        mut on_message: impl FnMut(&[u8], Instant) -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            let len = match self.stream.read(buffer) {
+                Ok(0) => bail!("the server dropped the connection"),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+                result => result?,
+            };
+            let at = Instant::now();
+            self.decoder.feed(&buffer[..len], &mut self.outgoing, |it| on_message(it, at))?;
+            // A short read emptied the socket; asking again would double the system calls.
+            if len < buffer.len() && !closing {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Whatever does not fit is sent when the poll says there is room.
+    fn flush(&mut self) -> Result<()> {
+        while !self.outgoing.is_empty() {
+            let len = match self.stream.write(&self.outgoing) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                result => result?,
+            };
+            self.outgoing.drain(..len);
+        }
+        Ok(())
+    }
+}

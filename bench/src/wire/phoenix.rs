@@ -1,0 +1,91 @@
+//! The messages of Realtime's protocol 2.0.0 that the benchmark uses.
+
+use memchr::memmem;
+use serde_json::json;
+
+use super::{Envelope, Join};
+
+pub(super) const BROADCAST_KIND: u8 = 4;
+const PUSH_KIND: u8 = 3;
+const JSON_ENCODING: u8 = 1;
+const NO_METADATA: u8 = 0;
+const JOIN_REF: &str = "1";
+const PUSH_REF: &str = "2";
+const EVENT: &str = "bench";
+
+/// The payload of a presence message, unparsed.
+pub(crate) enum Presence<'a> {
+    State(&'a [u8]),
+    Diff(&'a [u8]),
+}
+
+pub(super) fn join(join: &Join, token: &str) -> String {
+    let config = json!({
+        "broadcast": {"self": false, "ack": false},
+        "presence": {"key": "", "enabled": join.presence},
+        "postgres_changes": [],
+        "private": false,
+    });
+    let payload = json!({"config": config, "access_token": token});
+    json!([JOIN_REF, JOIN_REF, topic(join.room), "phx_join", payload]).to_string()
+}
+
+pub(crate) fn track(room: &str, user: usize) -> String {
+    let payload = json!({"type": "presence", "event": "track", "payload": {"user": user}});
+    json!([JOIN_REF, PUSH_REF, topic(room), "presence", payload]).to_string()
+}
+
+pub(crate) fn is_ok_reply(message: &[u8]) -> bool {
+    matches!(event_and_payload(message), Some((b"\"phx_reply\"", payload))
+        if memmem::find(payload, br#""status":"ok""#).is_some())
+}
+
+pub(crate) fn presence(message: &[u8]) -> Option<Presence<'_>> {
+    match event_and_payload(message)? {
+        (b"\"presence_state\"", payload) => Some(Presence::State(payload)),
+        (b"\"presence_diff\"", payload) => Some(Presence::Diff(payload)),
+        _ => None,
+    }
+}
+
+/// Splitting at commas is enough, since the benchmark's refs and topics contain none.
+fn event_and_payload(message: &[u8]) -> Option<(&[u8], &[u8])> {
+    let mut fields = message.strip_suffix(b"]")?.splitn(5, |byte| *byte == b',').skip(3);
+    Some((fields.next()?, fields.next()?))
+}
+
+pub(super) fn text_push(room: &str) -> Envelope {
+    text_envelope(&format!(r#""{JOIN_REF}","{PUSH_REF}""#), room)
+}
+
+pub(super) fn text_broadcast(room: &str) -> Envelope {
+    text_envelope("null,null", room)
+}
+
+fn text_envelope(refs: &str, room: &str) -> Envelope {
+    let topic = topic(room);
+    let prefix = format!(
+        r#"[{refs},"{topic}","broadcast",{{"type":"broadcast","event":"{EVENT}","payload":"#
+    );
+    Envelope { prefix: prefix.into_bytes(), suffix: b"}]" }
+}
+
+pub(super) fn binary_push(room: &str) -> Envelope {
+    binary_envelope(PUSH_KIND, &[JOIN_REF, PUSH_REF, &topic(room), EVENT])
+}
+
+pub(super) fn binary_broadcast(room: &str) -> Envelope {
+    binary_envelope(BROADCAST_KIND, &[&topic(room), EVENT])
+}
+
+fn binary_envelope(kind: u8, fields: &[&str]) -> Envelope {
+    let mut prefix = vec![kind];
+    prefix.extend(fields.iter().map(|field| field.len() as u8));
+    prefix.extend([NO_METADATA, JSON_ENCODING]);
+    prefix.extend(fields.concat().bytes());
+    Envelope { prefix, suffix: b"" }
+}
+
+fn topic(room: &str) -> String {
+    format!("realtime:{room}")
+}

@@ -1,0 +1,49 @@
+//! The kinds of load. Each warms a fresh server, measures it once and checks what it sent.
+
+mod checker;
+mod fanout;
+mod idle;
+mod latency;
+mod payload;
+mod presence;
+mod roster;
+mod schedule;
+
+use std::time::Duration;
+
+use anyhow::Result;
+pub(crate) use fanout::{Fanout, Pace};
+
+use crate::metric::{Figures, Metric};
+use crate::server::Deployment;
+use crate::wire::Dialect;
+
+pub(crate) enum Workload {
+    Fanout(Fanout),
+    Idle { sockets: usize },
+    Presence { clients: usize },
+}
+
+impl Workload {
+    /// The figure that ratios and targets are about. Lower is better.
+    pub(crate) fn headline(&self) -> Metric {
+        match self {
+            Self::Fanout(_) => Metric::CpuMicrosPerDelivery,
+            Self::Idle { .. } => Metric::KilobytesPerSocket,
+            Self::Presence { .. } => Metric::SecondsToConverge,
+        }
+    }
+
+    pub(crate) fn measure(
+        &self,
+        deployment: &Deployment,
+        dialect: Dialect,
+        duration: Duration,
+    ) -> Result<Figures> {
+        match *self {
+            Self::Fanout(fanout) => fanout::measure(deployment, dialect, fanout, duration),
+            Self::Idle { sockets } => idle::measure(deployment, dialect, sockets),
+            Self::Presence { clients } => presence::measure(deployment, dialect, clients),
+        }
+    }
+}
