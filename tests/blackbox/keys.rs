@@ -1,0 +1,141 @@
+//! The keys that verify a tenant's tokens: its secret, and its JWKS.
+
+use aws_lc_rs::rand::SystemRandom;
+use aws_lc_rs::signature::{self, EcdsaKeyPair, Ed25519KeyPair, KeyPair, RsaKeyPair};
+use aws_lc_rs::{hmac, rsa};
+use serde_json::{Value, json};
+
+use crate::support::{Ask, Dev, Tenant, base64url, claims, sign_with};
+
+const BAD_SIGNATURE: &str = "Failed to validate JWT signature";
+const NO_SIGNER: &str =
+    "Failed to generate JWT signer, check your JWT secret or JWKS configuration";
+
+type Signer = Box<dyn Fn(&[u8]) -> Vec<u8>>;
+
+/// A public JWK, and what signs for it.
+struct Key(Value, Signer);
+
+impl Key {
+    fn secret(algorithm: hmac::Algorithm, secret: &str) -> Self {
+        let key = hmac::Key::new(algorithm, secret.as_bytes());
+        let sign = move |text: &[u8]| hmac::sign(&key, text).as_ref().to_vec();
+        Self(json!({"kty": "oct", "k": base64url(secret)}), Box::new(sign))
+    }
+
+    fn rsa() -> Self {
+        let pair = RsaKeyPair::generate(rsa::KeySize::Rsa2048).unwrap();
+        let n = base64url(pair.public_key().modulus().big_endian_without_leading_zero());
+        let e = base64url(pair.public_key().exponent().big_endian_without_leading_zero());
+        let sign = move |text: &[u8]| {
+            let mut out = vec![0; pair.public_modulus_len()];
+            pair.sign(&signature::RSA_PKCS1_SHA256, &SystemRandom::new(), text, &mut out).unwrap();
+            out
+        };
+        Self(json!({"kty": "RSA", "n": n, "e": e}), Box::new(sign))
+    }
+
+    fn elliptic(curve: &str, algorithm: &'static signature::EcdsaSigningAlgorithm) -> Self {
+        let pair = EcdsaKeyPair::generate(algorithm).unwrap();
+        let point = &pair.public_key().as_ref()[1..];
+        let (x, y) = point.split_at(point.len() / 2);
+        let jwk = json!({"kty": "EC", "crv": curve, "x": base64url(x), "y": base64url(y)});
+        Self(
+            jwk,
+            Box::new(move |text| pair.sign(&SystemRandom::new(), text).unwrap().as_ref().into()),
+        )
+    }
+
+    fn p256() -> Self {
+        Self::elliptic("P-256", &signature::ECDSA_P256_SHA256_FIXED_SIGNING)
+    }
+
+    fn ed25519() -> Self {
+        let pair = Ed25519KeyPair::generate().unwrap();
+        let jwk = json!({"kty": "OKP", "crv": "Ed25519", "x": base64url(pair.public_key())});
+        Self(jwk, Box::new(move |text| pair.sign(text).as_ref().into()))
+    }
+
+    fn token(&self, header: Value) -> String {
+        sign_with(&header, &claims(), &self.1)
+    }
+}
+
+/// A tenant without a secret, whose keys are each named for their `alg`.
+async fn tenant_with(dev: &Dev, keys: &[(&str, Key)]) -> Tenant {
+    let named = |(kid, Key(jwk, _)): &(&str, Key)| {
+        let mut jwk = jwk.clone();
+        jwk["kid"] = json!(kid);
+        jwk
+    };
+    let keys: Vec<_> = keys.iter().map(named).collect();
+    dev.admin.put("shop", json!({"jwt_jwks": {"keys": keys}})).await.assert_status(201);
+    Tenant::new("shop", "", dev.tenant.address)
+}
+
+#[tokio::test]
+async fn the_secret_verifies_every_hmac_whatever_its_kid() {
+    let dev = Dev::start().await;
+    for (alg, algorithm) in
+        [("HS256", hmac::HMAC_SHA256), ("HS384", hmac::HMAC_SHA384), ("HS512", hmac::HMAC_SHA512)]
+    {
+        let key = Key::secret(algorithm, &dev.tenant.secret);
+        for header in [json!({"alg": alg}), json!({"alg": alg, "kid": "any", "typ": "any"})] {
+            dev.tenant.with_key(&key.token(header)).joined("room", json!({})).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn each_kind_of_jwks_key_admits_its_own_tokens_and_no_forgery() {
+    let dev = Dev::start().await;
+    let keys = [
+        ("HS256", Key::secret(hmac::HMAC_SHA256, "a-secret-of-the-jwks")),
+        ("RS256", Key::rsa()),
+        ("ES256", Key::p256()),
+        ("EdDSA", Key::ed25519()),
+    ];
+    let shop = tenant_with(&dev, &keys).await;
+    for (alg, key) in &keys {
+        let header = json!({"alg": alg, "kid": alg});
+        let holder = shop.with_key(&key.token(header.clone()));
+        holder.joined("room", json!({})).await;
+        holder.post("/api/broadcast/other/events/e").ask().await.assert_empty(202);
+
+        let forged = sign_with(&header, &claims(), |_| key.1(b"another text"));
+        shop.with_key(&forged).expect_refusal(401, BAD_SIGNATURE).await;
+    }
+}
+
+#[tokio::test]
+async fn a_token_must_name_a_key_that_the_tenant_has() {
+    let dev = Dev::start().await;
+    let keys = [("ES256", Key::p256())];
+    let (shop, key) = (tenant_with(&dev, &keys).await, &keys[0].1);
+    shop.with_key(&key.token(json!({"alg": "ES256"}))).expect_refusal(401, NO_SIGNER).await;
+
+    let unknown = "Failed to generate JWT signer for key ID (kid) \"old\", \
+                   check your JWT secret or JWKS configuration";
+    let token = key.token(json!({"alg": "ES256", "kid": "old"}));
+    shop.with_key(&token).expect_refusal(401, unknown).await;
+    dev.tenant.with_key(&token).expect_refusal(401, NO_SIGNER).await;
+
+    // No secret is not the empty secret.
+    shop.expect_refusal(401, NO_SIGNER).await;
+}
+
+#[tokio::test]
+async fn es512_and_ed448_get_the_signer_error() {
+    let dev = Dev::start().await;
+    let ed448 = json!({"kty": "OKP", "crv": "Ed448", "x": base64url([1; 57])});
+    let keys = [
+        ("ES512", Key::elliptic("P-521", &signature::ECDSA_P521_SHA512_FIXED_SIGNING)),
+        ("Ed448", Key(ed448.clone(), Box::new(|_| vec![1; 114]))),
+        ("EdDSA", Key(ed448, Box::new(|_| vec![1; 114]))),
+    ];
+    let shop = tenant_with(&dev, &keys).await;
+    for (alg, key) in &keys {
+        let token = key.token(json!({"alg": alg, "kid": alg}));
+        shop.with_key(&token).expect_refusal(401, NO_SIGNER).await;
+    }
+}

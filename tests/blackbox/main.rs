@@ -1,0 +1,31 @@
+//! Black-box tests: each starts the real `belfry` binary, and sees only what a user could.
+//!
+//! Tests wait on conditions. That something did not arrive is shown by a later message that did.
+
+#![allow(clippy::unwrap_used)]
+
+mod support;
+
+mod admin_access;
+mod admin_effects;
+mod admin_tenants;
+mod back_pressure;
+mod broadcast;
+mod commands;
+mod directory;
+mod flags;
+mod frames;
+mod handshake;
+mod http_broadcast;
+mod http_gate;
+mod keys;
+mod limits;
+mod liveness;
+#[cfg(target_os = "linux")]
+mod memory;
+mod operations;
+mod presence;
+mod rates;
+mod tokens;
+mod vectors;
+mod without_database;

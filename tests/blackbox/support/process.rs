@@ -1,0 +1,111 @@
+//! A child process with a log. It dies with its test, which prints the log if it failed.
+
+use std::fs::File;
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use super::eventually;
+
+/// The binary under test, with none of the caller's environment: it reads many variables.
+pub(crate) fn belfry(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_belfry"));
+    command.env_clear().args(args);
+    command
+}
+
+/// Runs a command to its end.
+pub(crate) async fn run(command: &mut Command) -> Outcome {
+    Process::spawn(command).outcome().await
+}
+
+pub(crate) struct Process {
+    child: Child,
+    /// Its working directory. Output goes to files there, as a pipe would fill and block it.
+    home: TempDir,
+}
+
+#[derive(Debug)]
+pub(crate) struct Outcome {
+    pub(crate) status: ExitStatus,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Process {
+    pub(crate) fn spawn(command: &mut Command) -> Self {
+        let home = TempDir::new().unwrap();
+        let file = |name| File::create(home.path().join(name)).unwrap();
+        command.current_dir(&home).stdin(Stdio::null());
+        let child = command.stdout(file("stdout")).stderr(file("stderr")).spawn().unwrap();
+        Self { child, home }
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(crate) fn stdout(&self) -> String {
+        self.read("stdout")
+    }
+
+    pub(crate) fn log(&self) -> String {
+        self.read("stderr")
+    }
+
+    /// Waits for a sign of life, and fails at once if the process exits without it.
+    pub(crate) async fn until<T>(&mut self, what: &str, sign: impl Fn(&Self) -> Option<T>) -> T {
+        eventually(what, async || {
+            let exit = self.child.try_wait().unwrap();
+            let found = sign(self);
+            assert!(found.is_some() || exit.is_none(), "waited for {what}, but it ended: {exit:?}");
+            found.ok_or("no sign of it")
+        })
+        .await
+    }
+
+    pub(crate) fn signal(&mut self, signal: Signal) {
+        // Once a child has been waited for, its id may be another process's.
+        assert_eq!(self.child.try_wait().unwrap(), None, "the process has already ended");
+        kill_process(Pid::from_raw(self.id().cast_signed()).unwrap(), signal).unwrap();
+    }
+
+    pub(crate) async fn outcome(&mut self) -> Outcome {
+        let exit = async || self.child.try_wait().unwrap().ok_or("it running");
+        let status = eventually("the process to end", exit).await;
+        Outcome { status, stdout: self.stdout(), stderr: self.log() }
+    }
+
+    fn read(&self, name: &str) -> String {
+        let bytes = std::fs::read(self.home.path().join(name)).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("--- the log of process {} ---\n{}", self.id(), self.log());
+        }
+    }
+}
+
+impl Outcome {
+    /// What a command printed, given that it succeeded.
+    #[track_caller]
+    pub(crate) fn success(self) -> String {
+        assert!(self.status.success(), "{self:?}");
+        self.stdout
+    }
+
+    /// The command failed, and said why in one line that has all of `words`.
+    #[track_caller]
+    pub(crate) fn assert_complains_of(&self, words: &[&str]) {
+        assert!(matches!(self.status.code(), Some(1 | 2)), "{self:?}");
+        assert_eq!((self.stdout.as_str(), self.stderr.lines().count()), ("", 1), "{self:?}");
+        assert!(words.iter().all(|word| self.stderr.contains(word)), "{words:?} in {self:?}");
+    }
+}

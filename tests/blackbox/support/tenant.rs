@@ -1,0 +1,110 @@
+//! A tenant as its clients have it: keys, an address, and the `Host` that names it there.
+
+use std::net::SocketAddr;
+
+use reqwest::{Method, RequestBuilder};
+use serde_json::{Value, json};
+use tokio::net::TcpSocket;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
+
+use super::http::request;
+use super::{Answer, Format, Socket, claims, sign};
+
+#[derive(Clone)]
+pub(crate) struct Tenant {
+    pub(crate) address: SocketAddr,
+    pub(crate) host: String,
+    pub(crate) secret: String,
+    /// What sockets and requests present.
+    pub(crate) key: String,
+}
+
+impl Tenant {
+    pub(crate) fn new(id: &str, secret: &str, address: SocketAddr) -> Self {
+        let key = sign(&claims(), secret);
+        Self { address, host: format!("{id}.belfry.test"), secret: secret.into(), key }
+    }
+
+    pub(crate) fn with_host(&self, host: &str) -> Self {
+        Self { host: host.into(), ..self.clone() }
+    }
+
+    pub(crate) fn with_key(&self, key: &str) -> Self {
+        Self { key: key.into(), ..self.clone() }
+    }
+
+    /// A good token, but for `changes` to its claims.
+    pub(crate) fn token(&self, changes: Value) -> String {
+        let mut claims = claims();
+        claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        sign(&claims, &self.secret)
+    }
+
+    pub(crate) fn anonymous(&self, method: Method, path: &str) -> RequestBuilder {
+        request(method, &format!("http://{}{path}", self.address)).header("host", &self.host)
+    }
+
+    pub(crate) fn post(&self, path: &str) -> RequestBuilder {
+        self.anonymous(Method::POST, path).header("apikey", &self.key)
+    }
+
+    pub(crate) async fn handshake(
+        &self,
+        target: &str,
+        headers: &[(&'static str, &str)],
+    ) -> Result<Socket, Answer> {
+        self.handshake_over(self.tcp(), target, headers).await
+    }
+
+    pub(crate) async fn try_connect(&self, format: Format) -> Result<Socket, Answer> {
+        self.handshake(&self.target(format), &[]).await
+    }
+
+    pub(crate) async fn connect_as(&self, format: Format) -> Socket {
+        self.try_connect(format).await.expect("the handshake was refused")
+    }
+
+    pub(crate) async fn connect(&self) -> Socket {
+        self.connect_as(Format::V2).await
+    }
+
+    /// A socket whose kernel buffers little, so that what it does not read waits in the server.
+    pub(crate) async fn connect_narrow(&self) -> Socket {
+        let tcp = self.tcp();
+        tcp.set_recv_buffer_size(128 * 1024).unwrap();
+        self.handshake_over(tcp, &self.target(Format::V2), &[]).await.unwrap()
+    }
+
+    /// A new socket with one channel.
+    pub(crate) async fn joined(&self, name: &str, config: Value) -> Socket {
+        let mut socket = self.connect().await;
+        socket.join(name, config).await;
+        socket
+    }
+
+    pub(crate) async fn expect_refusal(&self, status: u16, text: &str) {
+        let refusal = self.try_connect(Format::V2).await.expect_err(text);
+        refusal.assert_json(status, json!({"error": text}));
+    }
+
+    fn target(&self, format: Format) -> String {
+        format!("/socket/websocket?apikey={}&vsn={}", self.key, format.vsn())
+    }
+
+    fn tcp(&self) -> TcpSocket {
+        if self.address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.unwrap()
+    }
+
+    async fn handshake_over(
+        &self,
+        tcp: TcpSocket,
+        target: &str,
+        headers: &[(&'static str, &str)],
+    ) -> Result<Socket, Answer> {
+        let mut request = format!("ws://{}{target}", self.host).into_client_request().unwrap();
+        for &(name, value) in headers {
+            request.headers_mut().insert(name, value.parse().unwrap());
+        }
+        Socket::open(tcp.connect(self.address).await.unwrap(), request).await
+    }
+}
