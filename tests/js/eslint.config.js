@@ -1,0 +1,8 @@
+import js from "@eslint/js";
+import globals from "globals";
+
+export default [
+  js.configs.recommended,
+  { languageOptions: { globals: globals.nodeBuiltin }, rules: { eqeqeq: "error" } },
+  { files: ["**/bun-*.js"], languageOptions: { globals: { Bun: "readonly" } } },
+];
