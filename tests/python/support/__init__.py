@@ -1,0 +1,1 @@
+"""What the tests share: the server, clients that keep a record, and waits with deadlines."""
