@@ -15,9 +15,11 @@ const INHERITED: &[&str] = &[
     "JWT_CLAIM_VALIDATORS",
     "LOG_LEVEL",
     "METRICS_TOKEN_BLOCKLIST",
+    "NODE_BALANCE_UPTIME_THRESHOLD_IN_MS",
     "NO_CHANNEL_TIMEOUT_IN_MS",
     "PORT",
     "REGION",
+    "REGION_MAPPING",
     "TENANT_MAX_BYTES_PER_SECOND",
     "TENANT_MAX_CHANNELS_PER_CLIENT",
     "TENANT_MAX_CONCURRENT_USERS",
@@ -40,6 +42,14 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run a server for development, with a tenant and keys ready to use
     Dev(Box<server::dev::Flags>),
+    /// Run one member of a cluster's control plane
+    ControlPlane(Box<server::control_plane::Flags>),
+    /// Run one node of a cluster, which holds clients' sockets
+    DataPlane(Box<server::data_plane::Flags>),
+    /// Manage tenants
+    Tenant(Box<client::tenant::Flags>),
+    /// See and change the cluster
+    Cluster(client::cluster::Flags),
     /// Watch a channel
     Listen(client::listen::Flags),
     /// Broadcast to a channel

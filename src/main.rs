@@ -32,6 +32,10 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     match cli.command {
         Command::Dev(flags) => server::dev::run(*flags).await,
+        Command::ControlPlane(flags) => server::control_plane::run(*flags).await,
+        Command::DataPlane(flags) => server::data_plane::run(*flags).await,
+        Command::Tenant(flags) => client::tenant::run(*flags).await,
+        Command::Cluster(flags) => client::cluster::run(flags).await,
         Command::Listen(flags) => client::listen::run(flags).await,
         Command::Send(flags) => client::send::run(flags).await,
         Command::Token(flags) => client::token::run(&flags),

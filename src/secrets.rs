@@ -1,8 +1,10 @@
 //! Secrets come from a variable, or from the file that the same variable names with `_FILE`.
 //! They are never flags, which other users of the machine can read.
 
-use anyhow::{Context, bail};
-use secrecy::SecretString;
+use anyhow::{Context, bail, ensure};
+use secrecy::{ExposeSecret, SecretString};
+
+const MIN_CHARACTERS: usize = 32;
 
 /// Whitespace around the secret, such as the newline that ends a file, is not part of it.
 pub(crate) fn optional(name: &str) -> anyhow::Result<Option<SecretString>> {
@@ -17,6 +19,21 @@ pub(crate) fn optional(name: &str) -> anyhow::Result<Option<SecretString>> {
         "" => bail!("the file that {file_variable} names is empty"),
         secret => Ok(Some(secret.into())),
     }
+}
+
+pub(crate) fn required(name: &str) -> anyhow::Result<SecretString> {
+    optional(name)?
+        .with_context(|| format!("{name} is not set; set it, or name a file in {name}_FILE"))
+}
+
+/// For the secrets that Belfry derives keys from.
+pub(crate) fn required_long(name: &str) -> anyhow::Result<SecretString> {
+    let secret = required(name)?;
+    ensure!(
+        secret.expose_secret().chars().count() >= MIN_CHARACTERS,
+        "{name} must have {MIN_CHARACTERS} characters or more; `openssl rand -hex 32` makes one"
+    );
+    Ok(secret)
 }
 
 /// 256 bits, as hex.

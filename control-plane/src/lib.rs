@@ -1,11 +1,16 @@
-//! The control plane: a Raft group that owns the cluster's tenants, and the admin API over it.
+//! The control plane: a Raft group that owns tenants, nodes, routes and workers, and the
+//! admin API over it.
 //!
 //! It is off the message path. Nodes learn from it and carry on without it, and it never connects
 //! to a client or to a tenant's database.
 
 mod admin;
+mod leader;
 mod member;
+mod metrics;
+mod placement;
 mod raft;
+mod seats;
 mod server;
 mod sessions;
 mod state;
@@ -13,4 +18,5 @@ mod store;
 mod tenant;
 mod vault;
 
+pub use placement::PlacementSettings;
 pub use server::{Config, ControlPlane, Error};

@@ -5,14 +5,16 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use axum::Router;
 use belfry_proto::control_server::ControlServer;
+use belfry_proto::members_server::MembersServer;
 use belfry_proto::raft_server::RaftServer;
-use belfry_shared::grpc::{MAX_MESSAGE_BYTES, Trust};
+use belfry_shared::grpc::{Address, MAX_MESSAGE_BYTES, Trust};
+use belfry_shared::http::{serve, with_health};
 use belfry_shared::jwt::BearerGuard;
 use belfry_shared::telemetry::Metrics;
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use belfry_shared::timings::Timings;
+use parking_lot::RwLock;
 use secrecy::SecretString;
 use serde_json::{Map, Value};
 use tokio::net::TcpListener;
@@ -22,8 +24,11 @@ use tokio_util::task::TaskTracker;
 use tonic::service::Routes;
 
 use crate::admin;
-use crate::member::Member;
+use crate::member::{Member, Settings};
+use crate::metrics::MemberCollector;
+use crate::placement::PlacementSettings;
 use crate::raft::{self, Network, Raft, RaftService, Seat};
+use crate::seats::MembersService;
 use crate::sessions::{ControlService, Sessions};
 use crate::store::Store;
 use crate::vault::Vault;
@@ -34,12 +39,19 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// For gRPC, from members and nodes.
     pub listener: TcpListener,
+    /// Where other members and nodes reach `listener`.
+    pub advertised: Address,
+    /// The other members, by seat. None makes a cluster of one.
+    pub peers: BTreeMap<u64, Address>,
     pub admin_listener: TcpListener,
     pub trust: Trust,
     pub encryption_key: SecretString,
     pub admin_guard: BearerGuard,
     /// What a new tenant gets unless its request says otherwise.
     pub tenant_defaults: TenantSettings,
+    pub placement: PlacementSettings,
+    /// Log entries between two snapshots.
+    pub snapshot_every: u64,
     pub timings: Arc<Timings>,
     pub metrics: Metrics,
 }
@@ -75,44 +87,60 @@ impl ControlPlane {
             let sessions = sessions.clone();
             move |change| sessions.handle_change(change)
         });
-        let (raft_id, cluster_id) = (identity.raft_id, identity.cluster_id);
-        let network = Network { trust: config.trust.clone(), cluster_id };
-        let raft = Raft::new(raft_id, Arc::new(raft::config()), network, log, machine).await;
-        let raft = raft.map_err(fail)?;
-        if !raft.is_initialized().await.map_err(fail)? {
-            let address = config.listener.local_addr().map_err(fail)?.to_string();
-            let seats = BTreeMap::from([(raft_id, Seat { number: config.seat, address })]);
-            raft.initialize(seats).await.map_err(fail)?;
-        }
+        let (raft_id, identity) = (identity.raft_id, Arc::new(RwLock::new(identity)));
+        let network = Network { trust: config.trust.clone(), identity: identity.clone() };
+        let raft_config = Arc::new(raft::config(config.snapshot_every));
+        let raft = Raft::new(raft_id, raft_config, network, log, machine).await.map_err(fail)?;
         let member = Arc::new(Member {
+            settings: Settings {
+                data_dir: config.data_dir,
+                trust: config.trust.clone(),
+                timings: config.timings.clone(),
+                tenant_defaults: config.tenant_defaults,
+                placement: config.placement,
+            },
+            identity: identity.clone(),
             raft: raft.clone(),
             replica,
             vault,
             sessions,
-            timings: config.timings.clone(),
-            tenant_defaults: config.tenant_defaults,
-            leading: watch::Sender::default(),
+            term: watch::Sender::default(),
+            changing_seats: tokio::sync::Mutex::default(),
         });
 
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
         let (report_failure, failure) = watch::channel(None);
-        tasks.spawn(stop.clone().run_until_cancelled_owned({
-            let member = member.clone();
-            async move {
-                let fault = member.follow_leadership().await;
-                report_failure.send_replace(Some(fail(format_args!("Raft stopped: {fault}"))));
-            }
+        let seat =
+            |(number, address): (u64, Address)| Seat { number, address: address.to_string() };
+        let life = live(
+            member.clone(),
+            seat((config.seat, config.advertised)),
+            config.peers.into_iter().map(seat).collect(),
+        );
+        tasks.spawn(stop.clone().run_until_cancelled_owned(async move {
+            report_failure.send_replace(Some(life.await));
         }));
 
-        let raft_service = RaftServer::new(RaftService { raft, raft_id, cluster_id });
+        let admin = admin::routers(&member, config.admin_guard);
         let control = ControlService { member: member.clone(), tasks: tasks.clone() };
-        let services = Routes::new(raft_service.max_decoding_message_size(MAX_MESSAGE_BYTES))
-            .add_service(ControlServer::new(control));
+        let services = Routes::default()
+            .add_service(
+                RaftServer::new(RaftService { raft, identity })
+                    .max_decoding_message_size(MAX_MESSAGE_BYTES),
+            )
+            .add_service(ControlServer::new(control).max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(MembersServer::new(MembersService {
+                member: member.clone(),
+                admin: admin.for_members,
+            }));
         tasks.spawn(config.trust.serve(config.listener, services, stop.clone()));
 
-        let router = admin_router(&member, config.admin_guard, &config.metrics);
-        let (listener, timings) = (config.admin_listener, config.timings);
-        tasks.spawn(belfry_shared::http::serve(listener, router, timings, stop.clone()));
+        config.metrics.register(&[], MemberCollector(Arc::downgrade(&member)));
+        let router = with_health(admin.for_operators.merge(config.metrics.router()), {
+            let member = member.clone();
+            move || readiness(&member)
+        });
+        tasks.spawn(serve(config.admin_listener, router, config.timings, stop.clone()));
 
         Ok(Self { member, failure, stop, tasks, _directory_lock: lock })
     }
@@ -124,9 +152,9 @@ impl ControlPlane {
         mut fields: Map<String, Value>,
         initial_fields: Map<String, Value>,
     ) -> Result<(), Error> {
-        let mut leading = self.member.leading.subscribe();
+        let mut term = self.member.term.subscribe();
         tokio::select! {
-            _ = leading.wait_for(Option::is_some) => {}
+            _ = term.wait_for(Option::is_some) => {}
             failure = self.failed() => return Err(failure),
         }
         if self.member.tenant(id.as_str()).is_none() {
@@ -152,9 +180,21 @@ impl ControlPlane {
     }
 }
 
-fn admin_router(member: &Arc<Member>, guard: BearerGuard, metrics: &Metrics) -> Router {
-    let leading = member.leading.subscribe();
-    let readiness = move || leading.borrow().as_ref().map(drop).ok_or("no leader is elected");
-    let routes = admin::router(member.clone(), guard).merge(metrics.router());
-    belfry_shared::http::with_health(routes, readiness)
+/// Takes a seat, and leads when elected. Returns only if the member cannot go on.
+async fn live(member: Arc<Member>, own: Seat, others: Vec<Seat>) -> Error {
+    tokio::select! {
+        Err(cause) = member.take_seat(&own, &others) => fail(cause),
+        fault = member.lead_when_elected() => fail(format_args!("Raft stopped: {fault}")),
+    }
+}
+
+fn readiness(member: &Member) -> Result<(), &'static str> {
+    let raft_id = member.identity.read().raft_id;
+    if member.leader().is_none() {
+        Err("no leader is known")
+    } else if member.replica.membership().voter_ids().all(|voter| voter != raft_id) {
+        Err("this member does not vote")
+    } else {
+        Ok(())
+    }
 }

@@ -1,12 +1,16 @@
 //! The data plane: a stateless node that holds clients' sockets and fans messages out to them.
 //!
-//! A message moves one way, and each step is a module: `socket` → `channel` → `hub` → `outbox`.
+//! A message moves one way, and each step is a module: `socket` → `channel` → `hub` → `outbox`,
+//! and from `channel` through `mesh` to the hubs of other nodes.
 //! `protocol` and `presence` decide without I/O, and `tenant` holds what a tenant's sockets share.
 
+mod budget;
 mod channel;
 mod control;
 mod http;
 mod hub;
+mod load;
+mod mesh;
 mod metrics;
 mod node;
 mod outbox;
@@ -18,5 +22,6 @@ mod tenant;
 #[cfg(test)]
 mod testing;
 
+pub use mesh::MAX_LANES;
 pub use node::{ClientPresenceLimit, Settings};
-pub use server::{Config, DataPlane};
+pub use server::{Config, DataPlane, PeerConfig, Refused};

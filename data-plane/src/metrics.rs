@@ -15,7 +15,7 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::histogram::Histogram;
 
 use crate::node::Node;
-use crate::tenant::{Directory, Tenant};
+use crate::tenant::{Directory, Tenant, Usage};
 
 const PAYLOAD_BUCKETS: [f64; 10] = [250.0, 500.0, 1e3, 3e3, 5e3, 1e4, 25e3, 1e5, 5e5, 3e6];
 
@@ -35,7 +35,7 @@ pub(crate) enum Count {
 
 /// Shown as `realtime_channel_NAME` by tenant and `realtime_channel_global_NAME` for the node.
 const INHERITED_COUNTS: [(Count, &str, &str); 5] = [
-    (Count::Joins, "joins", "Joins, also those refused"),
+    (Count::Joins, "joins", "Well-formed joins, also those refused"),
     (Count::Events, "events", "Broadcasts sent, and copies delivered"),
     (Count::PresenceEvents, "presence_events", "Tracks, and states and diffs delivered"),
     (Count::InputBytes, "input_bytes", "Bytes read from sockets"),
@@ -47,7 +47,11 @@ const OWN_COUNTS: [(Count, &str, &str); 5] = [
     (Count::HttpRequests, "http_broadcast_requests", "HTTP broadcast requests with a good token"),
     (Count::MalformedMessages, "malformed_messages", "Messages dropped as malformed"),
     (Count::DroppedBroadcasts, "dropped_broadcasts", "Broadcasts from sockets that were refused"),
-    (Count::UndeliverableBytes, "undeliverable_broadcasts", "Copies of bytes for 1.0.0 sockets"),
+    (
+        Count::UndeliverableBytes,
+        "undeliverable_broadcasts",
+        "Copies of bytes that no frame can carry",
+    ),
     (Count::SlowReaders, "slow_readers_closed", "Sockets closed for reading too slowly"),
 ];
 
@@ -122,18 +126,59 @@ impl Collector for NodeCollector {
             ConstCounter::new(self.node.tally.get(count)).encode(metric)?;
         }
 
+        self.encode_mesh(&mut encoder)?;
+
         let mut gauge = |name, help, series: &[(Labels, u64)]| {
             let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
             series.iter().try_for_each(|(labels, value)| sample(&mut metric, labels, *value))
         };
-        let connected: Vec<_> =
-            tenants.iter().map(|tenant| (labels_of(tenant), tenant.usage.connections())).collect();
+        let by_tenant = |value: fn(&Usage) -> u64| -> Vec<_> {
+            tenants.iter().map(|tenant| (labels_of(tenant), value(&tenant.usage))).collect()
+        };
+        let alone = |value| [(Labels::new(), value)];
+        let connected = by_tenant(Usage::connections);
         let total = connected.iter().map(|(_, sockets)| sockets).sum();
         let help = "Sockets on this node that have joined a channel";
         gauge("realtime_connections_connected", help, &connected)?;
-        gauge("realtime_connections_global_connected", help, &[(Labels::new(), total)])?;
-        let queued = [(Labels::new(), self.node.budget.used() as u64)];
-        gauge("belfry_outbox_bytes", "Memory that frames hold until they are written", &queued)
+        gauge("realtime_connections_global_connected", help, &alone(total))?;
+        let help = "Sockets on all nodes that have joined a channel";
+        gauge(
+            "realtime_connections_connected_cluster",
+            help,
+            &by_tenant(Usage::connections_everywhere),
+        )?;
+        let (linked, peers) = self.node.mesh.peer_counts();
+        gauge("belfry_peers", "Other nodes that this one knows", &alone(peers as u64))?;
+        gauge(
+            "belfry_peers_linked",
+            "Those with a link that works both ways",
+            &alone(linked as u64),
+        )?;
+        gauge(
+            "belfry_buffered_bytes",
+            "What counts toward the memory budget",
+            &alone(self.node.budget.used() as u64),
+        )
+    }
+}
+
+impl NodeCollector {
+    fn encode_mesh(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        let (mesh, kind) = (&self.node.mesh, MetricType::Counter);
+        let help = "Broadcasts received from other nodes";
+        mesh.received.encode(encoder.encode_descriptor(
+            "belfry_peer_messages_received",
+            help,
+            None,
+            kind,
+        )?)?;
+        let help = "Broadcasts sent to other nodes, by the receiving node's region";
+        let mut metric =
+            encoder.encode_descriptor("belfry_peer_messages_sent", help, None, kind)?;
+        for (region, sent) in mesh.sent.lock().iter() {
+            sent.encode(metric.encode_family(&[("peer_region", region.as_str())])?)?;
+        }
+        Ok(())
     }
 }
 

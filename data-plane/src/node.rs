@@ -9,8 +9,9 @@ use belfry_shared::timings::Timings;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::budget::NodeBudget;
+use crate::mesh::Mesh;
 use crate::metrics::Tally;
-use crate::outbox::Budget;
 
 /// What a node's operator decides.
 pub struct Settings {
@@ -21,8 +22,8 @@ pub struct Settings {
     pub claim_validators: ClaimValidators,
     /// For tenants that set none of their own.
     pub client_presence_limit: ClientPresenceLimit,
-    /// What the frames in all outboxes together may hold before each outbox gets a small limit.
-    pub outbox_budget_bytes: usize,
+    /// What clients may make the node hold, before the tenants that hold most get small limits.
+    pub memory_budget_bytes: usize,
     pub timings: Arc<Timings>,
 }
 
@@ -35,21 +36,23 @@ pub struct ClientPresenceLimit {
 
 pub(crate) struct Node {
     pub(crate) settings: Settings,
-    pub(crate) budget: Arc<Budget>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) budget: Arc<NodeBudget>,
     pub(crate) tally: Arc<Tally>,
     /// Cancelled when the node takes no more sockets or joins.
-    pub(crate) stopping: CancellationToken,
+    pub(crate) draining: CancellationToken,
     pub(crate) sockets: TaskTracker,
     pub(crate) hubs: TaskTracker,
 }
 
 impl Node {
-    pub(crate) fn new(settings: Settings) -> Arc<Self> {
+    pub(crate) fn new(settings: Settings, mesh: Arc<Mesh>) -> Arc<Self> {
         Arc::new(Self {
-            budget: Budget::new(settings.outbox_budget_bytes),
+            budget: NodeBudget::new(settings.memory_budget_bytes),
+            mesh,
             settings,
             tally: Arc::default(),
-            stopping: CancellationToken::new(),
+            draining: CancellationToken::new(),
             sockets: TaskTracker::new(),
             hubs: TaskTracker::new(),
         })

@@ -1,100 +1,189 @@
-//! Starts and stops a node.
+//! Starts, drains and stops a node.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use belfry_proto::control_client::ControlClient;
-use belfry_shared::grpc::{InvalidAddress, Trust};
+use belfry_proto::peer_server::PeerServer;
+use belfry_shared::grpc::{Address, MAX_MESSAGE_BYTES, Trust};
+use belfry_shared::http::{serve, with_health};
 use belfry_shared::telemetry::Metrics;
 use tokio::net::TcpListener;
-use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::{Instant, MissedTickBehavior, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
 
-use crate::control::ControlLink;
+use crate::control::{ControlLink, Progress};
 use crate::hub::Notice;
+use crate::mesh::{Mesh, PeerService};
 use crate::metrics::NodeCollector;
 use crate::node::{Node, Settings};
 use crate::tenant::Directory;
+
+/// A draining node closes a socket this often, or as much more often as its time requires.
+const SHED_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Config {
     pub settings: Settings,
     /// For clients.
     pub listener: TcpListener,
-    /// The members' gRPC addresses.
-    pub control_plane: Vec<String>,
+    /// `None` for a node that is alone, and so has nowhere to send its clients when it stops.
+    pub peers: Option<PeerConfig>,
+    /// The members' gRPC listeners.
+    pub control_plane: Vec<Address>,
     pub trust: Trust,
     pub metrics: Metrics,
 }
+
+pub struct PeerConfig {
+    pub listener: TcpListener,
+    /// Where other nodes reach `listener`.
+    pub advertised: Address,
+    /// TCP connections to each peer.
+    pub lanes: usize,
+}
+
+/// The control plane will not have this node.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(String);
 
 /// A running node.
 pub struct DataPlane {
     node: Arc<Node>,
     directory: Arc<Directory>,
-    is_ready: watch::Receiver<bool>,
+    control: Arc<ControlLink>,
+    is_ready: CancellationToken,
+    stop_listening: CancellationToken,
+    // In the order in which they end.
+    shedding: JoinSet<()>,
     listening: JoinSet<()>,
+    session: JoinSet<()>,
     background: JoinSet<()>,
 }
 
 impl DataPlane {
-    pub fn start(config: Config) -> Result<Self, InvalidAddress> {
-        let node = Node::new(config.settings);
-        let directory = Arc::new(Directory::new(node.clone()));
-        let (report_ready, is_ready) = watch::channel(false);
-
-        let connect = |address: &String| config.trust.connect(address).map(ControlClient::new);
-        let members = config.control_plane.iter().map(connect).collect::<Result<_, _>>()?;
-        let mut background = JoinSet::new();
-        background.spawn(
-            ControlLink { members, directory: directory.clone(), is_ready: report_ready }.run(),
+    pub fn start(config: Config) -> Self {
+        let Config { settings, listener, peers, control_plane, trust, metrics } = config;
+        let own = belfry_proto::Node {
+            name: settings.name.clone(),
+            incarnation: rand::random(),
+            region: settings.region.clone(),
+            address: peers.as_ref().map(|peers| peers.advertised.to_string()).unwrap_or_default(),
+            ..Default::default()
+        };
+        let timings = settings.timings.clone();
+        let mesh = Mesh::new(
+            own,
+            peers.as_ref().map_or(1, |peers| peers.lanes),
+            trust.clone(),
+            timings.clone(),
         );
-        background.spawn(keep_time(node.clone(), directory.clone()));
+        let node = Node::new(settings, mesh.clone());
+        let directory = Arc::new(Directory::new(node.clone()));
+        let members = control_plane.iter().map(Address::to_string).collect();
+        let control = ControlLink::new(node.clone(), directory.clone(), trust.clone(), members);
+        let (is_ready, stop_listening) = (CancellationToken::new(), CancellationToken::new());
 
-        let Settings { name, region, timings, .. } = &node.settings;
+        let Settings { name, region, .. } = &node.settings;
         let collector = NodeCollector { node: node.clone(), directory: directory.clone() };
-        config.metrics.register(&[("region", region), ("host", name), ("id", name)], collector);
-
-        let readiness = {
-            let (stopping, is_ready) = (node.stopping.clone(), is_ready.clone());
-            move || match (stopping.is_cancelled(), *is_ready.borrow()) {
-                (true, _) => Err("stopping"),
+        metrics.register(&[("region", region), ("host", name), ("id", name)], collector);
+        let router = with_health(crate::http::router(directory.clone()).merge(metrics.router()), {
+            let (draining, is_ready) = (node.draining.clone(), is_ready.clone());
+            move || match (draining.is_cancelled(), is_ready.is_cancelled()) {
+                (true, _) => Err("draining"),
                 (false, false) => Err("waiting for the control plane"),
                 (false, true) => Ok(()),
             }
-        };
-        let routes = crate::http::router(directory.clone()).merge(config.metrics.router());
-        let router = belfry_shared::http::with_health(routes, readiness);
-        let mut listening = JoinSet::new();
-        listening.spawn(belfry_shared::http::serve(
-            config.listener,
-            router,
-            timings.clone(),
-            node.stopping.clone(),
-        ));
+        });
 
-        Ok(Self { node, directory, is_ready, listening, background })
+        let shed_within = if peers.is_some() { timings.drain } else { Duration::ZERO };
+        let mut background = JoinSet::new();
+        background.spawn(keep_time(node.clone(), directory.clone()));
+        background.spawn(mesh.clone().run());
+        background.spawn(become_ready(control.clone(), mesh.clone(), is_ready.clone()));
+        if let Some(PeerConfig { listener, .. }) = peers {
+            let service =
+                PeerServer::new(PeerService(mesh)).max_decoding_message_size(MAX_MESSAGE_BYTES);
+            background.spawn(trust.serve(listener, Routes::new(service), CancellationToken::new()));
+        }
+        Self {
+            shedding: JoinSet::from_iter([shed_sockets(
+                node.clone(),
+                directory.clone(),
+                shed_within,
+            )]),
+            listening: JoinSet::from_iter([serve(
+                listener,
+                router,
+                timings,
+                stop_listening.clone(),
+            )]),
+            session: JoinSet::from_iter([control.clone().run()]),
+            background,
+            node,
+            directory,
+            control,
+            is_ready,
+            stop_listening,
+        }
     }
 
     /// Resolves once the node can serve.
-    pub async fn ready(&self) {
-        let _ = self.is_ready.clone().wait_for(|&is_ready| is_ready).await;
+    pub async fn ready(&self) -> Result<(), Refused> {
+        let mut progress = self.control.progress.subscribe();
+        let reached = progress
+            .wait_for(|progress| *progress != Progress::Waiting)
+            .await
+            .map(|seen| seen.clone());
+        if let Ok(Progress::Refused(cause)) = reached {
+            return Err(Refused(cause));
+        }
+        self.is_ready.cancelled().await;
+        Ok(())
     }
 
-    /// Lets requests finish, then closes every socket behind what it has been sent.
+    /// Closes each socket behind what it has been sent, sees that peers have all that was accepted
+    /// here, and then leaves the cluster.
     pub async fn stop(mut self) {
-        self.node.stopping.cancel();
-        self.listening.join_all().await;
+        self.node.draining.cancel();
+        self.shedding.join_all().await;
+        self.stop_listening.cancel();
+        self.node.sockets.close();
+        let sockets_gone = timeout(self.node.settings.timings.last_words, self.node.sockets.wait());
+        let _ = tokio::join!(self.listening.join_all(), sockets_gone);
+        self.node.mesh.leave().await;
+        self.control.leaving.cancel();
+        self.session.join_all().await;
         self.background.shutdown().await;
-        for tenant in self.directory.all() {
-            tenant.notify_sockets(&Notice::Restart);
-        }
         self.directory.clear();
-        let gone = async {
-            for tasks in [&self.node.sockets, &self.node.hubs] {
-                tasks.close();
-                tasks.wait().await;
-            }
-        };
-        let _ = tokio::time::timeout(self.node.settings.timings.last_words, gone).await;
+    }
+}
+
+async fn become_ready(control: Arc<ControlLink>, mesh: Arc<Mesh>, is_ready: CancellationToken) {
+    let mut progress = control.progress.subscribe();
+    if progress.wait_for(|progress| *progress == Progress::Informed).await.is_ok() {
+        mesh.linked().await;
+        is_ready.cancel();
+    }
+}
+
+/// Once the node drains, closes its sockets one by one, so that they do not all reconnect at once.
+async fn shed_sockets(node: Arc<Node>, directory: Arc<Directory>, within: Duration) {
+    node.draining.cancelled().await;
+    let sockets: Vec<_> = directory.all().iter().flat_map(|tenant| tenant.sockets()).collect();
+    if !within.is_zero() {
+        tracing::info!(sockets = sockets.len(), "draining");
+    }
+    let (mut due, interval) =
+        (Instant::now(), SHED_INTERVAL.min(within / sockets.len().max(1) as u32));
+    // Those that leave by themselves meanwhile are not waited for.
+    for socket in sockets.into_iter().filter(|socket| !socket.outbox.has_ended()) {
+        if due > Instant::now() {
+            sleep_until(due).await;
+        }
+        socket.notify(Notice::Restart);
+        due += interval;
     }
 }
 

@@ -3,9 +3,13 @@
 //! Every service is served through [`Trust::serve`] and called through [`Trust::connect`], so none
 //! can be offered without the cluster secret.
 
+use std::error::Error;
+use std::fmt;
+use std::str::FromStr;
 use std::time::Duration;
 
 use aws_lc_rs::{constant_time, hmac};
+use axum::http::uri::Authority;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use secrecy::{ExposeSecret, SecretString};
@@ -14,11 +18,17 @@ use tokio_util::sync::CancellationToken;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::interceptor::InterceptedService;
 use tonic::service::{Interceptor, InterceptorLayer, Routes};
-use tonic::transport::{Endpoint, Server};
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
 
 /// Above the largest broadcast, Raft batch and snapshot chunk. tonic's default is 4 MB.
 pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
+
+/// In a member's refusal: the address of the member that leads.
+pub const LEADER_HEADER: &str = "belfry-leader";
+
+/// What may be in flight on a connection. HTTP/2's default would cap a link between regions.
+const WINDOW_BYTES: u32 = 8 * 1024 * 1024;
 
 const PASS_HEADER: &str = "belfry-cluster-pass";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -31,18 +41,60 @@ const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(5);
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(500);
 
 /// A connection that shows the cluster secret on every call.
-pub type Channel = InterceptedService<tonic::transport::Channel, Trust>;
+pub type Channel = InterceptedService<tonic::transport::Channel, Pass>;
 
 /// What makes a process part of its cluster.
 #[derive(Clone)]
 pub struct Trust {
-    /// Derived from the secret, which may hold characters that a header cannot.
-    pass: AsciiMetadataValue,
+    pass: Pass,
+    client_tls: Option<ClientTlsConfig>,
+    server: Server,
 }
 
+/// Derived from the cluster secret, which may hold characters that a header cannot.
+#[derive(Clone)]
+pub struct Pass(AsciiMetadataValue);
+
+/// Mutual TLS, in PEM. Each process shows its certificate, and admits those that the CA signed.
+pub struct Tls {
+    pub ca: String,
+    pub certificate: String,
+    pub key: SecretString,
+    /// The name that certificates carry, if not the host of each address.
+    pub server_name: Option<String>,
+}
+
+/// A gRPC listener's address, as `HOST:PORT`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address(Authority);
+
 #[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not an address of the form HOST:PORT")]
+#[error("{0:?} is not of the form HOST:PORT")]
 pub struct InvalidAddress(String);
+
+impl FromStr for Address {
+    type Err = InvalidAddress;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_host_and_port = |authority: &Authority| {
+            authority.port().is_some() && !authority.host().is_empty() && !text.contains('@')
+        };
+        let authority = text.trim().to_ascii_lowercase().parse().ok().filter(is_host_and_port);
+        authority.map(Self).ok_or_else(|| InvalidAddress(text.to_owned()))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// A failed call in words for an operator. Where the connection failed, tonic's own say little.
+pub fn describe(status: &Status) -> String {
+    let causes = std::iter::successors(status.source(), |&cause| cause.source());
+    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+}
 
 impl Trust {
     pub fn new(cluster_secret: &SecretString) -> Self {
@@ -52,18 +104,44 @@ impl Trust {
             .parse()
             .expect("base64 fits in a header");
         pass.set_sensitive(true);
-        Self { pass }
+        let server = Server::builder()
+            .initial_stream_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(WINDOW_BYTES)
+            .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
+            .http2_keepalive_timeout(Some(KEEPALIVE_TIMEOUT));
+        Self { pass: Pass(pass), client_tls: None, server }
+    }
+
+    /// The secret is still required.
+    pub fn with_tls(self, tls: Tls) -> Result<Self, tonic::transport::Error> {
+        let ca = Certificate::from_pem(tls.ca);
+        let identity = Identity::from_pem(tls.certificate, tls.key.expose_secret());
+        let server = ServerTlsConfig::new().identity(identity.clone()).client_ca_root(ca.clone());
+        let mut client = ClientTlsConfig::new().identity(identity).ca_certificate(ca);
+        if let Some(name) = tls.server_name {
+            client = client.domain_name(name);
+        }
+        let client = client.timeout(CONNECT_TIMEOUT);
+        // Finds a bad name now, and not at the first call.
+        Endpoint::from_static("https://localhost").tls_config(client.clone())?;
+        let server = self.server.tls_config(server.timeout(KEEPALIVE_TIMEOUT))?;
+        Ok(Self { client_tls: Some(client), server, ..self })
     }
 
     /// One TCP connection to `address`, made on first use and again whenever it breaks. The name
     /// is resolved each time.
-    pub fn connect(&self, address: &str) -> Result<Channel, InvalidAddress> {
-        let endpoint = Endpoint::from_shared(format!("http://{address}"))
-            .map_err(|_| InvalidAddress(address.to_owned()))?
+    pub fn connect(&self, address: &str) -> Result<Channel, Status> {
+        let endpoint = match &self.client_tls {
+            None => Endpoint::from_shared(format!("http://{address}")),
+            Some(tls) => Endpoint::from_shared(format!("https://{address}"))
+                .and_then(|endpoint| endpoint.tls_config(tls.clone())),
+        };
+        let endpoint = endpoint
+            .map_err(|error| Status::from_error(error.into()))?
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(KEEPALIVE_INTERVAL)
             .keep_alive_timeout(KEEPALIVE_TIMEOUT);
-        Ok(InterceptedService::new(endpoint.connect_lazy(), self.clone()))
+        Ok(InterceptedService::new(endpoint.connect_lazy(), self.pass.clone()))
     }
 
     /// Serves `routes` to holders of the cluster secret until `stop`.
@@ -71,10 +149,9 @@ impl Trust {
         let incoming = futures_util::stream::unfold(listener, |listener| async {
             Some((Ok::<_, std::io::Error>(crate::http::accept(&listener).await), listener))
         });
-        let serving = Server::builder()
-            .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
-            .http2_keepalive_timeout(Some(KEEPALIVE_TIMEOUT))
-            .layer(InterceptorLayer::new(move |request| self.admit(request)))
+        let serving = self
+            .server
+            .layer(InterceptorLayer::new(move |request| self.pass.admit(request)))
             .add_routes(routes)
             .serve_with_incoming_shutdown(incoming, stop.cancelled());
         let out_of_patience = async {
@@ -88,10 +165,12 @@ impl Trust {
             () = out_of_patience => {}
         }
     }
+}
 
+impl Pass {
     fn admit(&self, request: Request<()>) -> Result<Request<()>, Status> {
         let shown = request.metadata().get(PASS_HEADER).map_or(&[][..], |pass| pass.as_bytes());
-        match constant_time::verify_slices_are_equal(shown, self.pass.as_bytes()) {
+        match constant_time::verify_slices_are_equal(shown, self.0.as_bytes()) {
             Ok(()) => Ok(request),
             Err(_) => Err(Status::unauthenticated(
                 "wrong cluster secret: BELFRY_CLUSTER_SECRET must be the same on every process",
@@ -100,9 +179,9 @@ impl Trust {
     }
 }
 
-impl Interceptor for Trust {
+impl Interceptor for Pass {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        request.metadata_mut().insert(PASS_HEADER, self.pass.clone());
+        request.metadata_mut().insert(PASS_HEADER, self.0.clone());
         Ok(request)
     }
 }

@@ -22,7 +22,8 @@ use tower::ServiceExt;
 
 use crate::timings::Timings;
 
-const MAX_BODY_BYTES: usize = 8_000_000;
+/// For every route that states no other.
+pub const MAX_BODY_BYTES: usize = 8_000_000;
 
 /// For the request line and all headers together, which may hold several large tokens.
 const MAX_HEAD_BYTES: usize = 128 * 1024;
@@ -162,11 +163,18 @@ impl IntoResponse for Failure {
 
 /// Reads a body, within the limits of size and time.
 pub async fn read_body(body: Body, timings: &Timings) -> Result<Bytes, Failure> {
-    let reading = axum::body::to_bytes(body, MAX_BODY_BYTES);
-    match tokio::time::timeout(timings.request_body, reading).await {
+    read_body_within(body, MAX_BODY_BYTES, timings.request_body).await
+}
+
+pub async fn read_body_within(
+    body: Body,
+    max_bytes: usize,
+    patience: Duration,
+) -> Result<Bytes, Failure> {
+    match tokio::time::timeout(patience, axum::body::to_bytes(body, max_bytes)).await {
         Ok(Ok(bytes)) => Ok(bytes),
         Ok(Err(error)) => Err(if error.into_inner().is::<http_body_util::LengthLimitError>() {
-            let message = format!("The body is over the limit of {MAX_BODY_BYTES} bytes");
+            let message = format!("The body is over the limit of {max_bytes} bytes");
             Failure::message(StatusCode::PAYLOAD_TOO_LARGE, message)
         } else {
             Failure::message(StatusCode::BAD_REQUEST, "The body was cut short")

@@ -59,6 +59,9 @@ timings! {
     tenant_waiting = 5_000,
     /// The span over which waiting is added up.
     waiting_window = 10_000,
+    /// A publisher that has waited this long for one turn counts as a reader kept waiting: its
+    /// heartbeats are not read meanwhile, and clients give up on those after 20 s.
+    publisher_pause = 10_000,
     /// How long an HTTP broadcast waits for room. It outlasts one stalled reader.
     http_credit = 3_000,
 
@@ -72,6 +75,38 @@ timings! {
     control_call = 3_000,
     /// How long an admin write waits for nodes to confirm that it has taken effect.
     receipt = 1_000,
+    /// Between a node's heartbeats, to the leader and on each lane to its peers.
+    heartbeat = 1_000,
+    /// Silence after which the leader declares a node down.
+    node_down = 5_000,
+    /// How long a node that is down stays listed.
+    node_forgotten = 3_600_000,
+    /// For an admin request to find a leader. It outlasts an election.
+    leader_wait = 5_000,
+
+    /// How long a tenant's first join, or first broadcast, waits for peers to hear of it.
+    peer_wait = 2_000,
+    /// How long a node stays a tenant's route after its last client has left.
+    route_cooldown = 10_000,
+    /// How long a feed stays open after its last broadcast.
+    feed_idle = 30_000,
+    /// Without an acknowledgement, after which a feed sends again.
+    feed_resend = 1_000,
+    /// Without an acknowledgement, after which a feed drops its receiver.
+    feed_drop = 5_000,
+    /// Silence after which nothing waits for a peer.
+    peer_unheard = 3_000,
+    /// Silence after which a peer's open feeds are gaps, and its presence entries go.
+    peer_silent = 10_000,
+    /// Silence after which a peer that the control plane does not list as up is forgotten.
+    peer_forgotten = 30_000,
+    /// Between checks that a peer has all of a tenant's presence.
+    presence_sync = 5_000,
+    /// The most that a tenant's gap notices are spread over.
+    gap_spread = 3_000,
+    /// The most that a draining node spreads the closing of its sockets over.
+    drain = 14_000,
+
     /// For requests to finish, and closed sockets to go, when a process stops.
     last_words = 1_500,
 }

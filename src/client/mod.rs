@@ -1,29 +1,46 @@
 //! The commands that talk to a running server. They print for people, or JSON with `--json`.
 
+pub(crate) mod cluster;
 pub(crate) mod listen;
 pub(crate) mod send;
 mod target;
+pub(crate) mod tenant;
 pub(crate) mod token;
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
-/// Standard output was closed by its reader.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed by its reader")]
 pub(crate) struct OutputClosed;
-
-impl Display for OutputClosed {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("standard output is closed")
-    }
-}
 
 /// `println!` would panic on a closed pipe.
 fn print(line: impl Display) -> anyhow::Result<()> {
     writeln!(std::io::stdout(), "{line}").map_err(|error| match error.kind() {
-        ErrorKind::BrokenPipe => anyhow::Error::msg(OutputClosed),
+        ErrorKind::BrokenPipe => anyhow::Error::new(OutputClosed),
         _ => error.into(),
     })
+}
+
+fn print_table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> anyhow::Result<()> {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    print(table.trim_fmt())
+}
+
+/// A value of an answer, for a table's cell.
+fn cell(value: &serde_json::Value) -> String {
+    match value {
+        serde_json::Value::Null => "-".into(),
+        serde_json::Value::String(text) => printable(text),
+        other => other.to_string(),
+    }
 }
 
 /// Others' text, made harmless to a terminal.

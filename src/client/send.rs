@@ -5,7 +5,7 @@ use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::target::TenantFlags;
+use super::target::{TIMEOUT, TenantFlags};
 use super::{print, printable};
 
 #[derive(clap::Args)]
@@ -34,7 +34,12 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let mut url = target.url(&["realtime", "v1", "api", "broadcast", topic, "events", event]);
     url.set_query(flags.private.then_some("private=true"));
     target
-        .call(|http| http.post(url).header(CONTENT_TYPE, "application/json").body(payload.clone()))
+        .call(|http| {
+            http.post(url)
+                .timeout(TIMEOUT)
+                .header(CONTENT_TYPE, "application/json")
+                .body(payload.clone())
+        })
         .await?;
     if flags.json {
         print(json!({"sent": true, "topic": topic, "event": event}))

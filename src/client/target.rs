@@ -4,14 +4,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use reqwest::{Client, RequestBuilder, Response, Url};
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 
 use super::printable;
 use crate::dev_files::{DEFAULT_DIRECTORY, DevInfo};
 
-/// Above the longest that a server makes a request wait.
-pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
+/// For a connection, or a handshake.
+pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// For an answer. Adding a member and restoring a backup take the longest.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]
 pub(super) struct TenantFlags {
@@ -24,6 +27,33 @@ pub(super) struct TenantFlags {
     /// A token of the tenant, such as its anon key
     #[arg(long)]
     key: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+pub(super) struct AdminFlags {
+    /// The directory of `belfry dev`, for what --admin-url and --admin-token leave out
+    #[arg(long, global = true, default_value = DEFAULT_DIRECTORY)]
+    dir: PathBuf,
+    /// Any member's admin listener
+    #[arg(long, global = true, value_name = "URL", value_parser = http_url)]
+    admin_url: Option<Url>,
+    /// As `belfry token --admin` mints one
+    #[arg(long, global = true, value_name = "TOKEN")]
+    admin_token: Option<String>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub(super) json: bool,
+}
+
+impl AdminFlags {
+    pub(super) fn target(&self) -> anyhow::Result<Target> {
+        let dev = |info: DevInfo| (info.admin_url, info.admin_token);
+        let (url, token) = (self.admin_url.as_ref(), self.admin_token.as_deref());
+        Target::new(url, token, "--admin-url and --admin-token", || {
+            DevInfo::load(&self.dir).map(dev)
+        })
+    }
 }
 
 pub(super) struct Target {
@@ -75,7 +105,7 @@ impl Target {
         &self,
         request: impl FnOnce(&Client) -> RequestBuilder,
     ) -> anyhow::Result<Response> {
-        let mut client = Client::builder().connect_timeout(TIMEOUT).read_timeout(TIMEOUT);
+        let mut client = Client::builder().connect_timeout(TIMEOUT).read_timeout(ANSWER_TIMEOUT);
         if self.url.scheme() == "http" {
             // Neither the system's certificates nor its proxy have a part in a local call.
             client = client.no_proxy().tls_certs_only([]);
@@ -89,15 +119,47 @@ impl Target {
         }
         Err(refusal(status, &response.bytes().await.unwrap_or_default()))
     }
+
+    /// Calls a route under `/api` and returns the answer's `data`, which is null if it has none.
+    pub(super) async fn api(
+        &self,
+        method: Method,
+        route: &[&str],
+        body: Option<Value>,
+    ) -> anyhow::Result<Value> {
+        let url = self.url(&[&["api"], route].concat());
+        let response = self
+            .call(|http| body.iter().fold(http.request(method, url), RequestBuilder::json))
+            .await?;
+        data_of(response).await
+    }
 }
 
-pub(super) fn refusal(status: impl std::fmt::Display, body: &[u8]) -> anyhow::Error {
+pub(super) async fn data_of(response: Response) -> anyhow::Result<Value> {
+    let body = response.bytes().await?;
+    if body.is_empty() {
+        return Ok(Value::Null);
+    }
+    let mut answer: Value = serde_json::from_slice(&body)
+        .context("the answer is not JSON; is this Belfry's admin URL?")?;
+    Ok(answer.get_mut("data").map(Value::take).unwrap_or_default())
+}
+
+/// An answer that is no success.
+#[derive(Debug, thiserror::Error)]
+#[error("the server answered {status}{}", reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default())]
+pub(super) struct Refusal {
+    pub(super) status: StatusCode,
+    reason: Option<String>,
+}
+
+pub(super) fn refusal(status: StatusCode, body: &[u8]) -> anyhow::Error {
     let body: Value = serde_json::from_slice(body).unwrap_or_default();
     let errors = body.get("errors").map(Value::to_string);
-    match body["error"].as_str().or(body["message"].as_str()).or(errors.as_deref()) {
-        Some(reason) => anyhow!("the server answered {status}: {}", printable(reason)),
-        None => anyhow!("the server answered {status}"),
-    }
+    let reason = body["error"].as_str().or(body["message"].as_str()).or(errors.as_deref());
+    let reason =
+        reason.or((status == StatusCode::FORBIDDEN).then_some("it does not accept the token"));
+    Refusal { status, reason: reason.map(printable) }.into()
 }
 
 fn http_url(text: &str) -> anyhow::Result<Url> {

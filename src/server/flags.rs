@@ -31,6 +31,9 @@ pub(super) struct MemberFlags {
     /// Tokens that the admin API refuses
     #[arg(long, value_name = "TOKEN,…", value_delimiter = ',')]
     api_token_blocklist: Vec<String>,
+    /// Log entries between two snapshots
+    #[arg(long, value_name = "N", default_value = "10000")]
+    pub(super) snapshot_every: NonZeroU32,
     /// A new tenant's max_concurrent_users [default: 200]
     #[arg(long, value_name = "N")]
     tenant_max_concurrent_users: Option<u64>,
@@ -60,9 +63,9 @@ pub(super) struct NodeFlags {
     /// How long a socket may stay without a channel [default: 600000]
     #[arg(long, value_name = "MS")]
     no_channel_timeout_in_ms: Option<NonZeroU32>,
-    /// Memory for frames that wait for slow readers, over all sockets
+    /// Memory for what waits to be sent or read, and for presence, over all tenants
     #[arg(long, value_name = "MB", default_value = "512")]
-    outbox_budget_mb: NonZeroU32,
+    memory_budget_mb: NonZeroU32,
 }
 
 impl CommonFlags {
@@ -121,7 +124,7 @@ impl NodeFlags {
                 events: self.client_presence_max_calls.get().into(),
                 window: millis(self.client_presence_window_ms),
             },
-            outbox_budget_bytes: (self.outbox_budget_mb.get() as usize).saturating_mul(1024 * 1024),
+            memory_budget_bytes: (self.memory_budget_mb.get() as usize).saturating_mul(1024 * 1024),
             timings: Arc::new(timings),
         }
     }

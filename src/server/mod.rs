@@ -1,5 +1,8 @@
 //! The commands that run a server, and what they have in common.
 
+mod cluster_flags;
+pub(crate) mod control_plane;
+pub(crate) mod data_plane;
 pub(crate) mod dev;
 mod flags;
 mod process;

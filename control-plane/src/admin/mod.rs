@@ -1,5 +1,8 @@
-//! The admin API.
+//! The admin API. Any member checks the token, and the leader answers.
 
+mod backup;
+mod cluster;
+mod forward;
 mod openapi;
 mod tenants;
 mod view;
@@ -20,15 +23,30 @@ use utoipa_axum::router::OpenApiRouter;
 
 use crate::member::{Member, WriteError};
 
+pub(crate) use forward::answer_forwarded;
+
 type Answer<T> = Result<T, Failure>;
 
-pub(crate) fn router(member: Arc<Member>, guard: BearerGuard) -> Router {
-    let (routes, document) =
-        OpenApiRouter::with_openapi(openapi::base()).merge(tenants::routes()).split_for_parts();
-    routes
+pub(crate) struct Routers {
+    pub(crate) for_operators: Router,
+    /// For requests that another member has admitted.
+    pub(crate) for_members: Router,
+}
+
+pub(crate) fn routers(member: &Arc<Member>, guard: BearerGuard) -> Routers {
+    let (routes, document) = OpenApiRouter::with_openapi(openapi::base())
+        .merge(tenants::routes())
+        .merge(cluster::routes())
+        .merge(backup::routes())
+        .with_state(member.clone())
+        .split_for_parts();
+    let forwarder = Arc::new(forward::Forwarder::new(member.clone(), routes.clone()));
+    let for_operators = routes
+        .clone()
+        .route_layer(middleware::from_fn_with_state(forwarder, forward::to_leader))
         .route_layer(middleware::from_fn_with_state(Arc::new(guard), admit_operators))
-        .route("/api/openapi", get(Json(document)))
-        .with_state(member)
+        .route("/api/openapi", get(Json(document)));
+    Routers { for_operators, for_members: routes }
 }
 
 /// Self-hosted Supabase signs its public anon key and its users' tokens with the admin secret, so
@@ -45,7 +63,13 @@ async fn admit_operators(
 }
 
 async fn read_json(member: &Member, body: Body) -> Answer<Value> {
-    serde_json::from_slice(&read_body(body, &member.timings).await?).map_err(Failure::bad_json)
+    let body = read_body(body, &member.settings.timings).await?;
+    serde_json::from_slice(&body).map_err(Failure::bad_json)
+}
+
+/// Makes sure that no other leader has taken writes that this one's reads would miss.
+async fn confirm_leadership(member: &Member) -> Result<(), WriteError> {
+    member.raft.ensure_linearizable().await.map(drop).map_err(|_| WriteError::NoQuorum)
 }
 
 impl From<WriteError> for Failure {
@@ -53,6 +77,7 @@ impl From<WriteError> for Failure {
         match error {
             WriteError::NotFound => Self::not_found(),
             WriteError::Invalid(errors) => Self::invalid(errors),
+            WriteError::Refused(_) => Self::message(StatusCode::CONFLICT, error),
             WriteError::NoQuorum => Self::message(StatusCode::SERVICE_UNAVAILABLE, error),
             WriteError::Unopenable(_) => Self::message(StatusCode::INTERNAL_SERVER_ERROR, error),
         }

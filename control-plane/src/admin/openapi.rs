@@ -66,6 +66,12 @@ pub(super) struct DisconnectRequest {
 }
 
 #[derive(ToSchema)]
+pub(super) struct MemberRequest {
+    /// Its gRPC listener, as `HOST:PORT`.
+    address: String,
+}
+
+#[derive(ToSchema)]
 pub(super) struct Message {
     message: String,
 }

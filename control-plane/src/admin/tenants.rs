@@ -15,7 +15,7 @@ use utoipa_axum::routes;
 
 use super::openapi::{DisconnectRequest, Errors, Message, TenantRequest};
 use super::view::{Data, Tenant};
-use super::{Answer, read_json};
+use super::{Answer, confirm_leadership, read_json};
 use crate::member::{Member, WriteError};
 use crate::tenant::TenantRecord;
 
@@ -35,7 +35,8 @@ pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
 
 /// List all tenants.
 #[utoipa::path(get, path = "/api/tenants", responses((status = OK, body = Data<Vec<Tenant>>)))]
-async fn list(State(member): State<Arc<Member>>) -> Response {
+async fn list(State(member): State<Arc<Member>>) -> Answer<Response> {
+    confirm_leadership(&member).await?;
     let records: Vec<_> = member.replica.state().tenants.values().cloned().collect();
     let pieces = (0..records.len()).step_by(LIST_PIECE).map(move |start| {
         let mut json = Vec::new();
@@ -49,7 +50,7 @@ async fn list(State(member): State<Arc<Member>>) -> Response {
     });
     let body = [Ok(br#"{"data":["#.to_vec())].into_iter().chain(pieces).chain([Ok(b"]}".to_vec())]);
     let body = Body::from_stream(futures_util::stream::iter(body));
-    ([(header::CONTENT_TYPE, "application/json")], body).into_response()
+    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }
 
 /// Show a tenant.
@@ -61,7 +62,7 @@ async fn show(
     State(member): State<Arc<Member>>,
     Path(id): Path<String>,
 ) -> Answer<Json<Data<Tenant>>> {
-    Ok(Json(Data { data: Tenant::from(&*find(&member, &id)?) }))
+    Ok(Json(Data { data: Tenant::from(&*find(&member, &id).await?) }))
 }
 
 /// Create or update the tenant that the body's `external_id` names.
@@ -114,7 +115,7 @@ async fn delete(State(member): State<Arc<Member>>, Path(id): Path<String>) -> An
     (status = NOT_FOUND, body = Message),
 ))]
 async fn reload(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<StatusCode> {
-    let id = find(&member, &id)?.id.clone();
+    let id = find(&member, &id).await?.id.clone();
     let reloaded = member.edit_tenant(&id, |known| {
         let mut tenant = known.ok_or(WriteError::NotFound)?;
         tenant.close_sockets();
@@ -137,7 +138,7 @@ async fn disconnect(
     Path(id): Path<String>,
     body: Body,
 ) -> Answer<StatusCode> {
-    let id = find(&member, &id)?.id.clone();
+    let id = find(&member, &id).await?.id.clone();
     let body = read_json(&member, body).await?;
     let invalid = |fault| Failure::invalid(json!({"sub": [fault]}));
     let sub = non_blank(&body["sub"]).map_err(invalid)?;
@@ -145,11 +146,12 @@ async fn disconnect(
         return Err(invalid("is too large"));
     }
     member.sessions.disconnect_user(&id, sub);
-    member.sessions.settle(&id, member.timings.receipt).await;
+    member.sessions.settle(&id, member.settings.timings.receipt).await;
     Ok(StatusCode::NO_CONTENT)
 }
 
-fn find(member: &Member, id: &str) -> Answer<Arc<TenantRecord>> {
+pub(super) async fn find(member: &Member, id: &str) -> Answer<Arc<TenantRecord>> {
+    confirm_leadership(member).await?;
     member.tenant(&id.to_ascii_lowercase()).ok_or_else(Failure::not_found)
 }
 

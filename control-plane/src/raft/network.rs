@@ -6,7 +6,9 @@ use belfry_proto::raft_client::RaftClient;
 use belfry_proto::{RaftReply, RaftRequest};
 use belfry_shared::grpc::{Channel, Trust};
 use bytes::Bytes;
-use openraft::error::{InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable};
+use openraft::error::{
+    InstallSnapshotError, PayloadTooLarge, RPCError, RaftError, RemoteError, Unreachable,
+};
 use openraft::network::RPCOption;
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse,
@@ -17,16 +19,19 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::{Response, Status};
 
-use super::{RaftId, Seat, Types};
+use super::{RaftId, Seat, SharedIdentity, Types};
+
+/// A batch of entries must cross within one heartbeat interval, or it is sent again for ever.
+const MAX_BATCH_BYTES: usize = 512 * 1024;
 
 pub(crate) struct Network {
     pub(crate) trust: Trust,
-    pub(crate) cluster_id: u64,
+    pub(crate) identity: SharedIdentity,
 }
 
 pub(crate) struct Connection {
     client: Result<RaftClient<Channel>, Status>,
-    cluster_id: u64,
+    identity: SharedIdentity,
     target: RaftId,
 }
 
@@ -36,12 +41,8 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Connection;
 
     async fn new_client(&mut self, target: RaftId, seat: &Seat) -> Connection {
-        let channel = self.trust.connect(&seat.address);
-        Connection {
-            client: channel.map(RaftClient::new).map_err(|error| Status::from_error(error.into())),
-            cluster_id: self.cluster_id,
-            target,
-        }
+        let client = self.trust.connect(&seat.address).map(RaftClient::new);
+        Connection { client, identity: self.identity.clone(), target }
     }
 }
 
@@ -56,7 +57,7 @@ impl Connection {
         ) -> Result<Response<RaftReply>, Status>,
     ) -> Answer<T, E> {
         let request = RaftRequest {
-            cluster_id: self.cluster_id,
+            cluster_id: self.identity.read().cluster_id.unwrap_or_default(),
             target: self.target,
             body: serde_json::to_vec(body).map_err(unreachable)?.into(),
             snapshot_chunk,
@@ -79,6 +80,15 @@ impl RaftNetwork<Types> for Connection {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Answer<AppendEntriesResponse<RaftId>> {
+        let mut bytes = 0;
+        let fitting = request.entries.iter().take_while(|entry| {
+            bytes += serde_json::to_vec(entry).map_or(0, |json| json.len());
+            bytes <= MAX_BATCH_BYTES
+        });
+        let fitting = fitting.count().max(1);
+        if fitting < request.entries.len() {
+            return Err(PayloadTooLarge::new_entries_hint(fitting as u64).into());
+        }
         self.call(&request, Bytes::new(), async |mut to, call| to.append_entries(call).await).await
     }
 

@@ -6,23 +6,26 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::{Request, Response, Status};
 
-use super::{Raft, RaftId, Types};
+use super::{Raft, SharedIdentity, Types};
 
 pub(crate) struct RaftService {
     pub(crate) raft: Raft,
-    pub(crate) raft_id: RaftId,
-    pub(crate) cluster_id: u64,
+    pub(crate) identity: SharedIdentity,
 }
 
 type Reply = Result<Response<RaftReply>, Status>;
 
 impl RaftService {
     fn open<T: DeserializeOwned>(&self, request: &RaftRequest) -> Result<T, Status> {
-        if (request.cluster_id, request.target) != (self.cluster_id, self.raft_id) {
+        let identity = self.identity.read();
+        if (Some(request.cluster_id), request.target) != (identity.cluster_id, identity.raft_id) {
             return Err(Status::failed_precondition("another member now has this address"));
         }
-        serde_json::from_slice(&request.body)
-            .map_err(|error| Status::invalid_argument(error.to_string()))
+        // An entry that cannot be read is never skipped: the member goes no further.
+        serde_json::from_slice(&request.body).map_err(|error| {
+            tracing::error!(kind = ?error.classify(), "cannot read a Raft call; upgrade this member");
+            Status::invalid_argument("this member is too old to read the call")
+        })
     }
 }
 

@@ -1,8 +1,9 @@
-//! The `Control` service: one task per node, for as long as this member leads.
+//! The `Control` service: one task per node for as long as this member leads, and workers' calls.
 
 use std::sync::Arc;
 
-use belfry_proto::{FromNode, TenantState, ToNode, control_server, from_node, to_node};
+use belfry_proto::{self as proto, FromNode, ToNode, WorkerChanged, WorkerClaim, WorkerEpoch};
+use belfry_proto::{control_server, from_node};
 use belfry_shared::tenant::TenantId;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -11,6 +12,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::Session;
 use crate::member::Member;
+use crate::state::{Command, Outcome, WorkerKind};
 
 /// Messages between a session's task and its connection.
 const SEND_BUFFER: usize = 64;
@@ -20,76 +22,83 @@ pub(crate) struct ControlService {
     pub(crate) tasks: TaskTracker,
 }
 
-type Outbound = mpsc::Sender<Result<ToNode, Status>>;
+type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl control_server::Control for ControlService {
     type SessionStream = ReceiverStream<Result<ToNode, Status>>;
 
-    async fn session(
-        &self,
-        request: Request<Streaming<FromNode>>,
-    ) -> Result<Response<Self::SessionStream>, Status> {
-        let term = self.member.leading.borrow().clone();
-        let term = term.ok_or_else(|| Status::unavailable("this member is not the leader"))?;
+    async fn session(&self, request: Request<Streaming<FromNode>>) -> Reply<Self::SessionStream> {
+        let term = self.member.term_or_redirect()?;
+        let mut inbound = request.into_inner();
+        let first =
+            tokio::time::timeout(self.member.settings.timings.control_call, inbound.message())
+                .await;
+        let Ok(Ok(Some(FromNode { message: Some(from_node::Message::Hello(hello)) }))) = first
+        else {
+            return Err(Status::invalid_argument("a session starts with a hello"));
+        };
+        let session = Session::open(self.member.clone(), term, hello).await?;
         let (outbound, stream) = mpsc::channel(SEND_BUFFER);
-        let member = self.member.clone();
         self.tasks.spawn(async move {
-            let session = member.sessions.open();
             tokio::select! {
-                () = term.cancelled() => {}
-                () = listen(&session, request.into_inner()) => {}
-                _ = tell(&member, &session, outbound) => {}
+                () = session.term.ended.cancelled() => {}
+                _ = session.tell(&outbound) => {}
+                ending = session.listen(inbound) => if let Err(cause) = ending {
+                    let _ = outbound.try_send(Err(cause));
+                },
             }
         });
         Ok(Response::new(ReceiverStream::new(stream)))
     }
+
+    async fn claim_worker(&self, request: Request<WorkerClaim>) -> Reply<proto::Worker> {
+        let (term, claim) = (self.member.term_or_redirect()?, request.into_inner());
+        let (tenant, kind) = which_worker(&claim.tenant, claim.kind)?;
+        let worker = self.member.claim_worker(&term, tenant, kind, &claim.claimant).await?;
+        Ok(Response::new(worker.to_proto(kind)))
+    }
+
+    async fn mark_worker_ready(&self, request: Request<WorkerEpoch>) -> Reply<WorkerChanged> {
+        self.change_worker(request, |tenant, kind, epoch| Command::MarkWorkerReady {
+            tenant,
+            kind,
+            epoch,
+        })
+        .await
+    }
+
+    async fn release_worker(&self, request: Request<WorkerEpoch>) -> Reply<WorkerChanged> {
+        self.change_worker(request, |tenant, kind, epoch| Command::ReleaseWorker {
+            tenant,
+            kind,
+            epoch,
+        })
+        .await
+    }
 }
 
-async fn listen(session: &Session, mut inbound: Streaming<FromNode>) {
-    while let Ok(Some(FromNode { message })) = inbound.message().await {
-        match message {
-            Some(from_node::Message::Follow(id)) => {
-                if let Ok(id) = id.parse::<TenantId>() {
-                    session.followed.lock().insert(id.clone());
-                    session.owe(|owed| owed.stale.insert(id));
-                }
-            }
-            Some(from_node::Message::Unfollow(id)) => {
-                session.followed.lock().remove(id.as_str());
-                session.owed.lock().stale.remove(id.as_str());
-            }
-            Some(from_node::Message::Receipt(receipt)) => {
-                session.receipt.send_replace(receipt);
-            }
-            // From a newer node.
-            None => {}
+impl ControlService {
+    async fn change_worker(
+        &self,
+        request: Request<WorkerEpoch>,
+        command: fn(TenantId, WorkerKind, u64) -> Command,
+    ) -> Reply<WorkerChanged> {
+        self.member.term_or_redirect()?;
+        let worker = request.into_inner();
+        let (tenant, kind) = which_worker(&worker.tenant, worker.kind)?;
+        match self.member.write(command(tenant, kind, worker.epoch)).await? {
+            Outcome::Conflict => Err(Status::failed_precondition("the worker has been replaced")),
+            _ => Ok(Response::new(WorkerChanged {})),
         }
     }
 }
 
-/// Ends when the node has gone.
-async fn tell(member: &Member, session: &Session, outbound: Outbound) -> Option<()> {
-    let send = async |message| outbound.send(Ok(ToNode { message: Some(message) })).await.ok();
-    let mut last_receipt = 0;
-    loop {
-        session.has_owed.notified().await;
-        let owed = session.take_owed();
-        for id in owed.stale {
-            match member.tenant(id.as_str()).map(|record| record.open(&member.vault)).transpose() {
-                Ok(tenant) => {
-                    let state = TenantState { id: id.to_string(), tenant: tenant.map(Into::into) };
-                    send(to_node::Message::Tenant(state)).await?;
-                }
-                Err(error) => tracing::error!(%error, "cannot send a tenant to a node"),
-            }
-        }
-        for disconnect in owed.disconnects {
-            send(to_node::Message::DisconnectUser(disconnect)).await?;
-        }
-        if owed.receipt > last_receipt {
-            last_receipt = owed.receipt;
-            send(to_node::Message::Receipt(last_receipt)).await?;
-        }
-    }
+fn which_worker(tenant: &str, kind: i32) -> Result<(TenantId, WorkerKind), Status> {
+    let kind = match proto::WorkerKind::try_from(kind) {
+        Ok(proto::WorkerKind::Connect) => WorkerKind::Connect,
+        Ok(proto::WorkerKind::Changes) => WorkerKind::Changes,
+        Err(_) => return Err(Status::invalid_argument("unknown kind of worker")),
+    };
+    Ok((tenant.parse().map_err(|_| Status::invalid_argument("not a tenant's id"))?, kind))
 }

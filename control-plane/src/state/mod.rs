@@ -2,6 +2,11 @@
 //!
 //! Applying a command reads no clock, no load and no randomness, so every member ends up alike.
 
+mod nodes;
+#[cfg(test)]
+mod tests;
+mod workers;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -10,13 +15,23 @@ use serde::{Deserialize, Serialize};
 
 use crate::tenant::TenantRecord;
 
-/// Cheap to clone for a snapshot, since records are shared.
+pub(crate) use nodes::{NodeId, NodeRecord, NodeState};
+pub(crate) use workers::{Worker, WorkerKind};
+
+/// Cheap to clone for a snapshot, since tenants are shared.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct ClusterState {
     pub(crate) tenants: BTreeMap<TenantId, Arc<TenantRecord>>,
+    /// By name.
+    pub(crate) nodes: BTreeMap<String, NodeRecord>,
+    workers: BTreeMap<TenantId, BTreeMap<WorkerKind, Worker>>,
+    /// Of the last worker placed. One counter for all, so that none restarts with a tenant.
+    pub(crate) last_epoch: u64,
 }
 
-/// An entry of the Raft log. Its JSON is a stored format: add variants, and never change one.
+/// An entry of the Raft log. Its JSON is a stored format: add variants, and never change one. A new
+/// one raises the store's format, and may be proposed only once every member's probe reports that.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Command {
@@ -30,11 +45,57 @@ pub(crate) enum Command {
     DeleteTenant {
         id: TenantId,
     },
+    /// Adds those of a backup's tenants that are absent.
+    Restore {
+        tenants: Vec<Arc<TenantRecord>>,
+        epoch_floor: u64,
+    },
+
+    /// Replaces an earlier incarnation, or brings this one back up.
+    RegisterNode {
+        node: NodeId,
+        region: String,
+        address: String,
+    },
+    DrainNode {
+        node: NodeId,
+    },
+    /// Also drops its routes and frees its workers.
+    DeclareNodeDown {
+        node: NodeId,
+    },
+    ForgetNode {
+        node: NodeId,
+    },
+    ChangeRoutes {
+        node: NodeId,
+        added: Vec<TenantId>,
+        removed: Vec<TenantId>,
+    },
+
+    /// The first to commit wins.
+    ClaimWorker {
+        tenant: TenantId,
+        kind: WorkerKind,
+        node: NodeId,
+    },
+    MarkWorkerReady {
+        tenant: TenantId,
+        kind: WorkerKind,
+        epoch: u64,
+    },
+    ReleaseWorker {
+        tenant: TenantId,
+        kind: WorkerKind,
+        epoch: u64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Outcome {
     Done,
+    /// The worker that a claim made or found.
+    Claimed(Worker),
     /// Another write came first, and nothing changed.
     Conflict,
 }
@@ -42,29 +103,63 @@ pub(crate) enum Outcome {
 /// What a command changed, for the nodes that watch it.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Change {
+    /// Its record, routes or workers.
     Tenant(TenantId),
+    /// The nodes or the members.
+    Cluster,
 }
 
 impl ClusterState {
     pub(crate) fn apply(&mut self, command: Command, changes: &mut Vec<Change>) -> Outcome {
+        self.try_apply(command, changes).unwrap_or(Outcome::Conflict)
+    }
+
+    fn try_apply(&mut self, command: Command, changes: &mut Vec<Change>) -> Option<Outcome> {
         match command {
             Command::Barrier => {}
             Command::PutTenant { record, replaces } => {
                 if self.tenants.get(&record.id).map(|known| known.revision) != replaces {
-                    return Outcome::Conflict;
+                    return None;
                 }
                 changes.push(Change::Tenant(record.id.clone()));
                 self.tenants.insert(record.id.clone(), record);
             }
             Command::DeleteTenant { id } => {
-                if self.tenants.remove(&id).is_some() {
-                    changes.push(Change::Tenant(id));
+                self.tenants.remove(&id);
+                self.workers.remove(&id);
+                changes.push(Change::Tenant(id));
+            }
+            Command::Restore { tenants, epoch_floor } => {
+                self.last_epoch = self.last_epoch.max(epoch_floor);
+                for record in tenants {
+                    changes.push(Change::Tenant(record.id.clone()));
+                    self.tenants.entry(record.id.clone()).or_insert(record);
                 }
             }
+            Command::RegisterNode { node, region, address } => {
+                self.register_node(node, region, address, changes);
+            }
+            Command::DrainNode { node } => {
+                self.live_node(&node)?.state = NodeState::Draining;
+                changes.push(Change::Cluster);
+            }
+            Command::DeclareNodeDown { node } => self.declare_down(&node, changes)?,
+            Command::ForgetNode { node } => self.forget_node(&node, changes)?,
+            Command::ChangeRoutes { node, added, removed } => {
+                self.change_routes(&node, added, removed, changes)?;
+            }
+            Command::ClaimWorker { tenant, kind, node } => {
+                return self.claim_worker(tenant, kind, node, changes).map(Outcome::Claimed);
+            }
+            Command::MarkWorkerReady { tenant, kind, epoch } => {
+                self.worker_at_epoch(&tenant, kind, epoch)?.is_ready = true;
+                changes.push(Change::Tenant(tenant));
+            }
+            Command::ReleaseWorker { tenant, kind, epoch } => {
+                self.release_worker(&tenant, kind, epoch)?;
+                changes.push(Change::Tenant(tenant));
+            }
         }
-        Outcome::Done
+        Some(Outcome::Done)
     }
 }
-
-#[cfg(test)]
-mod tests;

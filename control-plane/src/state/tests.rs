@@ -1,4 +1,6 @@
 use belfry_shared::tenant::TenantSettings;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::tenant::OpenTenant;
@@ -24,4 +26,101 @@ fn a_write_based_on_a_stale_read_changes_nothing() {
 
     assert_eq!(state.tenants["shop"], second);
     assert_eq!(changes.len(), 2);
+}
+
+fn node(name: &str, incarnation: u64) -> NodeId {
+    NodeId { name: name.into(), incarnation }
+}
+
+fn register(node: NodeId) -> Command {
+    Command::RegisterNode { node, region: "r".into(), address: "a:1".into() }
+}
+
+fn claim(node: NodeId) -> Command {
+    Command::ClaimWorker { tenant: "shop".parse().unwrap(), kind: WorkerKind::Connect, node }
+}
+
+fn apply(state: &mut ClusterState, command: Command) -> Outcome {
+    // Through JSON, as every command is.
+    let command = serde_json::from_value(serde_json::to_value(command).unwrap()).unwrap();
+    state.apply(command, &mut Vec::new())
+}
+
+fn cluster() -> ClusterState {
+    let mut state = ClusterState::default();
+    apply(&mut state, Command::PutTenant { record: record("shop"), replaces: None });
+    for name in ["0", "1", "2"] {
+        apply(&mut state, register(node(name, 1)));
+    }
+    state
+}
+
+#[test]
+fn a_node_that_goes_down_or_restarts_loses_its_routes_and_workers_in_one_entry() {
+    for end in [Command::DeclareNodeDown { node: node("0", 1) }, register(node("0", 2))] {
+        let (mut state, shop) = (cluster(), "shop".parse::<TenantId>().unwrap());
+        let route =
+            |node| Command::ChangeRoutes { node, added: vec![shop.clone()], removed: vec![] };
+        apply(&mut state, route(node("0", 1)));
+        apply(&mut state, route(node("1", 1)));
+        apply(&mut state, claim(node("0", 1)));
+        assert_eq!(
+            serde_json::from_value::<ClusterState>(serde_json::to_value(&state).unwrap()).unwrap(),
+            state
+        );
+
+        let mut changes = Vec::new();
+        state.apply(end, &mut changes);
+        assert!(
+            changes.contains(&Change::Tenant(shop.clone())) && changes.contains(&Change::Cluster)
+        );
+        assert_eq!(state.worker("shop", WorkerKind::Connect), None);
+
+        assert_eq!(apply(&mut state, route(node("0", 1))), Outcome::Conflict);
+        assert_eq!(apply(&mut state, claim(node("0", 1))), Outcome::Conflict);
+        assert_eq!(Vec::from_iter(state.routes("shop")), [&node("1", 1)]);
+    }
+}
+
+#[test]
+fn a_draining_node_gets_no_worker_and_stays_draining_when_it_reconnects() {
+    let mut state = cluster();
+    apply(&mut state, Command::DrainNode { node: node("0", 1) });
+    apply(&mut state, register(node("0", 1)));
+    assert_eq!(apply(&mut state, claim(node("0", 1))), Outcome::Conflict);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn claims_get_one_answer_until_the_worker_is_freed_and_then_a_higher_epoch(
+        steps in prop::collection::vec((0..8, 0..3_u8), 1..80),
+    ) {
+        let (mut state, mut current, mut last_epoch) = (cluster(), None::<Worker>, 0);
+        let (tenant, kind) = ("shop".parse::<TenantId>().unwrap(), WorkerKind::Connect);
+        for (action, name) in steps {
+            let node = node(&name.to_string(), 1);
+            let release = |epoch| Command::ReleaseWorker { tenant: tenant.clone(), kind, epoch };
+            match action {
+                0 => {
+                    current.take_if(|worker| worker.node == node);
+                    apply(&mut state, Command::DeclareNodeDown { node: node.clone() });
+                    apply(&mut state, register(node));
+                }
+                1 => {
+                    let expected = current.take().map_or(Outcome::Conflict, |_| Outcome::Done);
+                    prop_assert_eq!(apply(&mut state, release(last_epoch)), expected);
+                }
+                2 => prop_assert_eq!(apply(&mut state, release(last_epoch.saturating_sub(1))), Outcome::Conflict),
+                _ => {
+                    let expected = current.get_or_insert_with(|| {
+                        last_epoch += 1;
+                        Worker { node: node.clone(), epoch: last_epoch, is_ready: false }
+                    });
+                    prop_assert_eq!(apply(&mut state, claim(node)), Outcome::Claimed(expected.clone()));
+                }
+            }
+        }
+    }
 }

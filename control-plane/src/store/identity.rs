@@ -11,12 +11,15 @@ use crate::vault::KeyFingerprint;
 
 pub(super) const FILE_NAME: &str = "member.json";
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity {
     format: u32,
     pub(crate) seat: u64,
     pub(crate) raft_id: RaftId,
-    pub(crate) cluster_id: u64,
+    /// Of the cluster that it formed, or is joining.
+    pub(crate) cluster_id: Option<u64>,
+    /// It has been a voter. If it is none now, it was removed and must not take its seat back.
+    pub(crate) was_seated: bool,
     pub(crate) key_fingerprint: KeyFingerprint,
 }
 
@@ -26,7 +29,8 @@ impl Identity {
             format: FORMAT,
             seat,
             raft_id: rand::random(),
-            cluster_id: rand::random(),
+            cluster_id: None,
+            was_seated: false,
             key_fingerprint,
         }
     }
@@ -50,7 +54,7 @@ impl Identity {
         }
     }
 
-    pub(super) fn save(&self, directory: &Path) -> Result<(), StoreError> {
+    pub(crate) fn save(&self, directory: &Path) -> Result<(), StoreError> {
         let path = directory.join(FILE_NAME);
         let json = serde_json::to_vec_pretty(self).expect("an identity is plain data");
         write_private(&path, &[&json, b"\n"]).map_err(StoreError::io(&path))

@@ -43,6 +43,11 @@ impl Replica {
         self.listener.get_or_init(|| Box::new(listener));
     }
 
+    /// As committed. Raft's own may be ahead.
+    pub(crate) fn membership(&self) -> StoredMembership<RaftId, Seat> {
+        self.applied.read().membership.clone()
+    }
+
     pub(super) fn last_applied(&self) -> Option<LogId<RaftId>> {
         self.applied.read().last
     }
@@ -136,6 +141,7 @@ impl RaftStateMachine<Types> for StateMachine {
                 EntryPayload::Normal(command) => applied.state.apply(command, &mut changes),
                 EntryPayload::Membership(membership) => {
                     applied.membership = StoredMembership::new(Some(log_id), membership);
+                    changes.push(Change::Cluster);
                     Outcome::Done
                 }
                 EntryPayload::Blank => Outcome::Done,

@@ -8,6 +8,7 @@
 //!
 //! A directory that is damaged, newer or another member's is refused before anything is written.
 
+pub(crate) mod backup;
 mod identity;
 mod log;
 mod machine;
@@ -26,7 +27,7 @@ pub(crate) use log::LogStore;
 pub(crate) use machine::{Replica, StateMachine};
 
 /// Of the directory and of everything in it. A release opens every older one.
-const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 1;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StoreError {

@@ -8,6 +8,9 @@ use super::fields::{self, BLANK, Fault, INVALID, TOO_LARGE};
 /// Unknown settings are kept, so their size needs a limit. A CA certificate fits many times over.
 const MAX_SETTINGS_BYTES: usize = 64 * 1024;
 
+/// Log entries, snapshots and backups wrap them deeper, and must stay within what the parser reads.
+const MAX_SETTINGS_DEPTH: usize = 32;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Database {
     /// Validated, with defaults filled in, and without the password.
@@ -47,6 +50,7 @@ pub(super) fn from_extensions(extensions: &Value) -> Result<Option<SettingsAndPa
 fn read_settings(given: &Value) -> Result<SettingsAndPassword, Vec<String>> {
     let mut settings = match given {
         _ if given.to_string().len() > MAX_SETTINGS_BYTES => return Err(vec![TOO_LARGE.into()]),
+        _ if depth(given) > MAX_SETTINGS_DEPTH => return Err(vec!["is nested too deeply".into()]),
         Value::Object(settings) => settings.clone(),
         Value::Null => return Err(vec![BLANK.into()]),
         _ => return Err(vec![INVALID.into()]),
@@ -77,6 +81,12 @@ fn read_settings(given: &Value) -> Result<SettingsAndPassword, Vec<String>> {
         Some(Value::String(password)) if faults.is_empty() => Ok((settings, password)),
         _ => Err(faults),
     }
+}
+
+fn depth(value: &Value) -> usize {
+    let children = value.as_array().into_iter().flatten();
+    let children = children.chain(value.as_object().into_iter().flat_map(Map::values));
+    children.map(|child| depth(child) + 1).max().unwrap_or(0)
 }
 
 /// Checks a setting, and gives the form in which it is stored.

@@ -13,7 +13,11 @@ pub(super) const TOO_LARGE: Fault = "is too large";
 const MAX_TEXT_BYTES: usize = 4096;
 
 pub(super) fn integer(value: &Value) -> Result<i64, Fault> {
-    value.as_i64().or_else(|| value.as_str()?.trim().parse().ok()).ok_or(INVALID)
+    // Some encoders write every number with a point.
+    let whole =
+        |number: f64| (number.fract() == 0.0 && number.abs() < 1e15).then_some(number as i64);
+    let from_text = || value.as_str()?.trim().parse().ok();
+    value.as_i64().or_else(|| whole(value.as_f64()?)).or_else(from_text).ok_or(INVALID)
 }
 
 pub(super) fn count(value: &Value) -> Result<u64, Fault> {

@@ -1,6 +1,7 @@
 //! Tenants as the control plane stores them, and how an operator's request changes one.
 
 mod database;
+mod edit;
 mod fields;
 mod patch;
 #[cfg(test)]
@@ -50,6 +51,11 @@ pub(crate) struct OpenTenant {
 }
 
 impl TenantRecord {
+    /// Where its database is.
+    pub(crate) fn region(&self) -> Option<&str> {
+        self.database.as_ref()?.settings.get("region")?.as_str()
+    }
+
     pub(crate) fn open(&self, vault: &Vault) -> Result<OpenTenant, Unopenable> {
         Ok(OpenTenant { secrets: vault.open(&self.id, &self.secrets)?, record: self.clone() })
     }

@@ -91,3 +91,18 @@ fn database_settings_are_normalised_and_keep_no_password() {
     let stored = serde_json::to_string(&tenant.seal(&Vault::new(&"key".into()))).unwrap();
     assert!(!stored.contains("hunter2"), "{stored}");
 }
+
+#[test]
+fn settings_too_deep_to_read_back_are_refused() {
+    let mut given = extensions("p");
+    given["extensions"][0]["settings"]["other"] = (0..32).fold(json!(1), |inner, _| json!([inner]));
+    let expected = json!({"extensions": [{"settings": ["is nested too deeply"]}]});
+    assert_eq!(patch(&shop(), given).err(), Some(expected));
+}
+
+#[test]
+fn a_whole_number_may_have_a_point() {
+    let limit = |value| patch(&shop(), json!({"max_joins_per_second": value})).ok();
+    assert_eq!(limit(500.0).unwrap().record.settings.max_joins_per_second, 500);
+    assert!(limit(0.5).is_none());
+}

@@ -47,18 +47,11 @@ impl Session {
         }
     }
 
-    /// A burst slows its publisher: the socket is not read while a broadcast waits for room. The
-    /// first to find none still goes in, so a quiet client's heartbeats are never held up.
+    /// A burst slows its publisher: the socket is not read while a broadcast waits for room.
     fn publish(&mut self, publication: Publication) {
-        if self.is_overdrawn && !self.tenant.hub.has_room(Source::Socket) {
+        if let Some(publication) = self.tenant.try_publish(publication) {
             let tenant = self.tenant.clone();
-            let when_there_is_room = async move {
-                tenant.hub.room(Source::Socket).await;
-                tenant.publish(publication);
-            };
-            self.pause = Some(when_there_is_room.boxed());
-        } else {
-            self.is_overdrawn = !self.tenant.publish(publication);
+            self.pause = Some(async move { tenant.publish(vec![publication]).await }.boxed());
         }
     }
 }

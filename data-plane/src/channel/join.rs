@@ -1,4 +1,4 @@
-//! The one join path: admit, authorize, listen, reply, under one deadline.
+//! The one join path: admit, authorize, listen, announce to peers, reply, under one deadline.
 //!
 //! A join runs beside the socket's other traffic. Only its own topic's later messages wait for it.
 
@@ -102,7 +102,7 @@ impl Session {
     ) -> Result<Token, Refusal> {
         let (config, usage) = (self.tenant.config(), &self.tenant.usage);
         usage.add(Count::Joins, 1);
-        if self.tenant.node.stopping.is_cancelled() {
+        if self.tenant.node.draining.is_cancelled() {
             return Err(Refusal::Restarting);
         } else if config.settings.private_only && !request.is_private {
             return Err(Refusal::PrivateOnly);
@@ -177,7 +177,9 @@ async fn open(
     let deadline = Instant::now() + tenant.node.settings.timings.join;
     let steps = async {
         authorize(request)?;
-        Ok(Listening::start(tenant, subscription))
+        let listening = Listening::start(tenant, subscription);
+        listening.tenant.port.reachable().await;
+        Ok(listening)
     };
     tokio::time::timeout_at(deadline, steps).await.unwrap_or(Err(Refusal::TimedOut))
 }

@@ -50,8 +50,6 @@ pub(crate) struct Session {
     empty_since: Instant,
     /// No timeout comes before this.
     wake_at: Instant,
-    /// The last broadcast used up the hub's room, so the next must wait for more.
-    is_overdrawn: bool,
     /// The socket is not read until this is done.
     pause: Option<BoxFuture<'static, ()>>,
 }
@@ -83,7 +81,6 @@ impl Session {
             joins: Joins::default(),
             rejoins: Rejoins::default(),
             empty_since: now,
-            is_overdrawn: false,
             pause: None,
         }
     }
@@ -99,7 +96,8 @@ impl Session {
             Some(inbound) => self.dispatch(&inbound)?,
         }
         if self.pause.is_none() && !self.tenant.hub.has_room(Source::Control) {
-            self.pause = Some(self.tenant.hub.room(Source::Control).boxed());
+            let hub = self.tenant.hub.clone();
+            self.pause = Some(async move { hub.room(Source::Control).await }.boxed());
         }
         Ok(())
     }

@@ -7,19 +7,30 @@ use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use super::Session;
+use crate::budget::Charge;
+use crate::mesh::Shared;
 use crate::metrics::MessageType;
 use crate::presence::Entry;
 use crate::protocol::json::{self, Members};
-use crate::protocol::{Inbound, Interruption, Reply};
+use crate::protocol::{Inbound, Interruption, Reply, Topic};
 use crate::tenant::{Count, Rate, Tenant};
+
+/// A tenant that is short of memory may still track entries up to this size.
+const SMALL_ENTRY_BYTES: usize = 4096;
 
 /// A channel's side of presence.
 pub(super) struct Tracking {
     /// `None` until the first track, if the join named none.
     key: Option<Arc<str>>,
-    entry: Option<Arc<Entry>>,
+    tracked: Option<Box<Tracked>>,
     /// When the current window began, and the events in it.
     window: Option<(Instant, u64)>,
+}
+
+struct Tracked {
+    entry: Arc<Entry>,
+    shared: Shared,
+    _charge: Charge,
 }
 
 enum Outcome {
@@ -34,7 +45,7 @@ impl Session {
     pub(super) fn handle_presence(&mut self, inbound: &Inbound, payload: &RawValue) {
         let Some(channel) = self.channels.get_mut(&*inbound.topic) else { return };
         let members = json::members(payload).unwrap_or_default();
-        let outcome = channel.tracking.handle(&members, &self.tenant);
+        let outcome = channel.tracking.handle(&members, &channel.address.topic, &self.tenant);
         let address = channel.address.clone();
         let reply = |reply| address.reply(&inbound.reference.to_ref(), reply);
         match outcome {
@@ -54,22 +65,22 @@ impl Session {
 
 impl Tracking {
     pub(super) fn new(key: Option<&str>) -> Self {
-        Self { key: key.map(Arc::from), entry: None, window: None }
+        Self { key: key.map(Arc::from), tracked: None, window: None }
     }
 
-    fn handle(&mut self, message: &Members, tenant: &Tenant) -> Outcome {
+    fn handle(&mut self, message: &Members, topic: &Topic, tenant: &Tenant) -> Outcome {
         let Some(event) = message.get("event") else { return Outcome::Unchanged };
         if self.is_over_own_limit(tenant) {
             return Outcome::Interrupted(Interruption::ClientPresenceRate);
         }
         match json::text(event).unwrap_or_default().to_ascii_lowercase().as_str() {
-            "track" => self.track(message.get("payload").copied(), tenant),
-            "untrack" => self.entry.take().map_or(Outcome::Unchanged, |_| Outcome::Changed(None)),
+            "track" => self.track(message.get("payload").copied(), topic, tenant),
+            "untrack" => self.tracked.take().map_or(Outcome::Unchanged, |_| Outcome::Changed(None)),
             _ => Outcome::Refused(Reply::Error),
         }
     }
 
-    fn track(&mut self, payload: Option<&RawValue>, tenant: &Tenant) -> Outcome {
+    fn track(&mut self, payload: Option<&RawValue>, topic: &Topic, tenant: &Tenant) -> Outcome {
         let bytes = payload.map_or(0, |payload| payload.get().len());
         let Some(tracked) = payload.map_or(Some(Members::new()), json::members) else {
             return Outcome::Refused(Reply::Reason("Presence track payload must be a map"));
@@ -78,16 +89,33 @@ impl Tracking {
             return Outcome::TooLarge;
         } else if payload.is_some_and(json::is_too_deep) {
             return Outcome::Refused(Reply::Reason("Presence track payload is nested too deeply"));
+        } else if bytes > SMALL_ENTRY_BYTES && tenant.budget.is_strained() {
+            return Outcome::Refused(Reply::Reason(
+                "The server has no room for a large presence payload now",
+            ));
         } else if tenant.usage.is_tripped(Rate::PresenceEvents) {
             return Outcome::Interrupted(Interruption::PresenceRate);
         }
         tenant.usage.add(Count::PresenceEvents, 1);
         tenant.usage.observe_payload(MessageType::Presence, bytes);
         let key = self.key.get_or_insert_with(|| uuid::Uuid::new_v4().to_string().into());
-        match Entry::next(key, self.entry.as_deref(), &tracked) {
-            Some(entry) => Outcome::Changed(Some(self.entry.insert(Arc::new(entry)).clone())),
-            None => Outcome::Unchanged,
-        }
+        let previous = self.tracked.as_deref();
+        let Some(entry) =
+            Entry::next(key, previous.map(|previous| &*previous.entry), &tracked).map(Arc::new)
+        else {
+            return Outcome::Unchanged;
+        };
+        let shared = tenant.port.share(
+            topic.clone(),
+            entry.clone(),
+            previous.map(|previous| &previous.shared),
+        );
+        self.tracked = Some(Box::new(Tracked {
+            entry: entry.clone(),
+            shared,
+            _charge: tenant.budget.reserve(bytes),
+        }));
+        Outcome::Changed(Some(entry))
     }
 
     /// Counts one event in a fixed window that starts with the first.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use belfry_shared::http::Failure;
 use belfry_shared::jwt::bearer_token;
@@ -64,7 +64,11 @@ fn check_rate(tenant: &Tenant) -> Result<(), Failure> {
 }
 
 fn authenticate(tenant: &Tenant, headers: &HeaderMap) -> Result<(), Failure> {
-    let token = bearer_token(headers).or_else(|| headers.get("apikey")?.to_str().ok());
+    // `apikey` stands in for another scheme, such as a proxy's Basic, but not for a mangled header.
+    let is_mangled =
+        headers.get(header::AUTHORIZATION).is_some_and(|value| !value.as_bytes().contains(&b' '));
+    let token = bearer_token(headers)
+        .or_else(|| headers.get("apikey").filter(|_| !is_mangled)?.to_str().ok());
     if token.is_none_or(|token| tenant.verify(token).is_err()) {
         return Err(Failure::message(StatusCode::UNAUTHORIZED, "Unauthorized"));
     }

@@ -72,17 +72,16 @@ async fn publish(
             "Tenant database unavailable",
         ));
     }
-    let patience = tenant.node.settings.timings.http_credit;
-    let room = tokio::time::timeout(patience, tenant.hub.room(Source::Http)).await;
-    room.map_err(|_| too_many("Subscribers are not keeping up with these broadcasts"))?;
-    for (topic, broadcast) in broadcasts {
-        tenant.publish(Publication {
-            topic,
-            broadcast,
-            source: Source::Http,
-            except: None,
-            ack: None,
-        });
-    }
+    let publication = |(topic, broadcast)| Publication {
+        topic,
+        broadcast,
+        source: Source::Http,
+        except: None,
+        ack: None,
+    };
+    let publishing = tenant.publish(broadcasts.into_iter().map(publication).collect());
+    let published =
+        tokio::time::timeout(tenant.node.settings.timings.http_credit, publishing).await;
+    published.map_err(|_| too_many("Subscribers are not keeping up with these broadcasts"))?;
     Ok(StatusCode::ACCEPTED)
 }

@@ -36,6 +36,8 @@ pub(super) async fn broadcast(
             return Err(Failure::invalid(json!({"payload": [OVERSIZED]})));
         } else if name.len() > MAX_NAME_BYTES {
             return Err(Failure::invalid(json!({"topic": ["is too long"]})));
+        } else if event.len() > MAX_NAME_BYTES {
+            return Err(Failure::invalid(json!({"event": ["is too long"]})));
         } else if wants_persist && !is_private {
             return Err(Failure::invalid(
                 json!({"persist": ["can only be used on private channels"]}),

@@ -1,19 +1,20 @@
 //! The hub's inbox: one ordered queue, with credit counted apart for each source.
 //!
-//! A push always succeeds and says whether to go on, so the limit can be passed by one message per
-//! producer. In return every waiting broadcast is in plain view of the hub, which can then tell
-//! whether a slow reader holds up anyone else.
+//! A push always succeeds. Publishers take their turn first, and say for which topics they wait, so
+//! that the hub can tell whether a slow reader holds up anyone else.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
-use super::{Publication, Reader, Subscription};
+use super::{Mirrored, Publication, Reader, ReaderId, Subscription};
 use crate::presence::Entry;
-use crate::protocol::{Close, Interruption, PresenceWish};
+use crate::protocol::{Close, Interruption, PresenceWish, Topic};
 
 /// What each source may have waiting. A round of this size already fills every write.
 const CREDIT_BYTES: usize = 2 * 1024 * 1024;
@@ -26,19 +27,24 @@ const COMMAND_BYTES: usize = 256;
 pub(crate) enum Source {
     Socket,
     Http,
+    /// Never made to wait here: the feeds' origins are told to pause instead.
+    Peer,
     /// Joins, leaves, presence and replies. The hub takes these even while it holds broadcasts
     /// back, so they never wait for a slow reader.
     Control,
 }
 
 /// Bytes, by source.
-pub(super) type Credit = [usize; 3];
+pub(super) type Credit = [usize; SOURCES];
+const SOURCES: usize = 4;
 
 pub(super) enum Command {
     Publish(Publication),
     Listen(Subscription),
     Release { subscription: Subscription, reply: Vec<u8>, wish: PresenceWish },
     Track { subscription: Subscription, entry: Option<Arc<Entry>> },
+    Mirror(Mirrored),
+    Gap(Interruption),
     Leave(Subscription),
     Interrupt { subscription: Subscription, cause: Interruption },
     Send { reader: Arc<Reader>, frames: Vec<u8> },
@@ -67,7 +73,10 @@ impl Command {
 #[derive(Default)]
 pub(super) struct Inbox {
     queue: Mutex<Queue>,
-    accounts: [Account; 3],
+    accounts: [Account; SOURCES],
+    waiters: Mutex<HashMap<u64, Waiter>>,
+    /// When another node last said that its readers wait for this one's.
+    pub(super) others_waited_at: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
@@ -80,29 +89,76 @@ struct Queue {
 struct Account {
     used: AtomicUsize,
     regained_room: Notify,
+    /// Lets waiting publishers in one at a time, in the order in which they came.
+    turnstile: tokio::sync::Mutex<()>,
+    waiting: AtomicUsize,
+}
+
+/// A topic, and the sender who does not want its own copy.
+pub(super) type Audience = (Topic, Option<ReaderId>);
+
+struct Waiter {
+    since: Instant,
+    audiences: Vec<Audience>,
+}
+
+/// A publisher's place in the line, and then its turn. It ends when dropped.
+pub(crate) struct Turn<'a> {
+    inbox: &'a Inbox,
+    source: Source,
+    number: u64,
+    _inside: Option<tokio::sync::MutexGuard<'a, ()>>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.inbox.waiters.lock().remove(&self.number);
+        self.inbox.accounts[self.source as usize].waiting.fetch_sub(1, Ordering::SeqCst);
+    }
 }
 
 impl Inbox {
-    /// Returns whether the command's source has room for more.
-    pub(super) fn push(&self, command: Command) -> bool {
-        let (source, cost) = command.cost();
-        let used = self.accounts[source as usize].used.fetch_add(cost, Ordering::SeqCst) + cost;
-        let hub_task = {
-            let mut queue = self.queue.lock();
-            queue.commands.push(command);
-            queue.hub_task.take()
-        };
-        if let Some(hub_task) = hub_task {
-            hub_task.wake();
-        }
-        used < CREDIT_BYTES
+    pub(super) fn push(&self, command: Command) {
+        self.push_all([command]);
+    }
+
+    pub(super) fn push_all(&self, commands: impl IntoIterator<Item = Command>) {
+        let mut queue = self.queue.lock();
+        queue.commands.extend(commands.into_iter().inspect(|command| {
+            let (source, cost) = command.cost();
+            self.accounts[source as usize].used.fetch_add(cost, Ordering::SeqCst);
+        }));
+        let hub_task = queue.hub_task.take();
+        drop(queue);
+        hub_task.into_iter().for_each(Waker::wake);
+    }
+
+    pub(super) fn waiting(&self, source: Source) -> usize {
+        self.accounts[source as usize].waiting.load(Ordering::SeqCst)
+    }
+
+    pub(super) async fn turn(&self, source: Source, audiences: Vec<Audience>) -> Turn<'_> {
+        let (account, number) = (&self.accounts[source as usize], rand::random());
+        account.waiting.fetch_add(1, Ordering::SeqCst);
+        self.waiters.lock().insert(number, Waiter { since: Instant::now(), audiences });
+        let mut turn = Turn { inbox: self, source, number, _inside: None };
+        turn._inside = Some(account.turnstile.lock().await);
+        self.room(source).await;
+        turn
+    }
+
+    /// Whom the publishers that wait mean to reach, and since when the first has waited.
+    pub(super) fn awaited(&self) -> (Vec<Audience>, Option<Instant>) {
+        let waiters = self.waiters.lock();
+        let audiences = waiters.values().flat_map(|waiter| waiter.audiences.iter().cloned());
+        (audiences.collect(), waiters.values().map(|waiter| waiter.since).min())
     }
 
     pub(super) fn has_room(&self, source: Source) -> bool {
         self.accounts[source as usize].used.load(Ordering::SeqCst) < CREDIT_BYTES
     }
 
-    pub(super) async fn room(self: Arc<Self>, source: Source) {
+    pub(super) async fn room(&self, source: Source) {
         let regained = self.accounts[source as usize].regained_room.notified();
         if !self.has_room(source) {
             regained.await;

@@ -19,12 +19,13 @@ mod stalls;
 use std::sync::Arc;
 
 use belfry_shared::timings::Timings;
+use tokio::time::Instant;
 
-use crate::outbox::Budget;
+use crate::budget::Budget;
 use crate::presence::Entry;
 use crate::protocol::{Address, Broadcast, Close, Interruption, PresenceWish, Topic};
 use crate::tenant::Usage;
-use inbox::{Command, Inbox};
+use inbox::{Command, Inbox, Turn};
 
 pub(crate) use inbox::Source;
 pub(crate) use reader::{Notice, Reader, ReaderId};
@@ -47,11 +48,19 @@ pub(crate) struct Subscription {
     pub(crate) address: Arc<Address>,
 }
 
-/// The way to a tenant's hub. No method waits, so callers ask for room where their work could pile up.
+/// Changes to the presence entries of another node's clients.
+#[derive(Default)]
+pub(crate) struct Mirrored {
+    pub(crate) joins: Vec<(Topic, Arc<Entry>)>,
+    pub(crate) leaves: Vec<(u64, Topic)>,
+}
+
+/// The way to a tenant's hub. Nothing is refused, so callers whose work could pile up wait for room.
+#[derive(Clone)]
 pub(crate) struct Hub(Arc<Inbox>);
 
 impl Hub {
-    /// The future is the hub's task. It ends once the `Hub` is dropped.
+    /// The future is the hub's task. It ends after [`Hub::stop`].
     pub(crate) fn new(
         usage: Arc<Usage>,
         budget: Arc<Budget>,
@@ -61,18 +70,44 @@ impl Hub {
         (Self(inbox.clone()), rounds::Rounds::new(inbox, usage, budget, timings).run())
     }
 
-    /// Returns whether its source has room for more.
-    pub(crate) fn publish(&self, publication: Publication) -> bool {
-        self.0.push(Command::Publish(publication))
+    pub(crate) fn publish_all(&self, publications: impl IntoIterator<Item = Publication>) {
+        self.0.push_all(publications.into_iter().map(Command::Publish));
     }
 
     pub(crate) fn has_room(&self, source: Source) -> bool {
         self.0.has_room(source)
     }
 
-    /// Resolves once `source` has had room, so that no waiter starves behind another.
-    pub(crate) fn room(&self, source: Source) -> impl Future<Output = ()> + use<> {
-        self.0.clone().room(source)
+    pub(crate) async fn room(&self, source: Source) {
+        self.0.room(source).await;
+    }
+
+    /// How many publishers are waiting for their turn, or in it.
+    pub(crate) fn waiting(&self, source: Source) -> u64 {
+        self.0.waiting(source) as u64
+    }
+
+    /// Waits behind earlier publishers, and then for room.
+    pub(crate) async fn turn(&self, source: Source, publications: &[Publication]) -> Turn<'_> {
+        let mut audiences: Vec<_> =
+            publications.iter().map(|sent| (sent.topic.clone(), sent.except)).collect();
+        audiences.dedup();
+        self.0.turn(source, audiences).await
+    }
+
+    pub(crate) fn note_others_wait(&self) {
+        *self.0.others_waited_at.lock() = Some(Instant::now());
+    }
+
+    pub(crate) fn mirror(&self, changes: Mirrored) {
+        if !changes.joins.is_empty() || !changes.leaves.is_empty() {
+            self.0.push(Command::Mirror(changes));
+        }
+    }
+
+    /// Interrupts every channel that is listening now, a few at a time.
+    pub(crate) fn report_gap(&self, cause: Interruption) {
+        self.0.push(Command::Gap(cause));
     }
 
     /// From here on the topic's broadcasts are held for the subscription.
@@ -108,10 +143,8 @@ impl Hub {
     pub(crate) fn close(&self, reader: &Arc<Reader>, close: Close) {
         self.0.push(Command::Close { reader: reader.clone(), close });
     }
-}
 
-impl Drop for Hub {
-    fn drop(&mut self) {
+    pub(crate) fn stop(&self) {
         self.0.push(Command::Stop);
     }
 }

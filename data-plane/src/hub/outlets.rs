@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tokio::task::JoinSet;
 
 use super::{Reader, ReaderId};
-use crate::outbox::Budget;
+use crate::budget::Budget;
 
 /// A write never blocks, so a loop of them must give other tasks their turn by hand.
 const WRITES_PER_TURN: usize = 64;
@@ -34,7 +34,7 @@ impl Outlets {
     }
 
     pub(super) fn share(&self, frames: Vec<u8>) -> Bytes {
-        self.budget.charge(frames)
+        self.budget.share(frames)
     }
 
     /// Queues frames that only this reader gets.

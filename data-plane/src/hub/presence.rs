@@ -16,11 +16,12 @@ use super::room::Room;
 use crate::presence::{Edition, Entry, Roster};
 use crate::protocol::{Envelope, Format, PresenceWish, Topic};
 
-/// In a room up to this size, every change is sent at once.
-const SMALL_ROOM: usize = 16;
-
 /// A diff costs a write per member, so the pause after it grows with them: 100 ms for 1,000.
 const PAUSE_PER_MEMBER: Duration = Duration::from_micros(100);
+/// It also grows with what had to be encoded, or joins to a room with large entries could fill a core.
+const PAUSE_PER_KILOBYTE: Duration = Duration::from_micros(10);
+/// A shorter pause is not worth a timer.
+const MIN_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -73,6 +74,18 @@ impl Room {
         }
     }
 
+    /// The entries of another node's clients, which are kept even while nobody here listens.
+    pub(super) fn mirror(&mut self, change: impl FnOnce(&mut Roster)) {
+        let presence = self.presence.get_or_insert_default();
+        presence.has_news = true;
+        change(&mut presence.roster);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.subscribers.is_empty()
+            && self.presence.as_ref().is_none_or(|presence| presence.roster.len() == 0)
+    }
+
     /// When the room's news may go out, if it has any.
     pub(super) fn presence_due(&self) -> Option<Instant> {
         let presence = self.presence.as_ref().filter(|presence| presence.has_news)?;
@@ -116,8 +129,10 @@ impl Room {
             }
         }
         let members = self.subscribers.len().max(presence.roster.len());
-        let pause = PAUSE_PER_MEMBER.saturating_mul(members as u32).min(MAX_PAUSE);
-        presence.quiet_until = (members > SMALL_ROOM).then(|| Instant::now() + pause);
+        let encoded = diffs.values().chain(states.values().map(|(_, frames)| frames));
+        let kilobytes = encoded.map(Bytes::len).sum::<usize>() / 1000;
+        let pause = PAUSE_PER_MEMBER * members as u32 + PAUSE_PER_KILOBYTE * kilobytes as u32;
+        presence.quiet_until = (pause >= MIN_PAUSE).then(|| Instant::now() + pause.min(MAX_PAUSE));
         presence.has_news = false;
         told
     }

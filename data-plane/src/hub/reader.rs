@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::outbox::Outbox;
 use crate::protocol::{Address, Interruption};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct ReaderId(u64);
 
 impl ReaderId {
@@ -36,7 +36,7 @@ pub(crate) enum Notice {
     Disconnect,
     /// An operator disconnects the user with this `sub`, who may be someone else.
     DisconnectUser(Arc<str>),
-    /// The node is stopping.
+    /// The node is draining.
     Restart,
 }
 

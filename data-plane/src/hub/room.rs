@@ -29,6 +29,8 @@ pub(super) struct Subscriber {
     pub(super) entry: Option<Arc<Entry>>,
     /// Until the join is answered.
     held: Option<Box<Held>>,
+    /// It has a gap, and is yet to be told.
+    missed: Option<Interruption>,
     /// How many broadcasts of the run being delivered it sent and does not want.
     own_in_run: u32,
 }
@@ -57,12 +59,13 @@ impl Room {
             listening: Listening::No,
             entry: None,
             held: Some(Box::default()),
+            missed: None,
             own_in_run: 0,
         };
         self.subscribers.insert(subscriber.subscription.reader.id, subscriber);
     }
 
-    /// Sends the reply, then what was held. An error if more came than could be held.
+    /// Sends the reply, then what was held. An error if the channel has missed messages meanwhile.
     pub(super) fn release(
         &mut self,
         reader: ReaderId,
@@ -75,7 +78,27 @@ impl Room {
             broadcast.append(&mut reply, subscriber.format, &subscriber.subscription.address.topic);
         }
         outlets.send(&subscriber.subscription.reader, reply);
-        if held.bytes > MAX_HELD_BYTES { Err(Interruption::HeldTooLong) } else { Ok(()) }
+        if held.bytes > MAX_HELD_BYTES {
+            Err(Interruption::HeldTooLong)
+        } else {
+            subscriber.missed.map_or(Ok(()), Err)
+        }
+    }
+
+    /// Marks every subscriber as having a gap, and names those that had none before.
+    pub(super) fn mark_missed(&mut self, cause: Interruption) -> impl Iterator<Item = ReaderId> {
+        let subscribers = self.subscribers.iter_mut();
+        subscribers.filter_map(move |(&id, subscriber)| {
+            subscriber.missed.replace(cause).is_none().then_some(id)
+        })
+    }
+
+    /// Interrupts a subscriber if it is still the one that was marked, and its join is answered.
+    pub(super) fn tell_of_gap(&mut self, id: ReaderId, outlets: &mut Outlets) {
+        let answered = self.subscribers.get(&id).filter(|subscriber| subscriber.held.is_none());
+        if let Some(cause) = answered.and_then(|subscriber| subscriber.missed) {
+            self.interrupt(id, cause, outlets);
+        }
     }
 
     /// Removes a subscriber and its presence entry.

@@ -6,6 +6,7 @@ use std::ops::ControlFlow;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use belfry_shared::timings::Timings;
 use tokio::time::{Instant, sleep_until};
@@ -15,15 +16,22 @@ use super::outlets::Outlets;
 use super::room::Room;
 use super::run::Run;
 use super::stalls::Stalls;
-use super::{Publication, Subscription};
-use crate::outbox::Budget;
+use super::{Mirrored, Publication, Reader, ReaderId, Subscription};
+use crate::budget::Budget;
 use crate::protocol::{Interruption, Topic};
 use crate::tenant::{Count, Rate, Usage};
 
 /// An idle hub's buffers keep room for this many commands at most.
 const IDLE_CAPACITY: usize = 1024;
 
+/// Between two gap notices, so that clients do not all rejoin and refetch at once.
+const GAP_NOTICE_INTERVAL: Duration = Duration::from_millis(2);
+
+/// How long another node's word holds that its readers are waiting. It repeats it well within this.
+const OTHERS_WAIT_HOLDS: Duration = Duration::from_millis(600);
+
 pub(super) struct Rounds {
+    timings: Arc<Timings>,
     inbox: Arc<Inbox>,
     usage: Arc<Usage>,
     rooms: HashMap<Topic, Room>,
@@ -31,8 +39,8 @@ pub(super) struct Rounds {
     backlog: VecDeque<Publication>,
     /// The run being delivered, kept for its buffer.
     run: Vec<Publication>,
-    /// Rooms whose presence waits out a pause.
-    presence_due: BTreeSet<(Instant, Topic)>,
+    /// Rooms whose presence waits out a pause, and subscribers yet to be told of a gap.
+    due: BTreeSet<(Instant, Topic, Option<ReaderId>)>,
     outlets: Outlets,
     stalls: Stalls,
     /// Owed to the inbox for what has been done.
@@ -52,9 +60,10 @@ impl Rounds {
             rooms: HashMap::new(),
             backlog: VecDeque::new(),
             run: Vec::new(),
-            presence_due: BTreeSet::new(),
+            due: BTreeSet::new(),
             outlets: Outlets::new(budget),
-            stalls: Stalls::new(timings, Instant::now()),
+            stalls: Stalls::new(timings.clone(), Instant::now()),
+            timings,
             credit: Credit::default(),
         }
     }
@@ -67,6 +76,7 @@ impl Rounds {
             for command in commands.drain(..) {
                 if !matches!(command, Command::Publish(_)) {
                     self.credit[Source::Control as usize] += command.cost().1;
+                    tokio::task::coop::consume_budget().await;
                     self.deliver_backlog().await;
                 }
                 if self.handle(command).is_break() {
@@ -75,12 +85,12 @@ impl Rounds {
             }
             commands.shrink_to(IDLE_CAPACITY);
             self.deliver_backlog().await;
-            self.send_due_presence();
+            self.do_what_is_due();
             self.end_round().await;
         }
     }
 
-    /// Waits for a command, for presence to be due, or for the full outboxes to have room.
+    /// Waits for a command, for something to be due, or for the full outboxes to have room.
     async fn wait_for_work(&mut self) {
         // A busy hub never waits below, and must still let other tenants' tasks run.
         tokio::task::coop::consume_budget().await;
@@ -88,9 +98,9 @@ impl Rounds {
         if stalled_at.is_none() && !self.backlog.is_empty() {
             return;
         }
-        let next_presence = self.presence_due.first().map(|&(due, _)| due);
+        let next_due = self.due.first().map(|&(due, ..)| due);
         let next_review = stalled_at.map(|_| self.stalls.next_review());
-        let mut timer = pin!(next_presence.into_iter().chain(next_review).min().map(sleep_until));
+        let mut timer = pin!(next_due.into_iter().chain(next_review).min().map(sleep_until));
         poll_fn(|cx| {
             self.outlets.full.retain(|_, reader| reader.outbox.poll_room(cx).is_pending());
             let is_ready = self.inbox.poll_ready(cx).is_ready()
@@ -123,7 +133,10 @@ impl Rounds {
             Command::Track { subscription, entry } => {
                 self.in_room(&subscription, |room, _| room.track(subscription.reader.id, entry));
             }
+            Command::Mirror(changes) => self.mirror(changes),
+            Command::Gap(cause) => self.schedule_gap_notices(cause),
             Command::Leave(subscription) => {
+                self.send_early_acks(&subscription.reader, Some(&subscription.address.topic));
                 self.in_room(&subscription, |room, _| drop(room.remove(subscription.reader.id)));
             }
             Command::Interrupt { subscription, cause } => {
@@ -131,7 +144,10 @@ impl Rounds {
                 self.in_room(&subscription, |room, outlets| room.interrupt(id, cause, outlets));
             }
             Command::Send { reader, frames } => self.outlets.send(&reader, frames),
-            Command::Close { reader, close } => reader.outbox.close(close),
+            Command::Close { reader, close } => {
+                self.send_early_acks(&reader, None);
+                reader.outbox.close(close);
+            }
             Command::Stop => return ControlFlow::Break(()),
         }
         ControlFlow::Continue(())
@@ -147,22 +163,64 @@ impl Rounds {
     /// After a change to a room: forgets it if it is empty, or sees that its presence goes out.
     fn settle(&mut self, topic: &Topic) {
         let Some(room) = self.rooms.get_mut(topic) else { return };
-        if room.subscribers.is_empty() {
+        if room.is_empty() {
             self.rooms.remove(topic);
         } else if let Some(due) = room.presence_due() {
             if due <= Instant::now() {
                 self.usage.add(Count::PresenceEvents, room.send_presence(topic, &mut self.outlets));
             } else {
-                self.presence_due.insert((due, topic.clone()));
+                self.due.insert((due, topic.clone(), None));
             }
         }
     }
 
-    fn send_due_presence(&mut self) {
-        while self.presence_due.first().is_some_and(|&(due, _)| due <= Instant::now())
-            && let Some((_, topic)) = self.presence_due.pop_first()
+    fn mirror(&mut self, Mirrored { joins, leaves }: Mirrored) {
+        let mut topics = HashSet::new();
+        for (topic, entry) in joins {
+            self.rooms.entry(topic.clone()).or_default().mirror(|roster| roster.insert(entry));
+            topics.insert(topic);
+        }
+        for (phx_ref, topic) in leaves {
+            self.rooms.entry(topic.clone()).or_default().mirror(|roster| roster.remove(phx_ref));
+            topics.insert(topic);
+        }
+        topics.iter().for_each(|topic| self.settle(topic));
+    }
+
+    fn schedule_gap_notices(&mut self, cause: Interruption) {
+        let rooms = self.rooms.iter_mut();
+        let marked =
+            rooms.flat_map(|(topic, room)| room.mark_missed(cause).map(|id| (id, topic.clone())));
+        // By reader, so that a socket's channels are told together.
+        let marked: BTreeSet<_> = marked.collect();
+        let interval =
+            GAP_NOTICE_INTERVAL.min(self.timings.gap_spread / marked.len().max(1) as u32);
+        let now = Instant::now();
+        self.due.extend(
+            (0..).zip(marked).map(|(turn, (id, topic))| (now + interval * turn, topic, Some(id))),
+        );
+    }
+
+    fn do_what_is_due(&mut self) {
+        while self.due.first().is_some_and(|&(due, ..)| due <= Instant::now())
+            && let Some((_, topic, reader)) = self.due.pop_first()
         {
+            if let (Some(reader), Some(room)) = (reader, self.rooms.get_mut(&topic)) {
+                room.tell_of_gap(reader, &mut self.outlets);
+            }
             self.settle(&topic);
+        }
+    }
+
+    /// A leave or a close overtakes a backlog. Its broadcasts are accepted and will be delivered, and
+    /// the sender must hear so while it still listens.
+    fn send_early_acks(&mut self, sender: &Arc<Reader>, topic: Option<&Topic>) {
+        for sent in
+            self.backlog.iter_mut().filter(|sent| topic.is_none_or(|topic| sent.topic == *topic))
+        {
+            if let Some((_, ack)) = sent.ack.take_if(|(reader, _)| reader.id == sender.id) {
+                self.outlets.send(sender, ack);
+            }
         }
     }
 
@@ -216,12 +274,22 @@ impl Rounds {
         }
     }
 
+    /// Whether anyone is kept waiting but the readers who are behind.
+    fn do_others_wait(&self) -> bool {
+        let (awaited, paused_since) = self.inbox.awaited();
+        let backlog = self.backlog.iter().map(|sent| (&sent.topic, sent.except));
+        let audiences: HashSet<_> =
+            backlog.chain(awaited.iter().map(|(topic, except)| (topic, *except))).collect();
+        let has_idle_reader = |(topic, sender)| {
+            self.rooms.get(topic).is_some_and(|room: &Room| room.has_idle_reader(sender))
+        };
+        audiences.into_iter().any(has_idle_reader)
+            || self.inbox.others_waited_at.lock().is_some_and(|at| at.elapsed() < OTHERS_WAIT_HOLDS)
+            || paused_since.is_some_and(|since| since.elapsed() >= self.timings.publisher_pause)
+    }
+
     fn close_slow_readers(&mut self) {
-        let waiting: HashSet<_> =
-            self.backlog.iter().map(|sent| (&sent.topic, sent.except)).collect();
-        let others_wait = waiting.into_iter().any(|(topic, sender)| {
-            self.rooms.get(topic).is_some_and(|room| room.has_idle_reader(sender))
-        });
+        let others_wait = self.do_others_wait();
         let full = self.outlets.full.iter().map(|(&id, reader)| (id, reader.outbox.written()));
         for id in self.stalls.review(Instant::now(), full, others_wait) {
             if let Some(reader) = self.outlets.full.remove(&id) {

@@ -1,6 +1,6 @@
 //! Decides, without I/O, which readers with a full outbox have been waited for long enough.
 //!
-//! A slow reader that holds up nobody else only slows its publisher, and may go on for ever.
+//! A slow reader that holds up nobody else only slows its publisher, and may go on while it does.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;

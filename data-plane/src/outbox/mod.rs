@@ -4,7 +4,6 @@
 //! task. Only when the kernel takes no more does that task take over, until the queue is empty.
 //! Nothing is ever dropped from an outbox that stays open.
 
-mod budget;
 mod queue;
 
 use std::cell::RefCell;
@@ -18,16 +17,15 @@ use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::net::tcp::OwnedWriteHalf;
 
+use crate::budget::Budget;
 use crate::protocol::Close;
 use queue::Queue;
-
-pub(crate) use budget::Budget;
 
 /// At this size an outbox is full, and the hub holds broadcasts back until it has room.
 const FULL_BYTES: usize = 16 * 1024 * 1024;
 
-/// The same, while the node's budget is exhausted.
-const FULL_BYTES_OVER_BUDGET: usize = 256 * 1024;
+/// The same, while its tenant is short of memory.
+const STRAINED_FULL_BYTES: usize = 256 * 1024;
 
 /// Replies and presence are not held back, so a reader that lets them pile up this far is closed.
 const MAX_BYTES: usize = 2 * FULL_BYTES;
@@ -139,6 +137,15 @@ impl Outbox {
         self.state.lock().queue.bytes() == 0
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.state.lock().end.is_some()
+    }
+
+    /// Whether the kernel has refused some of what is queued.
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.state.lock().is_blocked
+    }
+
     /// Whether all that will ever be sent has gone to the kernel.
     pub(crate) fn is_finished(&self) -> bool {
         let state = self.state.lock();
@@ -185,8 +192,7 @@ impl Outbox {
     fn lacks_room(&self, state: &State) -> bool {
         let bytes = state.queue.bytes();
         state.end.is_none()
-            && (bytes >= FULL_BYTES
-                || bytes >= FULL_BYTES_OVER_BUDGET && self.budget.is_exhausted())
+            && (bytes >= FULL_BYTES || bytes >= STRAINED_FULL_BYTES && self.budget.is_strained())
     }
 
     fn write_unless_blocked(&self, state: &mut State) {

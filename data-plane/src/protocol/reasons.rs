@@ -80,6 +80,10 @@ pub(crate) enum Interruption {
     ClientPresenceRate,
     #[error("Messages were missed: too many came while the channel was joining")]
     HeldTooLong,
+    #[error("Messages were missed: another server could not deliver them")]
+    MissedFromPeer,
+    #[error("Messages may have been missed: another server has stopped answering")]
+    PeerSilent,
 }
 
 impl Interruption {
@@ -91,6 +95,8 @@ impl Interruption {
             Self::PresenceRate => "PresenceRateLimitReached",
             Self::ClientPresenceRate => "ClientPresenceRateLimitReached",
             Self::HeldTooLong => "JoinBacklogExceeded",
+            Self::MissedFromPeer => "MissedFromPeer",
+            Self::PeerSilent => "PeerSilent",
         }
     }
 }
@@ -110,6 +116,7 @@ pub(crate) enum Close {
     Silent,
     NoChannel,
     TooSlow,
+    ShortOfMemory,
 }
 
 impl Close {
@@ -127,6 +134,7 @@ impl Close {
             Self::Silent => (1013, "Nothing received for too long"),
             Self::NoChannel => (1013, "No channel joined for too long"),
             Self::TooSlow => (1013, "Reader too slow"),
+            Self::ShortOfMemory => (1013, "The server has no room for a large message now"),
         };
         frame::single(frame::CLOSE, &[&code.to_be_bytes(), reason.as_bytes()])
     }

@@ -36,6 +36,10 @@ impl Decoder {
         self.buffer.extend_from_slice(bytes);
     }
 
+    pub(super) fn held_bytes(&self) -> usize {
+        self.buffer.len() + self.fragments.len()
+    }
+
     /// `None` until more is fed. An error, and a close from the client, say how to close.
     pub(super) fn next(&mut self) -> Result<Option<Incoming<'_>>, Close> {
         if self.fragmented.is_none() {

@@ -78,7 +78,12 @@ async fn admit(
         TokenError::Expired { .. } => unauthorized("Token has expired"),
         fault => unauthorized(&fault.to_string()),
     })?;
-    if tenant.usage.has_no_seat(&config.settings) {
+    if tenant.node.draining.is_cancelled() {
+        return Err(Failure::error(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "Realtime is restarting, please standby",
+        ));
+    } else if tenant.usage.has_no_seat(&config.settings) {
         return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many connected users"));
     } else if tenant.usage.is_tripped(Rate::Joins) {
         return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many joins per second"));

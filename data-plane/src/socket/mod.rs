@@ -17,6 +17,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::OwnedReadHalf;
 use tokio::time::{Instant, Sleep, sleep_until};
 
+use crate::budget::Charge;
 use crate::channel::{Session, Token};
 use crate::hub::Reader;
 use crate::outbox::{End, Outbox};
@@ -30,6 +31,9 @@ const READ_BYTES: usize = 64 * 1024;
 
 /// After this many reads in a row, a socket lets other tasks run.
 const READS_PER_TURN: usize = 2;
+
+/// Input that is not yet a whole message counts toward the memory budget from this size on.
+const LARGE_INPUT_BYTES: usize = 2 * READ_BYTES;
 
 thread_local! {
     /// One for each thread, so that an idle socket has none.
@@ -50,6 +54,9 @@ struct Socket {
     session: Session,
     heard_at: Instant,
     is_pinged: bool,
+    input_charge: Charge,
+    /// While its writes are blocked: when to look again, and how much it had written if it was full.
+    stall_check: Option<(Instant, Option<u64>)>,
 }
 
 impl From<Close> for End {
@@ -63,12 +70,21 @@ impl Socket {
     fn new(stream: TcpStream, early: &[u8], admission: Admission) -> Box<Self> {
         let Admission { tenant, sockets_generation, format, token } = admission;
         let (stream, write_half) = stream.into_split();
-        let reader = Reader::new(Outbox::new(write_half, tenant.node.budget.clone()));
+        let reader = Reader::new(Outbox::new(write_half, tenant.budget.clone()));
         tenant.add_socket(&reader, sockets_generation);
         let mut decoder = Decoder::default();
         decoder.feed(early);
+        let input_charge = tenant.budget.reserve(0);
         let session = Session::new(tenant, reader, format, token);
-        Box::new(Self { stream, decoder, session, heard_at: Instant::now(), is_pinged: false })
+        Box::new(Self {
+            stream,
+            decoder,
+            session,
+            heard_at: Instant::now(),
+            is_pinged: false,
+            input_charge,
+            stall_check: None,
+        })
     }
 
     async fn run(mut self: Box<Self>) {
@@ -108,10 +124,12 @@ impl Socket {
             self.session.handle_notice(notice)?;
         }
         self.read(cx)?;
+        self.charge_input()?;
         loop {
-            // A timer is only ever moved forward when it fires, which keeps it off the hot path.
-            if self.session.wake_at() < timer.deadline() {
-                timer.as_mut().reset(self.session.wake_at());
+            self.watch_for_stall();
+            // Only a timer that has fired is moved later, which keeps it off the hot path.
+            if self.wake_at() < timer.deadline() {
+                timer.as_mut().reset(self.wake_at());
             }
             if timer.as_mut().poll(cx).is_pending() {
                 return Ok(());
@@ -146,13 +164,41 @@ impl Socket {
         Ok(())
     }
 
+    fn charge_input(&mut self) -> Result<(), Close> {
+        let large = Some(self.decoder.held_bytes()).filter(|&bytes| bytes >= LARGE_INPUT_BYTES);
+        self.input_charge.resize(large.unwrap_or(0));
+        if large.is_some() && self.session.tenant.budget.is_strained() {
+            Err(Close::ShortOfMemory)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The hub looks only at outboxes that it pushes to. One can also become full by standing still
+    /// while its tenant runs short of memory.
+    fn watch_for_stall(&mut self) {
+        let outbox = &self.session.reader.outbox;
+        if self.stall_check.is_none() && outbox.is_blocked() {
+            let due = Instant::now() + self.session.tenant.node.settings.timings.stalled_reader;
+            self.stall_check = Some((due, outbox.is_full().then(|| outbox.written())));
+        }
+    }
+
     fn wake_at(&self) -> Instant {
         let timings = &self.session.tenant.node.settings.timings;
         let patience = if self.is_pinged { timings.silence } else { timings.ping_after };
-        self.session.wake_at().min(self.heard_at + patience)
+        let wake_at = self.session.wake_at().min(self.heard_at + patience);
+        self.stall_check.map_or(wake_at, |(due, _)| wake_at.min(due))
     }
 
     fn handle_timeout(&mut self, now: Instant) -> Result<(), Close> {
+        let outbox = &self.session.reader.outbox;
+        if let Some((_, written)) = self.stall_check.take_if(|(due, _)| *due <= now)
+            && written == Some(outbox.written())
+            && outbox.is_full()
+        {
+            outbox.close_as_too_slow();
+        }
         // A client that is not being read is not silent.
         if self.session.is_paused() {
             (self.heard_at, self.is_pinged) = (now, false);

@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::http::uri::Authority;
 use belfry_proto as proto;
@@ -42,6 +43,8 @@ struct Known {
 
 struct Unknown {
     since: Instant,
+    /// Asked for again since the last tick.
+    is_in_use: AtomicBool,
     /// Dropped when the answer comes.
     awaited: Option<watch::Sender<()>>,
 }
@@ -95,7 +98,7 @@ impl Directory {
             return None;
         }
         if !state.unknown.contains_key(id) {
-            if state.unknown.len() >= MAX_UNKNOWN {
+            if state.unknown.len() >= MAX_UNKNOWN && state.changed.is_some() {
                 self.forget_unknown(&mut state, |unknown| unknown.awaited.is_none());
             }
             if state.unknown.len() >= MAX_UNKNOWN {
@@ -127,26 +130,34 @@ impl Directory {
     }
 
     /// Takes what the control plane says of a tenant.
-    pub(crate) fn handle_state(&self, id: TenantId, tenant: Option<proto::Tenant>) {
-        let config = tenant.map(Into::into);
-        let absent = || Unknown { since: Instant::now(), awaited: None };
+    pub(crate) fn handle_state(&self, said: proto::TenantState) {
+        let Ok(id) = said.id.parse::<TenantId>() else { return };
         let mut state = self.state.write();
-        if let Some(tenant) = state.known.get(&id).map(|known| known.tenant.clone()) {
-            if config.is_none() {
-                state.known.remove(&id);
-                state.unknown.insert(id, absent());
-            }
-            drop(state);
-            tenant.update(config);
-        } else if state.unknown.remove(&id).is_some() {
-            match config {
-                None => drop(state.unknown.insert(id, absent())),
-                Some(config) => {
-                    let tenant = Tenant::start(id.clone(), config, self.node.clone());
-                    state.known.insert(id, Known { tenant, last_use: (0, Instant::now()) });
-                }
-            }
+        let known = state.known.get(&id).map(|known| known.tenant.clone());
+        // Neither, if it was unfollowed while this was on its way.
+        if known.is_none() && state.unknown.remove(&id).is_none() {
+            return;
         }
+        let Some(config) = said.tenant.map(Into::into) else {
+            state.known.remove(&id);
+            state.unknown.insert(id, Unknown { awaited: None, ..Unknown::awaited() });
+            return known.into_iter().for_each(|tenant| tenant.update(None));
+        };
+        let tenant = match known {
+            Some(tenant) => {
+                tenant.update(Some(config));
+                tenant
+            }
+            None => {
+                let tenant = Tenant::start(id.clone(), config, self.node.clone());
+                state
+                    .known
+                    .insert(id, Known { tenant: tenant.clone(), last_use: (0, Instant::now()) });
+                tenant
+            }
+        };
+        tenant.port.set_routes(Some(&said.routes));
+        tenant.set_usage_elsewhere(said.usage_elsewhere.unwrap_or_default());
     }
 
     /// A new session follows everything afresh.
@@ -156,8 +167,13 @@ impl Directory {
         self.has_changed.notify_one();
     }
 
+    /// Routes and other nodes' usage would go stale, and a stale limit could refuse for ever.
     pub(crate) fn handle_disconnected(&self) {
         self.state.write().changed = None;
+        for tenant in self.all() {
+            tenant.port.set_routes(None);
+            tenant.set_usage_elsewhere(proto::Usage::default());
+        }
     }
 
     /// Waits for tenants to follow (true) or to stop following (false). Cancel-safe.
@@ -178,9 +194,17 @@ impl Directory {
         let timings = &self.node.settings.timings;
         let mut state = self.state.write();
         let is_connected = state.changed.is_some();
-        self.forget_unknown(&mut state, |unknown| {
-            (is_connected || unknown.awaited.is_some())
-                && now - unknown.since >= timings.unknown_tenant
+        for unknown in state.unknown.values_mut() {
+            if std::mem::take(unknown.is_in_use.get_mut()) {
+                unknown.since = now;
+            }
+        }
+        // A name that leads to the default tenant must outlast an outage as that tenant does.
+        let has_default = self.node.settings.default_tenant.is_some();
+        let answer_life = if has_default { timings.idle_tenant } else { timings.unknown_tenant };
+        self.forget_unknown(&mut state, |unknown| match unknown.awaited {
+            Some(_) => now - unknown.since >= timings.unknown_tenant,
+            None => is_connected && now - unknown.since >= answer_life,
         });
         let State { known, changed: Some(changed), .. } = &mut *state else { return };
         let idle = known.extract_if(|id, Known { tenant, last_use }| {
@@ -188,7 +212,7 @@ impl Directory {
             if Arc::strong_count(tenant) > 1 || requests != last_use.0 || self.is_default(id) {
                 *last_use = (requests, now);
             }
-            now - last_use.1 >= timings.idle_tenant
+            now - last_use.1 >= timings.idle_tenant && tenant.port.is_settled()
         });
         changed.extend(idle.map(|(id, _)| id));
     }
@@ -217,7 +241,10 @@ impl State {
     fn answer(&self, id: &TenantId) -> Lookup {
         match (self.known.get(id), self.unknown.get(id)) {
             (Some(known), _) => Ok(known.tenant.clone()),
-            (None, Some(Unknown { awaited: None, .. })) => Err(LookupError::NotFound),
+            (None, Some(Unknown { awaited: None, is_in_use, .. })) => {
+                is_in_use.store(true, Ordering::Relaxed);
+                Err(LookupError::NotFound)
+            }
             (None, _) => Err(LookupError::Unavailable),
         }
     }
@@ -225,7 +252,11 @@ impl State {
 
 impl Unknown {
     fn awaited() -> Self {
-        Self { since: Instant::now(), awaited: Some(watch::Sender::default()) }
+        Self {
+            since: Instant::now(),
+            is_in_use: false.into(),
+            awaited: Some(watch::Sender::default()),
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! A tenant as one node serves it: its settings, its sockets, its hub and its usage.
+//! A tenant as one node serves it: its settings, sockets, hub, usage and port on the mesh.
 //!
 //! No topic, presence key or counter exists outside one of these, which keeps tenants apart.
 
@@ -14,7 +14,9 @@ use belfry_shared::jwt::{Claims, Keyring, TokenError, unix_now};
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use parking_lot::{Mutex, RwLock};
 
+use crate::budget::Budget;
 use crate::hub::{Hub, Notice, Publication, Reader, ReaderId};
+use crate::mesh::Port;
 use crate::metrics::MessageType;
 use crate::node::Node;
 
@@ -26,7 +28,9 @@ pub(crate) struct Tenant {
     pub(crate) id: TenantId,
     pub(crate) node: Arc<Node>,
     pub(crate) hub: Hub,
+    pub(crate) port: Arc<Port>,
     pub(crate) usage: Arc<Usage>,
+    pub(crate) budget: Arc<Budget>,
     config: RwLock<Arc<Config>>,
     sockets: Mutex<Sockets>,
 }
@@ -58,12 +62,13 @@ impl From<proto::Tenant> for Config {
 impl Tenant {
     fn start(id: TenantId, config: Config, node: Arc<Node>) -> Arc<Self> {
         let usage = Arc::new(Usage::new(id.clone(), &node));
-        let (hub, task) =
-            Hub::new(usage.clone(), node.budget.clone(), node.settings.timings.clone());
+        let budget = node.budget.for_tenant();
+        let (hub, task) = Hub::new(usage.clone(), budget.clone(), node.settings.timings.clone());
+        let port = node.mesh.attach(id.clone(), hub.clone(), usage.clone(), budget.clone());
         node.hubs.spawn(task);
         let sockets = Sockets { open: HashMap::new(), generation: Some(config.sockets_generation) };
         let (config, sockets) = (RwLock::new(Arc::new(config)), Mutex::new(sockets));
-        Arc::new(Self { id, node, hub, usage, config, sockets })
+        Arc::new(Self { id, node, hub, port, usage, budget, config, sockets })
     }
 
     pub(crate) fn config(&self) -> Arc<Config> {
@@ -79,27 +84,57 @@ impl Tenant {
         self.config().keyring.verify(token, &self.node.settings.claim_validators, unix_now())
     }
 
-    /// The one way in for broadcasts. Returns whether their source has room for more.
-    pub(crate) fn publish(&self, publication: Publication) -> bool {
+    /// Publishes here and to peers, or gives the publication back if that would have to wait.
+    pub(crate) fn try_publish(&self, publication: Publication) -> Option<Publication> {
+        let has_turn =
+            self.hub.has_room(publication.source) && self.hub.waiting(publication.source) == 0;
+        if !has_turn || !self.port.publish(&publication, false) {
+            return Some(publication);
+        }
+        self.publish_here(publication);
+        None
+    }
+
+    /// Waits until this node and its peers have room, and publishes all. Cancelled, it publishes none.
+    pub(crate) async fn publish(&self, publications: Vec<Publication>) {
+        let Some(first) = publications.first() else { return };
+        let _turn = self.hub.turn(first.source, &publications).await;
+        self.port.credit().await;
+        for publication in publications {
+            self.port.publish(&publication, true);
+            self.publish_here(publication);
+        }
+    }
+
+    fn publish_here(&self, publication: Publication) {
         self.usage.add(Count::Events, 1);
         self.usage.observe_payload(MessageType::Broadcast, publication.broadcast.size());
-        self.hub.publish(publication)
+        self.hub.publish_all([publication]);
+    }
+
+    pub(crate) fn set_usage_elsewhere(&self, usage: proto::Usage) {
+        self.usage.set_elsewhere(usage);
+        self.usage.judge_rates(&self.config().settings);
     }
 
     /// Lists a socket that was admitted under `generation`. If the tenant has changed since, or the
-    /// node is stopping, it is told at once what the others were told.
+    /// node is draining, it is told at once what the others were told.
     pub(crate) fn add_socket(&self, reader: &Arc<Reader>, generation: u64) {
         let mut sockets = self.sockets.lock();
         sockets.open.insert(reader.id, reader.clone());
         if sockets.generation != Some(generation) {
             reader.notify(Notice::Disconnect);
-        } else if self.node.stopping.is_cancelled() {
+        } else if self.node.draining.is_cancelled() {
             reader.notify(Notice::Restart);
         }
     }
 
     pub(crate) fn remove_socket(&self, reader: ReaderId) {
         self.sockets.lock().open.remove(&reader);
+    }
+
+    pub(crate) fn sockets(&self) -> Vec<Arc<Reader>> {
+        self.sockets.lock().open.values().cloned().collect()
     }
 
     pub(crate) fn notify_sockets(&self, notice: &Notice) {
@@ -109,12 +144,19 @@ impl Tenant {
     /// `None` when the tenant was deleted.
     fn update(&self, config: Option<Config>) {
         let generation = config.as_ref().map(|config| config.sockets_generation);
-        if let Some(config) = config {
-            self.usage.judge_rates(&config.settings);
-            *self.config.write() = Arc::new(config);
+        match config {
+            Some(config) => *self.config.write() = Arc::new(config),
+            None => self.port.close(),
         }
         if std::mem::replace(&mut self.sockets.lock().generation, generation) != generation {
             self.notify_sockets(&Notice::Disconnect);
         }
+    }
+}
+
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        self.port.close();
+        self.hub.stop();
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use belfry_proto as proto;
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -25,6 +26,8 @@ pub(crate) struct Usage {
     pub(crate) tally: Tally,
     node_tally: Arc<Tally>,
     seats: AtomicU64,
+    /// Summed over the other nodes, a heartbeat or two ago.
+    elsewhere: Mutex<proto::Usage>,
     window: Mutex<Window>,
     tripped: PerRate<AtomicBool>,
     limits_logged: Mutex<HashMap<&'static str, Instant>>,
@@ -40,6 +43,7 @@ impl Usage {
             tally: Tally::default(),
             node_tally: node.tally.clone(),
             seats: AtomicU64::new(0),
+            elsewhere: Mutex::default(),
             window: Mutex::new(Window::new(Instant::now(), node.settings.timings.rate_tick)),
             tripped: PerRate::default(),
             limits_logged: Mutex::default(),
@@ -68,6 +72,26 @@ impl Usage {
         self.seats.load(Ordering::Relaxed)
     }
 
+    pub(crate) fn connections_everywhere(&self) -> u64 {
+        self.connections() + self.elsewhere.lock().connections
+    }
+
+    /// For the heartbeat.
+    pub(crate) fn here(&self) -> proto::Usage {
+        let [events_per_second, joins_per_second, presence_events_per_second, _] =
+            self.window.lock().means;
+        proto::Usage {
+            connections: self.connections(),
+            events_per_second,
+            joins_per_second,
+            presence_events_per_second,
+        }
+    }
+
+    pub(super) fn set_elsewhere(&self, usage: proto::Usage) {
+        *self.elsewhere.lock() = usage;
+    }
+
     pub(crate) fn has_no_seat(&self, settings: &TenantSettings) -> bool {
         self.is_over_seats(self.connections(), settings)
     }
@@ -79,12 +103,20 @@ impl Usage {
     }
 
     fn is_over_seats(&self, taken: u64, settings: &TenantSettings) -> bool {
+        let taken = taken + self.elsewhere.lock().connections;
         self.note_limit_if(taken >= settings.max_concurrent_users, "max_concurrent_users")
     }
 
-    /// Per second.
+    /// Per second, over the cluster. HTTP requests are counted on each node alone.
     pub(crate) fn mean(&self, rate: Rate) -> f64 {
-        self.window.lock().means[rate as usize]
+        let others = *self.elsewhere.lock();
+        let others = [
+            others.events_per_second,
+            others.joins_per_second,
+            others.presence_events_per_second,
+            0.0,
+        ];
+        self.window.lock().means[rate as usize] + others[rate as usize]
     }
 
     pub(crate) fn is_tripped(&self, rate: Rate) -> bool {

@@ -12,7 +12,7 @@ use std::pin::pin;
 use anyhow::{Context, ensure};
 use belfry_control_plane::ControlPlane;
 use belfry_data_plane::DataPlane;
-use belfry_shared::grpc::Trust;
+use belfry_shared::grpc::{Address, Trust};
 use belfry_shared::jwt;
 use belfry_shared::tenant::TenantId;
 use secrecy::SecretString;
@@ -67,7 +67,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let listener = process::listen((flags.host, flags.port).into(), "--port")?;
     let admin_listener = process::listen(loopback(flags.admin_port), "--admin-port")?;
     let grpc_listener = process::listen(loopback(0), "gRPC")?;
-    let grpc_address = grpc_listener.local_addr()?.to_string();
+    let grpc_address: Address = grpc_listener.local_addr()?.to_string().parse()?;
 
     let secrets = open_directory(&flags.dir)?;
     let info = describe(&secrets, url_of(&listener)?, url_of(&admin_listener)?)?;
@@ -79,11 +79,15 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         seat: 1,
         data_dir: flags.dir.join(CONTROL_PLANE_DIRECTORY),
         listener: grpc_listener,
+        advertised: grpc_address.clone(),
+        peers: Default::default(),
         admin_listener,
         trust: trust.clone(),
         encryption_key: secrets.encryption_key.into(),
         admin_guard: flags.member.admin_guard(&flags.common, &[admin_secret]),
         tenant_defaults: flags.member.tenant_defaults(),
+        placement: Default::default(),
+        snapshot_every: flags.member.snapshot_every.get().into(),
         timings: flags.common.timings(),
         metrics: metrics.clone(),
     })
@@ -96,12 +100,13 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let node = DataPlane::start(belfry_data_plane::Config {
         settings: flags.node.settings(&flags.common, "dev", "local", Some(tenant)),
         listener,
+        peers: None,
         control_plane: vec![grpc_address],
         trust,
         metrics,
-    })?;
+    });
     let serving = async {
-        node.ready().await;
+        node.ready().await?;
         info.save(&flags.dir)?;
         welcome(&info, &flags.dir);
         Err(control_plane.failed().await.into())

@@ -1,0 +1,116 @@
+//! The routes that take a backup, and restore one into a new cluster.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::{Body, Bytes};
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use belfry_shared::http::{Failure, read_body_within};
+use belfry_shared::jwt::unix_now;
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::openapi::Message;
+use super::view::Data;
+use super::{Answer, confirm_leadership};
+use crate::member::{Member, WriteError};
+use crate::state::Command;
+use crate::store::backup::Backup;
+
+pub(super) const RESTORE_PATH: &str = "/api/cluster/restore";
+
+/// Room for about a million tenants.
+const MAX_BACKUP_BYTES: usize = 1024 * 1024 * 1024;
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Of each log entry of a restore.
+const ENTRY_BYTES: usize = 256 * 1024;
+
+/// The old cluster may have gone on placing workers after the backup, but not this many.
+const EPOCH_HEADROOM: u64 = 1_000_000_000;
+
+pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
+    OpenApiRouter::new().routes(routes!(backup)).routes(routes!(restore))
+}
+
+#[derive(Serialize, ToSchema)]
+struct Restored {
+    tenants: usize,
+}
+
+/// Download all tenants, with their secrets still encrypted.
+#[utoipa::path(get, path = "/api/cluster/backup", responses(
+    (status = OK, body = String, content_type = "application/x-ndjson"),
+))]
+async fn backup(State(member): State<Arc<Member>>) -> Answer<impl IntoResponse> {
+    confirm_leadership(&member).await?;
+    let file = off_runtime(move || {
+        let state = member.replica.state();
+        let backup = Backup {
+            tenants: state.tenants.values().cloned().collect(),
+            last_epoch: state.last_epoch,
+        };
+        drop(state);
+        backup.encode(member.vault.fingerprint())
+    });
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], file.await?))
+}
+
+/// Restore a backup into a cluster that has no other tenants. One that was cut short can be repeated.
+#[utoipa::path(post, path = RESTORE_PATH,
+    request_body(content = String, content_type = "application/x-ndjson"),
+    responses(
+        (status = OK, body = Data<Restored>),
+        (status = CONFLICT, body = Message),
+        (status = UNPROCESSABLE_ENTITY, body = Message),
+    )
+)]
+async fn restore(State(member): State<Arc<Member>>, body: Body) -> Answer<Json<Data<Restored>>> {
+    let (file, key) = (read_backup(body).await?, member.vault.fingerprint().clone());
+    let backup = off_runtime(move || Backup::decode(&file, &key)).await?;
+    let backup =
+        backup.map_err(|fault| Failure::message(StatusCode::UNPROCESSABLE_ENTITY, fault))?;
+
+    let revisions: HashMap<_, _> =
+        backup.tenants.iter().map(|tenant| (&tenant.id, tenant.revision)).collect();
+    let stranger = member.replica.state().tenants.values().find_map(|tenant| {
+        (revisions.get(&tenant.id) != Some(&tenant.revision)).then(|| tenant.id.clone())
+    });
+    if let Some(id) = stranger {
+        let cause = format!(
+            "This cluster already has a tenant {id} of its own; restore into a new cluster"
+        );
+        return Err(WriteError::Refused(cause).into());
+    }
+
+    // The clock keeps two restores of one backup apart.
+    let epoch_floor =
+        backup.last_epoch.saturating_add(EPOCH_HEADROOM).max(unix_now().as_millis() as u64);
+    let (count, mut tenants) = (backup.tenants.len(), backup.tenants.into_iter().peekable());
+    loop {
+        let (mut entry, mut bytes) = (Vec::new(), 0);
+        while let Some(tenant) = tenants.next_if(|_| bytes < ENTRY_BYTES) {
+            bytes += serde_json::to_vec(&tenant).map_or(0, |json| json.len());
+            entry.push(tenant);
+        }
+        member.write(Command::Restore { tenants: entry, epoch_floor }).await?;
+        if tenants.peek().is_none() {
+            return Ok(Json(Data { data: Restored { tenants: count } }));
+        }
+    }
+}
+
+pub(super) async fn read_backup(body: Body) -> Answer<Bytes> {
+    read_body_within(body, MAX_BACKUP_BYTES, UPLOAD_TIMEOUT).await
+}
+
+async fn off_runtime<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Answer<T> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|error| Failure::message(StatusCode::INTERNAL_SERVER_ERROR, error))
+}

@@ -1,0 +1,178 @@
+//! The routes that show and change the cluster: members, nodes and placement.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use belfry_shared::grpc::Address;
+use belfry_shared::http::Failure;
+use serde::Serialize;
+use serde_json::json;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::openapi::{Errors, MemberRequest, Message};
+use super::view::Data;
+use super::{Answer, read_json, tenants};
+use crate::member::{Member, WriteError};
+use crate::raft::Seat;
+use crate::state::{Command, NodeState, Outcome, WorkerKind};
+
+pub(super) const STATUS_PATH: &str = "/api/cluster";
+
+pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
+    OpenApiRouter::new()
+        .routes(routes!(status))
+        .routes(routes!(add_member, remove_member))
+        .routes(routes!(drain))
+        .routes(routes!(placement))
+}
+
+#[derive(Serialize, ToSchema)]
+struct Cluster {
+    /// A seat. Null while there is none: the rest is then what the answering member last knew.
+    leader: Option<u64>,
+    members: Vec<ClusterMember>,
+    nodes: Vec<ClusterNode>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ClusterMember {
+    /// Its seat.
+    id: u64,
+    address: String,
+    /// False while it copies the state.
+    voter: bool,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ClusterNode {
+    name: String,
+    region: String,
+    address: String,
+    state: NodeState,
+    /// The share of its CPU that it used in the last five minutes.
+    load: f64,
+    /// Sockets that have joined a channel.
+    connections: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Placement {
+    connect: Option<PlacedWorker>,
+    changes: Option<PlacedWorker>,
+    /// The nodes that hold the tenant's clients.
+    routes: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PlacedWorker {
+    node: String,
+    epoch: u64,
+    ready: bool,
+}
+
+/// Show the members and the nodes.
+#[utoipa::path(get, path = STATUS_PATH, responses((status = OK, body = Data<Cluster>)))]
+async fn status(State(member): State<Arc<Member>>) -> Json<Data<Cluster>> {
+    let (membership, leader) =
+        (member.replica.membership(), member.leader().map(|seat| seat.number));
+    let members = membership.nodes().map(|(id, seat)| ClusterMember {
+        id: seat.number,
+        address: seat.address.clone(),
+        voter: membership.voter_ids().any(|voter| voter == *id),
+    });
+    let mut members: Vec<_> = members.collect();
+    members.sort_by_key(|member| member.id);
+
+    let (state, term) = (member.replica.state(), member.term());
+    let vitals = term.as_ref().map(|term| term.vitals.lock());
+    let connections = vitals.as_ref().map(|vitals| vitals.connections()).unwrap_or_default();
+    let nodes = state.nodes.values().map(|node| {
+        let is_alive = node.state != NodeState::Down;
+        let pulse = vitals.as_ref().and_then(|vitals| vitals.pulse(&node.id)).filter(|_| is_alive);
+        ClusterNode {
+            name: node.id.name.clone(),
+            region: node.region.clone(),
+            address: node.address.clone(),
+            state: node.state,
+            load: pulse.map_or(0.0, |pulse| (pulse.load * 1000.0).round() / 1000.0),
+            connections: pulse.and(connections.get(node.id.name.as_str()).copied()).unwrap_or(0),
+        }
+    });
+    Json(Data { data: Cluster { leader, members, nodes: nodes.collect() } })
+}
+
+/// Give a seat to the running member at an address. Answers once it votes.
+#[utoipa::path(put, path = "/api/cluster/members/{id}", request_body = MemberRequest, responses(
+    (status = NO_CONTENT),
+    (status = CONFLICT, body = Message),
+    (status = UNPROCESSABLE_ENTITY, body = Errors),
+))]
+async fn add_member(
+    State(member): State<Arc<Member>>,
+    Path(id): Path<u64>,
+    body: Body,
+) -> Answer<StatusCode> {
+    let body = read_json(&member, body).await?;
+    let address = body["address"].as_str().and_then(|address| address.parse::<Address>().ok());
+    let address =
+        address.ok_or_else(|| Failure::invalid(json!({"address": ["must be HOST:PORT"]})))?;
+    member.fill_seat(Seat { number: id, address: address.to_string() }).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Remove a seat, unless the members that stay would have no quorum.
+#[utoipa::path(delete, path = "/api/cluster/members/{id}", responses(
+    (status = NO_CONTENT),
+    (status = NOT_FOUND, body = Message),
+    (status = CONFLICT, body = Message),
+))]
+async fn remove_member(
+    State(member): State<Arc<Member>>,
+    Path(id): Path<u64>,
+) -> Answer<StatusCode> {
+    member.remove_seat(id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Make a node shed its sockets gradually and take no more, until it restarts.
+#[utoipa::path(post, path = "/api/nodes/{name}/drain", responses(
+    (status = ACCEPTED),
+    (status = NOT_FOUND, body = Message),
+    (status = CONFLICT, body = Message),
+))]
+async fn drain(State(member): State<Arc<Member>>, Path(name): Path<String>) -> Answer<StatusCode> {
+    let node =
+        member.replica.state().nodes.get(&name.to_ascii_lowercase()).map(|node| node.id.clone());
+    match member.write(Command::DrainNode { node: node.ok_or_else(Failure::not_found)? }).await? {
+        Outcome::Conflict => Err(WriteError::Refused("The node is down".into()).into()),
+        _ => Ok(StatusCode::ACCEPTED),
+    }
+}
+
+/// Show where a tenant's workers and clients are.
+#[utoipa::path(get, path = "/api/tenants/{id}/placement", responses(
+    (status = OK, body = Data<Placement>),
+    (status = NOT_FOUND, body = Message),
+))]
+async fn placement(
+    State(member): State<Arc<Member>>,
+    Path(id): Path<String>,
+) -> Answer<Json<Data<Placement>>> {
+    let tenant = tenants::find(&member, &id).await?;
+    let (state, id) = (member.replica.state(), tenant.id.as_str());
+    let [connect, changes] = [WorkerKind::Connect, WorkerKind::Changes].map(|kind| {
+        let worker = state.worker(id, kind)?;
+        Some(PlacedWorker {
+            node: worker.node.name.clone(),
+            epoch: worker.epoch,
+            ready: worker.is_ready,
+        })
+    });
+    let routes = state.routes(id).map(|node| node.name.clone()).collect();
+    Ok(Json(Data { data: Placement { connect, changes, routes } }))
+}

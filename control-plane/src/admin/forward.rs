@@ -1,0 +1,152 @@
+//! Gets an admin request to the leader, waiting out an election if need be.
+//!
+//! Every admin call can be repeated without harm, so one that a dying leader dropped is sent again.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use belfry_proto::HttpPart;
+use belfry_proto::members_client::MembersClient;
+use belfry_shared::grpc::Channel;
+use belfry_shared::http::{Failure, read_body};
+use futures_util::stream::{self, BoxStream, Stream};
+use futures_util::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tonic::{Status, Streaming};
+use tower::ServiceExt;
+
+use super::{backup, cluster};
+use crate::member::{Member, WriteError};
+
+const RETRY: Duration = Duration::from_millis(50);
+const PART_BYTES: usize = 1024 * 1024;
+
+pub(super) struct Forwarder {
+    member: Arc<Member>,
+    routes: Router,
+    /// To the last leader, by its address.
+    connection: Mutex<Option<(String, Channel)>>,
+}
+
+struct Call {
+    method: Method,
+    uri: Uri,
+    body: Bytes,
+}
+
+pub(super) async fn to_leader(
+    State(forwarder): State<Arc<Forwarder>>,
+    request: Request,
+    _: Next,
+) -> Result<Response, Failure> {
+    let timings = &forwarder.member.settings.timings;
+    let (head, body) = request.into_parts();
+    let body = match head.uri.path() {
+        backup::RESTORE_PATH => backup::read_backup(body).await?,
+        _ => read_body(body, timings).await?,
+    };
+    let call = Call { method: head.method, uri: head.uri, body };
+    let deadline = Instant::now() + timings.leader_wait;
+    loop {
+        let answer = forwarder.try_leader(&call).await;
+        if let Some(answer) =
+            answer.filter(|answer| answer.status() != StatusCode::SERVICE_UNAVAILABLE)
+        {
+            return Ok(answer);
+        } else if call.uri.path() == cluster::STATUS_PATH && forwarder.member.leader().is_none() {
+            // With no leader, what this member last knew is what an operator needs most.
+            return Ok(forwarder.answer_here(&call).await);
+        } else if Instant::now() >= deadline {
+            return Err(WriteError::NoQuorum.into());
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+impl Forwarder {
+    pub(super) fn new(member: Arc<Member>, routes: Router) -> Self {
+        Self { member, routes, connection: Mutex::default() }
+    }
+
+    async fn try_leader(&self, call: &Call) -> Option<Response> {
+        if self.member.term().is_some() {
+            return Some(self.answer_here(call).await);
+        }
+        let mut server = self.member.raft.server_metrics();
+        let leader_id = server.borrow().current_leader;
+        let leader = self.member.leader()?;
+        tokio::select! {
+            biased;
+            answer = self.forward(&leader.address, call) => answer.ok(),
+            // A leader that hangs is not waited for once it has been replaced.
+            _ = server.wait_for(|now| now.current_leader != leader_id) => None,
+        }
+    }
+
+    async fn answer_here(&self, call: &Call) -> Response {
+        let mut request = Request::new(Body::from(call.body.clone()));
+        (*request.method_mut(), *request.uri_mut()) = (call.method.clone(), call.uri.clone());
+        self.routes.clone().oneshot(request).await.into_response()
+    }
+
+    async fn forward(&self, leader: &str, call: &Call) -> Result<Response, Status> {
+        let channel = match &mut *self.connection.lock() {
+            Some((address, channel)) if address == leader => channel.clone(),
+            stale => {
+                stale.insert((leader.into(), self.member.settings.trust.connect(leader)?)).1.clone()
+            }
+        };
+        let head = HttpPart {
+            method: call.method.to_string(),
+            uri: call.uri.to_string(),
+            ..HttpPart::default()
+        };
+        let parts = stream::iter([head]).chain(in_parts(call.body.clone()));
+        let (head, body) =
+            split(MembersClient::new(channel).forward(parts).await?.into_inner()).await?;
+        let status =
+            u16::try_from(head.status).ok().and_then(|code| StatusCode::from_u16(code).ok());
+        let headers = HeaderMap::try_from(&head.headers).unwrap_or_default();
+        Ok((status.unwrap_or(StatusCode::BAD_GATEWAY), headers, body).into_response())
+    }
+}
+
+/// The leader's side.
+pub(crate) async fn answer_forwarded(
+    routes: Router,
+    parts: Streaming<HttpPart>,
+) -> Result<BoxStream<'static, Result<HttpPart, Status>>, Status> {
+    let (head, body) = split(parts).await?;
+    let request = Request::builder().method(head.method.as_str()).uri(head.uri).body(body);
+    let request = request.map_err(|error| Status::invalid_argument(error.to_string()))?;
+    let (head, body) = routes.oneshot(request).await.into_response().into_parts();
+    let headers = head
+        .headers
+        .iter()
+        .filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.into())));
+    let headers: HashMap<_, _> = headers.collect();
+    let head = HttpPart { status: head.status.as_u16().into(), headers, ..HttpPart::default() };
+    let body = body.into_data_stream().map_ok(|bytes| in_parts(bytes).map(Ok));
+    let body = body.map_err(|error| Status::internal(error.to_string())).try_flatten();
+    Ok(stream::iter([Ok(head)]).chain(body).boxed())
+}
+
+fn in_parts(body: Bytes) -> impl Stream<Item = HttpPart> {
+    stream::iter((0..body.len()).step_by(PART_BYTES).map(move |start| HttpPart {
+        body: body.slice(start..body.len().min(start + PART_BYTES)),
+        ..HttpPart::default()
+    }))
+}
+
+async fn split(mut parts: Streaming<HttpPart>) -> Result<(HttpPart, Body), Status> {
+    let head = parts.message().await?.ok_or_else(|| Status::aborted("the call has no head"))?;
+    Ok((head, Body::from_stream(parts.map_ok(|part| part.body))))
+}

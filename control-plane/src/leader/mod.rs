@@ -1,0 +1,114 @@
+//! What only the leader does and knows. None of it is in the log, and a new leader starts afresh.
+
+mod claims;
+mod vitals;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::{RaftMetrics, ServerState, Vote};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use crate::member::Member;
+use crate::raft::{RaftId, Seat};
+use crate::state::{Command, NodeState};
+use claims::Placements;
+
+pub(crate) use vitals::Vitals;
+
+/// openraft's leader never steps down by itself. After this long without a quorum another may have
+/// been elected, so this one sends its nodes away.
+const QUORUM_SILENCE_MS: u64 = 2_000;
+
+/// Between looks at the nodes' heartbeats.
+const ROLL_CALL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// One unbroken stretch of leading.
+pub(crate) struct Term {
+    pub(crate) ended: CancellationToken,
+    pub(crate) vitals: Mutex<Vitals>,
+    placements: Mutex<Placements>,
+}
+
+/// The vote under which this member leads with a quorum, if it does.
+fn mandate(metrics: &RaftMetrics<RaftId, Seat>) -> Option<Vote<RaftId>> {
+    let has_quorum = metrics.millis_since_quorum_ack.is_some_and(|ms| ms < QUORUM_SILENCE_MS);
+    (metrics.state == ServerState::Leader && has_quorum).then_some(metrics.vote)
+}
+
+impl Member {
+    /// Leads whenever Raft says so. Returns the fault if Raft stops by itself.
+    pub(crate) async fn lead_when_elected(&self) -> String {
+        let mut metrics = self.raft.metrics();
+        loop {
+            let held = mandate(&metrics.borrow_and_update());
+            let is_running = tokio::select! {
+                changed = metrics.wait_for(|now| mandate(now) != held) => changed.is_ok(),
+                never = self.lead(), if held.is_some() => match never {},
+            };
+            if self.term.send_replace(None).is_some() {
+                tracing::info!("no longer leading");
+            }
+            if !is_running {
+                let fault = metrics.borrow().running_state.clone().err();
+                return fault.map_or("it was shut down".into(), |fault| fault.to_string());
+            }
+        }
+    }
+
+    async fn lead(&self) -> Infallible {
+        while self.write(Command::Barrier).await.is_err() {
+            sleep(ROLL_CALL_INTERVAL).await;
+        }
+        let term = Arc::new(Term {
+            ended: CancellationToken::new(),
+            vitals: Mutex::new(Vitals::new(Instant::now())),
+            placements: Mutex::default(),
+        });
+        let _ends_when_dropped = term.ended.clone().drop_guard();
+        self.term.send_replace(Some(term.clone()));
+        if self.replica.membership().nodes().count() > 1 {
+            tracing::info!("leading the control plane");
+        }
+        loop {
+            let asleep_at = Instant::now();
+            sleep(ROLL_CALL_INTERVAL).await;
+            // A leader that was itself frozen has not heard the nodes, which is not their silence.
+            if asleep_at.elapsed() > self.settings.timings.node_down / 2 {
+                term.vitals.lock().grant_grace(Instant::now());
+            }
+            self.call_the_roll(&term).await;
+        }
+    }
+
+    async fn call_the_roll(&self, term: &Term) {
+        let (timings, now) = (&self.settings.timings, Instant::now());
+        let overdue: Vec<_> = {
+            let (state, vitals) = (self.replica.state(), term.vitals.lock());
+            let is_overdue = |node: &&crate::state::NodeRecord| {
+                let is_down = node.state == NodeState::Down;
+                vitals.silence(&node.id, now)
+                    >= if is_down { timings.node_forgotten } else { timings.node_down }
+            };
+            state
+                .nodes
+                .values()
+                .filter(is_overdue)
+                .map(|node| (node.id.clone(), node.state))
+                .collect()
+        };
+        // A write that fails is proposed again at the next roll call.
+        for (node, state) in overdue {
+            if state == NodeState::Down {
+                term.vitals.lock().forget(&node);
+                let _ = self.write(Command::ForgetNode { node }).await;
+            } else {
+                tracing::warn!(node = node.name, "a node has fallen silent, and is declared down");
+                let _ = self.write(Command::DeclareNodeDown { node }).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! What nodes' heartbeats have told this leader: who is alive, how loaded, and each tenant's usage.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use belfry_proto::Usage;
+use belfry_shared::tenant::TenantId;
+use tokio::time::Instant;
+
+use crate::state::NodeId;
+
+pub(crate) struct Vitals {
+    /// No silence counts from before this.
+    grace_from: Instant,
+    /// By name.
+    nodes: HashMap<String, Pulse>,
+    /// By tenant, then by the session that reported it.
+    usage: HashMap<TenantId, HashMap<u64, Usage>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pulse {
+    incarnation: u64,
+    /// The one that is open, if any.
+    session: Option<u64>,
+    heard_at: Instant,
+    pub(crate) load: f64,
+    pub(crate) uptime: Duration,
+}
+
+impl Vitals {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { grace_from: now, nodes: HashMap::new(), usage: HashMap::new() }
+    }
+
+    pub(super) fn grant_grace(&mut self, now: Instant) {
+        self.grace_from = now;
+    }
+
+    pub(crate) fn pulse(&self, node: &NodeId) -> Option<Pulse> {
+        self.nodes.get(&node.name).filter(|pulse| pulse.incarnation == node.incarnation).copied()
+    }
+
+    pub(super) fn silence(&self, node: &NodeId, now: Instant) -> Duration {
+        now - self.pulse(node).map_or(self.grace_from, |pulse| pulse.heard_at.max(self.grace_from))
+    }
+
+    pub(super) fn forget(&mut self, node: &NodeId) {
+        self.nodes.remove(&node.name);
+    }
+
+    /// False if another process has a session under the node's name, and was heard within `patience`.
+    pub(crate) fn open_session(
+        &mut self,
+        node: &NodeId,
+        session: u64,
+        now: Instant,
+        patience: Duration,
+    ) -> bool {
+        let is_taken = self.nodes.get(&node.name).is_some_and(|pulse| {
+            pulse.incarnation != node.incarnation
+                && pulse.session.is_some()
+                && now - pulse.heard_at < patience
+        });
+        if !is_taken {
+            let (incarnation, session) = (node.incarnation, Some(session));
+            let pulse =
+                Pulse { incarnation, session, heard_at: now, load: 0.0, uptime: Duration::ZERO };
+            self.nodes.insert(node.name.clone(), pulse);
+        }
+        !is_taken
+    }
+
+    /// False if a later session has replaced this one.
+    pub(crate) fn handle_heartbeat(
+        &mut self,
+        node: &NodeId,
+        session: u64,
+        now: Instant,
+        load: f64,
+        uptime: Duration,
+    ) -> bool {
+        let pulse = self.nodes.get_mut(&node.name).filter(|pulse| pulse.session == Some(session));
+        pulse.map(|pulse| *pulse = Pulse { heard_at: now, load, uptime, ..*pulse }).is_some()
+    }
+
+    /// Returns the tenants whose usage has fallen by what the session had reported.
+    pub(crate) fn close_session(&mut self, node: &NodeId, session: u64) -> Vec<TenantId> {
+        if let Some(pulse) = self.nodes.get_mut(&node.name) {
+            pulse.session.take_if(|open| *open == session);
+        }
+        let mut changed = Vec::new();
+        self.usage.retain(|tenant, by_session| {
+            changed.extend(by_session.remove(&session).map(|_| tenant.clone()));
+            !by_session.is_empty()
+        });
+        changed
+    }
+
+    pub(crate) fn set_usage(&mut self, tenant: &TenantId, session: u64, usage: Usage) {
+        let by_session = self.usage.entry(tenant.clone()).or_default();
+        by_session.insert(session, usage);
+        by_session.retain(|_, usage| *usage != Usage::default());
+        if by_session.is_empty() {
+            self.usage.remove(tenant);
+        }
+    }
+
+    pub(crate) fn usage_elsewhere(&self, tenant: &TenantId, session: u64) -> Usage {
+        let others =
+            self.usage.get(tenant).into_iter().flatten().filter(|&(&other, _)| other != session);
+        others.fold(Usage::default(), |sum, (_, usage)| Usage {
+            connections: sum.connections.saturating_add(usage.connections),
+            events_per_second: sum.events_per_second + usage.events_per_second,
+            joins_per_second: sum.joins_per_second + usage.joins_per_second,
+            presence_events_per_second: sum.presence_events_per_second
+                + usage.presence_events_per_second,
+        })
+    }
+
+    /// Sockets that have joined a channel, by the name of their node.
+    pub(crate) fn connections(&self) -> HashMap<&str, u64> {
+        let mut by_session = HashMap::<u64, u64>::new();
+        for (&session, usage) in self.usage.values().flatten() {
+            *by_session.entry(session).or_default() += usage.connections;
+        }
+        let nodes = self.nodes.iter();
+        nodes
+            .filter_map(|(name, pulse)| Some((name.as_str(), *by_session.get(&pulse.session?)?)))
+            .collect()
+    }
+}

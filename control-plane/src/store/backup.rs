@@ -1,0 +1,77 @@
+//! A backup: one line of JSON that describes it, then one line for each tenant.
+//!
+//! Secrets stay sealed, so it is of use only with the encryption key. Nodes, routes and workers are
+//! left out: a new cluster has its own.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use aws_lc_rs::digest;
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT, StoreError, parse_versioned};
+use crate::tenant::TenantRecord;
+use crate::vault::KeyFingerprint;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Backup {
+    pub(crate) tenants: Vec<Arc<TenantRecord>>,
+    pub(crate) last_epoch: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: u32,
+    key_fingerprint: KeyFingerprint,
+    tenants: usize,
+    last_epoch: u64,
+    sha256: String,
+}
+
+impl Backup {
+    pub(crate) fn encode(&self, key: &KeyFingerprint) -> Vec<u8> {
+        let mut lines = Vec::new();
+        for tenant in &self.tenants {
+            serde_json::to_writer(&mut lines, tenant).expect("a tenant is plain data");
+            lines.push(b'\n');
+        }
+        let header = Header {
+            format: FORMAT,
+            key_fingerprint: key.clone(),
+            tenants: self.tenants.len(),
+            last_epoch: self.last_epoch,
+            sha256: checksum(split_lines(&lines), self.last_epoch),
+        };
+        let header = serde_json::to_vec(&header).expect("a header is plain data");
+        lines.splice(..0, header.into_iter().chain([b'\n']));
+        lines
+    }
+
+    pub(crate) fn decode(bytes: &[u8], key: &KeyFingerprint) -> Result<Self, StoreError> {
+        let name = Path::new("the backup");
+        let mut lines = split_lines(bytes);
+        let header: Header = parse_versioned(lines.next().unwrap_or_default(), name)?;
+        if header.sha256 != checksum(lines.clone(), header.last_epoch) {
+            return Err(StoreError::damaged(name, "its checksum does not match"));
+        } else if header.key_fingerprint != *key {
+            return Err(StoreError::WrongKey(name.into()));
+        }
+        let tenants = lines.map(serde_json::from_slice).collect::<Result<_, _>>();
+        Ok(Self {
+            tenants: tenants.map_err(|error| StoreError::damaged(name, error))?,
+            last_epoch: header.last_epoch,
+        })
+    }
+}
+
+/// Line ends are no part of the contents, since a backup may pass through a tool that changes them.
+fn split_lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
+    bytes.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty())
+}
+
+fn checksum<'a>(lines: impl Iterator<Item = &'a [u8]>, last_epoch: u64) -> String {
+    let mut sha256 = digest::Context::new(&digest::SHA256);
+    sha256.update(&last_epoch.to_be_bytes());
+    lines.for_each(|line| sha256.update(line));
+    hex::encode(sha256.finish())
+}

@@ -1,0 +1,76 @@
+//! The leader's writes to tenants: read, change, and propose unless another write came first.
+
+use std::sync::Arc;
+
+use belfry_shared::jwt::unix_now;
+use belfry_shared::tenant::TenantId;
+use serde_json::{Map, Value};
+
+use super::{OpenTenant, TenantRecord};
+use crate::member::{Member, WRITE_TIMEOUT, WriteError};
+use crate::state::{Command, Outcome};
+
+pub(crate) struct Written {
+    pub(crate) record: Arc<TenantRecord>,
+    pub(crate) is_new: bool,
+}
+
+impl Member {
+    /// Creates the tenant or changes the fields in `patch`.
+    pub(crate) async fn put_tenant(
+        &self,
+        id: &TenantId,
+        patch: &Map<String, Value>,
+    ) -> Result<Written, WriteError> {
+        let now = unix_now().as_secs().cast_signed();
+        self.edit_tenant(id, |known| {
+            let blank =
+                || OpenTenant::blank(id.clone(), self.settings.tenant_defaults.clone(), now);
+            let mut patch = patch.clone();
+            if known.is_none() {
+                patch.remove("name");
+            }
+            let before = known.unwrap_or_else(blank);
+            before.patched(&patch, &self.settings.tenant_defaults, now).map_err(WriteError::Invalid)
+        })
+        .await
+    }
+
+    /// What `put_tenant` would refuse in `patch` on creation, whatever the tenant's id.
+    pub(crate) fn faults_of_new_tenant(&self, patch: &Map<String, Value>) -> Value {
+        let id = "any".parse().expect("a host label");
+        let blank = OpenTenant::blank(id, self.settings.tenant_defaults.clone(), 0);
+        blank.patched(patch, &self.settings.tenant_defaults, 0).err().unwrap_or_default()
+    }
+
+    /// Replaces a tenant by what `edit` makes of it, again if another write came first. Returns
+    /// once the nodes that serve the tenant have the result, or have had their chance.
+    pub(crate) async fn edit_tenant(
+        &self,
+        id: &TenantId,
+        edit: impl Fn(Option<OpenTenant>) -> Result<OpenTenant, WriteError>,
+    ) -> Result<Written, WriteError> {
+        let attempts = async {
+            loop {
+                let known = self.tenant(id.as_str());
+                let before = known.as_ref().map(|known| known.open(&self.vault)).transpose()?;
+                let record = Arc::new(edit(before)?.seal(&self.vault));
+                let replaces = known.map(|known| known.revision);
+                let command = Command::PutTenant { record: record.clone(), replaces };
+                if self.write(command).await? == Outcome::Done {
+                    return Ok(Written { record, is_new: replaces.is_none() });
+                }
+            }
+        };
+        let written = tokio::time::timeout(WRITE_TIMEOUT, attempts).await;
+        let written = written.unwrap_or(Err(WriteError::NoQuorum))?;
+        self.sessions.settle(id, self.settings.timings.receipt).await;
+        Ok(written)
+    }
+
+    pub(crate) async fn delete_tenant(&self, id: &TenantId) -> Result<(), WriteError> {
+        self.write(Command::DeleteTenant { id: id.clone() }).await?;
+        self.sessions.settle(id, self.settings.timings.receipt).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,245 @@
+//! The node's session with the control plane's leader, kept up for as long as the node runs.
+
+mod heartbeat;
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_proto::control_client::ControlClient;
+use belfry_proto::{Cluster, FromNode, Goodbye, Heartbeat, NodeState, ToNode, from_node, to_node};
+use belfry_shared::grpc::{LEADER_HEADER, MAX_MESSAGE_BYTES, Trust, describe};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Status, Streaming};
+
+use crate::hub::Notice;
+use crate::load::LoadMeter;
+use crate::node::Node;
+use crate::tenant::Directory;
+use heartbeat::Reported;
+
+/// Between two tries. Short, since a node that is cut off learns of no new tenant.
+const RETRY: Duration = Duration::from_millis(100);
+
+/// An outage that goes on is logged this often.
+const LOG_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Messages between the session's task and its connection.
+const SEND_BUFFER: usize = 64;
+
+/// How far a node has come toward serving. An outage does not take it back.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Progress {
+    Waiting,
+    /// It knows its peers, and its default tenant if it has one.
+    Informed,
+    /// It has never had a session, and every member refuses its secret.
+    Refused(String),
+}
+
+pub(crate) struct ControlLink {
+    node: Arc<Node>,
+    directory: Arc<Directory>,
+    trust: Trust,
+    configured: Vec<String>,
+    /// As the leader last listed them, so that members added later are found too.
+    learned: Mutex<Vec<String>>,
+    started_at: Instant,
+    load: Mutex<LoadMeter>,
+    pub(crate) progress: watch::Sender<Progress>,
+    /// Once cancelled, the node says goodbye and `run` returns.
+    pub(crate) leaving: CancellationToken,
+}
+
+type Outbound = mpsc::Sender<FromNode>;
+
+impl ControlLink {
+    pub(crate) fn new(
+        node: Arc<Node>,
+        directory: Arc<Directory>,
+        trust: Trust,
+        members: Vec<String>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            node,
+            directory,
+            trust,
+            configured: members,
+            learned: Mutex::default(),
+            started_at: Instant::now(),
+            load: Mutex::new(LoadMeter::new()),
+            progress: watch::Sender::new(Progress::Waiting),
+            leaving: CancellationToken::new(),
+        })
+    }
+
+    pub(crate) async fn run(self: Arc<Self>) {
+        let (mut untried, mut was_redirected) = (VecDeque::new(), false);
+        let (mut refusals, mut logged) = (0, None::<(Code, Instant)>);
+        while !self.leaving.is_cancelled() {
+            if untried.is_empty() {
+                let learned = self.learned.lock().clone();
+                untried.extend(self.configured.iter().cloned());
+                untried.extend(
+                    learned.into_iter().filter(|address| !self.configured.contains(address)),
+                );
+            }
+            let Some(member) = untried.pop_front() else { return };
+            let Some(opened) = self.leaving.run_until_cancelled(self.open(&member)).await else {
+                return;
+            };
+            let fault = match opened {
+                Ok((inbound, outbound)) => {
+                    if logged.take().is_some() {
+                        tracing::info!(member, "in session with the control plane");
+                    }
+                    self.converse(inbound, &outbound).await
+                }
+                Err(fault) => fault,
+            };
+            let leader =
+                fault.metadata().get(LEADER_HEADER).and_then(|leader| leader.to_str().ok());
+            was_redirected = leader.is_some() && !was_redirected;
+            if let Some(leader) = leader.filter(|_| was_redirected) {
+                untried.push_front(leader.to_owned());
+                continue;
+            }
+
+            refusals = if fault.code() == Code::Unauthenticated { refusals + 1 } else { 0 };
+            if refusals >= self.configured.len() && *self.progress.borrow() == Progress::Waiting {
+                self.progress
+                    .send_replace(Progress::Refused(format!("{member}: {}", fault.message())));
+                return;
+            }
+            let is_news = |(code, at): (Code, Instant)| {
+                at.elapsed() >= LOG_INTERVAL
+                    || code != fault.code() && fault.code() == Code::AlreadyExists
+            };
+            if logged.is_none_or(is_news) && !self.leaving.is_cancelled() {
+                tracing::warn!(
+                    member,
+                    cause = describe(&fault),
+                    "no session with the control plane"
+                );
+                logged = Some((fault.code(), Instant::now()));
+            }
+            self.leaving.run_until_cancelled(sleep(RETRY)).await;
+        }
+    }
+
+    async fn open(&self, member: &str) -> Result<(Streaming<ToNode>, Outbound), Status> {
+        let (outbound, requests) = mpsc::channel(SEND_BUFFER);
+        send(&outbound, from_node::Message::Hello(self.node.mesh.own.clone())).await?;
+        let mut client = ControlClient::new(self.trust.connect(member)?)
+            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let opening = timeout(
+            self.node.settings.timings.control_call,
+            client.session(ReceiverStream::new(requests)),
+        );
+        Ok((opening.await.map_err(|_| no_answer())??.into_inner(), outbound))
+    }
+
+    /// Returns why the session ended.
+    async fn converse(&self, inbound: Streaming<ToNode>, outbound: &Outbound) -> Status {
+        self.directory.handle_connected();
+        let Err(fault) = tokio::select! {
+            fault = self.listen(inbound, outbound) => fault,
+            fault = self.follow_tenants(outbound) => fault,
+            fault = self.beat(outbound) => fault,
+        };
+        self.directory.handle_disconnected();
+        fault
+    }
+
+    async fn listen(
+        &self,
+        mut inbound: Streaming<ToNode>,
+        outbound: &Outbound,
+    ) -> Result<Infallible, Status> {
+        let timings = &self.node.settings.timings;
+        loop {
+            // Every heartbeat is answered, so a leader that hangs is found out before it is missed.
+            let next = timeout(timings.heartbeat + timings.control_call, inbound.message()).await;
+            match next.map_err(|_| no_answer())??.ok_or_else(ended)?.message {
+                Some(to_node::Message::Cluster(cluster)) => self.handle_cluster(cluster),
+                Some(to_node::Message::Tenant(state)) => self.directory.handle_state(state),
+                Some(to_node::Message::HeartbeatReply(reply)) => {
+                    for (id, usage) in reply.usage_elsewhere {
+                        self.directory.get(&id).inspect(|tenant| tenant.set_usage_elsewhere(usage));
+                    }
+                }
+                Some(to_node::Message::DisconnectUser(user)) => {
+                    if let Some(tenant) = self.directory.get(&user.tenant) {
+                        tenant.notify_sockets(&Notice::DisconnectUser(user.sub.into()));
+                    }
+                }
+                Some(to_node::Message::Receipt(receipt)) => {
+                    send(outbound, from_node::Message::Receipt(receipt)).await?
+                }
+                // From a newer member.
+                None => {}
+            }
+            if *self.progress.borrow() == Progress::Waiting && self.directory.has_default() {
+                self.progress.send_replace(Progress::Informed);
+            }
+        }
+    }
+
+    fn handle_cluster(&self, cluster: Cluster) {
+        let own =
+            cluster.nodes.iter().find(|node| node.incarnation == self.node.mesh.own.incarnation);
+        if own.is_some_and(|own| own.state() == NodeState::Draining) {
+            self.node.draining.cancel();
+        }
+        self.node.mesh.set_listed(&cluster.nodes);
+        *self.learned.lock() = cluster.member_addresses;
+    }
+
+    async fn follow_tenants(&self, outbound: &Outbound) -> Result<Infallible, Status> {
+        loop {
+            for (id, is_wanted) in self.directory.next_changes().await {
+                let message = if is_wanted {
+                    from_node::Message::Follow
+                } else {
+                    from_node::Message::Unfollow
+                };
+                send(outbound, message(id.to_string())).await?;
+            }
+        }
+    }
+
+    async fn beat(&self, outbound: &Outbound) -> Result<Infallible, Status> {
+        let (mut reported, interval) = (Reported::default(), self.node.settings.timings.heartbeat);
+        while !self.leaving.is_cancelled() {
+            let heartbeat = Heartbeat {
+                load: self.load.lock().sample(Instant::now()),
+                uptime_ms: self.started_at.elapsed().as_millis() as u64,
+                is_draining: self.node.draining.is_cancelled(),
+                ..reported.next_heartbeat(&self.directory)
+            };
+            send(outbound, from_node::Message::Heartbeat(heartbeat)).await?;
+            self.leaving.run_until_cancelled(sleep(interval)).await;
+        }
+        // The leader ends the session once it has taken note.
+        send(outbound, from_node::Message::Goodbye(Goodbye {})).await?;
+        sleep(interval).await;
+        Err(no_answer())
+    }
+}
+
+async fn send(outbound: &Outbound, message: from_node::Message) -> Result<(), Status> {
+    outbound.send(FromNode { message: Some(message) }).await.map_err(|_| ended())
+}
+
+fn ended() -> Status {
+    Status::unavailable("the member ended the session")
+}
+
+fn no_answer() -> Status {
+    Status::deadline_exceeded("no answer")
+}

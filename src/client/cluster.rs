@@ -1,0 +1,120 @@
+//! `belfry cluster`: members, nodes and backups.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use belfry_shared::file::write_private;
+use belfry_shared::grpc::Address;
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use super::target::{AdminFlags, data_of};
+use super::{cell, print, print_table};
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    admin: AdminFlags,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Show the members and the nodes. Fails if there is no leader
+    Status,
+    /// Make a node shed its sockets and take no more, until it restarts
+    Drain { node: String },
+    /// Give a seat to a member that is running, with the others in its --peers
+    AddMember {
+        seat: u64,
+        /// Its gRPC address
+        #[arg(value_name = "HOST:PORT")]
+        address: Address,
+    },
+    /// Remove a seat. Its member can then be stopped
+    RemoveMember { seat: u64 },
+    /// Save all tenants to a file, with their secrets still encrypted
+    Backup { file: PathBuf },
+    /// Load a backup into a new cluster that has the same BELFRY_ENCRYPTION_KEY
+    Restore { file: PathBuf },
+}
+
+pub(crate) async fn run(Flags { action, admin }: Flags) -> anyhow::Result<()> {
+    let target = admin.target()?;
+    let (for_people, for_programs) = match action {
+        Action::Status => {
+            return status(&target.api(Method::GET, &["cluster"], None).await?, admin.json);
+        }
+        Action::Drain { node } => {
+            let drained = target.api(Method::POST, &["nodes", &node, "drain"], None).await;
+            drained.with_context(|| format!("cannot drain node {node}"))?;
+            (format!("Node {node} is draining"), json!({"draining": node}))
+        }
+        Action::AddMember { seat, address } => {
+            let body = json!({"address": address.to_string()});
+            let added = target
+                .api(Method::PUT, &["cluster", "members", &seat.to_string()], Some(body))
+                .await;
+            added.with_context(|| format!("cannot add member {seat}"))?;
+            (format!("Member {seat} at {address} votes"), json!({"added": seat}))
+        }
+        Action::RemoveMember { seat } => {
+            let removed =
+                target.api(Method::DELETE, &["cluster", "members", &seat.to_string()], None).await;
+            removed.with_context(|| format!("cannot remove member {seat}"))?;
+            (format!("Member {seat} is removed, and can be stopped"), json!({"removed": seat}))
+        }
+        Action::Backup { file } => {
+            let url = target.url(&["api", "cluster", "backup"]);
+            let backup = target.call(|http| http.get(url)).await?.bytes().await?;
+            write_private(&file, &[&backup])
+                .with_context(|| format!("cannot write {}", file.display()))?;
+            let tenants = backup.iter().filter(|&&byte| byte == b'\n').count().saturating_sub(1);
+            (
+                format!("Saved {} to {}", count(tenants as u64), file.display()),
+                json!({"tenants": tenants, "file": file.to_string_lossy()}),
+            )
+        }
+        Action::Restore { file } => {
+            let backup =
+                std::fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
+            let url = target.url(&["api", "cluster", "restore"]);
+            let restored = data_of(target.call(|http| http.post(url).body(backup)).await?).await?;
+            (
+                format!("Restored {}", count(restored["tenants"].as_u64().unwrap_or_default())),
+                restored,
+            )
+        }
+    };
+    if admin.json { print(for_programs) } else { print(for_people) }
+}
+
+fn count(tenants: u64) -> String {
+    format!("{tenants} tenant{}", if tenants == 1 { "" } else { "s" })
+}
+
+fn status(cluster: &Value, as_json: bool) -> anyhow::Result<()> {
+    if as_json {
+        print(cluster)?;
+    } else {
+        let rows = |name| cluster[name].as_array().into_iter().flatten();
+        let role = |member: &Value| match member["voter"].as_bool() {
+            _ if member["id"] == cluster["leader"] => "leader",
+            Some(false) => "learner",
+            _ => "voter",
+        };
+        let members = rows("members")
+            .map(|member| [cell(&member["id"]), cell(&member["address"]), role(member).into()]);
+        print_table(["MEMBER", "ADDRESS", "ROLE"], members)?;
+        print("")?;
+        let columns = ["name", "region", "address", "state", "load", "connections"];
+        let nodes = rows("nodes").map(|node| columns.map(|name| cell(&node[name])));
+        print_table(["NODE", "REGION", "ADDRESS", "STATE", "LOAD", "CONNECTIONS"], nodes)?;
+    }
+    anyhow::ensure!(
+        !cluster["leader"].is_null(),
+        "the control plane has no leader; this is what the member last knew"
+    );
+    Ok(())
+}

@@ -1,0 +1,189 @@
+//! `belfry tenant`: the admin API's tenant routes.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use belfry_shared::tenant::{TenantId, TenantSettings};
+use reqwest::{Method, StatusCode};
+use secrecy::ExposeSecret;
+use serde_json::{Map, Value, json};
+
+use super::target::{AdminFlags, Refusal, Target};
+use super::{cell, print, print_table};
+use crate::dev_files::without_byte_order_mark;
+use crate::secrets;
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    admin: AdminFlags,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List all tenants
+    List,
+    /// Show a tenant's settings, and where its clients are
+    Show { tenant: TenantId },
+    /// Create a tenant. Without a key, it gets a new JWT secret, which is printed once
+    Create {
+        tenant: TenantId,
+        #[command(flatten)]
+        fields: FieldFlags,
+    },
+    /// Change some of a tenant's fields
+    Update {
+        tenant: TenantId,
+        #[command(flatten)]
+        fields: FieldFlags,
+    },
+    /// Delete a tenant, and close its sockets
+    Delete { tenant: TenantId },
+}
+
+#[derive(clap::Args)]
+struct FieldFlags {
+    /// A field of the admin API, such as max_concurrent_users=1000. May be repeated
+    #[arg(long, value_name = "FIELD=VALUE", value_parser = field)]
+    set: Vec<(String, Value)>,
+    /// A JSON object of fields, or - to read one from standard input
+    #[arg(long, value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// The secret that signs the tenant's tokens. --file keeps it off the command line
+    #[arg(long)]
+    secret: Option<secrecy::SecretString>,
+}
+
+pub(crate) async fn run(Flags { action, admin }: Flags) -> anyhow::Result<()> {
+    let target = admin.target()?;
+    let tenant = match action {
+        Action::List => {
+            return list(target.api(Method::GET, &["tenants"], None).await?, admin.json);
+        }
+        Action::Show { tenant: id } => {
+            let mut tenant =
+                find(&target, &id).await?.with_context(|| format!("there is no tenant {id}"))?;
+            tenant["placement"] =
+                target.api(Method::GET, &["tenants", id.as_str(), "placement"], None).await?;
+            tenant
+        }
+        Action::Create { tenant: id, fields } => create(&target, &id, fields.read()?).await?,
+        Action::Update { tenant: id, fields } => {
+            let fields = fields.read()?;
+            ensure!(!fields.is_empty(), "nothing to change; give --set, --file or --secret");
+            find(&target, &id).await?.with_context(|| format!("there is no tenant {id}"))?;
+            put(&target, &id, fields).await?
+        }
+        Action::Delete { tenant: id } => {
+            find(&target, &id).await?.with_context(|| format!("there is no tenant {id}"))?;
+            target.api(Method::DELETE, &["tenants", id.as_str()], None).await?;
+            return if admin.json {
+                print(json!({"deleted": id}))
+            } else {
+                print(format_args!("Deleted {id}"))
+            };
+        }
+    };
+    if admin.json {
+        return print(tenant);
+    }
+    let fields = tenant.as_object().into_iter().flatten();
+    print_table(["FIELD", "VALUE"], fields.map(|(name, value)| [name.clone(), cell(value)]))
+}
+
+fn list(tenants: Value, as_json: bool) -> anyhow::Result<()> {
+    if as_json {
+        return print(tenants);
+    }
+    let columns =
+        ["external_id", "name", "max_concurrent_users", "max_events_per_second", "suspend"];
+    let rows = tenants
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|tenant| columns.map(|name| cell(&tenant[name])));
+    print_table(["ID", "NAME", "MAX USERS", "MAX EVENTS/S", "SUSPENDED"], rows)
+}
+
+async fn create(
+    target: &Target,
+    id: &TenantId,
+    mut fields: Map<String, Value>,
+) -> anyhow::Result<Value> {
+    ensure!(
+        find(target, id).await?.is_none(),
+        "tenant {id} exists; `belfry tenant update` changes it"
+    );
+    let has_key = fields.contains_key("jwt_secret") || fields.contains_key("jwt_jwks");
+    let made = (!has_key).then(|| json!(secrets::generate()));
+    fields.extend(made.clone().map(|secret| ("jwt_secret".into(), secret)));
+    let name = fields.remove("name");
+    let mut tenant = put(target, id, fields).await?;
+    // The API ignores a name on creation.
+    if let Some(name) = name {
+        tenant = put(target, id, Map::from_iter([("name".into(), name)])).await?;
+    }
+    if let Some(secret) = made {
+        tenant["jwt_secret"] = secret;
+    }
+    Ok(tenant)
+}
+
+async fn find(target: &Target, id: &TenantId) -> anyhow::Result<Option<Value>> {
+    match target.api(Method::GET, &["tenants", id.as_str()], None).await {
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|refusal: &Refusal| refusal.status == StatusCode::NOT_FOUND) =>
+        {
+            Ok(None)
+        }
+        found => found.map(Some),
+    }
+}
+
+async fn put(target: &Target, id: &TenantId, fields: Map<String, Value>) -> anyhow::Result<Value> {
+    target.api(Method::PUT, &["tenants", id.as_str()], Some(json!({"tenant": fields}))).await
+}
+
+impl FieldFlags {
+    fn read(self) -> anyhow::Result<Map<String, Value>> {
+        let file = self.file.as_deref().map(|path| {
+            read_fields(path).with_context(|| format!("cannot read {}", path.display()))
+        });
+        let mut fields = file.transpose()?.unwrap_or_default();
+        fields.extend(self.set);
+        fields
+            .extend(self.secret.map(|secret| ("jwt_secret".into(), secret.expose_secret().into())));
+        Ok(fields)
+    }
+}
+
+/// Takes the fields bare, or inside `tenant` as the API does.
+fn read_fields(path: &Path) -> anyhow::Result<Map<String, Value>> {
+    let text = if path == "-" {
+        std::io::read_to_string(std::io::stdin())
+    } else {
+        std::fs::read_to_string(path)
+    }?;
+    let mut fields: Map<String, Value> = serde_json::from_str(without_byte_order_mark(&text))?;
+    Ok(fields.remove("tenant").map(serde_json::from_value).transpose()?.unwrap_or(fields))
+}
+
+/// The API ignores a field that it does not know, which would hide a typing mistake.
+fn field(text: &str) -> anyhow::Result<(String, Value)> {
+    let (name, value) = text.split_once('=').context("it must be FIELD=VALUE")?;
+    let name = name.trim().to_ascii_lowercase().replace('-', "_");
+    let value = match name.as_str() {
+        "name" | "jwt_secret" => value.into(),
+        "jwt_jwks" | "extensions" => serde_json::from_str(value)?,
+        _ if json!(TenantSettings::default()).get(&name).is_none() => {
+            bail!("a tenant has no field {name}")
+        }
+        _ if value.trim() == "null" => Value::Null,
+        _ => value.into(),
+    };
+    Ok((name, value))
+}

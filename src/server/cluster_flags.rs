@@ -1,0 +1,86 @@
+//! How a member or a node is reached, and how it proves that it belongs to its cluster.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, ensure};
+use belfry_shared::grpc::{Address, Tls, Trust};
+use tokio::net::TcpListener;
+
+use crate::secrets;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Mutual TLS between members and nodes")]
+pub(super) struct TrustFlags {
+    /// This process's certificate, in PEM, good for both a server and a client
+    #[arg(long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// The authority that signed every process's certificate
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_ca: Option<PathBuf>,
+    /// The name in the others' certificates [default: the host of each address]
+    #[arg(long, value_name = "NAME", requires = "tls_cert")]
+    tls_server_name: Option<String>,
+}
+
+impl TrustFlags {
+    pub(super) fn trust(&self) -> anyhow::Result<Trust> {
+        let trust = Trust::new(&secrets::required_long("BELFRY_CLUSTER_SECRET")?);
+        let (certificate, key, ca) = match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
+            (Some(certificate), Some(key), Some(ca)) => (certificate, key, ca),
+            (None, None, None) => return Ok(trust),
+            _ => return Err(anyhow!("--tls-cert, --tls-key and --tls-ca go together")),
+        };
+        let tls = Tls {
+            certificate: read_pem(certificate, "--tls-cert")?,
+            key: read_pem(key, "--tls-key")?.into(),
+            ca: read_pem(ca, "--tls-ca")?,
+            server_name: self.tls_server_name.clone(),
+        };
+        trust.with_tls(tls).map_err(|error| {
+            anyhow!(
+                "cannot use --tls-cert, --tls-key and --tls-ca: {}",
+                anyhow!(error).root_cause()
+            )
+        })
+    }
+}
+
+fn read_pem(path: &Path, flag: &str) -> anyhow::Result<String> {
+    let pem = std::fs::read_to_string(path)
+        .with_context(|| format!("cannot read {} ({flag})", path.display()))?;
+    ensure!(pem.contains("-----BEGIN "), "{} ({flag}) is not in PEM", path.display());
+    Ok(crate::dev_files::without_byte_order_mark(&pem).into())
+}
+
+/// Reads a flag that says where to listen.
+pub(super) fn socket_address(text: &str) -> anyhow::Result<SocketAddr> {
+    let found: Vec<_> = text.trim().to_socket_addrs().context("it must be HOST:PORT")?.collect();
+    // `localhost` names both families, and callers that mean it mostly try IPv4.
+    found
+        .iter()
+        .find(|address| address.is_ipv4())
+        .or(found.first())
+        .copied()
+        .context("its host has no address")
+}
+
+/// Where others reach `listener`: as given, or else at its own address, if that names one host.
+pub(super) fn advertised(
+    given: Option<Address>,
+    listener: &TcpListener,
+    advice: &str,
+) -> anyhow::Result<Address> {
+    let address =
+        given.map_or_else(|| anyhow::Ok(listener.local_addr()?.to_string().parse()?), Ok)?;
+    let ip: Option<IpAddr> =
+        address.to_string().parse::<SocketAddr>().ok().map(|address| address.ip());
+    ensure!(
+        !ip.is_some_and(|ip| ip.is_unspecified()),
+        "others cannot reach this process at {address}; {advice}"
+    );
+    Ok(address)
+}

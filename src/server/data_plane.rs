@@ -1,0 +1,99 @@
+//! `belfry data-plane`: one stateless node.
+
+use std::net::SocketAddr;
+
+use anyhow::ensure;
+use belfry_data_plane::{Config, DataPlane, MAX_LANES, PeerConfig};
+use belfry_shared::grpc::Address;
+use belfry_shared::tenant::TenantId;
+
+use super::cluster_flags::{TrustFlags, advertised, socket_address};
+use super::flags::{CommonFlags, NodeFlags};
+use super::process;
+use crate::secrets;
+
+/// Needs BELFRY_CLUSTER_SECRET, and takes METRICS_JWT_SECRET.
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// Unique among the running nodes
+    #[arg(long, value_parser = label)]
+    name: String,
+    /// A broadcast crosses once from one region to another
+    #[arg(long, value_parser = label)]
+    region: String,
+    /// For clients
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:4000", value_parser = socket_address)]
+    listen: SocketAddr,
+    /// For gRPC, from other nodes
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:4003", value_parser = socket_address)]
+    peer_listen: SocketAddr,
+    /// Where other nodes reach --peer-listen [default: that address]
+    #[arg(long, value_name = "HOST:PORT")]
+    peer_advertise: Option<Address>,
+    /// TCP connections to each other node
+    #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u8).range(1..=MAX_LANES as i64))]
+    peer_connections: u8,
+    /// The members' gRPC addresses. One that answers is enough to find the rest
+    #[arg(long, value_name = "HOST:PORT,…", value_delimiter = ',', required = true)]
+    control_plane: Vec<Address>,
+    /// The tenant for hosts that name none
+    #[arg(long, value_name = "ID")]
+    default_tenant: Option<TenantId>,
+    #[command(flatten)]
+    node: NodeFlags,
+    #[command(flatten)]
+    common: CommonFlags,
+    #[command(flatten)]
+    trust: TrustFlags,
+}
+
+pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
+    let termination = process::termination()?;
+    let trust = flags.trust.trust()?;
+    let metrics = flags.common.metrics(secrets::optional("METRICS_JWT_SECRET")?.as_ref());
+    process::raise_open_file_limit();
+    let listener = process::listen(flags.listen, "--listen")?;
+    let peer_listener = process::listen(flags.peer_listen, "--peer-listen")?;
+    let advertised = advertised(flags.peer_advertise, &peer_listener, "set --peer-advertise")?;
+    tracing::info!(name = flags.name, clients = %listener.local_addr()?, peers = %advertised, "the node is listening");
+
+    let node = DataPlane::start(Config {
+        settings: flags.node.settings(
+            &flags.common,
+            &flags.name,
+            &flags.region,
+            flags.default_tenant,
+        ),
+        listener,
+        peers: Some(PeerConfig {
+            listener: peer_listener,
+            advertised,
+            lanes: flags.peer_connections.into(),
+        }),
+        control_plane: flags.control_plane,
+        trust,
+        metrics,
+    });
+    let serving = async {
+        node.ready().await?;
+        tracing::info!("the node is ready");
+        std::future::pending().await
+    };
+    let outcome = tokio::select! {
+        failure = serving => failure,
+        () = termination => Ok(()),
+    };
+    node.stop().await;
+    outcome
+}
+
+/// Names and regions are compared, and so have no letter case.
+fn label(text: &str) -> anyhow::Result<String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
+    let text = text.trim();
+    ensure!(
+        (1..=253).contains(&text.len()) && text.chars().all(is_plain),
+        "it must be 1 to 253 letters, digits or - _ . @"
+    );
+    Ok(text.to_ascii_lowercase())
+}
