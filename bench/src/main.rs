@@ -2,8 +2,13 @@
 //!
 //! A `scenario` names a `workload` and who takes part. The `runner` starts each `server` and
 //! drives it with a `swarm` of clients that speak its `wire` dialect, and `report` compares the
-//! medians. Linux only: CPU and memory are read from `/proc`.
+//! medians with each `goal`. Belfry may run as a `cluster`, whose control plane `tenants` measures.
+//! Linux only: CPU and memory are read from `/proc`.
 
+mod cluster;
+mod goal;
+mod http;
+mod latency;
 mod metric;
 mod options;
 mod process;
@@ -12,6 +17,7 @@ mod runner;
 mod scenario;
 mod server;
 mod swarm;
+mod tenants;
 mod tether;
 mod usage;
 mod wire;

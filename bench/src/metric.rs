@@ -18,6 +18,16 @@ pub(crate) enum Metric {
     SecondsToConverge,
     ServerCpuSeconds,
     FramesPerClient,
+    Tenants,
+    WritesPerSecond,
+    MemberMegabytes,
+    MemberPeakMegabytes,
+    SecondsToRestartOne,
+    SecondsToRestartAll,
+    ReadP50Millis,
+    ReadP99Millis,
+    FirstPingP50Millis,
+    FirstPingP99Millis,
     /// Of one core. Near 100, the generator bounds the rate and the latency, not the server.
     GeneratorCpuPercent,
 }
@@ -33,6 +43,16 @@ impl Metric {
             Self::SecondsToConverge => "s to converge",
             Self::ServerCpuSeconds => "server CPU s",
             Self::FramesPerClient => "frames/client",
+            Self::Tenants => "tenants",
+            Self::WritesPerSecond => "writes/s",
+            Self::MemberMegabytes => "MB/member",
+            Self::MemberPeakMegabytes => "peak MB/member",
+            Self::SecondsToRestartOne => "s to restart one",
+            Self::SecondsToRestartAll => "s to restart all",
+            Self::ReadP50Millis => "read p50 ms",
+            Self::ReadP99Millis => "read p99 ms",
+            Self::FirstPingP50Millis => "first ping p50 ms",
+            Self::FirstPingP99Millis => "first ping p99 ms",
             Self::GeneratorCpuPercent => "generator CPU %",
         }
     }

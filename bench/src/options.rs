@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
-use clap::builder::{PossibleValue, PossibleValuesParser};
+use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser};
 
 use crate::scenario::{SCENARIOS, Scenario};
 use crate::server::Server;
+use crate::tenants;
 
 const ALL: &str = "all";
 
@@ -25,6 +26,10 @@ pub(crate) struct Options {
     /// How long each run publishes, after its warm-up
     #[arg(long = "seconds", value_name = "SECONDS", default_value = "2", value_parser = seconds)]
     pub(crate) duration: Duration,
+
+    /// How many tenants the `tenants` scenario sets beside 1,000
+    #[arg(long, value_name = "N", default_value = "100000", value_parser = tenant_count())]
+    pub(crate) tenants: usize,
 
     /// The servers to compare
     #[arg(long, value_delimiter = ',', default_value = "belfry,bun,nats")]
@@ -50,6 +55,10 @@ impl Options {
 fn scenario_names() -> PossibleValuesParser {
     let each = SCENARIOS.iter().map(|it| PossibleValue::new(it.name).help(it.description));
     PossibleValuesParser::new(each.chain([PossibleValue::new(ALL).help("Every scenario")]))
+}
+
+fn tenant_count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(tenants::FEW as u64..=1_000_000)
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -43,6 +43,12 @@ impl Process {
         self.child.id()
     }
 
+    /// Ends it as a crash would.
+    pub(crate) fn kill(&mut self) -> Result<()> {
+        self.child.kill()?;
+        self.wait(STOP_LIMIT)?.map(drop).context("the server outlived SIGKILL")
+    }
+
     /// Asks `probe` until it has an answer.
     pub(crate) fn wait_until_ready<T>(&mut self, probe: impl Fn() -> Option<T>) -> Result<T> {
         let deadline = Instant::now() + START_LIMIT;
@@ -87,8 +93,7 @@ impl Drop for Process {
         }
         let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
         if !matches!(self.wait(STOP_LIMIT), Ok(Some(_))) {
-            let _ = self.child.kill();
-            let _ = self.wait(STOP_LIMIT);
+            let _ = self.kill();
         }
     }
 }

@@ -7,6 +7,7 @@ use std::num::NonZero;
 use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 
+use crate::goal::{Basis, Bound, Goal};
 use crate::metric::{Figures, Metric, rounded};
 use crate::options::Options;
 use crate::scenario::Scenario;
@@ -38,18 +39,21 @@ struct Standing {
     runs: Vec<Figures>,
 }
 
-/// The subject's median headline figure: over a rival's, or by itself.
+/// The subject's median figure: over a rival's, minus a rival's, or by itself.
 #[derive(Serialize)]
 struct Comparison {
     subject: &'static str,
+    metric: Metric,
     over: Option<&'static str>,
+    minus: Option<&'static str>,
     value: f64,
     target: Option<Target>,
 }
 
 #[derive(Serialize)]
 struct Target {
-    at_most: f64,
+    #[serde(flatten)]
+    bound: Bound,
     met: bool,
 }
 
@@ -79,7 +83,7 @@ impl Outcome {
         Self {
             name: scenario.name,
             description: scenario.description,
-            headline: scenario.workload.headline(),
+            headline: scenario.headline(),
             comparisons: compare(scenario, &contenders),
             contenders,
         }
@@ -110,23 +114,31 @@ impl Outcome {
 }
 
 fn compare(scenario: &Scenario, standings: &[Standing]) -> Vec<Comparison> {
-    let figure_of = |name| {
-        let standing = standings.iter().find(|standing| standing.name == name)?;
-        standing.medians.get(&scenario.workload.headline()).copied()
-    };
     let subject = scenario.subject.name;
-    let Some(own) = figure_of(subject) else { return Vec::new() };
-    let comparison = |over, value: f64, at_most: Option<f64>| {
-        let target = at_most.map(|at_most| Target { at_most, met: value <= at_most });
-        Comparison { subject, over, value, target }
+    let comparison = |metric, basis, bound: Option<Bound>| {
+        let figure_of = |name| {
+            let standing = standings.iter().find(|standing| standing.name == name)?;
+            standing.medians.get(&metric).copied()
+        };
+        let own = figure_of(subject)?;
+        let (value, over, minus) = match basis {
+            Basis::Alone => (own, None, None),
+            Basis::Over(rival) => (own / figure_of(rival)?, Some(rival), None),
+            Basis::Minus(rival) => (own - figure_of(rival)?, None, Some(rival)),
+        };
+        let target = bound.map(|bound| Target { bound, met: bound.admits(value) });
+        Some(Comparison { subject, metric, over, minus, value, target })
     };
 
-    let absolute = scenario.ceiling.map(|ceiling| comparison(None, own, Some(ceiling)));
-    let ratios = scenario.rivals.iter().filter_map(|rival| {
-        let name = rival.contender.name;
-        Some(comparison(Some(name), own / figure_of(name)?, rival.max_ratio))
+    let goals = scenario
+        .goals
+        .iter()
+        .map(|&Goal { metric, basis, bound }| comparison(metric, basis, Some(bound)));
+    let ratios = scenario.rivals.iter().map(|rival| {
+        let basis = Basis::Over(rival.contender.name);
+        comparison(scenario.headline(), basis, rival.max_ratio.map(Bound::AtMost))
     });
-    absolute.into_iter().chain(ratios).collect()
+    goals.chain(ratios).flatten().collect()
 }
 
 fn medians(runs: &[Figures]) -> Figures {
@@ -146,7 +158,8 @@ fn sorted(runs: &[Figures], metric: Metric) -> Vec<f64> {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { runs, seconds, cores, .. } = self;
-        write!(out, "Medians of {runs} × {seconds} s, on {cores} cores shared with the generator")?;
+        write!(out, "Medians of {runs} × {seconds} s unless a scenario says otherwise, ")?;
+        write!(out, "on {cores} cores shared with the generator")?;
         self.versions.iter().try_for_each(|(server, version)| write!(out, "\n{server}: {version}"))
     }
 }
@@ -154,14 +167,21 @@ impl fmt::Display for Report {
 impl fmt::Display for Outcome {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}: {}\n{}", self.name, self.description, self.table())?;
-        for Comparison { subject, over, value, target } in &self.comparisons {
-            match over {
-                Some(rival) => write!(out, "\n{subject} / {rival}: {}", rounded(*value))?,
-                None => write!(out, "\n{subject}: {} {}", rounded(*value), self.headline.label())?,
+        // Where the lines are about several figures, a bare ratio would not say which.
+        let is_mixed = self.comparisons.iter().any(|it| it.metric != self.headline);
+        for Comparison { subject, metric, over, minus, value, target } in &self.comparisons {
+            let (value, unit) = (rounded(*value), metric.label());
+            match (over, minus) {
+                (Some(rival), _) if is_mixed => {
+                    write!(out, "\n{subject} / {rival}, {unit}: {value}")?
+                }
+                (Some(rival), _) => write!(out, "\n{subject} / {rival}: {value}")?,
+                (_, Some(rival)) => write!(out, "\n{subject} - {rival}: {value} {unit}")?,
+                (None, None) => write!(out, "\n{subject}: {value} {unit}")?,
             }
-            if let Some(Target { at_most, met }) = target {
+            if let Some(Target { bound, met }) = target {
                 let verdict = if *met { "met" } else { "MISSED" };
-                write!(out, " (target: at most {at_most}, {verdict})")?;
+                write!(out, " (target: {bound}, {verdict})")?;
             }
         }
         Ok(())
@@ -189,5 +209,21 @@ mod tests {
 
         assert!(text.contains("belfry / bun: 0.500 (target: at most 0.7, met)"), "{text}");
         assert!(text.contains("belfry / nats: 0.250 (target: at most 0.2, MISSED)"), "{text}");
+    }
+
+    #[test]
+    fn floors_and_differences_are_judged_too() {
+        for (name, two, one, verdict) in [
+            ("link", 9e4, 2e5, "two nodes: 90000 deliveries/s (target: at least 100000, MISSED)"),
+            ("link-latency", 2.5, 2.0, "- one node: 0.500 p99 ms (target: at most 1, met)"),
+        ] {
+            let scenario = SCENARIOS.iter().find(|scenario| scenario.name == name).unwrap();
+            let runs = |value| vec![Figures::from([(scenario.headline(), value)])];
+            let standings = [("two nodes", runs(two)), ("one node", runs(one))];
+
+            let text = Outcome::new(scenario, standings.into_iter()).to_string();
+
+            assert!(text.contains(verdict), "{text}");
+        }
     }
 }

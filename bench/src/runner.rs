@@ -9,8 +9,10 @@ use anyhow::{Context, Result};
 use crate::metric::{Figures, rounded};
 use crate::options::Options;
 use crate::report::Outcome;
-use crate::scenario::{Contender, Scenario};
+use crate::scenario::{Contender, Plan, Scenario};
 use crate::server::{Installation, Server};
+use crate::tenants;
+use crate::workload::Workload;
 
 pub(crate) struct Runner<'a> {
     options: &'a Options,
@@ -39,11 +41,26 @@ impl<'a> Runner<'a> {
             .contenders()
             .filter_map(|contender| Some((contender, self.installations.get(&contender.server)?)))
             .collect();
-        if contenders.is_empty() {
-            return Ok(None);
-        }
+        let Some((_, first)) = contenders.first() else { return Ok(None) };
+        let runs = match &scenario.plan {
+            Plan::Rounds(workload) => self.run_rounds(scenario, workload, &contenders)?,
+            Plan::Tenants => tenants::measure(&first.program, self.options.tenants)
+                .with_context(|| format!("{} failed", scenario.name))?
+                .map(|figures| vec![figures])
+                .into(),
+        };
+        let names = contenders.iter().map(|(contender, _)| contender.name);
+        Ok(Some(Outcome::new(scenario, names.zip(runs))))
+    }
 
-        let headline = scenario.workload.headline();
+    /// Returns each contender's runs.
+    fn run_rounds(
+        &self,
+        scenario: &Scenario,
+        workload: &Workload,
+        contenders: &[(Contender, &Installation)],
+    ) -> Result<Vec<Vec<Figures>>> {
+        let headline = scenario.headline();
         let rounds = usize::from(self.options.runs);
         let mut runs = vec![Vec::new(); contenders.len()];
         for round in 0..rounds {
@@ -52,25 +69,23 @@ impl<'a> Runner<'a> {
                 let (contender, installation) = contenders[index];
                 let title = format!("{} {}/{rounds}, {}", scenario.name, round + 1, contender.name);
                 let figures = self
-                    .run_once(scenario, contender, installation)
+                    .run_once(workload, contender, installation)
                     .with_context(|| format!("{title} failed"))?;
                 eprintln!("{title}: {} {}", rounded(figures[&headline]), headline.label());
                 runs[index].push(figures);
             }
         }
-        let names = contenders.iter().map(|(contender, _)| contender.name);
-        Ok(Some(Outcome::new(scenario, names.zip(runs))))
+        Ok(runs)
     }
 
     fn run_once(
         &self,
-        scenario: &Scenario,
+        workload: &Workload,
         contender: Contender,
         installation: &Installation,
     ) -> Result<Figures> {
-        let deployment = installation.start()?;
-        scenario
-            .workload
+        let deployment = installation.start(contender.layout)?;
+        workload
             .measure(&deployment, contender.dialect, self.options.duration)
             .inspect_err(|_| eprintln!("{}", deployment.log_tails()))
     }

@@ -1,18 +1,27 @@
 //! The catalogue: each scenario's load, who takes part, and what Belfry must reach.
 
-use crate::server::Server;
+use crate::goal::{Basis, Bound, Goal};
+use crate::metric::Metric;
+use crate::server::{Layout, Server};
 use crate::wire::Dialect;
 use crate::workload::{Fanout, Pace, Workload};
 
 pub(crate) struct Scenario {
     pub(crate) name: &'static str,
     pub(crate) description: &'static str,
-    pub(crate) workload: Workload,
+    pub(crate) plan: Plan,
     /// The contender under test. The others are what it is compared with.
     pub(crate) subject: Contender,
     pub(crate) rivals: &'static [Rival],
-    /// The most that the subject's headline figure may be, in that figure's unit.
-    pub(crate) ceiling: Option<f64>,
+    /// Those besides the rivals' ratios.
+    pub(crate) goals: &'static [Goal],
+}
+
+pub(crate) enum Plan {
+    /// Each contender gets this load on a fresh server, once per round.
+    Rounds(Workload),
+    /// One run of two control planes side by side: the subject's and its one rival's.
+    Tenants,
 }
 
 /// A server, and how clients speak to it.
@@ -20,6 +29,7 @@ pub(crate) struct Scenario {
 pub(crate) struct Contender {
     pub(crate) name: &'static str,
     pub(crate) server: Server,
+    pub(crate) layout: Layout,
     pub(crate) dialect: Dialect,
 }
 
@@ -30,22 +40,53 @@ pub(crate) struct Rival {
 }
 
 impl Scenario {
+    /// The figure in which the subject is set against each rival.
+    pub(crate) fn headline(&self) -> Metric {
+        match &self.plan {
+            Plan::Rounds(workload) => {
+                self.goals.first().map_or(workload.headline(), |goal| goal.metric)
+            }
+            Plan::Tenants => Metric::ReadP50Millis,
+        }
+    }
+
     pub(crate) fn contenders(&self) -> impl Iterator<Item = Contender> {
         std::iter::once(self.subject).chain(self.rivals.iter().map(|rival| rival.contender))
     }
 }
 
-const BELFRY: Contender =
-    Contender { name: "belfry", server: Server::Belfry, dialect: Dialect::PhoenixText };
-const BUN: Contender =
-    Contender { name: "bun", server: Server::Bun, dialect: Dialect::PhoenixText };
-const NATS: Contender = Contender { name: "nats", server: Server::Nats, dialect: Dialect::Nats };
+const BELFRY: Contender = Contender {
+    name: "belfry",
+    server: Server::Belfry,
+    layout: Layout::Alone,
+    dialect: Dialect::PhoenixText,
+};
+const BUN: Contender = Contender {
+    name: "bun",
+    server: Server::Bun,
+    layout: Layout::Alone,
+    dialect: Dialect::PhoenixText,
+};
+const NATS: Contender =
+    Contender { name: "nats", server: Server::Nats, layout: Layout::Alone, dialect: Dialect::Nats };
+const ONE_NODE: Contender = Contender { name: "one node", layout: Layout::OneNode, ..BELFRY };
+const TWO_NODES: Contender = Contender { name: "two nodes", layout: Layout::TwoNodes, ..BELFRY };
+const MANY_TENANTS: Contender = Contender { name: "many tenants", ..BELFRY };
+const FEW_TENANTS: Contender = Contender { name: "few tenants", ..BELFRY };
+
+/// "No slower", with a tenth allowed for the noise between two like control planes.
+const NO_SLOWER: f64 = 1.1;
 
 const BURST: Fanout =
     Fanout { rooms: 1, subscribers: 1000, publishers: 1, pace: Pace::InFlight(64) };
 const CROWD: Fanout = Fanout { publishers: 64, pace: Pace::InFlight(1), ..BURST };
 const ROOMS: Fanout =
     Fanout { rooms: 1000, subscribers: 4, publishers: 1, pace: Pace::InFlight(1) };
+const LINK: Fanout = Fanout { subscribers: 1, pace: Pace::InFlight(1024), ..BURST };
+
+const fn at_most(most: f64, metric: Metric) -> Goal {
+    Goal { metric, basis: Basis::Alone, bound: Bound::AtMost(most) }
+}
 
 const fn within(max_ratio: f64, contender: Contender) -> Rival {
     Rival { contender, max_ratio: Some(max_ratio) }
@@ -59,84 +100,129 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "burst",
         description: "1 topic, 1,000 subscribers, one publisher keeping 64 messages in flight",
-        workload: Workload::Fanout(BURST),
+        plan: Plan::Rounds(Workload::Fanout(BURST)),
         subject: BELFRY,
         rivals: &[within(0.7, BUN), within(0.2, NATS)],
-        ceiling: None,
+        goals: &[],
     },
     Scenario {
         name: "crowd",
         description: "1 topic, 1,000 subscribers, 64 publishers with one message in flight each",
-        workload: Workload::Fanout(CROWD),
+        plan: Plan::Rounds(Workload::Fanout(CROWD)),
         subject: BELFRY,
         rivals: &[within(1.0, BUN), beside(NATS)],
-        ceiling: None,
+        goals: &[],
     },
     Scenario {
         name: "crowd-256",
         description: "1 topic, 1,000 subscribers, 64 publishers with four messages in flight each",
-        workload: Workload::Fanout(Fanout { pace: Pace::InFlight(4), ..CROWD }),
+        plan: Plan::Rounds(Workload::Fanout(Fanout { pace: Pace::InFlight(4), ..CROWD })),
         subject: BELFRY,
         rivals: &[beside(BUN), beside(NATS)],
-        ceiling: None,
+        goals: &[],
     },
     Scenario {
         name: "busy",
         description: "1 topic, 1,000 subscribers, 1,000 messages a second",
-        workload: Workload::Fanout(Fanout { pace: Pace::PerSecond(1000), ..BURST }),
+        plan: Plan::Rounds(Workload::Fanout(Fanout { pace: Pace::PerSecond(1000), ..BURST })),
         subject: BELFRY,
         rivals: &[beside(BUN), beside(NATS)],
-        ceiling: None,
+        goals: &[],
     },
     Scenario {
         name: "paced",
         description: "1 topic, 1,000 subscribers, 50 messages a second",
-        workload: Workload::Fanout(Fanout { pace: Pace::PerSecond(50), ..BURST }),
+        plan: Plan::Rounds(Workload::Fanout(Fanout { pace: Pace::PerSecond(50), ..BURST })),
         subject: BELFRY,
         rivals: &[within(1.2, BUN), beside(NATS)],
-        ceiling: None,
+        goals: &[],
     },
     Scenario {
         name: "rooms",
         description: "1,000 topics of 4 subscribers, one message in flight in each",
-        workload: Workload::Fanout(ROOMS),
+        plan: Plan::Rounds(Workload::Fanout(ROOMS)),
         subject: BELFRY,
         rivals: &[within(1.35, BUN), beside(NATS)],
-        ceiling: None,
+        goals: &[],
     },
     Scenario {
         name: "quiet",
         description: "1,000 topics of 4 subscribers, 5,000 messages a second in all",
-        workload: Workload::Fanout(Fanout { pace: Pace::PerSecond(5000), ..ROOMS }),
+        plan: Plan::Rounds(Workload::Fanout(Fanout { pace: Pace::PerSecond(5000), ..ROOMS })),
         subject: BELFRY,
         rivals: &[beside(BUN), beside(NATS)],
-        ceiling: None,
+        goals: &[],
     },
     Scenario {
         name: "binary",
         description: "The burst scenario in binary frames, as supabase-js sends broadcasts",
-        workload: Workload::Fanout(BURST),
+        plan: Plan::Rounds(Workload::Fanout(BURST)),
         subject: Contender { dialect: Dialect::PhoenixBinary, ..BELFRY },
         rivals: &[
             within(1.0, Contender { name: "belfry (text)", ..BELFRY }),
             beside(Contender { dialect: Dialect::PhoenixBinary, ..BUN }),
         ],
-        ceiling: None,
+        goals: &[],
     },
     Scenario {
         name: "idle",
         description: "Memory held by 10,000 silent sockets that have joined one topic",
-        workload: Workload::Idle { sockets: 10_000 },
+        plan: Plan::Rounds(Workload::Idle { sockets: 10_000 }),
         subject: BELFRY,
         rivals: &[beside(BUN), beside(NATS)],
-        ceiling: Some(5.0),
+        goals: &[at_most(5.0, Metric::KilobytesPerSocket)],
     },
     Scenario {
         name: "presence",
         description: "1,000 clients in one room track within a second, until each sees them all",
-        workload: Workload::Presence { clients: 1000 },
+        plan: Plan::Rounds(Workload::Presence { clients: 1000 }),
         subject: BELFRY,
         rivals: &[],
-        ceiling: Some(3.0),
+        goals: &[at_most(3.0, Metric::SecondsToConverge)],
+    },
+    Scenario {
+        name: "two-nodes",
+        description: "The burst scenario with the publisher on one node and the rest on another",
+        plan: Plan::Rounds(Workload::Fanout(BURST)),
+        subject: TWO_NODES,
+        rivals: &[within(1.3, ONE_NODE)],
+        goals: &[],
+    },
+    Scenario {
+        name: "link",
+        description: "1 subscriber, and a publisher on another node with 1,024 messages in flight",
+        plan: Plan::Rounds(Workload::Fanout(LINK)),
+        subject: TWO_NODES,
+        rivals: &[beside(ONE_NODE)],
+        goals: &[Goal {
+            metric: Metric::DeliveriesPerSecond,
+            basis: Basis::Alone,
+            bound: Bound::AtLeast(100_000.0),
+        }],
+    },
+    Scenario {
+        name: "link-latency",
+        description: "1 subscriber, and a publisher on another node sending 500 messages a second",
+        plan: Plan::Rounds(Workload::Fanout(Fanout { pace: Pace::PerSecond(500), ..LINK })),
+        subject: TWO_NODES,
+        rivals: &[beside(ONE_NODE)],
+        goals: &[Goal { basis: Basis::Minus(ONE_NODE.name), ..at_most(1.0, Metric::P99Millis) }],
+    },
+    Scenario {
+        name: "tenants",
+        description: "Three control-plane members with many tenants and three with few, in one run",
+        plan: Plan::Tenants,
+        subject: MANY_TENANTS,
+        rivals: &[within(NO_SLOWER, FEW_TENANTS)],
+        goals: &[
+            at_most(500.0, Metric::MemberMegabytes),
+            at_most(500.0, Metric::MemberPeakMegabytes),
+            at_most(10.0, Metric::SecondsToRestartOne),
+            at_most(10.0, Metric::SecondsToRestartAll),
+            Goal {
+                basis: Basis::Over(FEW_TENANTS.name),
+                ..at_most(NO_SLOWER, Metric::FirstPingP50Millis)
+            },
+        ],
     },
 ];

@@ -51,13 +51,19 @@ fn nanos_by_thread(process_ids: &[u32]) -> Result<HashMap<PathBuf, u64>> {
 }
 
 pub(crate) fn resident_bytes(process_ids: &[u32]) -> Result<u64> {
-    let of_process = |id| {
-        let path = format!("/proc/{id}/status");
-        let status = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
-        let kibibytes = status.split_once("VmRSS:").and_then(|(_, rest)| first_number(rest));
-        Ok(kibibytes.with_context(|| format!("{path} gives no VmRSS"))? * 1024)
-    };
-    process_ids.iter().map(of_process).sum()
+    process_ids.iter().map(|&id| status_bytes(id, "VmRSS:")).sum()
+}
+
+/// The most that the process has held since it started.
+pub(crate) fn peak_resident_bytes(process_id: u32) -> Result<u64> {
+    status_bytes(process_id, "VmHWM:")
+}
+
+fn status_bytes(process_id: u32, field: &str) -> Result<u64> {
+    let path = format!("/proc/{process_id}/status");
+    let status = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
+    let kibibytes = status.split_once(field).and_then(|(_, rest)| first_number(rest));
+    Ok(kibibytes.with_context(|| format!("{path} has no line `{field}`"))? * 1024)
 }
 
 fn first_number(text: &str) -> Option<u64> {

@@ -14,12 +14,15 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::json;
 use tempfile::TempDir;
 
+use crate::cluster::Cluster;
 use crate::process::Process;
 use crate::tether;
 
 const VERSION_LIMIT: Duration = Duration::from_secs(10);
+const CLUSTER_TENANT: &str = "bench";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -32,19 +35,35 @@ pub(crate) enum Server {
 /// A server's program, known to run.
 pub(crate) struct Installation {
     server: Server,
-    program: PathBuf,
+    pub(crate) program: PathBuf,
     pub(crate) version: String,
 }
 
-/// A running server, stopped when dropped. Its processes are measured together.
+/// The processes that a server runs as.
+#[derive(Clone, Copy)]
+pub(crate) enum Layout {
+    Alone,
+    /// A Belfry cluster of one member and one node.
+    OneNode,
+    /// The same with a second node, which has the publishers.
+    TwoNodes,
+}
+
+/// A running server, stopped when dropped.
 pub(crate) struct Deployment {
     pub(crate) endpoint: Endpoint,
-    processes: Vec<Process>,
-    // Last, so that it outlives the processes.
-    _directory: TempDir,
+    pub(crate) publishers_endpoint: Endpoint,
+    running: Running,
+}
+
+enum Running {
+    // The directory is last, so that it outlives the process.
+    Alone { process: Process, _directory: TempDir },
+    Cluster(Box<Cluster>),
 }
 
 /// Where clients connect.
+#[derive(Clone)]
 pub(crate) struct Endpoint {
     pub(crate) address: SocketAddr,
     /// The path and query of the upgrade request.
@@ -78,8 +97,16 @@ impl fmt::Display for Server {
 }
 
 impl Installation {
-    /// Starts a fresh server on a loopback port of its own choosing.
-    pub(crate) fn start(&self) -> Result<Deployment> {
+    /// Starts a fresh server on free loopback ports.
+    pub(crate) fn start(&self, layout: Layout) -> Result<Deployment> {
+        match layout {
+            Layout::Alone => self.start_alone(),
+            Layout::OneNode => self.start_cluster(false),
+            Layout::TwoNodes => self.start_cluster(true),
+        }
+    }
+
+    fn start_alone(&self) -> Result<Deployment> {
         let directory = TempDir::with_prefix("belfry-bench-")?;
         let start = match self.server {
             Server::Belfry => belfry::start,
@@ -87,17 +114,36 @@ impl Installation {
             Server::Nats => nats::start,
         };
         let (process, endpoint) = start(&self.program, directory.path())?;
-        Ok(Deployment { endpoint, processes: vec![process], _directory: directory })
+        let running = Running::Alone { process, _directory: directory };
+        Ok(Deployment { publishers_endpoint: endpoint.clone(), endpoint, running })
+    }
+
+    fn start_cluster(&self, publishers_apart: bool) -> Result<Deployment> {
+        let mut cluster = Box::new(Cluster::start(&self.program, 1)?);
+        let key = cluster.add_tenant(CLUSTER_TENANT, json!({}))?;
+        let endpoint = Endpoint::phoenix(cluster.add_node(Some(CLUSTER_TENANT))?, key);
+        let mut publishers_endpoint = endpoint.clone();
+        if publishers_apart {
+            publishers_endpoint.address = cluster.add_node(Some(CLUSTER_TENANT))?;
+        }
+        Ok(Deployment { endpoint, publishers_endpoint, running: Running::Cluster(cluster) })
     }
 }
 
 impl Deployment {
+    /// The processes that carry messages, which are measured together.
     pub(crate) fn process_ids(&self) -> Vec<u32> {
-        self.processes.iter().map(Process::id).collect()
+        match &self.running {
+            Running::Alone { process, .. } => vec![process.id()],
+            Running::Cluster(cluster) => cluster.nodes().iter().map(Process::id).collect(),
+        }
     }
 
     pub(crate) fn log_tails(&self) -> String {
-        self.processes.iter().map(Process::log_tail).collect::<Vec<_>>().join("\n")
+        match &self.running {
+            Running::Alone { process, .. } => process.log_tail(),
+            Running::Cluster(cluster) => cluster.log_tails(),
+        }
     }
 }
 

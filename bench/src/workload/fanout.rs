@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use super::checker::Checker;
-use super::latency::Latencies;
 use super::payload;
 use super::schedule::Schedule;
+use crate::latency::Latencies;
 use crate::metric::{Figures, Metric};
-use crate::server::{Deployment, Endpoint};
+use crate::server::Deployment;
 use crate::swarm::{Received, Swarm, expect_nothing};
 use crate::usage::CpuMeter;
 use crate::wire::{Dialect, Envelope, Join, excerpt};
@@ -79,7 +79,7 @@ pub(super) fn measure(
     shape: Fanout,
     duration: Duration,
 ) -> Result<Figures> {
-    let mut load = Load::connect(&deployment.endpoint, dialect, shape)?;
+    let mut load = Load::connect(deployment, dialect, shape)?;
     load.run(WARM_UP).context("while warming up")?;
 
     let server = CpuMeter::start(deployment.process_ids())?;
@@ -100,13 +100,15 @@ pub(super) fn measure(
 }
 
 impl Load {
-    fn connect(endpoint: &Endpoint, dialect: Dialect, shape: Fanout) -> Result<Self> {
+    fn connect(deployment: &Deployment, dialect: Dialect, shape: Fanout) -> Result<Self> {
         let mut swarm = Swarm::new(dialect)?;
         let (mut rooms, mut seats) = (Vec::new(), Vec::new());
         let members = shape.publishers + shape.subscribers;
         for room in 0..shape.rooms {
             let name = format!("room-{room}");
-            swarm.add(members, endpoint, &Join { room: &name, presence: false }, expect_nothing)?;
+            let join = Join { room: &name, presence: false };
+            swarm.add(shape.publishers, &deployment.publishers_endpoint, &join, expect_nothing)?;
+            swarm.add(shape.subscribers, &deployment.endpoint, &join, expect_nothing)?;
             rooms.push(Room {
                 first_client: seats.len(),
                 outbound: dialect.publish_envelope(&name, payload::LEN),

@@ -3,7 +3,6 @@
 mod checker;
 mod fanout;
 mod idle;
-mod latency;
 mod payload;
 mod presence;
 mod roster;
@@ -25,7 +24,7 @@ pub(crate) enum Workload {
 }
 
 impl Workload {
-    /// The figure that ratios and targets are about. Lower is better.
+    /// The figure that ratios are about, unless a goal names another.
     pub(crate) fn headline(&self) -> Metric {
         match self {
             Self::Fanout(_) => Metric::CpuMicrosPerDelivery,

@@ -5,24 +5,24 @@ use std::time::Duration;
 /// Each doubling is split into 2^7 buckets.
 const PRECISION_BITS: u32 = 7;
 
-pub(super) struct Latencies {
+pub(crate) struct Latencies {
     counts: Vec<u64>,
 }
 
 impl Latencies {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { counts: vec![0; bucket_of(u64::MAX) + 1] }
     }
 
-    pub(super) fn record(&mut self, nanos: u64) {
+    pub(crate) fn record(&mut self, nanos: u64) {
         self.counts[bucket_of(nanos)] += 1;
     }
 
-    pub(super) fn count(&self) -> u64 {
+    pub(crate) fn count(&self) -> u64 {
         self.counts.iter().sum()
     }
 
-    pub(super) fn percentile(&self, percent: u64) -> Duration {
+    pub(crate) fn percentile(&self, percent: u64) -> Duration {
         let rank = (self.count() * percent).div_ceil(100);
         let mut seen = 0;
         let bucket = self.counts.iter().position(|count| {

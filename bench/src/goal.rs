@@ -1,0 +1,47 @@
+//! What a scenario's subject must reach: a figure, what it is set against, and a bound.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::metric::Metric;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Goal {
+    pub(crate) metric: Metric,
+    pub(crate) basis: Basis,
+    pub(crate) bound: Bound,
+}
+
+/// The subject's figure by itself, or set against that of the rival with this name.
+#[derive(Clone, Copy)]
+pub(crate) enum Basis {
+    Alone,
+    Over(&'static str),
+    Minus(&'static str),
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Bound {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+impl Bound {
+    pub(crate) fn admits(self, value: f64) -> bool {
+        match self {
+            Self::AtMost(most) => value <= most,
+            Self::AtLeast(least) => value >= least,
+        }
+    }
+}
+
+impl fmt::Display for Bound {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AtMost(most) => write!(out, "at most {most}"),
+            Self::AtLeast(least) => write!(out, "at least {least}"),
+        }
+    }
+}
