@@ -165,6 +165,10 @@ impl Inbox {
         }
     }
 
+    pub(super) fn has_commands(&self) -> bool {
+        !self.queue.lock().commands.is_empty()
+    }
+
     pub(super) fn poll_ready(&self, cx: &Context<'_>) -> Poll<()> {
         let mut queue = self.queue.lock();
         if !queue.commands.is_empty() {

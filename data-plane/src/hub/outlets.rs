@@ -1,6 +1,6 @@
 //! The outboxes that a round has filled: which are to be written, and which are full.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -15,12 +15,16 @@ const WRITES_PER_TURN: usize = 64;
 /// Below this, a second thread costs more in wake-ups than it saves.
 const MIN_WRITES_PER_TASK: usize = 1000;
 
+/// Newer broadcasts are let in at most this often in one sweep over the sockets, since each time
+/// costs a push per subscriber.
+const INTAKES_PER_SWEEP: usize = 6;
+
 /// A round is cut short after this many pushes, which bounds its time and its queues' memory.
 const MAX_PUSHES_PER_ROUND: usize = 64 * 1024;
 
 pub(super) struct Outlets {
     budget: Arc<Budget>,
-    unwritten: Vec<Arc<Reader>>,
+    unwritten: VecDeque<Arc<Reader>>,
     pushes: usize,
     /// Broadcasts wait while there is any.
     pub(super) full: HashMap<ReaderId, Arc<Reader>>,
@@ -30,7 +34,13 @@ pub(super) struct Outlets {
 
 impl Outlets {
     pub(super) fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, unwritten: Vec::new(), pushes: 0, full: HashMap::new(), bytes_pushed: 0 }
+        Self {
+            budget,
+            unwritten: VecDeque::new(),
+            pushes: 0,
+            full: HashMap::new(),
+            bytes_pushed: 0,
+        }
     }
 
     pub(super) fn share(&self, frames: Vec<u8>) -> Bytes {
@@ -55,7 +65,7 @@ impl Outlets {
         self.bytes_pushed += start.as_ref().map_or(0, Bytes::len) + frames.len();
         let pushed = reader.outbox.push(start, frames);
         if pushed.needs_flush {
-            self.unwritten.push(reader.clone());
+            self.unwritten.push_back(reader.clone());
         }
         if pushed.is_full {
             self.full.insert(reader.id, reader.clone());
@@ -66,19 +76,29 @@ impl Outlets {
         self.pushes >= MAX_PUSHES_PER_ROUND || !self.full.is_empty() && self.pushes > 0
     }
 
+    pub(super) fn has_unwritten(&self) -> bool {
+        !self.unwritten.is_empty()
+    }
+
     /// Writes each socket once, on several threads if there are very many.
-    pub(super) async fn flush(&mut self) {
+    ///
+    /// Stops partway if `more_has_come`. The sockets not yet written then get that too with the same
+    /// write, and the others queue up behind them, so one write carries all that is in flight.
+    pub(super) async fn flush(&mut self, more_has_come: impl Fn() -> bool) {
         self.pushes = 0;
-        let mut readers = std::mem::take(&mut self.unwritten);
-        let mut helpers = None;
+        let (readers, mut helpers) = (&mut self.unwritten, None);
         if readers.len() >= 2 * MIN_WRITES_PER_TASK {
             let threads = tokio::runtime::Handle::current().metrics().num_workers();
             let tasks = threads.min(readers.len() / MIN_WRITES_PER_TASK);
             let share = readers.len() / tasks;
-            let shares = (1..tasks).map(|_| write_all(readers.split_off(readers.len() - share)));
+            let shares = (1..tasks).map(|_| {
+                let mut readers = readers.split_off(readers.len() - share);
+                async move { write(&mut readers, || false).await }
+            });
             helpers = Some(shares.collect::<JoinSet<_>>());
         }
-        self.unwritten = write_all(readers).await;
+        let is_alone = helpers.is_none();
+        write(readers, || is_alone && more_has_come()).await;
         if let Some(helpers) = helpers {
             helpers.join_all().await;
         }
@@ -86,13 +106,16 @@ impl Outlets {
     }
 }
 
-/// Gives back the emptied buffer.
-async fn write_all(mut readers: Vec<Arc<Reader>>) -> Vec<Arc<Reader>> {
-    for (index, reader) in readers.drain(..).enumerate() {
-        if index % WRITES_PER_TURN == WRITES_PER_TURN - 1 {
-            tokio::task::yield_now().await;
-        }
+async fn write(readers: &mut VecDeque<Arc<Reader>>, should_stop: impl Fn() -> bool) {
+    let (mut written, at_least) = (0, readers.len() / INTAKES_PER_SWEEP);
+    while let Some(reader) = readers.pop_front() {
         reader.outbox.flush();
+        written += 1;
+        if written % WRITES_PER_TURN == 0 {
+            tokio::task::yield_now().await;
+            if written >= at_least && should_stop() {
+                return;
+            }
+        }
     }
-    readers
 }

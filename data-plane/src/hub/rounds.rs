@@ -86,7 +86,7 @@ impl Rounds {
             commands.shrink_to(IDLE_CAPACITY);
             self.deliver_backlog().await;
             self.do_what_is_due();
-            self.end_round().await;
+            self.end_round(Inbox::has_commands).await;
         }
     }
 
@@ -94,6 +94,9 @@ impl Rounds {
     async fn wait_for_work(&mut self) {
         // A busy hub never waits below, and must still let other tenants' tasks run.
         tokio::task::coop::consume_budget().await;
+        if self.outlets.has_unwritten() {
+            return;
+        }
         let stalled_at = (!self.outlets.full.is_empty()).then(Instant::now);
         if stalled_at.is_none() && !self.backlog.is_empty() {
             return;
@@ -228,7 +231,7 @@ impl Rounds {
     async fn deliver_backlog(&mut self) {
         loop {
             if self.outlets.is_round_over() {
-                self.end_round().await;
+                self.end_round(|_| false).await;
             }
             if self.backlog.is_empty() || !self.outlets.full.is_empty() {
                 return;
@@ -261,11 +264,11 @@ impl Rounds {
         }
     }
 
-    async fn end_round(&mut self) {
+    async fn end_round(&mut self, may_stop_early: fn(&Inbox) -> bool) {
         // Repaid first, so that publishers fill the next round while this one is written.
         self.inbox.repay(std::mem::take(&mut self.credit));
         self.usage.add(Count::OutputBytes, std::mem::take(&mut self.outlets.bytes_pushed));
-        self.outlets.flush().await;
+        self.outlets.flush(|| may_stop_early(&self.inbox)).await;
         if self.backlog.is_empty() {
             self.backlog.shrink_to(IDLE_CAPACITY);
         }
