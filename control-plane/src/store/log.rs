@@ -32,45 +32,34 @@ type Stored<T> = Result<T, StorageError<RaftId>>;
 pub(crate) struct LogStore(Arc<Database>);
 
 impl LogStore {
-    pub(super) fn create(path: &Path) -> Result<Self, StoreError> {
-        let create = || -> Result<Self, Fault> {
-            let log = Self(Arc::new(builder().create(path)?));
-            if log.0.begin_read()?.list_tables()?.next().is_none() {
+    /// Without an identity, the log must be new or empty.
+    pub(super) fn open(
+        path: &Path,
+        has_identity: bool,
+        snapshot_end: Option<LogId<RaftId>>,
+    ) -> Result<Self, StoreError> {
+        let open = || -> Result<Self, Fault> {
+            // Opening to write changes the file, so look first. After a crash, redb cannot.
+            if let Ok(database) = builder().open_read_only(path) {
+                check(&database, has_identity, snapshot_end)?;
+            }
+            let database = if has_identity { builder().open(path) } else { builder().create(path) };
+            let log = Self(Arc::new(database?));
+            check(&*log.0, has_identity, snapshot_end)?;
+            if !has_identity {
                 log.commit(|transaction| {
                     transaction.open_table(ENTRIES)?;
                     transaction.open_table(MARKS)?;
                     Ok(())
                 })?;
             }
-            match log.mark::<Vote<RaftId>>(VOTE)? {
-                None => Ok(log),
-                Some(_) => Err(format!("{} is missing beside it", identity::FILE_NAME).into()),
-            }
+            Ok(log)
         };
-        create().map_err(|fault| StoreError::damaged(path, fault))
-    }
-
-    pub(super) fn open(path: &Path) -> Result<Self, StoreError> {
-        let database = builder().open(path).map_err(|fault| StoreError::damaged(path, fault))?;
-        Ok(Self(Arc::new(database)))
-    }
-
-    /// Refuses a log that starts after the snapshot ends, as when the snapshot was lost.
-    pub(super) fn check_continues(
-        &self,
-        snapshot_end: Option<LogId<RaftId>>,
-        path: &Path,
-    ) -> Result<(), StoreError> {
-        match self.mark::<LogId<RaftId>>(LAST_PURGED) {
-            Ok(purged) if purged <= snapshot_end => Ok(()),
-            Ok(_) => Err(StoreError::damaged(path, "the snapshot that it continues is missing")),
-            Err(fault) => Err(StoreError::damaged(path, fault)),
-        }
+        open().map_err(|fault| StoreError::damaged(path, fault))
     }
 
     fn mark<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
-        let marks = self.0.begin_read()?.open_table(MARKS)?;
-        Ok(marks.get(name)?.map(|json| serde_json::from_slice(json.value())).transpose()?)
+        mark(&*self.0, name)
     }
 
     fn commit(
@@ -113,6 +102,31 @@ fn builder() -> redb::Builder {
     let mut builder = Database::builder();
     builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
     builder
+}
+
+/// Refuses a log whose identity or snapshot has been lost.
+fn check(
+    database: &impl ReadableDatabase,
+    has_identity: bool,
+    snapshot_end: Option<LogId<RaftId>>,
+) -> Result<(), Fault> {
+    if !has_identity && database.begin_read()?.list_tables()?.next().is_none() {
+        Ok(())
+    } else if !has_identity && mark::<Vote<RaftId>>(database, VOTE)?.is_some() {
+        Err(format!("{} is missing beside it", identity::FILE_NAME).into())
+    } else if mark(database, LAST_PURGED)? > snapshot_end {
+        Err("the snapshot that it continues is missing".into())
+    } else {
+        Ok(())
+    }
+}
+
+fn mark<T: DeserializeOwned>(
+    database: &impl ReadableDatabase,
+    name: &str,
+) -> Result<Option<T>, Fault> {
+    let marks = database.begin_read()?.open_table(MARKS)?;
+    Ok(marks.get(name)?.map(|json| serde_json::from_slice(json.value())).transpose()?)
 }
 
 fn set_mark(transaction: &WriteTransaction, name: &str, to: &impl Serialize) -> Result<(), Fault> {

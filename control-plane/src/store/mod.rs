@@ -76,18 +76,17 @@ impl Store {
         let lock = lock(directory)?;
         let known = Identity::load(directory, seat, key)?;
         let machine = StateMachine::load(directory.join("snapshot"))?;
-        let log_path = directory.join("log.redb");
-        let (identity, log) = match known {
-            Some(identity) => (identity, LogStore::open(&log_path)?),
+        let snapshot_end = machine.replica().last_applied();
+        let log = LogStore::open(&directory.join("log.redb"), known.is_some(), snapshot_end)?;
+        let identity = match known {
+            Some(identity) => identity,
             None => {
                 // The identity is written last, so without it the log is empty or orphaned.
-                let log = LogStore::create(&log_path)?;
                 let identity = Identity::new(seat, key.clone());
                 identity.save(directory)?;
-                (identity, log)
+                identity
             }
         };
-        log.check_continues(machine.replica().last_applied(), &log_path)?;
         Ok(Self { identity, log, machine, lock })
     }
 }
