@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use futures_util::{SinkExt, StreamExt};
 use serde_json::{Value, json};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_tungstenite::tungstenite::handshake::client::Request;
 use tokio_tungstenite::tungstenite::{Error, Message};
@@ -47,6 +47,14 @@ impl Socket {
 
     pub(crate) async fn send_raw(&mut self, message: impl Into<Message>) {
         within("the server to read", self.stream.send(message.into())).await.unwrap();
+    }
+
+    /// Starts a binary message of `size` bytes, and never finishes it.
+    pub(crate) async fn send_half_of(&mut self, size: usize) {
+        let (head, mask) = ([0x82, 0xff], [0; 4]);
+        let bytes = [&head[..], &(size as u64).to_be_bytes(), &mask, &vec![0; size / 2]].concat();
+        // The server may hang up meanwhile, which the next read shows.
+        let _ = within("the server to read", self.stream.get_mut().write_all(&bytes)).await;
     }
 
     pub(crate) async fn send(&mut self, message: Value) {
