@@ -12,6 +12,8 @@ mod admin_tenants;
 mod back_pressure;
 mod backlog;
 mod broadcast;
+#[cfg(target_os = "linux")]
+mod cluster;
 mod commands;
 mod directory;
 mod flags;

@@ -1,0 +1,76 @@
+//! `belfry tenant` and `belfry cluster`. Members and backups have stories of their own.
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::support::{Cluster, EU, Everywhere, Plan};
+use crate::support::{eventually, run};
+
+async fn table(cluster: &Cluster, line: &str) -> String {
+    run(&mut cluster.client(&line.split(' ').collect::<Vec<_>>())).await.success()
+}
+
+async fn json_of(cluster: &Cluster, line: &str) -> Value {
+    serde_json::from_str(&table(cluster, &format!("{line} --json")).await).unwrap()
+}
+
+fn has_row(table: &str, cells: &[&str]) -> bool {
+    table.lines().any(|row| cells.iter().all(|cell| row.split_whitespace().any(|it| it == *cell)))
+}
+
+#[tokio::test]
+async fn a_tenant_is_created_shown_changed_and_deleted() {
+    let cluster = Plan::of(1, &["a"]).start().await;
+    let created = json_of(&cluster, "tenant create shop --set max_concurrent_users=77").await;
+    let secret = created["jwt_secret"].as_str().unwrap().to_owned();
+    let shop = Everywhere { id: "shop".into(), secret, site: cluster.site };
+    let mut ann = shop.at("a").joined("room", json!({})).await;
+    cluster.until_routes("shop", &["a"]).await;
+
+    assert!(has_row(&table(&cluster, "tenant list").await, &["shop", "77"]));
+    table(&cluster, "tenant update shop --set max_concurrent_users=78").await;
+    let shown = json_of(&cluster, "tenant show shop").await;
+    assert_eq!(shown["max_concurrent_users"], 78);
+    assert_eq!(shown["placement"]["routes"], json!(["a"]));
+    assert!(!shown.to_string().contains(&shop.secret));
+
+    for (args, words) in [
+        (&["tenant", "create", "shop"][..], &["shop", "exists"][..]),
+        (&["tenant", "show", "typo"], &["typo"]),
+        (&["tenant", "delete", "typo"], &["typo"]),
+        (&["tenant", "update", "typo", "--set", "suspend=true"], &["typo"]),
+        (&["tenant", "update", "shop", "--set", "colour=red"], &["colour"]),
+        (&["tenant", "update", "shop", "--set", "suspend=maybe"], &["suspend"]),
+    ] {
+        run(&mut cluster.client(args)).await.assert_complains_of(words);
+    }
+    ann.expect_quiet().await;
+
+    table(&cluster, "tenant delete shop").await;
+    ann.expect_disconnect("room").await;
+    assert_eq!(json_of(&cluster, "tenant list").await, json!([]));
+}
+
+#[tokio::test]
+async fn status_shows_members_and_a_drained_node_and_fails_without_a_leader() {
+    let mut cluster = Plan::of(3, &["a", "c"]).start().await;
+    let (leader, follower) = (cluster.leader().await, cluster.follower().await);
+    table(&cluster, "cluster drain c").await;
+    run(&mut cluster.client(&["cluster", "drain", "typo"])).await.assert_complains_of(&["typo"]);
+
+    let status = table(&cluster, "cluster status").await;
+    assert!(has_row(&status, &[&cluster.site.member(leader).to_string(), "leader"]), "{status}");
+    assert!(has_row(&status, &["a", "up"]) && has_row(&status, &["c", EU, "draining"]), "{status}");
+    assert_eq!(json_of(&cluster, "cluster status").await["leader"], leader);
+
+    for seat in (1..=3).filter(|&seat| seat != follower) {
+        cluster.stop_member(seat, Signal::KILL).await;
+    }
+    let outcome = eventually("the leader to be missed", async || {
+        let outcome = run(&mut cluster.client(&["cluster", "status"])).await;
+        if outcome.status.success() { Err(outcome) } else { Ok(outcome) }
+    })
+    .await;
+    assert!(outcome.stderr.contains("no leader"), "{outcome:?}");
+    assert!(has_row(&outcome.stdout, &["c", EU]), "{outcome:?}");
+}

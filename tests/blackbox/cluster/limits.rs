@@ -1,0 +1,55 @@
+//! A tenant's limits are for the cluster, not for each node.
+
+use serde_json::json;
+
+use super::support::{Plan, with_acks};
+use crate::support::{Ask, Format, Tenant, eventually, note};
+
+const QUICK: &str = "heartbeat=100,rate_tick=400";
+
+async fn until_refused(tenant: &Tenant, error: &str) {
+    let attempt = async || tenant.try_connect(Format::V2).await.err().ok_or("a socket");
+    eventually("a refusal", attempt).await.assert_json(429, json!({"error": error}));
+}
+
+#[tokio::test]
+async fn users_on_all_nodes_count_toward_one_limit() {
+    let cluster = Plan::of(1, &["a", "b", "c"]).timings(QUICK).start().await;
+    let shop = cluster.add_tenant("shop", json!({"max_concurrent_users": 2})).await;
+    let ann = shop.at("a").joined("room", json!({})).await;
+    let _bob = shop.at("b").joined("room", json!({})).await;
+    for node in ["a", "b", "c"] {
+        until_refused(&shop.at(node), "Too many connected users").await;
+    }
+
+    drop(ann);
+    let attempt = async || shop.at("c").try_connect(Format::V2).await;
+    eventually("the seat", attempt).await.join("room", json!({})).await;
+}
+
+#[tokio::test]
+async fn joins_on_one_node_use_up_the_rate_on_another() {
+    let cluster = Plan::of(1, &["a", "c"]).timings(QUICK).start().await;
+    let shop = cluster.add_tenant("shop", json!({"max_joins_per_second": 1})).await;
+    let mut pest = shop.at("a").connect().await;
+    let join = async || pest.try_join("room", json!({"config": {}})).await.err().ok_or("a channel");
+    assert!(eventually("the rate to trip", join).await.starts_with("ClientJoinRateLimitReached"));
+    until_refused(&shop.at("c"), "Too many joins per second").await;
+}
+
+#[tokio::test]
+async fn events_on_one_node_use_up_the_rate_on_another() {
+    let cluster = Plan::of(1, &["a", "c"]).timings(QUICK).start().await;
+    // The requests to `c` are too few to reach it by themselves.
+    let shop = cluster.add_tenant("shop", json!({"max_events_per_second": 150})).await;
+    let mut sender = shop.at("a").joined("room", with_acks()).await;
+    let refusal = eventually("the rate to trip", async || {
+        for _ in 0..200 {
+            sender.call_ok("room", "broadcast", note("more")).await;
+        }
+        let answer = shop.at("c").post("/api/broadcast/elsewhere/events/e").ask().await;
+        if answer.status == 202 { Err(answer) } else { Ok(answer) }
+    })
+    .await;
+    refusal.assert_json(429, json!({"message": "You have exceeded your rate limit"}));
+}

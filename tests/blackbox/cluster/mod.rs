@@ -1,0 +1,20 @@
+//! Members and nodes as separate processes. Each cluster takes a loopback address of its own, which
+//! only Linux offers without being set up.
+
+mod support;
+
+mod admin;
+mod backup;
+mod commands;
+mod crashes;
+mod data_directory;
+mod delivery;
+mod drain;
+mod floods;
+mod limits;
+mod members;
+mod partitions;
+mod presence;
+mod starting;
+mod trust;
+mod workers;

@@ -1,0 +1,310 @@
+//! Starts, stops and looks at the processes of one cluster.
+
+use std::collections::BTreeMap;
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::process::Command;
+
+use belfry_shared::grpc::Trust;
+use reqwest::Method;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::proxy::Proxy;
+use super::site::{Everywhere, NODES, Site, region};
+use crate::support::{Admin, Ask, Metrics, Process, belfry, eventually, get, sign};
+
+pub(crate) const CLUSTER_SECRET: &str = "the-cluster-secret-which-is-long-enough";
+pub(crate) const OTHER_SECRET: &str = "a-secret-that-no-process-was-started-with";
+const ENCRYPTION_KEY: &str = "the-encryption-key-which-is-long-enough";
+const ADMIN_SECRET: &str = "the-admin-secret";
+
+/// More clusters at once would starve each other into missing heartbeats.
+static TURNS: Semaphore = Semaphore::const_new(3);
+
+/// For calling the gRPC services as a process that has this cluster secret.
+pub(crate) fn trust(secret: &str) -> Trust {
+    Trust::new(&secret.into())
+}
+
+pub(crate) struct Plan {
+    /// They take the seats from 1 on.
+    pub(crate) members: u16,
+    pub(crate) nodes: &'static [&'static str],
+    pub(crate) timings: &'static str,
+    /// For every process.
+    pub(crate) variables: Vec<(&'static str, String)>,
+    /// Nodes reach each other through proxies, which `partition` cuts.
+    pub(crate) has_proxies: bool,
+}
+
+impl Plan {
+    pub(crate) fn of(members: u16, nodes: &'static [&'static str]) -> Self {
+        Self { members, nodes, timings: "", variables: Vec::new(), has_proxies: false }
+    }
+
+    /// Three members, and five nodes in two regions.
+    pub(crate) fn full() -> Self {
+        Self::of(3, &NODES)
+    }
+
+    pub(crate) fn timings(self, timings: &'static str) -> Self {
+        Self { timings, ..self }
+    }
+
+    pub(crate) fn variable(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.variables.push((name, value.to_string()));
+        self
+    }
+
+    pub(crate) fn with_proxies(self) -> Self {
+        Self { has_proxies: true, ..self }
+    }
+
+    /// Returns once every process is ready.
+    pub(crate) async fn start(self) -> Cluster {
+        let _turn = TURNS.acquire().await.unwrap();
+        let (site, _reservation) = Site::reserve();
+        let mut proxies = Vec::new();
+        for node in self.nodes.iter().filter(|_| self.has_proxies) {
+            proxies.push(Proxy::start(site.proxy(node), site.peers(node)).await);
+        }
+        let (seats, nodes): (Vec<_>, _) = ((1..=self.members).collect(), self.nodes);
+        let mut cluster = Cluster {
+            site,
+            plan: self,
+            members: BTreeMap::new(),
+            nodes: BTreeMap::new(),
+            ended: Vec::new(),
+            proxies,
+            dir: TempDir::new().unwrap(),
+            _reservation,
+            _turn,
+        };
+        cluster.start_members(&seats).await;
+        cluster.start_nodes(nodes).await;
+        cluster
+    }
+}
+
+pub(crate) struct Cluster {
+    pub(crate) site: Site,
+    plan: Plan,
+    members: BTreeMap<u16, Process>,
+    nodes: BTreeMap<&'static str, Process>,
+    /// Kept for their logs.
+    ended: Vec<Process>,
+    proxies: Vec<Proxy>,
+    // Last, so that the processes end before what they use is given up.
+    dir: TempDir,
+    _reservation: TcpListener,
+    _turn: SemaphorePermit<'static>,
+}
+
+/// Starting and stopping.
+impl Cluster {
+    /// A server's command, with this cluster's secrets and settings.
+    pub(crate) fn command(&self, args: &[&str]) -> Command {
+        let mut command = belfry(args);
+        command.envs([
+            ("API_JWT_SECRET", ADMIN_SECRET),
+            ("METRICS_JWT_SECRET", ADMIN_SECRET),
+            ("BELFRY_CLUSTER_SECRET", CLUSTER_SECRET),
+            ("BELFRY_ENCRYPTION_KEY", ENCRYPTION_KEY),
+            ("BELFRY_TIMINGS", self.plan.timings),
+            // Out of reach, unless a test gives its tenant others.
+            ("BELFRY_TENANT_MAX_EVENTS_PER_SECOND", "10000000"),
+            ("BELFRY_TENANT_MAX_JOINS_PER_SECOND", "10000000"),
+        ]);
+        command.envs(self.plan.variables.iter().cloned());
+        command
+    }
+
+    /// Its `--peers` are the plan's seats, and its own if that is a new one.
+    pub(crate) fn member_command(&self, seat: u16) -> Command {
+        let seats = 1..=self.plan.members.max(seat);
+        let peers: Vec<_> =
+            seats.map(|seat| format!("{seat}={}", self.site.member(seat))).collect();
+        let mut command = self.command(&["control-plane", "--id", &seat.to_string()]);
+        command.arg("--data-dir").arg(self.data_dir(seat));
+        command.args(["--listen", &self.site.member(seat).to_string()]);
+        command.args(["--admin-listen", &self.site.admin(seat).to_string()]);
+        command.args(["--peers", &peers.join(",")]);
+        command
+    }
+
+    pub(crate) fn node_command(&self, name: &str) -> Command {
+        let members: Vec<_> =
+            (1..=self.plan.members).map(|seat| self.site.member(seat).to_string()).collect();
+        let mut command = self.command(&["data-plane", "--name", name, "--region", region(name)]);
+        command.args(["--listen", &self.site.clients(name).to_string()]);
+        command.args(["--peer-listen", &self.site.peers(name).to_string()]);
+        command.args(["--control-plane", &members.join(",")]);
+        if self.plan.has_proxies {
+            command.args(["--peer-advertise", &self.site.proxy(name).to_string()]);
+        }
+        command
+    }
+
+    pub(crate) fn data_dir(&self, seat: u16) -> PathBuf {
+        self.dir.path().join(format!("member-{seat}"))
+    }
+
+    /// Does not wait for it to vote, which a new seat's member will not until it is added.
+    pub(crate) async fn spawn_member(&mut self, seat: u16) {
+        let process = listening(&mut self.member_command(seat)).await;
+        self.members.insert(seat, process);
+    }
+
+    pub(crate) async fn start_members(&mut self, seats: &[u16]) {
+        for &seat in seats {
+            self.spawn_member(seat).await;
+        }
+        for &seat in seats {
+            ready(self.site.admin(seat)).await;
+        }
+    }
+
+    pub(crate) async fn start_nodes(&mut self, names: &[&'static str]) {
+        for name in names {
+            let process = listening(&mut self.node_command(name)).await;
+            self.nodes.insert(name, process);
+        }
+        for name in names {
+            ready(self.site.clients(name)).await;
+        }
+    }
+
+    pub(crate) async fn stop_member(&mut self, seat: u16, signal: Signal) {
+        let process = self.members.remove(&seat).unwrap();
+        self.stop(process, signal).await;
+    }
+
+    pub(crate) async fn stop_node(&mut self, name: &str, signal: Signal) {
+        let process = self.nodes.remove(name).unwrap();
+        self.stop(process, signal).await;
+    }
+
+    async fn stop(&mut self, mut process: Process, signal: Signal) {
+        process.signal(signal);
+        let status = process.outcome().await.status;
+        assert!(signal != Signal::TERM || status.success(), "SIGTERM ended it with {status}");
+        self.ended.push(process);
+    }
+
+    /// Cuts every node off from the others, though not from the members.
+    pub(crate) fn partition(&self) {
+        assert!(self.plan.has_proxies);
+        self.proxies.iter().for_each(|proxy| proxy.set_cut(true));
+    }
+
+    pub(crate) fn heal(&self) {
+        self.proxies.iter().for_each(|proxy| proxy.set_cut(false));
+    }
+}
+
+/// What an operator does.
+impl Cluster {
+    /// Of the running member with the lowest seat.
+    pub(crate) fn admin(&self) -> Admin {
+        self.admin_at(*self.members.keys().next().unwrap())
+    }
+
+    pub(crate) fn admin_at(&self, seat: u16) -> Admin {
+        let url = format!("http://{}", self.site.admin(seat));
+        Admin { url, token: admin_token() }
+    }
+
+    /// A client command that is pointed at a running member.
+    pub(crate) fn client(&self, args: &[&str]) -> Command {
+        let Admin { url, token } = self.admin();
+        let mut command = belfry(args);
+        command.args(["--admin-url", &url, "--admin-token", &token]);
+        command
+    }
+
+    pub(crate) async fn add_tenant(&self, id: &str, fields: Value) -> Everywhere {
+        Everywhere { id: id.into(), secret: self.admin().create(id, fields).await, site: self.site }
+    }
+
+    /// The `data` of an admin route.
+    pub(crate) async fn read(&self, path: &str) -> Value {
+        let answer = self.admin().request(Method::GET, path).ask().await;
+        answer.assert_status(200).json()["data"].take()
+    }
+
+    pub(crate) async fn leader(&self) -> u16 {
+        eventually("a leader that runs", async || {
+            let status = self.read("/api/cluster").await;
+            let leader = status["leader"].as_u64().map(|seat| seat as u16);
+            leader.filter(|seat| self.members.contains_key(seat)).ok_or(status)
+        })
+        .await
+    }
+
+    pub(crate) async fn follower(&self) -> u16 {
+        let leader = self.leader().await;
+        *self.members.keys().find(|&&seat| seat != leader).unwrap()
+    }
+
+    /// One field of each of the `members` or `nodes` in `/api/cluster`.
+    pub(crate) async fn column(&self, list: &str, field: &str) -> Value {
+        let status = self.read("/api/cluster").await;
+        status[list].as_array().unwrap().iter().map(|row| row[field].clone()).collect()
+    }
+
+    pub(crate) async fn until_column(&self, list: &str, field: &str, expected: Value) {
+        eventually(&format!("the {list} to have the {field} {expected}"), async || {
+            let found = self.column(list, field).await;
+            if found == expected { Ok(()) } else { Err(found) }
+        })
+        .await;
+    }
+
+    pub(crate) async fn placement(&self, tenant: &str) -> Value {
+        self.read(&format!("/api/tenants/{tenant}/placement")).await
+    }
+
+    pub(crate) async fn until_routes(&self, tenant: &str, nodes: &[&str]) {
+        eventually(&format!("the routes {nodes:?}"), async || {
+            let placement = self.placement(tenant).await;
+            if placement["routes"] == json!(nodes) { Ok(()) } else { Err(placement) }
+        })
+        .await;
+    }
+
+    /// A series that is not there yet counts as 0.
+    pub(crate) async fn metric(&self, node: &str, name: &str, labels: &[&str]) -> usize {
+        let url = format!("http://{}", self.site.clients(node));
+        let metrics = Metrics::scrape(&url, &admin_token()).await;
+        metrics.value(name, labels).unwrap_or(0.0) as usize
+    }
+
+    pub(crate) async fn until_metric(&self, node: &str, name: &str, expected: usize) {
+        eventually(&format!("{name} to be {expected} on {node}"), async || {
+            let found = self.metric(node, name, &[]).await;
+            if found == expected { Ok(()) } else { Err(found) }
+        })
+        .await;
+    }
+}
+
+async fn listening(command: &mut Command) -> Process {
+    let mut process = Process::spawn(command);
+    process.until("its listeners", |it| it.log().contains("is listening").then_some(())).await;
+    process
+}
+
+async fn ready(address: SocketAddr) {
+    eventually(&format!("{address} to be ready"), async || {
+        let answer = get(&format!("http://{address}/readyz")).ask().await;
+        if answer.status == 200 { Ok(()) } else { Err(answer) }
+    })
+    .await;
+}
+
+fn admin_token() -> String {
+    sign(&json!({}), ADMIN_SECRET)
+}
