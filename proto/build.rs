@@ -2,7 +2,12 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=belfry");
-    let files = ["belfry/v1/control.proto", "belfry/v1/peer.proto", "belfry/v1/raft.proto"];
+    let files = [
+        "belfry/v1/connect.proto",
+        "belfry/v1/control.proto",
+        "belfry/v1/peer.proto",
+        "belfry/v1/raft.proto",
+    ];
     tonic_prost_build::configure().bytes(".").compile_fds(protox::compile(files, ["."])?)?;
     Ok(())
 }

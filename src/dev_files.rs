@@ -38,6 +38,7 @@ pub(crate) struct DevSecrets {
     pub(crate) api_jwt_secret: String,
     pub(crate) cluster_secret: String,
     pub(crate) encryption_key: String,
+    pub(crate) db_password: String,
 }
 
 impl DevInfo {
@@ -78,6 +79,7 @@ impl DevSecrets {
             api_jwt_secret: generate(),
             cluster_secret: generate(),
             encryption_key: generate(),
+            db_password: generate(),
         };
         save(&directory.join(Self::FILE), &secrets)?;
         Ok(secrets)

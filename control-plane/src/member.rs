@@ -53,8 +53,12 @@ pub(crate) enum WriteError {
     /// It cannot be done as things stand, and nothing changed.
     #[error("{0}")]
     Refused(String),
-    #[error("The control plane has no leader with a quorum; a change may or may not have applied")]
+    #[error(
+        "The control plane has no leader with a quorum; if this was a change, it may or may not have applied"
+    )]
     NoQuorum,
+    #[error("Node {0} has not confirmed it; try again")]
+    Unconfirmed(String),
     #[error(transparent)]
     Unopenable(#[from] Unopenable),
 }

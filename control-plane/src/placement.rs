@@ -72,18 +72,8 @@ pub(crate) fn place<'a>(
     claim: &Claim,
     nodes: &[Candidate<'a>],
 ) -> Option<&'a str> {
-    let in_region = |region: Option<&str>| -> Vec<_> {
-        let is_in = |node: &&Candidate| {
-            region.is_some_and(|region| region.eq_ignore_ascii_case(node.region))
-        };
-        nodes.iter().filter(is_in).collect()
-    };
-    let mapped = claim.region.and_then(|own| {
-        settings.region_mapping.iter().find(|(from, _)| from.eq_ignore_ascii_case(own))
-    });
     let pools = [
-        in_region(claim.region),
-        in_region(mapped.map(|(_, to)| to.as_str())),
+        home_nodes(settings, claim.region, nodes),
         nodes.iter().filter(|node| node.name == claim.claimant).collect(),
         // The claimant is draining.
         nodes.iter().collect(),
@@ -104,6 +94,22 @@ pub(crate) fn place<'a>(
         _ => draw(claim.tenant, pool.len()),
     };
     Some(pool[chosen].name)
+}
+
+/// The nodes in a tenant's own region, or else those in the region that it maps to.
+pub(crate) fn home_nodes<'a, 'b>(
+    settings: &PlacementSettings,
+    region: Option<&str>,
+    nodes: &'b [Candidate<'a>],
+) -> Vec<&'b Candidate<'a>> {
+    let mapped = region.and_then(|own| {
+        settings.region_mapping.iter().find(|(from, _)| from.eq_ignore_ascii_case(own))
+    });
+    let in_region = |region: &str| {
+        Vec::from_iter(nodes.iter().filter(|node| region.eq_ignore_ascii_case(node.region)))
+    };
+    let regions = region.into_iter().chain(mapped.map(|(_, to)| to.as_str()));
+    regions.map(in_region).find(|pool| !pool.is_empty()).unwrap_or_default()
 }
 
 /// Only the leader draws, so releases need not agree on the hash.

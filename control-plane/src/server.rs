@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use belfry_proto::JobKind;
 use belfry_proto::control_server::ControlServer;
 use belfry_proto::members_server::MembersServer;
 use belfry_proto::raft_server::RaftServer;
@@ -161,6 +162,16 @@ impl ControlPlane {
             fields = initial_fields.into_iter().chain(fields).collect();
         }
         self.member.put_tenant(id, &fields).await.map(drop).map_err(fail)
+    }
+
+    /// Has a node migrate the tenant's database, if it has one. The error says what to fix.
+    pub async fn prepare_database(&self, id: &TenantId) -> Result<(), Error> {
+        let Some(tenant) = self.member.tenant(id.as_str()) else { return Ok(()) };
+        let checked = self
+            .member
+            .run_job(JobKind::Check, &tenant, self.member.settings.timings.migration)
+            .await;
+        checked.error.map_or(Ok(()), |error| Err(Error(error)))
     }
 
     /// Resolves if the member cannot go on, as when its disk fails.

@@ -1,11 +1,12 @@
 //! The data plane: a stateless node that holds clients' sockets and fans messages out to them.
 //!
 //! A message moves one way, and each step is a module: `socket` → `channel` → `hub` → `outbox`,
-//! and from `channel` through `mesh` to the hubs of other nodes.
+//! and from `channel` through `mesh` to the hubs of other nodes. `connect` stands on `postgres`.
 //! `protocol` and `presence` decide without I/O, and `tenant` holds what a tenant's sockets share.
 
 mod budget;
 mod channel;
+mod connect;
 mod control;
 mod http;
 mod hub;
@@ -14,6 +15,7 @@ mod mesh;
 mod metrics;
 mod node;
 mod outbox;
+mod postgres;
 mod presence;
 mod protocol;
 mod server;

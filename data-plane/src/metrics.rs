@@ -31,6 +31,7 @@ pub(crate) enum Count {
     DroppedBroadcasts,
     UndeliverableBytes,
     SlowReaders,
+    SkippedRows,
 }
 
 /// Shown as `realtime_channel_NAME` by tenant and `realtime_channel_global_NAME` for the node.
@@ -43,7 +44,8 @@ const INHERITED_COUNTS: [(Count, &str, &str); 5] = [
 ];
 
 /// Shown as `belfry_NAME_total`, for the node.
-const OWN_COUNTS: [(Count, &str, &str); 5] = [
+const OWN_COUNTS: [(Count, &str, &str); 6] = [
+    (Count::SkippedRows, "skipped_rows", "Rows of realtime.messages that cannot be broadcast"),
     (Count::HttpRequests, "http_broadcast_requests", "HTTP broadcast requests with a good token"),
     (Count::MalformedMessages, "malformed_messages", "Messages dropped as malformed"),
     (Count::DroppedBroadcasts, "dropped_broadcasts", "Broadcasts from sockets that were refused"),
@@ -146,6 +148,20 @@ impl Collector for NodeCollector {
             "realtime_connections_connected_cluster",
             help,
             &by_tenant(Usage::connections_everywhere),
+        )?;
+        let slots: Vec<_> = tenants
+            .iter()
+            .filter_map(|tenant| Some((labels_of(tenant), tenant.connect.retained_wal()?)))
+            .collect();
+        gauge(
+            "realtime_tenants_connected",
+            "Connect workers on this node",
+            &alone(slots.len() as u64),
+        )?;
+        gauge(
+            "belfry_slot_retained_bytes",
+            "WAL that the slot of a Connect worker on this node holds",
+            &slots,
         )?;
         let (linked, peers) = self.node.mesh.peer_counts();
         gauge("belfry_peers", "Other nodes that this one knows", &alone(peers as u64))?;

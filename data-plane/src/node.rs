@@ -3,11 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use belfry_proto::control_client::ControlClient;
+use belfry_shared::grpc::Channel;
 use belfry_shared::jwt::ClaimValidators;
 use belfry_shared::tenant::TenantId;
 use belfry_shared::timings::Timings;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tonic::{Response, Status};
 
 use crate::budget::NodeBudget;
 use crate::mesh::Mesh;
@@ -24,6 +28,8 @@ pub struct Settings {
     pub client_presence_limit: ClientPresenceLimit,
     /// What clients may make the node hold, before the tenants that hold most get small limits.
     pub memory_budget_bytes: usize,
+    /// Whether partitions of `realtime.messages` are dropped once they are over three days old.
+    pub drops_old_partitions: bool,
     pub timings: Arc<Timings>,
 }
 
@@ -39,10 +45,18 @@ pub(crate) struct Node {
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) budget: Arc<NodeBudget>,
     pub(crate) tally: Arc<Tally>,
+    /// Cancelled once the node knows its peers and has its links.
+    pub(crate) ready: CancellationToken,
     /// Cancelled when the node takes no more sockets or joins.
     pub(crate) draining: CancellationToken,
     pub(crate) sockets: TaskTracker,
-    pub(crate) hubs: TaskTracker,
+    pub(crate) workers: TaskTracker,
+    /// Each ends with its tenant, its worker or its own deadline.
+    pub(crate) tasks: TaskTracker,
+    /// The connection to the control plane's leader, while there is a session.
+    pub(crate) leader: watch::Sender<Option<Channel>>,
+    /// Cancelled last, when the node says goodbye to the control plane.
+    pub(crate) leaving: CancellationToken,
 }
 
 impl Node {
@@ -54,7 +68,21 @@ impl Node {
             tally: Arc::default(),
             draining: CancellationToken::new(),
             sockets: TaskTracker::new(),
-            hubs: TaskTracker::new(),
+            ready: CancellationToken::new(),
+            workers: TaskTracker::new(),
+            tasks: TaskTracker::new(),
+            leader: watch::Sender::default(),
+            leaving: CancellationToken::new(),
         })
+    }
+
+    /// `None` if there is no leader, or it refuses or does not answer. Callers try again.
+    pub(crate) async fn ask_leader<T>(
+        &self,
+        call: impl AsyncFnOnce(ControlClient<Channel>) -> Result<Response<T>, Status>,
+    ) -> Option<T> {
+        let leader = ControlClient::new(self.leader.borrow().clone()?);
+        let answer = tokio::time::timeout(self.settings.timings.control_call, call(leader)).await;
+        Some(answer.ok()?.ok()?.into_inner())
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use belfry_proto::connect_server::ConnectServer;
 use belfry_proto::peer_server::PeerServer;
 use belfry_shared::grpc::{Address, MAX_MESSAGE_BYTES, Trust};
 use belfry_shared::http::{serve, with_health};
@@ -13,6 +14,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
+use crate::connect::ConnectService;
 use crate::control::{ControlLink, Progress};
 use crate::hub::Notice;
 use crate::mesh::{Mesh, PeerService};
@@ -53,7 +55,6 @@ pub struct DataPlane {
     node: Arc<Node>,
     directory: Arc<Directory>,
     control: Arc<ControlLink>,
-    is_ready: CancellationToken,
     stop_listening: CancellationToken,
     // In the order in which they end.
     shedding: JoinSet<()>,
@@ -83,7 +84,7 @@ impl DataPlane {
         let directory = Arc::new(Directory::new(node.clone()));
         let members = control_plane.iter().map(Address::to_string).collect();
         let control = ControlLink::new(node.clone(), directory.clone(), trust.clone(), members);
-        let (is_ready, stop_listening) = (CancellationToken::new(), CancellationToken::new());
+        let (is_ready, stop_listening) = (node.ready.clone(), CancellationToken::new());
 
         let Settings { name, region, .. } = &node.settings;
         let collector = NodeCollector { node: node.clone(), directory: directory.clone() };
@@ -105,7 +106,13 @@ impl DataPlane {
         if let Some(PeerConfig { listener, .. }) = peers {
             let service =
                 PeerServer::new(PeerService(mesh)).max_decoding_message_size(MAX_MESSAGE_BYTES);
-            background.spawn(trust.serve(listener, Routes::new(service), CancellationToken::new()));
+            let connect = ConnectServer::new(ConnectService(directory.clone()))
+                .max_decoding_message_size(MAX_MESSAGE_BYTES);
+            background.spawn(trust.serve(
+                listener,
+                Routes::new(service).add_service(connect),
+                CancellationToken::new(),
+            ));
         }
         Self {
             shedding: JoinSet::from_iter([shed_sockets(
@@ -124,7 +131,6 @@ impl DataPlane {
             node,
             directory,
             control,
-            is_ready,
             stop_listening,
         }
     }
@@ -139,7 +145,7 @@ impl DataPlane {
         if let Ok(Progress::Refused(cause)) = reached {
             return Err(Refused(cause));
         }
-        self.is_ready.cancelled().await;
+        self.node.ready.cancelled().await;
         Ok(())
     }
 
@@ -149,11 +155,13 @@ impl DataPlane {
         self.node.draining.cancel();
         self.shedding.join_all().await;
         self.stop_listening.cancel();
-        self.node.sockets.close();
-        let sockets_gone = timeout(self.node.settings.timings.last_words, self.node.sockets.wait());
-        let _ = tokio::join!(self.listening.join_all(), sockets_gone);
+        let [sockets_gone, workers_gone] = [&self.node.sockets, &self.node.workers].map(|tasks| {
+            tasks.close();
+            timeout(self.node.settings.timings.last_words, tasks.wait())
+        });
+        let _ = tokio::join!(self.listening.join_all(), sockets_gone, workers_gone);
         self.node.mesh.leave().await;
-        self.control.leaving.cancel();
+        self.node.leaving.cancel();
         self.session.join_all().await;
         self.background.shutdown().await;
         self.directory.clear();

@@ -107,6 +107,31 @@ timings! {
     /// The most that a draining node spreads the closing of its sockets over.
     drain = 14_000,
 
+    /// For a call to a tenant's database, finding its worker included. It fits within `join`.
+    database_call = 7_000,
+    /// Between a worker's looks at its schema, publication and slot.
+    database_check = 5_000,
+    /// For a worker to connect and migrate.
+    migration = 30_000,
+    /// How long an admin request waits for a job on a tenant's database.
+    database_job = 4_000,
+    /// How long a public join waits for the stream of `realtime.messages` to start.
+    public_stream_wait = 1_000,
+    /// The same for a private join.
+    private_stream_wait = 5_000,
+    /// For that stream to start, for a channel that asked to be told.
+    replication_ready = 60_000,
+    /// Silence after which a worker gives up its replication connection. Postgres pings every 5 s.
+    replication_silent = 10_000,
+    /// Without word of the stream, after which channels that count on it are interrupted.
+    stream_silent = 15_000,
+    /// Without clients or calls, after which a worker stops.
+    worker_idle = 600_000,
+    /// Between the leader's looks for workers outside their region.
+    rebalance = 30_000,
+    /// Between the leader's rounds of the databases that have no worker.
+    janitor = 14_400_000,
+
     /// For requests to finish, and closed sockets to go, when a process stops.
     last_words = 1_500,
 }

@@ -92,7 +92,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         tenant_defaults: flags.member.tenant_defaults(),
         placement: flags.placement.settings(),
         snapshot_every: flags.member.snapshot_every.get().into(),
-        timings: flags.common.timings(),
+        timings: flags.member.timings(&flags.common),
         metrics,
     })
     .await?;

@@ -34,6 +34,12 @@ pub(super) struct MemberFlags {
     /// Log entries between two snapshots
     #[arg(long, value_name = "N", default_value = "10000")]
     pub(super) snapshot_every: NonZeroU32,
+    /// How often workers outside their tenant's region are moved home [default: 30000]
+    #[arg(long, value_name = "MS")]
+    rebalance_check_interval_in_ms: Option<NonZeroU32>,
+    /// How often the databases of tenants without a worker are tidied [default: 14400000]
+    #[arg(long, value_name = "MS")]
+    janitor_schedule_timer_in_ms: Option<NonZeroU32>,
     /// A new tenant's max_concurrent_users [default: 200]
     #[arg(long, value_name = "N")]
     tenant_max_concurrent_users: Option<u64>,
@@ -66,13 +72,12 @@ pub(super) struct NodeFlags {
     /// Memory for what waits to be sent or read, and for presence, over all tenants
     #[arg(long, value_name = "MB", default_value = "512")]
     memory_budget_mb: NonZeroU32,
+    /// Whether to drop partitions of realtime.messages after three days. They are made either way
+    #[arg(long, value_name = "BOOL", default_value = "true", action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
+    run_janitor: bool,
 }
 
 impl CommonFlags {
-    pub(super) fn timings(&self) -> Arc<Timings> {
-        Arc::new(self.timings.clone())
-    }
-
     /// Without a secret, `/metrics` admits nobody.
     pub(super) fn metrics(&self, secret: Option<&SecretString>) -> Metrics {
         let validators = self.jwt_claim_validators.clone();
@@ -81,6 +86,13 @@ impl CommonFlags {
 }
 
 impl MemberFlags {
+    pub(super) fn timings(&self, common: &CommonFlags) -> Arc<Timings> {
+        let mut timings = common.timings.clone();
+        timings.rebalance = self.rebalance_check_interval_in_ms.map_or(timings.rebalance, millis);
+        timings.janitor = self.janitor_schedule_timer_in_ms.map_or(timings.janitor, millis);
+        Arc::new(timings)
+    }
+
     pub(super) fn admin_guard(
         &self,
         common: &CommonFlags,
@@ -112,7 +124,6 @@ impl NodeFlags {
         region: &str,
         default_tenant: Option<TenantId>,
     ) -> Settings {
-        let millis = |millis: NonZeroU32| Duration::from_millis(millis.get().into());
         let mut timings = common.timings.clone();
         timings.no_channel = self.no_channel_timeout_in_ms.map_or(timings.no_channel, millis);
         Settings {
@@ -125,7 +136,12 @@ impl NodeFlags {
                 window: millis(self.client_presence_window_ms),
             },
             memory_budget_bytes: (self.memory_budget_mb.get() as usize).saturating_mul(1024 * 1024),
+            drops_old_partitions: self.run_janitor,
             timings: Arc::new(timings),
         }
     }
+}
+
+fn millis(millis: NonZeroU32) -> Duration {
+    Duration::from_millis(millis.get().into())
 }

@@ -44,7 +44,9 @@ pub(super) fn build() -> Result<PathBuf> {
 
 pub(super) fn start(program: &Path, directory: &Path) -> Result<(Process, Endpoint)> {
     let mut command = tether::command(program);
-    command.args(["dev", "--port", "0", "--admin-port", "0", "--dir"]).arg(directory);
+    command
+        .args(["dev", "--no-postgres", "--port", "0", "--admin-port", "0", "--dir"])
+        .arg(directory);
     let mut process = Process::spawn(&mut command)?;
     let dev: DevFile = process.wait_until_ready(|| read_json(&directory.join("dev.json")))?;
     Ok((process, Endpoint::phoenix(address_of(&dev.url)?, dev.anon_key)))

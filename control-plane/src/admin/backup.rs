@@ -55,6 +55,7 @@ async fn backup(State(member): State<Arc<Member>>) -> Answer<impl IntoResponse> 
         let backup = Backup {
             tenants: state.tenants.values().cloned().collect(),
             last_epoch: state.last_epoch,
+            cluster_id: member.identity.read().cluster_id,
         };
         drop(state);
         backup.encode(member.vault.fingerprint())
@@ -99,7 +100,8 @@ async fn restore(State(member): State<Arc<Member>>, body: Body) -> Answer<Json<D
             bytes += serde_json::to_vec(&tenant).map_or(0, |json| json.len());
             entry.push(tenant);
         }
-        member.write(Command::Restore { tenants: entry, epoch_floor }).await?;
+        let completes = backup.cluster_id.filter(|_| tenants.peek().is_none());
+        member.write(Command::Restore { tenants: entry, epoch_floor, completes }).await?;
         if tenants.peek().is_none() {
             return Ok(Json(Data { data: Restored { tenants: count } }));
         }

@@ -78,8 +78,10 @@ struct PlacedWorker {
 /// Show the members and the nodes.
 #[utoipa::path(get, path = STATUS_PATH, responses((status = OK, body = Data<Cluster>)))]
 async fn status(State(member): State<Arc<Member>>) -> Json<Data<Cluster>> {
-    let (membership, leader) =
-        (member.replica.membership(), member.leader().map(|seat| seat.number));
+    let (membership, leader) = (
+        member.raft.server_metrics().borrow().membership_config.clone(),
+        member.leader().map(|seat| seat.number),
+    );
     let members = membership.nodes().map(|(id, seat)| ClusterMember {
         id: seat.number,
         address: seat.address.clone(),

@@ -56,15 +56,16 @@ pub(super) async fn to_leader(
     let call = Call { method: head.method, uri: head.uri, body };
     let deadline = Instant::now() + timings.leader_wait;
     loop {
+        let is_late = || Instant::now() >= deadline;
         let answer = forwarder.try_leader(&call).await;
         if let Some(answer) =
-            answer.filter(|answer| answer.status() != StatusCode::SERVICE_UNAVAILABLE)
+            answer.filter(|answer| answer.status() != StatusCode::SERVICE_UNAVAILABLE || is_late())
         {
             return Ok(answer);
         } else if call.uri.path() == cluster::STATUS_PATH && forwarder.member.leader().is_none() {
             // With no leader, what this member last knew is what an operator needs most.
             return Ok(forwarder.answer_here(&call).await);
-        } else if Instant::now() >= deadline {
+        } else if is_late() {
             return Err(WriteError::NoQuorum.into());
         }
         tokio::time::sleep(RETRY).await;

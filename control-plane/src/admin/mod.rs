@@ -2,6 +2,7 @@
 
 mod backup;
 mod cluster;
+mod database;
 mod forward;
 mod openapi;
 mod tenants;
@@ -36,6 +37,7 @@ pub(crate) struct Routers {
 pub(crate) fn routers(member: &Arc<Member>, guard: BearerGuard) -> Routers {
     let (routes, document) = OpenApiRouter::with_openapi(openapi::base())
         .merge(tenants::routes())
+        .merge(database::routes())
         .merge(cluster::routes())
         .merge(backup::routes())
         .with_state(member.clone())
@@ -50,16 +52,26 @@ pub(crate) fn routers(member: &Arc<Member>, guard: BearerGuard) -> Routers {
 }
 
 /// Self-hosted Supabase signs its public anon key and its users' tokens with the admin secret, so
-/// a good signature alone does not make an operator.
+/// a good signature alone does not make an operator. Its health check calls with the anon key.
 async fn admit_operators(
     State(guard): State<Arc<BearerGuard>>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Response {
-    let is_operator = guard.admit(request.headers()).is_some_and(|claims| {
+    let segments: Vec<_> = request.uri().path().split('/').collect();
+    let is_open_to_any_role = matches!(segments[..], ["", "api", "tenants", _, "health"]);
+    let is_operator = guard.admit(request.headers()).map(|claims| {
         claims.get("role").is_none_or(|role| role == "service_role" || role == "supabase_admin")
     });
-    if is_operator { next.run(request).await } else { StatusCode::FORBIDDEN.into_response() }
+    match is_operator {
+        Some(true) => next.run(request).await,
+        Some(false) if is_open_to_any_role => {
+            *request.uri_mut() =
+                format!("{}?{}", request.uri().path(), database::BRIEF).parse().unwrap_or_default();
+            next.run(request).await
+        }
+        _ => StatusCode::FORBIDDEN.into_response(),
+    }
 }
 
 async fn read_json(member: &Member, body: Body) -> Answer<Value> {
@@ -78,7 +90,9 @@ impl From<WriteError> for Failure {
             WriteError::NotFound => Self::not_found(),
             WriteError::Invalid(errors) => Self::invalid(errors),
             WriteError::Refused(_) => Self::message(StatusCode::CONFLICT, error),
-            WriteError::NoQuorum => Self::message(StatusCode::SERVICE_UNAVAILABLE, error),
+            WriteError::NoQuorum | WriteError::Unconfirmed(_) => {
+                Self::message(StatusCode::SERVICE_UNAVAILABLE, error)
+            }
             WriteError::Unopenable(_) => Self::message(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }

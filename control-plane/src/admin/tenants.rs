@@ -109,7 +109,7 @@ async fn delete(State(member): State<Arc<Member>>, Path(id): Path<String>) -> An
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Close a tenant's sockets on every node. Its clients reconnect.
+/// Close a tenant's sockets on every node, and stop its workers. Its clients reconnect.
 #[utoipa::path(post, path = "/api/tenants/{id}/reload", responses(
     (status = NO_CONTENT),
     (status = NOT_FOUND, body = Message),
@@ -119,6 +119,7 @@ async fn reload(State(member): State<Arc<Member>>, Path(id): Path<String>) -> An
     let reloaded = member.edit_tenant(&id, |known| {
         let mut tenant = known.ok_or(WriteError::NotFound)?;
         tenant.close_sockets();
+        tenant.stop_workers();
         Ok(tenant)
     });
     reloaded.await?;
@@ -145,8 +146,7 @@ async fn disconnect(
     if sub.len() > MAX_SUB_BYTES {
         return Err(invalid("is too large"));
     }
-    member.sessions.disconnect_user(&id, sub);
-    member.sessions.settle(&id, member.settings.timings.receipt).await;
+    member.disconnect_user(&id, sub).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -181,7 +181,8 @@ async fn write(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answ
         Failure::invalid(errors)
     })?;
     let written = member.put_tenant(&id, fields).await?;
-    let status = if written.is_new { StatusCode::CREATED } else { StatusCode::OK };
+    member.follow_database(written.replaced.as_deref(), Some(&written.record)).await;
+    let status = if written.replaced.is_none() { StatusCode::CREATED } else { StatusCode::OK };
     let location = [(header::LOCATION, format!("/api/tenants/{id}"))];
     Ok((status, location, Json(Data { data: Tenant::from(&*written.record) })).into_response())
 }

@@ -1,6 +1,7 @@
-//! Answers a node's claim for a worker: places it, at a bounded rate, unless it has a place.
+//! Places workers when nodes claim them, at a bounded rate, and moves them home.
 
 use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
 use std::time::Duration;
 
 use belfry_shared::jwt::unix_now;
@@ -9,8 +10,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Term;
 use crate::member::{Member, WRITE_TIMEOUT, WriteError};
-use crate::placement::{Candidate, Claim, place};
-use crate::state::{Command, NodeId, NodeState, Outcome, Worker, WorkerKind};
+use crate::placement::{Candidate, Claim, home_nodes, place};
+use crate::state::{ClusterState, Command, NodeId, NodeState, Outcome, Worker, WorkerKind};
+use crate::tenant::TenantRecord;
 
 /// At most 200 workers start in a second, so that a dead node's do not all connect at once.
 const START_INTERVAL: Duration = Duration::from_millis(5);
@@ -39,25 +41,74 @@ impl Member {
         if let Some(worker) = placed() {
             return Ok(worker);
         }
-        let node = self.choose_node(term, &tenant, claimant)?;
+        let node = self.choose_node(
+            term,
+            &*self.tenant(tenant.as_str()).ok_or(WriteError::NotFound)?,
+            claimant,
+        )?;
+        term.placements
+            .lock()
+            .recent
+            .entry(node.name.clone())
+            .or_default()
+            .push_back(Instant::now());
         match self.write(Command::ClaimWorker { tenant, kind, node }).await? {
             Outcome::Claimed(worker) => Ok(worker),
             _ => Err(WriteError::Refused("the tenant or the chosen node has just gone".into())),
         }
     }
 
-    fn choose_node(
+    pub(super) fn choose_node(
         &self,
         term: &Term,
-        tenant: &TenantId,
+        tenant: &TenantRecord,
         claimant: &str,
     ) -> Result<NodeId, WriteError> {
-        let (settings, now) = (&self.settings.placement, Instant::now());
-        let (state, vitals) = (self.replica.state(), term.vitals.lock());
-        let region = state.tenants.get(tenant).ok_or(WriteError::NotFound)?.region();
+        let state = self.replica.state();
+        let claim = Claim {
+            tenant: tenant.id.as_str(),
+            region: tenant.region(),
+            claimant,
+            now: unix_now(),
+        };
+        let chosen = place(&self.settings.placement, &claim, &self.candidates(term, &state));
+        let chosen = chosen.and_then(|name| state.nodes.get(name)).map(|node| node.id.clone());
+        chosen.ok_or(WriteError::Refused("no node is up".into()))
+    }
+
+    /// Frees workers that run outside their tenant's region although it has a node, so that their
+    /// next claim takes them home. A node that has only just come up may not stay, and does not count.
+    pub(super) async fn keep_workers_home(&self, term: &Term) -> Infallible {
+        let interval = self.settings.timings.rebalance;
+        loop {
+            tokio::time::sleep(interval).await;
+            let strays: Vec<_> = {
+                let state = self.replica.state();
+                let nodes = self.candidates(term, &state);
+                let is_stray = |(tenant, _, worker): &(&TenantId, WorkerKind, &Worker)| {
+                    let region = state.tenants.get(*tenant).and_then(|tenant| tenant.region());
+                    let home = home_nodes(&self.settings.placement, region, &nodes);
+                    home.iter().any(|node| node.uptime >= interval)
+                        && home.iter().all(|node| node.name != worker.node.name)
+                };
+                let release = |(tenant, kind, worker): (&TenantId, _, &Worker)| {
+                    Command::ReleaseWorker { tenant: tenant.clone(), kind, epoch: worker.epoch }
+                };
+                state.workers().filter(is_stray).map(release).collect()
+            };
+            for release in strays {
+                // One that fails is found again next time.
+                let _ = self.write(release).await;
+                tokio::time::sleep(START_INTERVAL).await;
+            }
+        }
+    }
+
+    fn candidates<'a>(&self, term: &Term, state: &'a ClusterState) -> Vec<Candidate<'a>> {
+        let (vitals, now) = (term.vitals.lock(), Instant::now());
         let recent = &mut term.placements.lock().recent;
         recent.retain(|_, times| {
-            times.drain(..times.partition_point(|&at| now - at >= settings.bucket));
+            times.drain(..times.partition_point(|&at| now - at >= self.settings.placement.bucket));
             !times.is_empty()
         });
         let nodes = state.nodes.values().filter(|node| node.state == NodeState::Up).map(|node| {
@@ -66,12 +117,7 @@ impl Member {
             let new_workers = recent.get(&node.id.name).map_or(0, VecDeque::len);
             Candidate { name: &node.id.name, region: &node.region, load, uptime, new_workers }
         });
-        let claim = Claim { tenant: tenant.as_str(), region, claimant, now: unix_now() };
-        let chosen = place(settings, &claim, &nodes.collect::<Vec<_>>())
-            .and_then(|name| state.nodes.get(name));
-        let chosen = chosen.ok_or(WriteError::Refused("no node is up".into()))?;
-        recent.entry(chosen.id.name.clone()).or_default().push_back(now);
-        Ok(chosen.id.clone())
+        nodes.collect()
     }
 }
 

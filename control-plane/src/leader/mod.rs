@@ -1,6 +1,7 @@
 //! What only the leader does and knows. None of it is in the log, and a new leader starts afresh.
 
 mod claims;
+mod jobs;
 mod vitals;
 
 use std::convert::Infallible;
@@ -73,6 +74,14 @@ impl Member {
         if self.replica.membership().nodes().count() > 1 {
             tracing::info!("leading the control plane");
         }
+        tokio::select! {
+            never = self.keep_the_roll(&term) => never,
+            never = self.keep_workers_home(&term) => never,
+            never = self.keep_idle_databases() => never,
+        }
+    }
+
+    async fn keep_the_roll(&self, term: &Term) -> Infallible {
         loop {
             let asleep_at = Instant::now();
             sleep(ROLL_CALL_INTERVAL).await;
@@ -80,7 +89,7 @@ impl Member {
             if asleep_at.elapsed() > self.settings.timings.node_down / 2 {
                 term.vitals.lock().grant_grace(Instant::now());
             }
-            self.call_the_roll(&term).await;
+            self.call_the_roll(term).await;
         }
     }
 

@@ -53,6 +53,7 @@ impl Vitals {
     pub(crate) fn open_session(
         &mut self,
         node: &NodeId,
+        namesake: Option<&NodeId>,
         session: u64,
         now: Instant,
         patience: Duration,
@@ -62,6 +63,11 @@ impl Vitals {
                 && pulse.session.is_some()
                 && now - pulse.heard_at < patience
         });
+        // A new leader has not heard from it yet, which does not mean that it has gone.
+        let is_taken = is_taken
+            || namesake.is_some_and(|other| {
+                self.pulse(other).is_none() && self.silence(other, now) < patience
+            });
         if !is_taken {
             let (incarnation, session) = (node.incarnation, Some(session));
             let pulse =
@@ -104,6 +110,10 @@ impl Vitals {
         if by_session.is_empty() {
             self.usage.remove(tenant);
         }
+    }
+
+    pub(crate) fn tenant_connections(&self, tenant: &TenantId) -> u64 {
+        self.usage.get(tenant).into_iter().flatten().map(|(_, usage)| usage.connections).sum()
     }
 
     pub(crate) fn usage_elsewhere(&self, tenant: &TenantId, session: u64) -> Usage {

@@ -22,10 +22,24 @@ impl Session {
         term: Arc<Term>,
         hello: proto::Node,
     ) -> Result<Self, Status> {
-        let proto::Node { name, incarnation, region, address, .. } = hello;
+        let proto::Node { name, incarnation, region, address, cluster_id, .. } = hello;
+        let (own, restored_from) =
+            (member.identity.read().cluster_id, member.replica.state().restored_from);
+        if cluster_id.is_some() && cluster_id != own && cluster_id != restored_from {
+            // It would be told that all its tenants have gone.
+            let refusal = "the member is of another cluster than this node; restart the node to join that one";
+            return Err(Status::failed_precondition(refusal));
+        }
         let (id, node) = (rand::random(), NodeId { name, incarnation });
+        // Two processes cannot have one address, so the same address means a restart.
+        let namesake = member.replica.state().nodes.get(&node.name).and_then(|known| {
+            let may_live =
+                known.id != node && known.state != NodeState::Down && known.address != address;
+            may_live.then(|| known.id.clone())
+        });
         if !term.vitals.lock().open_session(
             &node,
+            namesake.as_ref(),
             id,
             Instant::now(),
             member.settings.timings.node_down,
@@ -33,15 +47,28 @@ impl Session {
             let refusal = format!("another running node is named {}; change --name", node.name);
             return Err(Status::already_exists(refusal));
         }
-        let session =
-            Self { id, node: node.clone(), mailbox: member.sessions.open(), member, term };
+        let session = Self {
+            id,
+            node: node.clone(),
+            mailbox: member.sessions.open(node.clone()),
+            member,
+            term,
+        };
         if session.member.replica.state().node(&node).is_none() {
             if !address.is_empty() {
                 tracing::info!(node = node.name, region, address, "a node is up");
             }
             session.member.write(Command::RegisterNode { node, region, address }).await?;
         }
-        session.mailbox.owe(|owed| owed.cluster = true);
+        let assigned: Vec<_> = {
+            let state = session.member.replica.state();
+            let own = state.workers().filter(|(.., worker)| worker.node == session.node);
+            own.map(|(tenant, ..)| tenant.clone()).collect()
+        };
+        session.mailbox.owe(|owed| {
+            owed.cluster = true;
+            owed.assigned.extend(assigned);
+        });
         Ok(session)
     }
 
@@ -64,6 +91,10 @@ impl Session {
                 }
                 Some(Message::Heartbeat(heartbeat)) => {
                     self.handle_heartbeat(heartbeat, &mut routes).await?
+                }
+                Some(Message::JobResult(result)) => {
+                    let asker = self.mailbox.jobs.lock().remove(&result.id);
+                    asker.map(|asker| asker.send(result));
                 }
                 Some(Message::Goodbye(_)) => {
                     self.member.write(Command::DeclareNodeDown { node: self.node.clone() }).await?;

@@ -29,6 +29,12 @@ impl Session {
                     Err(error) => tracing::error!(%error, "cannot send a tenant to a node"),
                 }
             }
+            for id in owed.assigned {
+                send(Message::Assigned(id.to_string())).await?;
+            }
+            for job in owed.jobs {
+                send(Message::Job(job)).await?;
+            }
             for disconnect in owed.disconnects {
                 send(Message::DisconnectUser(disconnect)).await?;
             }
@@ -45,6 +51,7 @@ impl Session {
     fn cluster(&self) -> proto::Cluster {
         let members = self.member.replica.membership();
         proto::Cluster {
+            id: self.member.identity.read().cluster_id.unwrap_or_default(),
             nodes: self.member.replica.state().nodes.values().map(Into::into).collect(),
             member_addresses: members.nodes().map(|(_, seat)| seat.address.clone()).collect(),
         }
@@ -89,6 +96,7 @@ impl From<&NodeRecord> for proto::Node {
             region: node.region.clone(),
             address: node.address.clone(),
             state: state.into(),
+            cluster_id: None,
         }
     }
 }

@@ -28,6 +28,8 @@ pub(crate) struct ClusterState {
     workers: BTreeMap<TenantId, BTreeMap<WorkerKind, Worker>>,
     /// Of the last worker placed. One counter for all, so that none restarts with a tenant.
     pub(crate) last_epoch: u64,
+    /// The cluster whose backup this one has restored, and whose nodes it therefore takes over.
+    pub(crate) restored_from: Option<u64>,
 }
 
 /// An entry of the Raft log. Its JSON is a stored format: add variants, and never change one. A new
@@ -49,6 +51,8 @@ pub(crate) enum Command {
     Restore {
         tenants: Vec<Arc<TenantRecord>>,
         epoch_floor: u64,
+        /// The backup's cluster, in the last entry of a restore.
+        completes: Option<u64>,
     },
 
     /// Replaces an earlier incarnation, or brings this one back up.
@@ -105,6 +109,8 @@ pub(crate) enum Outcome {
 pub(crate) enum Change {
     /// Its record, routes or workers.
     Tenant(TenantId),
+    /// A worker of this tenant was placed on this node.
+    Assigned(TenantId, NodeId),
     /// The nodes or the members.
     Cluster,
 }
@@ -122,14 +128,21 @@ impl ClusterState {
                     return None;
                 }
                 changes.push(Change::Tenant(record.id.clone()));
-                self.tenants.insert(record.id.clone(), record);
+                let generation = record.workers_generation;
+                let replaced = self.tenants.insert(record.id.clone(), record);
+                if let Some(replaced) =
+                    replaced.filter(|replaced| replaced.workers_generation != generation)
+                {
+                    self.workers.remove(&replaced.id);
+                }
             }
             Command::DeleteTenant { id } => {
                 self.tenants.remove(&id);
                 self.workers.remove(&id);
                 changes.push(Change::Tenant(id));
             }
-            Command::Restore { tenants, epoch_floor } => {
+            Command::Restore { tenants, epoch_floor, completes } => {
+                self.restored_from = completes.or(self.restored_from);
                 self.last_epoch = self.last_epoch.max(epoch_floor);
                 for record in tenants {
                     changes.push(Change::Tenant(record.id.clone()));

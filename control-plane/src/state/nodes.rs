@@ -38,6 +38,10 @@ impl ClusterState {
         self.nodes.values().filter(move |node| node.routes.contains(tenant)).map(|node| &node.id)
     }
 
+    pub(crate) fn has_node_up(&self) -> bool {
+        self.nodes.values().any(|node| node.state == NodeState::Up)
+    }
+
     /// Unless it is down or replaced.
     pub(crate) fn node(&self, id: &NodeId) -> Option<&NodeRecord> {
         self.nodes.get(&id.name).filter(|node| node.id == *id && node.state != NodeState::Down)

@@ -25,6 +25,12 @@ impl ClusterState {
         self.workers.get(tenant)?.get(&kind)
     }
 
+    pub(crate) fn workers(&self) -> impl Iterator<Item = (&TenantId, WorkerKind, &Worker)> {
+        self.workers.iter().flat_map(|(tenant, workers)| {
+            workers.iter().map(move |(&kind, worker)| (tenant, kind, worker))
+        })
+    }
+
     /// `None` if the tenant has gone, or the node is no longer up.
     pub(super) fn claim_worker(
         &mut self,
@@ -41,7 +47,10 @@ impl ClusterState {
         self.last_epoch += 1;
         let worker = Worker { node, epoch: self.last_epoch, is_ready: false };
         self.workers.entry(tenant.clone()).or_default().insert(kind, worker.clone());
-        changes.push(Change::Tenant(tenant));
+        changes.extend([
+            Change::Assigned(tenant.clone(), worker.node.clone()),
+            Change::Tenant(tenant),
+        ]);
         Some(worker)
     }
 

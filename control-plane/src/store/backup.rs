@@ -17,12 +17,14 @@ use crate::vault::KeyFingerprint;
 pub(crate) struct Backup {
     pub(crate) tenants: Vec<Arc<TenantRecord>>,
     pub(crate) last_epoch: u64,
+    pub(crate) cluster_id: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Header {
     format: u32,
     key_fingerprint: KeyFingerprint,
+    cluster_id: Option<u64>,
     tenants: usize,
     last_epoch: u64,
     sha256: String,
@@ -38,6 +40,7 @@ impl Backup {
         let header = Header {
             format: FORMAT,
             key_fingerprint: key.clone(),
+            cluster_id: self.cluster_id,
             tenants: self.tenants.len(),
             last_epoch: self.last_epoch,
             sha256: checksum(split_lines(&lines), self.last_epoch),
@@ -60,6 +63,7 @@ impl Backup {
         Ok(Self {
             tenants: tenants.map_err(|error| StoreError::damaged(name, error))?,
             last_epoch: header.last_epoch,
+            cluster_id: header.cluster_id,
         })
     }
 }

@@ -1,5 +1,6 @@
 //! A tenant's database settings, which the admin API calls its one extension.
 
+use belfry_proto::{self as proto, SlotMode, TlsMode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -11,6 +12,10 @@ const MAX_SETTINGS_BYTES: usize = 64 * 1024;
 /// Log entries, snapshots and backups wrap them deeper, and must stay within what the parser reads.
 const MAX_SETTINGS_DEPTH: usize = 32;
 
+/// A larger setting counts as this.
+const MAX_POOL_SIZE: u64 = 1_000;
+const MAX_POOL_WAIT_MS: u64 = 60_000;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Database {
     /// Validated, with defaults filled in, and without the password.
@@ -21,6 +26,37 @@ pub(crate) struct Database {
 
 impl Database {
     pub(crate) const EXTENSION_TYPE: &str = "postgres_cdc_rls";
+
+    pub(super) fn to_proto(&self, password: String) -> proto::Database {
+        let text = |name| self.settings.get(name).and_then(Value::as_str).map(str::to_owned);
+        let number = |name| self.settings.get(name).and_then(Value::as_u64);
+        let flag = |name| self.settings.get(name).and_then(Value::as_bool);
+        let tls = match (
+            flag("ssl_enforced"),
+            flag("ssl_verify").unwrap_or(text("ssl_ca_cert").is_some()),
+        ) {
+            (Some(false), _) => TlsMode::Off,
+            (_, true) => TlsMode::Verified,
+            (_, false) => TlsMode::Unverified,
+        };
+        let slot_mode = match text("slot_mode").as_deref() {
+            Some("durable") => SlotMode::Durable,
+            Some("temporary") => SlotMode::Temporary,
+            _ => SlotMode::Auto,
+        };
+        proto::Database {
+            host: text("db_host").unwrap_or_default(),
+            port: text("db_port").and_then(|port| port.parse().ok()).unwrap_or_default(),
+            name: text("db_name").unwrap_or_default(),
+            user: text("db_user").unwrap_or_default(),
+            password,
+            tls: tls.into(),
+            ca_certificate: text("ssl_ca_cert").filter(|_| tls == TlsMode::Verified),
+            pool_size: number("db_pool").unwrap_or(1).min(MAX_POOL_SIZE) as u32,
+            pool_wait_ms: number("db_queue_target").unwrap_or(5_000).min(MAX_POOL_WAIT_MS),
+            slot_mode: slot_mode.into(),
+        }
+    }
 }
 
 type SettingsAndPassword = (Map<String, Value>, String);
@@ -102,6 +138,20 @@ const RULES: &[(&str, Rule)] = &[
     ("publication", name),
     ("slot_name", name),
     ("ssl_enforced", |value| Ok(fields::nullable(value, fields::boolean)?.into())),
+    ("ssl_verify", |value| Ok(fields::nullable(value, fields::boolean)?.into())),
+    ("ssl_ca_cert", |value| match value.as_str() {
+        Some(pem) if pem.contains("-----BEGIN CERTIFICATE-----") => Ok(value.clone()),
+        _ if value.is_null() => Ok(Value::Null),
+        _ => Err("must be a certificate in PEM"),
+    }),
+    ("slot_mode", |value| {
+        match fields::text(value)?.map(|mode| mode.trim().to_ascii_lowercase()) {
+            Some(mode) if !["auto", "durable", "temporary"].contains(&mode.as_str()) => {
+                Err("must be auto, durable or temporary")
+            }
+            mode => Ok(mode.into()),
+        }
+    }),
     ("poll_max_record_bytes", positive),
     ("db_pool", positive),
     ("db_queue_target", positive),

@@ -12,7 +12,7 @@ use crate::state::{Command, Outcome};
 
 pub(crate) struct Written {
     pub(crate) record: Arc<TenantRecord>,
-    pub(crate) is_new: bool,
+    pub(crate) replaced: Option<Arc<TenantRecord>>,
 }
 
 impl Member {
@@ -55,10 +55,10 @@ impl Member {
                 let known = self.tenant(id.as_str());
                 let before = known.as_ref().map(|known| known.open(&self.vault)).transpose()?;
                 let record = Arc::new(edit(before)?.seal(&self.vault));
-                let replaces = known.map(|known| known.revision);
+                let replaces = known.as_ref().map(|known| known.revision);
                 let command = Command::PutTenant { record: record.clone(), replaces };
                 if self.write(command).await? == Outcome::Done {
-                    return Ok(Written { record, is_new: replaces.is_none() });
+                    return Ok(Written { record, replaced: known });
                 }
             }
         };
@@ -69,8 +69,10 @@ impl Member {
     }
 
     pub(crate) async fn delete_tenant(&self, id: &TenantId) -> Result<(), WriteError> {
+        let deleted = self.tenant(id.as_str());
         self.write(Command::DeleteTenant { id: id.clone() }).await?;
         self.sessions.settle(id, self.settings.timings.receipt).await;
+        self.follow_database(deleted.as_deref(), None).await;
         Ok(())
     }
 }

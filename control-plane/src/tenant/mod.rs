@@ -31,6 +31,8 @@ pub(crate) struct TenantRecord {
     /// Drawn afresh whenever the tenant's sockets must close. Being state and not an event, it
     /// reaches a node that was cut off at the time.
     sockets_generation: u64,
+    /// The same for its workers, which start again when they are next needed.
+    pub(crate) workers_generation: u64,
     /// Drawn afresh by every write, so that a write can tell whether another came first.
     pub(crate) revision: u64,
 }
@@ -73,6 +75,7 @@ impl OpenTenant {
             database: None,
             secrets: Sealed::default(),
             sockets_generation: rand::random(),
+            workers_generation: 0,
             revision: 0,
         };
         Self { record, secrets: Secrets::default() }
@@ -80,6 +83,14 @@ impl OpenTenant {
 
     pub(crate) fn close_sockets(&mut self) {
         self.record.sockets_generation = rand::random();
+    }
+
+    pub(crate) fn stop_workers(&mut self) {
+        self.record.workers_generation = rand::random();
+    }
+
+    pub(crate) fn database(&self) -> Option<proto::Database> {
+        Some(self.record.database.as_ref()?.to_proto(self.secrets.db_password.clone()?))
     }
 
     pub(crate) fn seal(self, vault: &Vault) -> TenantRecord {
@@ -92,8 +103,10 @@ impl OpenTenant {
 }
 
 impl From<OpenTenant> for proto::Tenant {
-    fn from(OpenTenant { record, secrets }: OpenTenant) -> Self {
+    fn from(tenant: OpenTenant) -> Self {
+        let (database, OpenTenant { record, secrets }) = (tenant.database(), tenant);
         Self {
+            database,
             jwt_secret: secrets.jwt_secret,
             jwt_jwks: secrets.jwt_jwks.map(|jwks| jwks.to_string()),
             settings: Some((&record.settings).into()),

@@ -35,16 +35,24 @@ impl OpenTenant {
         if !errors.is_empty() {
             return Err(errors.into());
         }
-        if next.admission() != self.admission() {
+        let has_other_admission = next.admission() != self.admission();
+        if has_other_admission
+            || next.record.settings.private_only != self.record.settings.private_only
+        {
             next.close_sockets();
+        }
+        if has_other_admission
+            || next.record.database != self.record.database
+            || next.database() != self.database()
+        {
+            next.stop_workers();
         }
         Ok(next)
     }
 
     /// What decided whether a socket was let in.
     fn admission(&self) -> impl PartialEq {
-        let TenantSettings { suspend, private_only, .. } = self.record.settings;
-        (&self.secrets.jwt_secret, &self.secrets.jwt_jwks, suspend, private_only)
+        (&self.secrets.jwt_secret, &self.secrets.jwt_jwks, self.record.settings.suspend)
     }
 
     fn set(&mut self, field: &str, value: &Value, defaults: &TenantSettings) -> Result<(), Fault> {

@@ -1,49 +1,59 @@
-//! A client's broadcast: checked, then handed to the hub.
+//! A client's broadcast: checked, handed to the hub, and stored if it asks for that.
+
+use std::sync::Arc;
 
 use futures_util::FutureExt;
+use serde_json::Value;
 
 use super::Session;
+use super::waits::Purpose;
+use crate::connect::Asker;
 use crate::hub::{Publication, Source};
-use crate::protocol::{Broadcast, BroadcastFault, Inbound, Push, Reply};
+use crate::protocol::{Address, Broadcast, BroadcastFault, Inbound, Push, Ref, Reply};
 use crate::tenant::Count;
 
 impl Session {
     pub(super) fn handle_broadcast(&mut self, inbound: &Inbound) {
-        let Some(channel) = self.channels.get(&*inbound.topic) else {
+        let Some(channel) = self.channels.get_mut(&*inbound.topic) else {
             return self.refuse_unmatched(inbound);
         };
+        let (writes, address) = (channel.writes(), &channel.address);
         // Without `ack` a failure gets no reply either, since an error makes Kotlin rejoin.
-        let ack = |reply| {
-            channel.wants_acks.then(|| channel.address.reply(&inbound.reference.to_ref(), reply))
+        let reference = channel.wants_acks.then(|| inbound.reference.to_ref());
+        let checked = match writes {
+            Ok(writes) if writes.broadcast => {
+                validate(&inbound.push, address.topic.is_private, |bytes| {
+                    self.tenant.is_oversized(bytes)
+                })
+            }
+            Ok(_) => Err(BroadcastFault::Unauthorized),
+            Err(fault) => Err(BroadcastFault::Database(fault)),
         };
-        match self.validate(&inbound.push) {
-            Ok(broadcast) => self.publish(Publication {
-                topic: channel.address.topic.clone(),
-                broadcast,
-                source: Source::Socket,
-                except: (!channel.hears_self).then_some(self.reader.id),
-                ack: ack(Reply::Ok).map(|frame| (self.reader.clone(), frame)),
-            }),
+        let (broadcast, ttl) = match checked {
+            Ok(checked) => checked,
             Err(fault) => {
                 self.tenant.usage.add(Count::DroppedBroadcasts, 1);
-                ack(Reply::Code(fault.code())).into_iter().for_each(|frame| self.send(frame));
+                let reply = reference.map(|to| address.reply(&to, Reply::Code(fault.code())));
+                return reply.into_iter().for_each(|frame| self.send(frame));
             }
-        }
-    }
-
-    fn validate(&self, push: &Push) -> Result<Broadcast, BroadcastFault> {
-        let bytes = match push {
-            Push::Event { payload, .. } => payload.get().len(),
-            Push::Binary { payload, .. } => payload.len(),
         };
-        if self.tenant.is_oversized(bytes) {
-            return Err(BroadcastFault::TooLarge);
-        }
-        match *push {
-            Push::Event { payload, .. } => Broadcast::text(payload),
-            Push::Binary { event, encoding, payload, .. } => {
-                Broadcast::framed(event, encoding, payload)
-            }
+        let ack = reference.as_ref().filter(|_| ttl.is_none());
+        let publication = Publication {
+            topic: address.topic.clone(),
+            broadcast,
+            source: Source::Socket,
+            except: (!channel.hears_self).then_some(self.reader.id),
+            ack: ack.map(|to| (self.reader.clone(), address.reply(to, Reply::Ok))),
+        };
+        match ttl.and_then(|ttl| Some((ttl, self.channels.get(&*inbound.topic)?))) {
+            Some((ttl, channel)) => self.publish_and_store(
+                publication,
+                ttl,
+                self.asker(channel),
+                channel.address.clone(),
+                reference,
+            ),
+            None => self.publish(publication),
         }
     }
 
@@ -54,4 +64,65 @@ impl Session {
             self.pause = Some(async move { tenant.publish(vec![publication]).await }.boxed());
         }
     }
+
+    /// The ack waits for the store. The live copy has the row's id, so that a replay cannot double it.
+    fn publish_and_store(
+        &mut self,
+        mut publication: Publication,
+        ttl: i64,
+        asker: Asker,
+        address: Arc<Address>,
+        ack_to: Option<Ref>,
+    ) {
+        let id = uuid::Uuid::new_v4().to_string();
+        publication.broadcast = publication.broadcast.with_id(&id);
+        // In a task, so that a client that closes at once still has its message stored.
+        let storing = self.tenant.node.tasks.spawn(async move {
+            let broadcast = publication.broadcast.clone();
+            asker.tenant.publish(vec![publication]).await;
+            asker.store(&id, broadcast, ttl).await.map(|is_stored| is_stored.then_some(id))
+        });
+        self.wait(&address.topic.path.clone(), Purpose::Answer, storing, move |session, stored| {
+            let reply = match &stored {
+                Ok(Ok(Some(id))) => Reply::Stored(id),
+                Ok(Ok(None)) => Reply::Code("persistence_unauthorized"),
+                _ => Reply::Code("persistence_failed"),
+            };
+            if let Some(to) = ack_to {
+                session.send(address.reply(&to, reply));
+            }
+        });
+    }
+}
+
+/// Also gives the seconds for which the broadcast is to be stored, if it is.
+fn validate(
+    push: &Push,
+    is_private: bool,
+    is_oversized: impl Fn(usize) -> bool,
+) -> Result<(Broadcast, Option<i64>), BroadcastFault> {
+    match *push {
+        Push::Event { payload, .. } if !is_oversized(payload.get().len()) => {
+            Ok((Broadcast::text(payload)?, None))
+        }
+        Push::Binary { event, encoding, payload, metadata } if !is_oversized(payload.len()) => {
+            let metadata = metadata
+                .filter(|_| is_private)
+                .and_then(|json| serde_json::from_str::<Value>(json.get()).ok());
+            let ttl = metadata.map_or(Ok(None), |metadata| ttl(&metadata["persist"]))?;
+            Ok((Broadcast::framed(event, encoding, payload)?, ttl))
+        }
+        _ => Err(BroadcastFault::TooLarge),
+    }
+}
+
+fn ttl(persist: &Value) -> Result<Option<i64>, BroadcastFault> {
+    let seconds = match persist {
+        Value::Null | Value::Bool(false) => return Ok(None),
+        Value::Bool(true) | Value::Object(_) if persist["ttl"].is_null() => {
+            Some(Broadcast::MAX_TTL)
+        }
+        _ => persist["ttl"].as_i64().filter(|seconds| (1..=Broadcast::MAX_TTL).contains(seconds)),
+    };
+    seconds.map(Some).ok_or(BroadcastFault::InvalidTtl)
 }

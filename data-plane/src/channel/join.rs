@@ -1,49 +1,29 @@
-//! The one join path: admit, authorize, listen, announce to peers, reply, under one deadline.
-//!
-//! A join runs beside the socket's other traffic. Only its own topic's later messages wait for it.
+//! The one join path: admit, authorize, listen, backfill, reply, under one deadline.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use belfry_proto::{DatabaseFault, StoredMessage};
 use serde_json::value::RawValue;
-use tokio::time::Instant;
+use tokio::time::timeout;
 
 use super::presence::Tracking;
-use super::{Channel, Flow, Message, Session, Token};
-use crate::hub::Subscription;
+use super::private::Access;
+use super::waits::Purpose;
+use super::{Channel, Flow, Session, Token};
+use crate::connect::{Asker, Reads};
+use crate::hub::{Answer, Grant, Subscription};
 use crate::protocol::{
-    Address, Close, Inbound, Interruption, JoinRequest, PresenceWish, Refusal, Reply, Topic,
+    Address, Broadcast, Close, Inbound, Interruption, JoinRequest, PresenceWish, Refusal, Reply,
+    Topic,
 };
 use crate::tenant::{Count, Rate, Tenant};
 
-/// The socket is not read while this much waits for joins.
-const MAX_DEFERRED_BYTES: usize = 1024 * 1024;
-
-/// What a deferred message costs beside its bytes.
-const DEFERRED_OVERHEAD: usize = 64;
-
-/// The joins under way on one socket, and the messages that wait for them.
-#[derive(Default)]
-pub(super) struct Joins {
-    pending: Vec<PendingJoin>,
-    /// Messages whose join is over, to be handled before any new one.
-    released: VecDeque<Deferred>,
-    deferred_bytes: usize,
-}
-
-struct PendingJoin {
-    channel: Box<Channel>,
-    presence: PresenceWish,
-    opening: BoxFuture<'static, Result<Listening, Refusal>>,
-    deferred: Vec<Deferred>,
-}
-
-pub(super) enum Deferred {
-    Text(Box<str>),
-    Binary(Box<[u8]>),
+/// A join that is to be accepted.
+struct Opened {
+    listening: Listening,
+    /// `None` on a public channel.
+    reads: Option<Reads>,
+    replayed: Vec<StoredMessage>,
 }
 
 /// A subscription whose messages the hub is holding. Dropped unanswered, it leaves.
@@ -60,7 +40,7 @@ impl Session {
         let (join_ref, reference) = (inbound.join_ref.to_ref(), inbound.reference.to_ref());
         let admitted = JoinRequest::parse(&inbound.topic, payload)
             .and_then(|request| Ok((self.admit(&request, interrupted_by)?, request)));
-        let (token, request) = match admitted {
+        let (token, mut request) = match admitted {
             Ok(admitted) => admitted,
             Err(Refusal::UnmatchedTopic) => {
                 self.refuse_unmatched(inbound);
@@ -85,12 +65,24 @@ impl Session {
             hears_self: request.hears_self,
             wants_acks: request.wants_acks,
             tracking: Tracking::new(request.presence_key.as_deref()),
+            access: None,
         });
-        let is_forced_on = self.tenant.config().settings.presence_enabled;
-        let presence = if is_forced_on { PresenceWish::Enabled } else { request.presence };
+        if self.tenant.config().settings.presence_enabled {
+            request.presence = PresenceWish::Enabled;
+        }
+        let (presence, wants_ready) = (request.presence, request.wants_replication_ready);
+        let asker = request.is_private.then(|| self.asker(&channel));
         let opening =
-            open(self.tenant.clone(), self.subscription(&channel.address), request).boxed();
-        self.joins.pending.push(PendingJoin { channel, presence, opening, deferred: Vec::new() });
+            open(self.tenant.clone(), self.subscription(&channel.address), request, asker);
+        let opening = timeout(self.tenant.node.settings.timings.join, opening);
+        let (topic, purpose) =
+            (channel.address.topic.path.clone(), Purpose::Join(channel.token.sub.clone()));
+        self.wait(&topic, purpose, opening, move |session, opened| {
+            match opened.unwrap_or(Err(Refusal::TimedOut)) {
+                Ok(opened) => session.accept(channel, opened, presence, wants_ready),
+                Err(refusal) => session.refuse(&refusal, |reply| channel.address.join_reply(reply)),
+            }
+        });
         Ok(())
     }
 
@@ -113,7 +105,7 @@ impl Session {
         if usage.is_tripped(Rate::Joins) {
             return Err(Refusal::TooManyJoins);
         }
-        let channels = (self.channels.len() + self.joins.pending.len()) as u64;
+        let channels = (self.channels.len() + self.waits.joins().count()) as u64;
         let is_at_limit = channels >= config.settings.max_channels_per_client;
         if usage.note_limit_if(is_at_limit, "max_channels_per_client") {
             return Err(Refusal::TooManyChannels);
@@ -130,36 +122,52 @@ impl Session {
             .map_or(Ok(token), |cause| Err(Refusal::StillLimited(cause)))
     }
 
-    pub(super) fn poll_joins(&mut self, cx: &mut Context<'_>) {
-        let mut index = 0;
-        while let Some(join) = self.joins.pending.get_mut(index) {
-            let Poll::Ready(opened) = join.opening.poll_unpin(cx) else {
-                index += 1;
-                continue;
-            };
-            let PendingJoin { channel, presence, deferred, .. } = self.joins.pending.remove(index);
-            self.joins.pending.shrink_to(2 * self.joins.pending.len());
-            // They came before any released message that has not been handled yet.
-            deferred.into_iter().rev().for_each(|message| self.joins.released.push_front(message));
-            match opened {
-                Ok(listening) => self.accept(channel, listening, presence),
-                Err(refusal) => self.refuse(&refusal, |reply| channel.address.join_reply(reply)),
-            }
+    fn accept(
+        &mut self,
+        mut channel: Box<Channel>,
+        opened: Opened,
+        presence: PresenceWish,
+        wants_ready: bool,
+    ) {
+        let (Opened { listening, reads, replayed }, address) = (opened, channel.address.clone());
+        channel.access = reads.map(|reads| Access::new(reads, presence));
+        let mut grant = channel
+            .access
+            .as_ref()
+            .map_or(Grant { broadcasts: true, presence: Some(presence) }, Access::grant);
+        let is_over_rate = |wish: &mut PresenceWish| {
+            *wish == PresenceWish::Enabled && self.tenant.usage.is_tripped(Rate::PresenceEvents)
+        };
+        let is_interrupted = grant.presence.take_if(is_over_rate).is_some();
+        let mut frames = address.join_reply(Reply::Joined);
+        let metas = replayed.iter().map(|stored| Broadcast::live_meta(&stored.id)).collect();
+        replayed
+            .into_iter()
+            .for_each(|stored| Broadcast::append_replayed(stored, &mut frames, &address));
+        listening.answer(Answer { frames, grant, replayed: metas });
+
+        self.rejoins.handle_joined(&address.topic.path);
+        self.wake_by(channel.token.recheck_at);
+        self.channels.insert(address.topic.path.clone(), channel);
+        if is_interrupted {
+            self.interrupt(&address.topic.path, Interruption::PresenceRate);
+        } else if wants_ready {
+            self.report_replication_ready(address);
         }
     }
 
-    fn accept(&mut self, channel: Box<Channel>, listening: Listening, presence: PresenceWish) {
-        let (topic, reply) =
-            (channel.address.topic.path.clone(), channel.address.join_reply(Reply::Joined));
-        self.rejoins.handle_joined(&topic);
-        self.wake_by(channel.token.recheck_at);
-        self.channels.insert(topic.clone(), channel);
-        if presence == PresenceWish::Enabled && self.tenant.usage.is_tripped(Rate::PresenceEvents) {
-            listening.answer(reply, PresenceWish::Declined);
-            self.interrupt(&topic, Interruption::PresenceRate);
-        } else {
-            listening.answer(reply, presence);
-        }
+    fn report_replication_ready(&mut self, address: Arc<Address>) {
+        let tenant = self.tenant.clone();
+        let live = async move {
+            timeout(tenant.node.settings.timings.replication_ready, tenant.connect.stream_live())
+                .await
+        };
+        self.wait(&address.topic.path.clone(), Purpose::Notice, live, move |session, live| {
+            match live {
+                Ok(()) => session.send(address.notice("Replication connection established")),
+                Err(_) => session.interrupt(&address.topic.path, Interruption::ReplicationLate),
+            }
+        });
     }
 
     fn refuse(&self, refusal: &Refusal, frame: impl FnOnce(Reply) -> Vec<u8>) {
@@ -168,45 +176,62 @@ impl Session {
     }
 }
 
-/// The steps of a join that may wait.
+/// The steps of a join that may wait. `asker` is there for a private one.
 async fn open(
     tenant: Arc<Tenant>,
     subscription: Subscription,
     request: JoinRequest,
-) -> Result<Listening, Refusal> {
-    let deadline = Instant::now() + tenant.node.settings.timings.join;
-    let steps = async {
-        authorize(request)?;
-        let listening = Listening::start(tenant, subscription);
-        listening.tenant.port.reachable().await;
-        Ok(listening)
+    asker: Option<Asker>,
+) -> Result<Opened, Refusal> {
+    let replay = request.replay?;
+    // What cannot be served is refused, rather than accepted and ignored.
+    if !request.bindings.is_empty() {
+        return Err(Refusal::NoPostgresChanges);
+    } else if request.wants_replication_ready && !tenant.connect.has_database() {
+        return Err(Refusal::Database(DatabaseFault::Unavailable));
+    }
+    let timings = &tenant.node.settings.timings;
+    let (mut reads, mut stream_wait) = (None, timings.public_stream_wait);
+    if let Some(asker) = &asker {
+        // Boxed, like the replay, so that a public join's future stays small.
+        reads = Some(Box::pin(authorize(asker, request.presence, replay.is_some())).await?);
+        stream_wait = timings.private_stream_wait;
+    }
+
+    // Listens first: what is committed from here on is held, or replayed, or both.
+    let listening = Listening::start(
+        tenant.clone(),
+        subscription,
+        asker.is_some() || request.wants_replication_ready,
+    );
+    tokio::join!(tenant.port.reachable(), tenant.connect.stream_started(stream_wait));
+    let replayed = match asker.zip(replay) {
+        Some((asker, replay)) => Box::pin(asker.replay(replay))
+            .await
+            .map_err(|_| Refusal::Replay("Realtime was unable to replay messages"))?,
+        None => Vec::new(),
     };
-    tokio::time::timeout_at(deadline, steps).await.unwrap_or(Err(Refusal::TimedOut))
+    Ok(Opened { listening, reads, replayed })
 }
 
-/// Whatever needs the tenant's database is refused, rather than accepted and never served.
-fn authorize(request: JoinRequest) -> Result<(), Refusal> {
-    request.replay?;
-    if request.is_private {
-        Err(Refusal::NeedsDatabase("private channels"))
-    } else if !request.bindings.is_empty() {
-        Err(Refusal::NeedsDatabase("Postgres Changes"))
-    } else if request.wants_replication_ready {
-        Err(Refusal::NeedsDatabase("broadcasts from the database"))
-    } else {
-        Ok(())
+/// A join needs either read permission, and a replay that of broadcasts.
+async fn authorize(asker: &Asker, presence: PresenceWish, replays: bool) -> Result<Reads, Refusal> {
+    match asker.reads(presence == PresenceWish::Enabled).await {
+        Ok(reads) if reads.broadcast || reads.any() && !replays => Ok(reads),
+        Ok(_) | Err(DatabaseFault::Policy) => Err(Refusal::Unauthorized(asker.topic.name().into())),
+        Err(fault) => Err(Refusal::Database(fault)),
     }
 }
 
 impl Listening {
-    fn start(tenant: Arc<Tenant>, subscription: Subscription) -> Self {
-        tenant.hub.listen(subscription.clone());
+    fn start(tenant: Arc<Tenant>, subscription: Subscription, counts_on_database: bool) -> Self {
+        tenant.hub.listen(subscription.clone(), counts_on_database);
         Self { tenant, subscription: Some(subscription) }
     }
 
-    fn answer(mut self, reply: Vec<u8>, presence: PresenceWish) {
+    fn answer(mut self, answer: Answer) {
         if let Some(subscription) = self.subscription.take() {
-            self.tenant.hub.release(subscription, reply, presence);
+            self.tenant.hub.release(subscription, answer);
         }
     }
 }
@@ -216,55 +241,5 @@ impl Drop for Listening {
         if let Some(subscription) = self.subscription.take() {
             self.tenant.hub.leave(subscription);
         }
-    }
-}
-
-impl Joins {
-    pub(super) fn is_empty(&self) -> bool {
-        self.pending.is_empty()
-    }
-
-    pub(super) fn is_congested(&self) -> bool {
-        self.deferred_bytes >= MAX_DEFERRED_BYTES
-    }
-
-    pub(super) fn tokens(&self) -> impl Iterator<Item = &Token> {
-        self.pending.iter().map(|join| &join.channel.token)
-    }
-
-    /// Keeps the message for later if its topic is joining, and says whether it did.
-    pub(super) fn defer(&mut self, topic: &str, message: Message) -> bool {
-        let is_for_topic = |join: &&mut PendingJoin| *join.channel.address.topic.path == *topic;
-        let Some(join) = self.pending.iter_mut().find(is_for_topic) else { return false };
-        let deferred = match message {
-            Message::Text(text) => Deferred::Text(text.into()),
-            Message::Binary(bytes) => Deferred::Binary(bytes.into()),
-        };
-        self.deferred_bytes += deferred.cost();
-        join.deferred.push(deferred);
-        true
-    }
-
-    pub(super) fn next_deferred(&mut self) -> Option<Deferred> {
-        let deferred = self.released.pop_front()?;
-        self.deferred_bytes -= deferred.cost();
-        Some(deferred)
-    }
-}
-
-impl Deferred {
-    pub(super) fn as_message(&self) -> Message<'_> {
-        match self {
-            Self::Text(text) => Message::Text(text),
-            Self::Binary(bytes) => Message::Binary(bytes),
-        }
-    }
-
-    fn cost(&self) -> usize {
-        DEFERRED_OVERHEAD
-            + match self {
-                Self::Text(text) => text.len(),
-                Self::Binary(bytes) => bytes.len(),
-            }
     }
 }

@@ -6,8 +6,10 @@
 mod broadcast;
 mod join;
 mod presence;
+mod private;
 mod rejoins;
 mod token;
+mod waits;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,9 +22,10 @@ use tokio::time::Instant;
 use crate::hub::{Notice, Reader, Source, Subscription};
 use crate::protocol::{Address, Close, Format, Inbound, Interruption, Push, Ref, Refusal, Reply};
 use crate::tenant::{Count, Seat, Tenant};
-use join::Joins;
 use presence::Tracking;
+use private::Access;
 use rejoins::Rejoins;
+use waits::Waits;
 
 pub(crate) use token::Token;
 
@@ -42,9 +45,11 @@ pub(crate) struct Session {
     format: Format,
     /// The handshake's. It stands in for joins that bring none, and the socket outlives it.
     token: Token,
+    /// The handshake's `x-` headers as JSON, for private channels' policies.
+    headers: Option<Box<str>>,
     seat: Option<Seat>,
     channels: HashMap<Arc<str>, Box<Channel>>,
-    joins: Joins,
+    waits: Waits,
     rejoins: Rejoins,
     /// When the last channel went, or the socket opened.
     empty_since: Instant,
@@ -60,6 +65,8 @@ struct Channel {
     hears_self: bool,
     wants_acks: bool,
     tracking: Tracking,
+    /// `None` on a public channel.
+    access: Option<Access>,
 }
 
 impl Session {
@@ -68,6 +75,7 @@ impl Session {
         reader: Arc<Reader>,
         format: Format,
         token: Token,
+        headers: Option<Box<str>>,
     ) -> Self {
         let now = Instant::now();
         Self {
@@ -76,9 +84,10 @@ impl Session {
             reader,
             format,
             token,
+            headers,
             seat: None,
             channels: HashMap::new(),
-            joins: Joins::default(),
+            waits: Waits::default(),
             rejoins: Rejoins::default(),
             empty_since: now,
             pause: None,
@@ -92,7 +101,10 @@ impl Session {
         };
         match inbound {
             None => self.tenant.usage.add(Count::MalformedMessages, 1),
-            Some(inbound) if self.joins.defer(&inbound.topic, message) => {}
+            Some(inbound) if self.waits.defer(&inbound.topic, message) => {}
+            Some(inbound) if self.start_write_check(&inbound) => {
+                self.waits.defer(&inbound.topic, message);
+            }
             Some(inbound) => self.dispatch(&inbound)?,
         }
         if self.pause.is_none() && !self.tenant.hub.has_room(Source::Control) {
@@ -144,8 +156,7 @@ impl Session {
     pub(crate) fn handle_notice(&mut self, notice: Notice) -> Flow {
         match notice {
             Notice::Interrupted(address, cause) => {
-                let channel = self.channels.get(&address.topic.path);
-                if channel.is_some_and(|channel| Arc::ptr_eq(&channel.address, &address)) {
+                if self.channel_at(&address).is_some() {
                     self.forget_interrupted(&address.topic.path, cause);
                 }
                 Ok(())
@@ -164,21 +175,21 @@ impl Session {
     /// Moves on whatever the session waits for. Ready when it can take another message.
     pub(crate) fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Flow> {
         loop {
-            self.poll_joins(cx);
+            self.poll_waits(cx);
             if let Some(pause) = &mut self.pause {
                 std::task::ready!(pause.poll_unpin(cx));
                 self.pause = None;
             }
-            match self.joins.next_deferred() {
+            match self.waits.next_deferred() {
                 Some(deferred) => self.handle_message(deferred.as_message())?,
-                None if self.joins.is_congested() => return Poll::Pending,
+                None if self.waits.is_congested() => return Poll::Pending,
                 None => return Poll::Ready(Ok(())),
             }
         }
     }
 
     pub(crate) fn is_paused(&self) -> bool {
-        self.pause.is_some() || self.joins.is_congested()
+        self.pause.is_some() || self.waits.is_congested()
     }
 
     pub(crate) fn wake_at(&self) -> Instant {
@@ -188,7 +199,7 @@ impl Session {
     pub(crate) fn handle_timeout(&mut self, now: Instant) -> Flow {
         self.recheck_tokens(now);
         let no_channel = self.tenant.node.settings.timings.no_channel;
-        let is_empty = self.channels.is_empty() && self.joins.is_empty();
+        let is_empty = self.channels.is_empty() && self.waits.joins().next().is_none();
         let swept_at = if is_empty { self.empty_since } else { now } + no_channel;
         let rejoin_by = self.rejoins.deadline();
         if rejoin_by.is_some_and(|deadline| deadline <= now) {
@@ -217,12 +228,21 @@ impl Session {
         self.send(self.bare_reply(inbound, Reply::Reason(&Refusal::UnmatchedTopic.to_string())));
     }
 
+    /// The channel at `address`, unless it has gone or been replaced since.
+    fn channel_at(&mut self, address: &Arc<Address>) -> Option<&mut Channel> {
+        self.channels
+            .get_mut(&address.topic.path)
+            .map(Box::as_mut)
+            .filter(|channel| Arc::ptr_eq(&channel.address, address))
+    }
+
     fn subscription(&self, address: &Arc<Address>) -> Subscription {
         Subscription { reader: self.reader.clone(), address: address.clone() }
     }
 
     fn forget(&mut self, topic: &str) -> Option<Arc<Address>> {
         let channel = self.channels.remove(topic)?;
+        self.waits.cancel_notices(topic);
         self.empty_since = Instant::now();
         Some(channel.address)
     }

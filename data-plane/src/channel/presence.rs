@@ -41,11 +41,18 @@ enum Outcome {
     TooLarge,
 }
 
+pub(super) fn is_track(payload: &RawValue) -> bool {
+    let event = json::members(payload).and_then(|members| json::text(members.get("event")?));
+    event.is_some_and(|event| event.eq_ignore_ascii_case("track"))
+}
+
 impl Session {
     pub(super) fn handle_presence(&mut self, inbound: &Inbound, payload: &RawValue) {
         let Some(channel) = self.channels.get_mut(&*inbound.topic) else { return };
         let members = json::members(payload).unwrap_or_default();
-        let outcome = channel.tracking.handle(&members, &channel.address.topic, &self.tenant);
+        let may_track = channel.writes().is_ok_and(|writes| writes.presence);
+        let outcome =
+            channel.tracking.handle(&members, may_track, &channel.address.topic, &self.tenant);
         let address = channel.address.clone();
         let reply = |reply| address.reply(&inbound.reference.to_ref(), reply);
         match outcome {
@@ -68,13 +75,19 @@ impl Tracking {
         Self { key: key.map(Arc::from), tracked: None, window: None }
     }
 
-    fn handle(&mut self, message: &Members, topic: &Topic, tenant: &Tenant) -> Outcome {
+    fn handle(
+        &mut self,
+        message: &Members,
+        may_track: bool,
+        topic: &Topic,
+        tenant: &Tenant,
+    ) -> Outcome {
         let Some(event) = message.get("event") else { return Outcome::Unchanged };
         if self.is_over_own_limit(tenant) {
             return Outcome::Interrupted(Interruption::ClientPresenceRate);
         }
         match json::text(event).unwrap_or_default().to_ascii_lowercase().as_str() {
-            "track" => self.track(message.get("payload").copied(), topic, tenant),
+            "track" if may_track => self.track(message.get("payload").copied(), topic, tenant),
             "untrack" => self.tracked.take().map_or(Outcome::Unchanged, |_| Outcome::Changed(None)),
             _ => Outcome::Refused(Reply::Error),
         }

@@ -12,8 +12,8 @@ use crate::tenant::Tenant;
 
 /// A token that was good when last checked. Has no `Debug`, to stay out of logs.
 pub(crate) struct Token {
-    text: Arc<str>,
-    sub: Option<Box<str>>,
+    pub(super) text: Arc<str>,
+    pub(super) sub: Option<Box<str>>,
     /// At its expiry, or sooner: keys change, and so does the wall clock.
     pub(super) recheck_at: Instant,
 }
@@ -41,6 +41,7 @@ impl Session {
             && self.channels.get(topic).is_some_and(|channel| *channel.token.text != *text)
         {
             self.replace_token(topic, self.verify(Some(&text)));
+            self.reauthorize(topic);
         }
     }
 
@@ -54,11 +55,11 @@ impl Session {
     }
 
     pub(super) fn is_user(&self, sub: &str) -> bool {
-        let tokens = self.channels.values().map(|channel| &channel.token);
+        let tokens = self.channels.values().map(|channel| &channel.token).chain([&self.token]);
         tokens
-            .chain(self.joins.tokens())
-            .chain([&self.token])
-            .any(|token| token.sub.as_deref() == Some(sub))
+            .map(|token| token.sub.as_deref())
+            .chain(self.waits.joins())
+            .any(|found| found == Some(sub))
     }
 
     fn replace_token(&mut self, topic: &str, verdict: Result<Token, TokenError>) {

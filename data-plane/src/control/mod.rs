@@ -8,15 +8,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_proto::control_client::ControlClient;
-use belfry_proto::{Cluster, FromNode, Goodbye, Heartbeat, NodeState, ToNode, from_node, to_node};
-use belfry_shared::grpc::{LEADER_HEADER, MAX_MESSAGE_BYTES, Trust, describe};
+use belfry_proto::{
+    Cluster, FromNode, Goodbye, Heartbeat, Job, NodeState, ToNode, from_node, to_node,
+};
+use belfry_shared::grpc::{Channel, LEADER_HEADER, MAX_MESSAGE_BYTES, Trust, describe};
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
-use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, Streaming};
 
+use crate::connect::run_job;
 use crate::hub::Notice;
 use crate::load::LoadMeter;
 use crate::node::Node;
@@ -32,13 +34,16 @@ const LOG_INTERVAL: Duration = Duration::from_secs(30);
 /// Messages between the session's task and its connection.
 const SEND_BUFFER: usize = 64;
 
+/// Database jobs that run at once. The rest wait, and the leader bounds their number.
+const MAX_JOBS: usize = 32;
+
 /// How far a node has come toward serving. An outage does not take it back.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Progress {
     Waiting,
     /// It knows its peers, and its default tenant if it has one.
     Informed,
-    /// It has never had a session, and every member refuses its secret.
+    /// It has never had a session, and its secret or its name is refused.
     Refused(String),
 }
 
@@ -52,8 +57,9 @@ pub(crate) struct ControlLink {
     started_at: Instant,
     load: Mutex<LoadMeter>,
     pub(crate) progress: watch::Sender<Progress>,
-    /// Once cancelled, the node says goodbye and `run` returns.
-    pub(crate) leaving: CancellationToken,
+    /// Of the first session. Members of another cluster would say that no tenant exists.
+    cluster_id: Mutex<Option<u64>>,
+    jobs: Arc<Semaphore>,
 }
 
 type Outbound = mpsc::Sender<FromNode>;
@@ -74,14 +80,16 @@ impl ControlLink {
             started_at: Instant::now(),
             load: Mutex::new(LoadMeter::new()),
             progress: watch::Sender::new(Progress::Waiting),
-            leaving: CancellationToken::new(),
+            cluster_id: Mutex::default(),
+            jobs: Arc::new(Semaphore::new(MAX_JOBS)),
         })
     }
 
     pub(crate) async fn run(self: Arc<Self>) {
         let (mut untried, mut was_redirected) = (VecDeque::new(), false);
+        let (mut last_session, mut name_taken_since) = (String::new(), None);
         let (mut refusals, mut logged) = (0, None::<(Code, Instant)>);
-        while !self.leaving.is_cancelled() {
+        while !self.node.leaving.is_cancelled() {
             if untried.is_empty() {
                 let learned = self.learned.lock().clone();
                 untried.extend(self.configured.iter().cloned());
@@ -89,12 +97,20 @@ impl ControlLink {
                     learned.into_iter().filter(|address| !self.configured.contains(address)),
                 );
             }
+            // The member that was just lost may hang, and the new leader's grace is running out.
+            if untried.len() > 1 && untried.front() == Some(&last_session) && !was_redirected {
+                untried.rotate_left(1);
+            }
             let Some(member) = untried.pop_front() else { return };
-            let Some(opened) = self.leaving.run_until_cancelled(self.open(&member)).await else {
+            let Some(opened) = self.node.leaving.run_until_cancelled(self.open(&member)).await
+            else {
                 return;
             };
             let fault = match opened {
-                Ok((inbound, outbound)) => {
+                Ok((inbound, outbound, channel)) => {
+                    last_session.clone_from(&member);
+                    untried.clear();
+                    self.node.leader.send_replace(Some(channel));
                     if logged.take().is_some() {
                         tracing::info!(member, "in session with the control plane");
                     }
@@ -111,16 +127,23 @@ impl ControlLink {
             }
 
             refusals = if fault.code() == Code::Unauthenticated { refusals + 1 } else { 0 };
-            if refusals >= self.configured.len() && *self.progress.borrow() == Progress::Waiting {
+            // A namesake that has died is declared down well within this.
+            let is_name_taken = fault.code() == Code::AlreadyExists
+                && name_taken_since.get_or_insert_with(Instant::now).elapsed()
+                    > 2 * self.node.settings.timings.node_down;
+            if (is_name_taken || refusals >= self.configured.len())
+                && *self.progress.borrow() == Progress::Waiting
+            {
                 self.progress
                     .send_replace(Progress::Refused(format!("{member}: {}", fault.message())));
                 return;
             }
             let is_news = |(code, at): (Code, Instant)| {
                 at.elapsed() >= LOG_INTERVAL
-                    || code != fault.code() && fault.code() == Code::AlreadyExists
+                    || code != fault.code()
+                        && [Code::AlreadyExists, Code::FailedPrecondition].contains(&fault.code())
             };
-            if logged.is_none_or(is_news) && !self.leaving.is_cancelled() {
+            if logged.is_none_or(is_news) && !self.node.leaving.is_cancelled() {
                 tracing::warn!(
                     member,
                     cause = describe(&fault),
@@ -128,20 +151,25 @@ impl ControlLink {
                 );
                 logged = Some((fault.code(), Instant::now()));
             }
-            self.leaving.run_until_cancelled(sleep(RETRY)).await;
+            self.node.leaving.run_until_cancelled(sleep(RETRY)).await;
         }
     }
 
-    async fn open(&self, member: &str) -> Result<(Streaming<ToNode>, Outbound), Status> {
+    async fn open(&self, member: &str) -> Result<(Streaming<ToNode>, Outbound, Channel), Status> {
         let (outbound, requests) = mpsc::channel(SEND_BUFFER);
-        send(&outbound, from_node::Message::Hello(self.node.mesh.own.clone())).await?;
-        let mut client = ControlClient::new(self.trust.connect(member)?)
-            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let hello = belfry_proto::Node {
+            cluster_id: *self.cluster_id.lock(),
+            ..self.node.mesh.own.clone()
+        };
+        send(&outbound, from_node::Message::Hello(hello)).await?;
+        let channel = self.trust.connect(member)?;
+        let mut client =
+            ControlClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let opening = timeout(
             self.node.settings.timings.control_call,
             client.session(ReceiverStream::new(requests)),
         );
-        Ok((opening.await.map_err(|_| no_answer())??.into_inner(), outbound))
+        Ok((opening.await.map_err(|_| no_answer())??.into_inner(), outbound, channel))
     }
 
     /// Returns why the session ended.
@@ -152,6 +180,7 @@ impl ControlLink {
             fault = self.follow_tenants(outbound) => fault,
             fault = self.beat(outbound) => fault,
         };
+        self.node.leader.send_replace(None);
         self.directory.handle_disconnected();
         fault
     }
@@ -181,6 +210,10 @@ impl ControlLink {
                 Some(to_node::Message::Receipt(receipt)) => {
                     send(outbound, from_node::Message::Receipt(receipt)).await?
                 }
+                Some(to_node::Message::Assigned(id)) => {
+                    id.parse().ok().and_then(|id| self.directory.ask(&id));
+                }
+                Some(to_node::Message::Job(job)) => self.start_job(job, outbound.clone()),
                 // From a newer member.
                 None => {}
             }
@@ -190,7 +223,17 @@ impl ControlLink {
         }
     }
 
+    fn start_job(&self, job: Job, outbound: Outbound) {
+        let (jobs, directory) = (self.jobs.clone(), self.directory.clone());
+        self.node.tasks.spawn(async move {
+            let _turn = jobs.acquire().await;
+            let _ = send(&outbound, from_node::Message::JobResult(run_job(job, &directory).await))
+                .await;
+        });
+    }
+
     fn handle_cluster(&self, cluster: Cluster) {
+        *self.cluster_id.lock() = Some(cluster.id);
         let own =
             cluster.nodes.iter().find(|node| node.incarnation == self.node.mesh.own.incarnation);
         if own.is_some_and(|own| own.state() == NodeState::Draining) {
@@ -215,7 +258,7 @@ impl ControlLink {
 
     async fn beat(&self, outbound: &Outbound) -> Result<Infallible, Status> {
         let (mut reported, interval) = (Reported::default(), self.node.settings.timings.heartbeat);
-        while !self.leaving.is_cancelled() {
+        while !self.node.leaving.is_cancelled() {
             let heartbeat = Heartbeat {
                 load: self.load.lock().sample(Instant::now()),
                 uptime_ms: self.started_at.elapsed().as_millis() as u64,
@@ -223,7 +266,7 @@ impl ControlLink {
                 ..reported.next_heartbeat(&self.directory)
             };
             send(outbound, from_node::Message::Heartbeat(heartbeat)).await?;
-            self.leaving.run_until_cancelled(sleep(interval)).await;
+            self.node.leaving.run_until_cancelled(sleep(interval)).await;
         }
         // The leader ends the session once it has taken note.
         send(outbound, from_node::Message::Goodbye(Goodbye {})).await?;

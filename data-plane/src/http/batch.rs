@@ -11,7 +11,7 @@ use belfry_shared::http::{Failure, read_body};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use super::{OVER_RATE, OVERSIZED, gate, publish, too_many};
+use super::{OVER_RATE, OVERSIZED, gate, private, publish, too_many};
 use crate::protocol::json::{self, Members};
 use crate::protocol::{Broadcast, MAX_NAME_BYTES, Topic};
 use crate::tenant::{Directory, Rate, Tenant};
@@ -28,15 +28,17 @@ pub(super) async fn broadcast(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    gate::guarded(&directory, &headers, |tenant| async move {
+    let headers = &headers;
+    gate::guarded(&directory, headers, |tenant| async move {
         let body = read_body(body, &tenant.node.settings.timings).await?;
-        let broadcasts = read_batch(&body, &tenant)?;
+        let mut broadcasts = read_batch(&body, &tenant)?;
         let limit = tenant.config().settings.max_events_per_second as f64;
         let mean = tenant.usage.mean(Rate::Events);
         let is_over = mean + broadcasts.len() as f64 > limit;
         if tenant.usage.note_limit_if(is_over, "max_events_per_second") {
             return Err(too_many(if mean > limit { OVER_RATE } else { TOO_MANY }));
         }
+        private::keep_permitted(&tenant, headers, &mut broadcasts).await?;
         publish(&tenant, broadcasts).await
     })
     .await

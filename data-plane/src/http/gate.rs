@@ -63,13 +63,15 @@ fn check_rate(tenant: &Tenant) -> Result<(), Failure> {
     }
 }
 
-fn authenticate(tenant: &Tenant, headers: &HeaderMap) -> Result<(), Failure> {
-    // `apikey` stands in for another scheme, such as a proxy's Basic, but not for a mangled header.
+/// `apikey` stands in for another scheme, such as a proxy's Basic, but not for a mangled header.
+pub(super) fn token(headers: &HeaderMap) -> Option<&str> {
     let is_mangled =
         headers.get(header::AUTHORIZATION).is_some_and(|value| !value.as_bytes().contains(&b' '));
-    let token = bearer_token(headers)
-        .or_else(|| headers.get("apikey").filter(|_| !is_mangled)?.to_str().ok());
-    if token.is_none_or(|token| tenant.verify(token).is_err()) {
+    bearer_token(headers).or_else(|| headers.get("apikey").filter(|_| !is_mangled)?.to_str().ok())
+}
+
+fn authenticate(tenant: &Tenant, headers: &HeaderMap) -> Result<(), Failure> {
+    if token(headers).is_none_or(|token| tenant.verify(token).is_err()) {
         return Err(Failure::message(StatusCode::UNAUTHORIZED, "Unauthorized"));
     }
     // Counted only now, or a stranger could use up the tenant's limit.

@@ -2,6 +2,7 @@
 
 mod batch;
 mod gate;
+mod private;
 mod single;
 
 use std::borrow::Cow;
@@ -14,7 +15,8 @@ use axum::routing::{any, get, post};
 use belfry_shared::http::Failure;
 use tower_http::cors::{AllowHeaders, Any, CorsLayer};
 
-use crate::hub::{Publication, Source};
+use crate::hub::Source;
+use crate::protocol::wire::Message;
 use crate::protocol::{Broadcast, Topic};
 use crate::socket::handshake;
 use crate::tenant::{Directory, Tenant};
@@ -56,6 +58,14 @@ pub(crate) fn query_value<'a>(uri: &'a Uri, name: &str) -> Option<Cow<'a, str>> 
     pairs.filter(|(key, _)| key == name).last().map(|(_, value)| value)
 }
 
+/// The headers that `is_shown` picks, as policies see them in `request.headers`.
+pub(crate) fn headers_json(headers: &HeaderMap, is_shown: impl Fn(&str) -> bool) -> String {
+    let shown = headers.iter().filter(|(name, _)| is_shown(name.as_str()));
+    let members = shown
+        .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()));
+    serde_json::Value::Object(members.collect()).to_string()
+}
+
 fn too_many(message: &str) -> Failure {
     Failure::message(StatusCode::TOO_MANY_REQUESTS, message)
 }
@@ -65,20 +75,7 @@ async fn publish(
     tenant: &Tenant,
     broadcasts: Vec<(Topic, Broadcast)>,
 ) -> Result<StatusCode, Failure> {
-    // Only the tenant's database can say who may write to a private topic.
-    if broadcasts.iter().any(|(topic, _)| topic.is_private) {
-        return Err(Failure::message(
-            StatusCode::UNPROCESSABLE_ENTITY,
-            "Tenant database unavailable",
-        ));
-    }
-    let publication = |(topic, broadcast)| Publication {
-        topic,
-        broadcast,
-        source: Source::Http,
-        except: None,
-        ack: None,
-    };
+    let publication = |(topic, broadcast)| Message { topic, broadcast }.coming_from(Source::Http);
     let publishing = tenant.publish(broadcasts.into_iter().map(publication).collect());
     let published =
         tokio::time::timeout(tenant.node.settings.timings.http_credit, publishing).await;

@@ -9,7 +9,8 @@ use axum::response::{IntoResponse, Response};
 use belfry_shared::http::{Failure, read_body};
 use serde_json::json;
 
-use super::{OVER_RATE, OVERSIZED, gate, publish, query_value, too_many};
+use super::{OVER_RATE, OVERSIZED, gate, private, publish, query_value, too_many};
+use crate::connect::Asker;
 use crate::protocol::{Broadcast, Encoding, MAX_NAME_BYTES, Topic};
 use crate::tenant::{Directory, Rate};
 
@@ -28,9 +29,12 @@ pub(super) async fn broadcast(
     let is_true =
         |name| query_value(&uri, name).is_some_and(|value| value.eq_ignore_ascii_case("true"));
     let is_private = is_true("private");
-    let wants_persist = is_true("persist") || query_value(&uri, "persist[ttl]").is_some();
+    let ttl = query_value(&uri, "persist[ttl]")
+        .map(|ttl| ttl.parse().ok().filter(|ttl| (1..=Broadcast::MAX_TTL).contains(ttl)));
+    let ttl = ttl.or(is_true("persist").then_some(Some(Broadcast::MAX_TTL)));
 
-    gate::guarded(&directory, &headers, |tenant| async move {
+    let headers = &headers;
+    gate::guarded(&directory, headers, |tenant| async move {
         let body = read_body(body, &tenant.node.settings.timings).await?;
         if tenant.is_oversized(body.len()) {
             return Err(Failure::invalid(json!({"payload": [OVERSIZED]})));
@@ -38,20 +42,51 @@ pub(super) async fn broadcast(
             return Err(Failure::invalid(json!({"topic": ["is too long"]})));
         } else if event.len() > MAX_NAME_BYTES {
             return Err(Failure::invalid(json!({"event": ["is too long"]})));
-        } else if wants_persist && !is_private {
+        } else if ttl.is_some() && !is_private {
             return Err(Failure::invalid(
                 json!({"persist": ["can only be used on private channels"]}),
             ));
         }
+        let bad_ttl = || {
+            Failure::message(
+                StatusCode::UNPROCESSABLE_ENTITY,
+                "persist ttl must be a positive integer of seconds from 1 to 259200",
+            )
+        };
+        let ttl = ttl.map(|ttl| ttl.ok_or_else(bad_ttl)).transpose()?;
         let payload = if encoding == Encoding::Json && body.is_empty() { b"{}" } else { &*body };
         let broadcast = Broadcast::framed(&event, encoding, payload)
             .map_err(|_| Failure::bad_json("it must be one value, at most 256 deep, in UTF-8"))?;
         if tenant.usage.is_tripped(Rate::Events) {
             return Err(too_many(OVER_RATE));
         }
-        publish(&tenant, vec![(Topic::named(&name, is_private), broadcast)]).await
+        let topic = Topic::named(&name, is_private);
+        if is_private {
+            return publish_private(private::asker(&tenant, topic, headers), broadcast, ttl).await;
+        }
+        publish(&tenant, vec![(topic, broadcast)]).await
     })
     .await
+}
+
+/// With a `ttl` it is also stored. The answer says only that it was delivered.
+async fn publish_private(
+    asker: Asker,
+    broadcast: Broadcast,
+    ttl: Option<i64>,
+) -> Result<StatusCode, Failure> {
+    if !asker.writes_broadcast().await.map_err(private::failure)? {
+        return Err(Failure::message(StatusCode::FORBIDDEN, "Unauthorized"));
+    }
+    let Some(ttl) = ttl else {
+        return publish(&asker.tenant, vec![(asker.topic.clone(), broadcast)]).await;
+    };
+    let id = uuid::Uuid::new_v4().to_string();
+    let broadcast = broadcast.with_id(&id);
+    let accepted = publish(&asker.tenant, vec![(asker.topic.clone(), broadcast.clone())]).await?;
+    // The worker logs a store that fails.
+    let _ = asker.store(&id, broadcast, ttl).await;
+    Ok(accepted)
 }
 
 fn encoding(headers: &HeaderMap) -> Option<Encoding> {

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{Mirrored, Publication, Reader, ReaderId, Subscription};
+use super::{Answer, Grant, Mirrored, Publication, Reader, ReaderId, Subscription};
 use crate::presence::Entry;
-use crate::protocol::{Close, Interruption, PresenceWish, Topic};
+use crate::protocol::{Close, Interruption, Topic};
 
 /// What each source may have waiting. A round of this size already fills every write.
 const CREDIT_BYTES: usize = 2 * 1024 * 1024;
@@ -29,6 +29,8 @@ pub(crate) enum Source {
     Http,
     /// Never made to wait here: the feeds' origins are told to pause instead.
     Peer,
+    /// The same: the worker's window pauses the stream.
+    Database,
     /// Joins, leaves, presence and replies. The hub takes these even while it holds broadcasts
     /// back, so they never wait for a slow reader.
     Control,
@@ -36,12 +38,13 @@ pub(crate) enum Source {
 
 /// Bytes, by source.
 pub(super) type Credit = [usize; SOURCES];
-const SOURCES: usize = 4;
+const SOURCES: usize = 5;
 
 pub(super) enum Command {
     Publish(Publication),
-    Listen(Subscription),
-    Release { subscription: Subscription, reply: Vec<u8>, wish: PresenceWish },
+    Listen { subscription: Subscription, counts_on_database: bool },
+    Release { subscription: Subscription, answer: Answer },
+    Permit { subscription: Subscription, grant: Grant },
     Track { subscription: Subscription, entry: Option<Arc<Entry>> },
     Mirror(Mirrored),
     Gap(Interruption),
@@ -62,7 +65,9 @@ impl Command {
     pub(super) fn cost(&self) -> (Source, usize) {
         let carried = match self {
             Self::Publish(publication) => return (publication.source, publication.cost()),
-            Self::Release { reply: frames, .. } | Self::Send { frames, .. } => frames.len(),
+            Self::Release { answer: Answer { frames, .. }, .. } | Self::Send { frames, .. } => {
+                frames.len()
+            }
             Self::Track { entry: Some(entry), .. } => entry.meta.len(),
             _ => 0,
         };

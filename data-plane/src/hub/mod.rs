@@ -23,6 +23,7 @@ use tokio::time::Instant;
 
 use crate::budget::Budget;
 use crate::presence::Entry;
+use crate::protocol::wire::Message;
 use crate::protocol::{Address, Broadcast, Close, Interruption, PresenceWish, Topic};
 use crate::tenant::Usage;
 use inbox::{Command, Inbox, Turn};
@@ -39,6 +40,35 @@ pub(crate) struct Publication {
     pub(crate) except: Option<ReaderId>,
     /// A frame for the sender, which follows its own copy.
     pub(crate) ack: Option<(Arc<Reader>, Vec<u8>)>,
+}
+
+impl Message {
+    pub(crate) fn coming_from(self, source: Source) -> Publication {
+        Publication {
+            topic: self.topic,
+            broadcast: self.broadcast,
+            source,
+            except: None,
+            ack: None,
+        }
+    }
+}
+
+/// What a subscription may read.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    pub(crate) broadcasts: bool,
+    /// `None` if it may not read presence.
+    pub(crate) presence: Option<PresenceWish>,
+}
+
+/// What ends a join's wait.
+pub(crate) struct Answer {
+    /// The reply, and then what is replayed.
+    pub(crate) frames: Vec<u8>,
+    pub(crate) grant: Grant,
+    /// The `meta` that live copies of the replayed broadcasts have.
+    pub(crate) replayed: Vec<Box<str>>,
 }
 
 /// One join of one socket, as the hub is told of it.
@@ -111,13 +141,18 @@ impl Hub {
     }
 
     /// From here on the topic's broadcasts are held for the subscription.
-    pub(crate) fn listen(&self, subscription: Subscription) {
-        self.0.push(Command::Listen(subscription));
+    pub(crate) fn listen(&self, subscription: Subscription, counts_on_database: bool) {
+        self.0.push(Command::Listen { subscription, counts_on_database });
     }
 
     /// Sends the join's reply, then what was held, and lets the rest flow.
-    pub(crate) fn release(&self, subscription: Subscription, reply: Vec<u8>, wish: PresenceWish) {
-        self.0.push(Command::Release { subscription, reply, wish });
+    pub(crate) fn release(&self, subscription: Subscription, answer: Answer) {
+        self.0.push(Command::Release { subscription, answer });
+    }
+
+    /// Widens what a subscription may read. One that loses a permission is ended instead.
+    pub(crate) fn permit(&self, subscription: Subscription, grant: Grant) {
+        self.0.push(Command::Permit { subscription, grant });
     }
 
     /// Replaces or removes the subscription's presence entry.

@@ -35,6 +35,9 @@ pub(super) struct RoomPresence {
 /// What a subscriber is sent of its room's presence.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Listening {
+    /// It may not, or its join is not answered yet.
+    Denied,
+    /// Until it tracks.
     No,
     AwaitingState,
     /// The diffs after this one.
@@ -103,7 +106,7 @@ impl Room {
         for subscriber in self.subscribers.values_mut() {
             let (format, reader) = (subscriber.format, &subscriber.subscription.reader);
             match subscriber.listening {
-                Listening::No => {}
+                Listening::Denied | Listening::No => {}
                 Listening::Since(since) => {
                     let leaves = diff.leaves_known(since);
                     let frames = diffs.entry((format, leaves)).or_insert_with(|| {

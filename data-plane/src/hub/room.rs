@@ -1,18 +1,23 @@
 //! The subscribers of one topic on this node.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use indexmap::IndexMap;
+use tokio::time::Instant;
 
 use super::outlets::Outlets;
 use super::presence::{Listening, RoomPresence};
 use super::run::Run;
-use super::{Notice, ReaderId, Subscription};
+use super::{Answer, Grant, Notice, ReaderId, Subscription};
 use crate::presence::Entry;
 use crate::protocol::{Broadcast, Format, Interruption};
 
 /// What may wait for a channel whose join is not answered yet. It fits in an outbox.
 const MAX_HELD_BYTES: usize = 8 * 1024 * 1024;
+
+/// How long the stream may still bring a row that was replayed. It outlasts a worker's move.
+const REPLAY_ECHO: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub(super) struct Room {
@@ -29,6 +34,10 @@ pub(super) struct Subscriber {
     pub(super) entry: Option<Arc<Entry>>,
     /// Until the join is answered.
     held: Option<Box<Held>>,
+    replayed: Option<Box<Replayed>>,
+    reads_broadcasts: bool,
+    /// It is to be told when the database's stream stands still.
+    counts_on_database: bool,
     /// It has a gap, and is yet to be told.
     missed: Option<Interruption>,
     /// How many broadcasts of the run being delivered it sent and does not want.
@@ -42,6 +51,12 @@ struct Held {
     bytes: usize,
 }
 
+/// Broadcasts that a subscriber has had, and must not get again live.
+struct Replayed {
+    metas: Vec<Box<str>>,
+    until: Instant,
+}
+
 /// What became of a run.
 #[derive(Default)]
 pub(super) struct Delivered {
@@ -52,11 +67,14 @@ pub(super) struct Delivered {
 }
 
 impl Room {
-    pub(super) fn listen(&mut self, subscription: Subscription) {
+    pub(super) fn listen(&mut self, subscription: Subscription, counts_on_database: bool) {
         let subscriber = Subscriber {
             format: subscription.address.format,
             subscription,
-            listening: Listening::No,
+            listening: Listening::Denied,
+            replayed: None,
+            reads_broadcasts: false,
+            counts_on_database,
             entry: None,
             held: Some(Box::default()),
             missed: None,
@@ -65,31 +83,38 @@ impl Room {
         self.subscribers.insert(subscriber.subscription.reader.id, subscriber);
     }
 
-    /// Sends the reply, then what was held. An error if the channel has missed messages meanwhile.
-    pub(super) fn release(
-        &mut self,
-        reader: ReaderId,
-        mut reply: Vec<u8>,
-        outlets: &mut Outlets,
-    ) -> Result<(), Interruption> {
-        let Some(subscriber) = self.subscribers.get_mut(&reader) else { return Ok(()) };
-        let held = subscriber.held.take().unwrap_or_default();
-        for broadcast in &held.broadcasts {
-            broadcast.append(&mut reply, subscriber.format, &subscriber.subscription.address.topic);
-        }
-        outlets.send(&subscriber.subscription.reader, reply);
-        if held.bytes > MAX_HELD_BYTES {
-            Err(Interruption::HeldTooLong)
-        } else {
-            subscriber.missed.map_or(Ok(()), Err)
+    /// Sends the answer, then what was held, and then says so if the channel has missed anything.
+    pub(super) fn release(&mut self, id: ReaderId, answer: Answer, outlets: &mut Outlets) {
+        let Some(subscriber) = self.subscribers.get_mut(&id) else { return };
+        let (Answer { mut frames, grant, replayed }, held) =
+            (answer, subscriber.held.take().unwrap_or_default());
+        let until = Instant::now() + REPLAY_ECHO;
+        subscriber.replayed =
+            (!replayed.is_empty()).then(|| Box::new(Replayed { metas: replayed, until }));
+        subscriber.append_unseen(held.broadcasts.iter().filter(|_| grant.broadcasts), &mut frames);
+        outlets.send(&subscriber.subscription.reader, frames);
+        match subscriber
+            .missed
+            .or((held.bytes > MAX_HELD_BYTES).then_some(Interruption::HeldTooLong))
+        {
+            Some(cause) => self.interrupt(id, cause, outlets),
+            None => self.permit(id, grant),
         }
     }
 
-    /// Marks every subscriber as having a gap, and names those that had none before.
+    pub(super) fn permit(&mut self, id: ReaderId, grant: Grant) {
+        let Some(subscriber) = self.subscribers.get_mut(&id) else { return };
+        subscriber.reads_broadcasts = grant.broadcasts;
+        if let Some(wish) = grant.presence.filter(|_| subscriber.listening == Listening::Denied) {
+            self.listen_to_presence(id, wish);
+        }
+    }
+
+    /// Marks the subscribers that `cause` concerns as having a gap, and names those that had none.
     pub(super) fn mark_missed(&mut self, cause: Interruption) -> impl Iterator<Item = ReaderId> {
-        let subscribers = self.subscribers.iter_mut();
-        subscribers.filter_map(move |(&id, subscriber)| {
-            subscriber.missed.replace(cause).is_none().then_some(id)
+        self.subscribers.iter_mut().filter_map(move |(&id, subscriber)| {
+            let is_concerned = cause != Interruption::StreamSilent || subscriber.counts_on_database;
+            (is_concerned && subscriber.missed.replace(cause).is_none()).then_some(id)
         })
     }
 
@@ -129,11 +154,21 @@ impl Room {
         }
         let mut delivered = Delivered::default();
         for (&id, subscriber) in &mut self.subscribers {
+            subscriber.replayed.take_if(|replayed| replayed.until <= Instant::now());
             let own = std::mem::take(&mut subscriber.own_in_run) as usize;
             let (wanted, reader) = (run.publications.len() - own, &subscriber.subscription.reader);
             let skipped = if let Some(held) = &mut subscriber.held {
                 held.keep(&run, id);
                 continue;
+            } else if !subscriber.reads_broadcasts {
+                continue;
+            } else if subscriber.replayed.as_ref().is_some_and(|replayed| replayed.has_any_of(&run))
+            {
+                let (wanted, mut frames) =
+                    (run.publications.iter().filter(|sent| sent.except != Some(id)), Vec::new());
+                subscriber.append_unseen(wanted.map(|sent| &sent.broadcast), &mut frames);
+                outlets.send(reader, frames);
+                0
             } else if own == 0 {
                 let (frames, skipped) = run.frames(subscriber.format, outlets);
                 outlets.push(reader, frames);
@@ -157,8 +192,34 @@ impl Room {
     /// Whether anyone but `sender` has read all that it was sent, and so would wait for more.
     pub(super) fn has_idle_reader(&self, sender: Option<ReaderId>) -> bool {
         self.subscribers.iter().any(|(&id, subscriber)| {
-            Some(id) != sender && subscriber.subscription.reader.outbox.is_empty()
+            Some(id) != sender
+                && subscriber.reads_broadcasts
+                && subscriber.subscription.reader.outbox.is_empty()
         })
+    }
+}
+
+impl Subscriber {
+    fn append_unseen<'a>(
+        &self,
+        broadcasts: impl Iterator<Item = &'a Broadcast>,
+        frames: &mut Vec<u8>,
+    ) {
+        for broadcast in broadcasts.filter(|broadcast| {
+            !self.replayed.as_ref().is_some_and(|replayed| replayed.has(broadcast))
+        }) {
+            broadcast.append(frames, self.format, &self.subscription.address.topic);
+        }
+    }
+}
+
+impl Replayed {
+    fn has(&self, broadcast: &Broadcast) -> bool {
+        matches!(broadcast, Broadcast::Framed { meta, .. } if self.metas.contains(meta))
+    }
+
+    fn has_any_of(&self, run: &Run) -> bool {
+        run.publications.iter().any(|sent| self.has(&sent.broadcast))
     }
 }
 

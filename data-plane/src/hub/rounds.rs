@@ -120,18 +120,17 @@ impl Rounds {
     fn handle(&mut self, command: Command) -> ControlFlow<()> {
         match command {
             Command::Publish(publication) => self.backlog.push_back(publication),
-            Command::Listen(subscription) => {
+            Command::Listen { subscription, counts_on_database } => {
                 let topic = subscription.address.topic.clone();
-                self.rooms.entry(topic).or_default().listen(subscription);
+                self.rooms.entry(topic).or_default().listen(subscription, counts_on_database);
             }
-            Command::Release { subscription, reply, wish } => {
-                let id = subscription.reader.id;
+            Command::Release { subscription, answer } => {
                 self.in_room(&subscription, |room, outlets| {
-                    match room.release(id, reply, outlets) {
-                        Ok(()) => room.listen_to_presence(id, wish),
-                        Err(cause) => room.interrupt(id, cause, outlets),
-                    }
+                    room.release(subscription.reader.id, answer, outlets)
                 });
+            }
+            Command::Permit { subscription, grant } => {
+                self.in_room(&subscription, |room, _| room.permit(subscription.reader.id, grant));
             }
             Command::Track { subscription, entry } => {
                 self.in_room(&subscription, |room, _| room.track(subscription.reader.id, entry));
@@ -196,6 +195,9 @@ impl Rounds {
             rooms.flat_map(|(topic, room)| room.mark_missed(cause).map(|id| (id, topic.clone())));
         // By reader, so that a socket's channels are told together.
         let marked: BTreeSet<_> = marked.collect();
+        if !marked.is_empty() {
+            tracing::warn!(tenant = %self.usage.tenant, cause = cause.code(), channels = marked.len(), "channels are told of a gap");
+        }
         let interval =
             GAP_NOTICE_INTERVAL.min(self.timings.gap_spread / marked.len().max(1) as u32);
         let now = Instant::now();

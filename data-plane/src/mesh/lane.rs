@@ -74,6 +74,17 @@ impl Lane {
         });
     }
 
+    /// One that still waits could be overtaken by the announcement of the tenant's new port.
+    pub(super) fn cancel_withdrawal(&self, tenant: &str) {
+        let State { items, item_bytes, .. } = &mut *self.state.lock();
+        items.retain(|item| {
+            let is_stale =
+                item.tenant == tenant && matches!(item.message, Some(item::Message::Withdraw(_)));
+            *item_bytes -= if is_stale { item.encoded_len() } else { 0 };
+            !is_stale
+        });
+    }
+
     pub(super) fn owe_heartbeat(&self) {
         self.change(|state| state.owes_heartbeat = true);
     }

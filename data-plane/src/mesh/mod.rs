@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_proto::{self as proto, Item, LaneHello, item};
-use belfry_shared::grpc::Trust;
+use belfry_shared::grpc::{Channel, Trust};
 use belfry_shared::tenant::TenantId;
 use belfry_shared::timings::Timings;
 use parking_lot::{Mutex, RwLock};
@@ -118,6 +118,10 @@ impl Mesh {
             exchange.set_announcement(id, peer.announcements.get(&tenant).map(|&(_, held)| held));
         }
         let port = Port::new(tenant.clone(), self.clone(), exchange, (hub, usage, budget));
+        self.links
+            .read()
+            .values()
+            .for_each(|lanes| lanes[port.lane].cancel_withdrawal(tenant.as_str()));
         registry.ports.insert(tenant, port.clone());
         port
     }
@@ -152,6 +156,11 @@ impl Mesh {
             registry.peers.entry(id).and_modify(|peer| peer.is_listed = listed.contains_key(&id));
             registry.refresh(id, &self.timings);
         }
+    }
+
+    /// The connection for calls to the node of that incarnation, if it is a peer.
+    pub(crate) fn calls_to(&self, node: u64) -> Option<Channel> {
+        self.registry.lock().peers.get(&PeerId(node))?.calls.clone()
     }
 
     /// How many peers have a link that works both ways, and how many there are.
@@ -263,6 +272,7 @@ impl Mesh {
         self.links.write().insert(id, outbound.clone());
         let peer = Peer {
             remote_region: (region != self.own.region).then(|| region.into()),
+            calls: self.trust.connect(address).ok(),
             outbound,
             inbound: vec![Inbound { stream: None, heard_at: Instant::now() }],
             announcements: HashMap::new(),

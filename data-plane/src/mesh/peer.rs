@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use belfry_shared::grpc::Channel;
 use belfry_shared::tenant::TenantId;
 use belfry_shared::timings::Timings;
 use tokio::time::Instant;
@@ -14,6 +15,8 @@ use super::lane::Lane;
 
 pub(super) struct Peer {
     pub(super) remote_region: Option<Arc<str>>,
+    /// For calls to its workers, apart from the lanes' bulk. It connects when first used.
+    pub(super) calls: Option<Channel>,
     pub(super) outbound: Arc<[Arc<Lane>]>,
     /// One for each lane that it dials. Until its first hello, one that is closed.
     pub(super) inbound: Vec<Inbound>,
@@ -46,7 +49,11 @@ impl Peer {
         PeerStatus {
             path: Path { remote_region: self.remote_region.clone(), is_heard, is_live },
             is_listed: self.is_listed,
-            is_silent: silence >= timings.peer_silent,
+            silent_lanes: self
+                .inbound
+                .iter()
+                .filter(|lane| now - lane.heard_at >= timings.peer_silent)
+                .count(),
         }
     }
 }

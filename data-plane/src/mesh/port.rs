@@ -9,12 +9,13 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::exchange::{Conditions, Effect, Exchange};
-use super::feed::{Message, WINDOW_BYTES};
+use super::feed::WINDOW_BYTES;
 use super::{Mesh, PeerId};
 use crate::budget::{Budget, Charge};
 use crate::hub::{Hub, Publication, Source};
 use crate::presence::Entry;
 use crate::protocol::Topic;
+use crate::protocol::wire::Message;
 use crate::tenant::Usage;
 
 /// A feed's window while its tenant is short of memory.
@@ -164,15 +165,10 @@ impl Port {
 
     fn carry_out(&self, effect: Effect) {
         match effect {
-            Effect::Deliver(messages) => {
-                self.hub.publish_all(messages.into_iter().map(|Message { topic, broadcast }| {
-                    Publication { topic, broadcast, source: Source::Peer, except: None, ack: None }
-                }))
-            }
-            Effect::Gap(cause) => {
-                tracing::warn!(tenant = %self.tenant, cause = cause.code(), "channels are told of a gap");
-                self.hub.report_gap(cause);
-            }
+            Effect::Deliver(messages) => self
+                .hub
+                .publish_all(messages.into_iter().map(|message| message.coming_from(Source::Peer))),
+            Effect::Gap(cause) => self.hub.report_gap(cause),
             Effect::Presence(changes) => self.hub.mirror(changes),
             Effect::OthersWait => self.hub.note_others_wait(),
         }

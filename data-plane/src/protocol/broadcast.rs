@@ -1,9 +1,10 @@
 //! A validated broadcast, and its frame in each wire format.
 
+use belfry_proto::{DatabaseFault, StoredMessage};
 use bytes::Bytes;
 use serde_json::value::RawValue;
 
-use super::{Envelope, Format, Topic, frame, json};
+use super::{Address, Envelope, Format, Topic, frame, json};
 
 /// The first byte of a binary broadcast to a client.
 const KIND_BROADCAST: u8 = 4;
@@ -35,6 +36,9 @@ pub(crate) enum Broadcast {
 pub(crate) enum BroadcastFault {
     TooLarge,
     InvalidPayload,
+    Unauthorized,
+    Database(DatabaseFault),
+    InvalidTtl,
 }
 
 impl BroadcastFault {
@@ -42,6 +46,13 @@ impl BroadcastFault {
         match self {
             Self::TooLarge => "payload_size_exceeded",
             Self::InvalidPayload => "invalid_payload",
+            Self::Unauthorized => "unauthorized",
+            Self::Database(DatabaseFault::Policy) => "rls_policy_error",
+            Self::Database(DatabaseFault::Canceled) => "query_canceled",
+            Self::Database(DatabaseFault::MissingPartition) => "missing_partition",
+            Self::Database(DatabaseFault::PoolExhausted) => "increase_connection_pool",
+            Self::Database(_) => "unable_to_connect_to_project",
+            Self::InvalidTtl => "persistence_invalid_ttl",
         }
     }
 }
@@ -75,6 +86,38 @@ impl Broadcast {
     /// A text broadcast in the shape that clients give their own.
     pub(crate) fn wrapped(event: &str, payload: &RawValue, meta: &str) -> Self {
         Self::Text(wrap(&json::quoted(event), payload.get().as_bytes(), meta).concat().into())
+    }
+
+    /// How long a broadcast may be kept for replay, in seconds, which is also the default.
+    pub(crate) const MAX_TTL: i64 = 259_200;
+
+    /// Gives a framed broadcast the id of its row.
+    pub(crate) fn with_id(mut self, id: &str) -> Self {
+        if let Self::Framed { meta, .. } = &mut self {
+            *meta = Self::live_meta(id);
+        }
+        self
+    }
+
+    pub(crate) fn live_meta(id: &str) -> Box<str> {
+        format!(r#"{{"id":{}}}"#, json::quoted(id)).into()
+    }
+
+    /// Appends a stored broadcast for one join: JSON as text with the join's ref, bytes as they are.
+    pub(crate) fn append_replayed(stored: StoredMessage, out: &mut Vec<u8>, to: &Address) {
+        let StoredMessage { id, event, is_json, payload } = stored;
+        let meta = format!(r#"{{"replayed":true,"id":{}}}"#, json::quoted(&id));
+        if is_json {
+            to.push("broadcast").append(out, &wrap(&json::quoted(&event), &payload, &meta));
+        } else {
+            let bytes = Self::Framed {
+                event: event.into(),
+                meta: meta.into(),
+                encoding: Encoding::Bytes,
+                payload,
+            };
+            bytes.append(out, to.format, &to.topic);
+        }
     }
 
     /// The bytes that it holds.

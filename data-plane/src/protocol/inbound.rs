@@ -33,8 +33,6 @@ pub(crate) enum Push<'a> {
     /// A broadcast in a binary frame. Its payload is not validated yet.
     Binary {
         event: &'a str,
-        /// It can only ask to persist, which a public channel ignores.
-        #[cfg_attr(not(test), expect(dead_code))]
         metadata: Option<&'a RawValue>,
         encoding: Encoding,
         payload: &'a [u8],

@@ -11,12 +11,13 @@ mod outbound;
 mod reasons;
 #[cfg(test)]
 mod tests;
+pub(crate) mod wire;
 
 use std::sync::Arc;
 
 pub(crate) use broadcast::{Broadcast, BroadcastFault, Encoding};
 pub(crate) use inbound::{Inbound, Push};
-pub(crate) use join::{JoinRequest, PresenceWish};
+pub(crate) use join::{JoinRequest, PresenceWish, Replay};
 pub(crate) use outbound::{Address, Envelope, Reply};
 pub(crate) use reasons::{Close, Interruption, Refusal};
 

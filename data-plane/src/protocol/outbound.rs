@@ -79,6 +79,8 @@ pub(crate) enum Reply<'a> {
     Joined,
     Error,
     Reason(&'a str),
+    /// Of a broadcast that was stored, with its id.
+    Stored(&'a str),
     /// Of a failed broadcast.
     Code(&'a str),
 }
@@ -93,6 +95,9 @@ impl Reply<'_> {
         match self {
             Self::Ok => envelope.frame(r#"{"status":"ok","response":{}}"#),
             Self::Joined => envelope.frame(r#"{"status":"ok","response":{"postgres_changes":[]}}"#),
+            Self::Stored(id) => {
+                envelope.frame(&json!({"status": "ok", "response": {"id": id}}).to_string())
+            }
             Self::Error => error(json!({})),
             Self::Reason(reason) => error(json!({"reason": reason})),
             Self::Code(code) => error(json!({"error": code})),
@@ -143,6 +148,10 @@ impl Address {
     pub(crate) fn interrupt(&self, message: &str) -> Vec<u8> {
         let error = self.last("phx_error").frame(&json!({"reason": message}).to_string());
         [self.push("system").frame(&self.system("error", message)), error].concat()
+    }
+
+    pub(crate) fn notice(&self, message: &str) -> Vec<u8> {
+        self.push("system").frame(&self.system("ok", message))
     }
 
     pub(crate) fn disconnect_notice(&self) -> Vec<u8> {

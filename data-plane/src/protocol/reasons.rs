@@ -2,6 +2,7 @@
 //!
 //! Clients classify errors by these exact words.
 
+use belfry_proto::DatabaseFault;
 use belfry_shared::jwt::TokenError;
 
 use super::frame;
@@ -30,11 +31,14 @@ pub(crate) enum Refusal {
     /// The rate that interrupted the channel is still over its limit.
     #[error("{0}")]
     StillLimited(Interruption),
+    #[error("{code}: {}", join_words(*.0).1, code = self.code())]
+    Database(DatabaseFault),
+    #[error("Unauthorized: You do not have permissions to read from this Channel topic: {0}")]
+    Unauthorized(String),
     #[error(
-        "UnableToConnectToProject: Realtime was unable to connect to the project database: \
-         this version of Belfry does not serve {0}"
+        "RealtimeDisabledForConfiguration: this version of Belfry does not serve Postgres Changes"
     )]
-    NeedsDatabase(&'static str),
+    NoPostgresChanges,
     #[error("UnableToReplayMessages: {0}")]
     Replay(&'static str),
     #[error("TimeoutOnRpcCall: Node request timeout")]
@@ -60,10 +64,47 @@ impl Refusal {
                 "InvalidJWTToken"
             }
             Self::StillLimited(cause) => cause.code(),
-            Self::NeedsDatabase(_) => "UnableToConnectToProject",
+            Self::Database(fault) => join_words(*fault).0,
+            Self::Unauthorized(_) => "Unauthorized",
+            Self::NoPostgresChanges => "RealtimeDisabledForConfiguration",
             Self::Replay(_) => "UnableToReplayMessages",
             Self::TimedOut => "TimeoutOnRpcCall",
         }
+    }
+}
+
+/// The code and the text with which a fault refuses a join.
+fn join_words(fault: DatabaseFault) -> (&'static str, &'static str) {
+    match fault {
+        DatabaseFault::Unavailable | DatabaseFault::Policy => {
+            ("UnableToConnectToProject", "Realtime was unable to connect to the project database")
+        }
+        DatabaseFault::Initializing => {
+            ("InitializingProjectConnection", "Realtime is initializing the project connection")
+        }
+        DatabaseFault::TooManyConnections => (
+            "DatabaseLackOfConnections",
+            "Database can't accept more connections, Realtime won't connect",
+        ),
+        DatabaseFault::PoolExhausted => {
+            ("IncreaseConnectionPool", "Please increase your connection pool size")
+        }
+        DatabaseFault::Canceled => {
+            ("QueryCanceled", "The policies of realtime.messages took too long")
+        }
+        DatabaseFault::MissingPartition => {
+            ("MissingPartition", "Realtime was unable to find the expected messages partition")
+        }
+        DatabaseFault::NodeTimeout => ("TimeoutOnRpcCall", "Node request timeout"),
+    }
+}
+
+/// The text with which a fault interrupts a channel whose new token it keeps from being checked.
+fn recheck_words(fault: DatabaseFault) -> &'static str {
+    match fault {
+        DatabaseFault::Canceled => "Query was cancelled, please try again",
+        DatabaseFault::NodeTimeout => join_words(fault).1,
+        _ => join_words(DatabaseFault::Unavailable).1,
     }
 }
 
@@ -84,6 +125,14 @@ pub(crate) enum Interruption {
     MissedFromPeer,
     #[error("Messages may have been missed: another server has stopped answering")]
     PeerSilent,
+    #[error("Messages were missed: the database's stream could not go on from where it stopped")]
+    MissedFromDatabase,
+    #[error("Messages may have been missed: the database's stream has stopped")]
+    StreamSilent,
+    #[error("Replication connection was not established in time")]
+    ReplicationLate,
+    #[error("{}", recheck_words(*.0))]
+    Database(DatabaseFault),
 }
 
 impl Interruption {
@@ -97,6 +146,10 @@ impl Interruption {
             Self::HeldTooLong => "JoinBacklogExceeded",
             Self::MissedFromPeer => "MissedFromPeer",
             Self::PeerSilent => "PeerSilent",
+            Self::MissedFromDatabase => "MissedFromDatabase",
+            Self::StreamSilent => "DatabaseStreamSilent",
+            Self::ReplicationLate => "ReplicationConnectionTimeout",
+            Self::Database(fault) => join_words(fault).0,
         }
     }
 }

@@ -14,7 +14,7 @@ use tungstenite::handshake::server::create_response_with_body;
 
 use super::{Admission, Socket};
 use crate::channel::Token;
-use crate::http::{host, query_value};
+use crate::http::{headers_json, host, query_value};
 use crate::protocol::Format;
 use crate::tenant::{Directory, LookupError, Rate};
 
@@ -88,5 +88,10 @@ async fn admit(
     } else if tenant.usage.is_tripped(Rate::Joins) {
         return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many joins per second"));
     }
-    Ok(Admission { tenant, sockets_generation: config.sockets_generation, format, token })
+    let is_shown = |name: &str| name.starts_with("x-");
+    let headers = headers
+        .keys()
+        .any(|name| is_shown(name.as_str()))
+        .then(|| headers_json(headers, is_shown).into());
+    Ok(Admission { tenant, sockets_generation: config.sockets_generation, format, token, headers })
 }

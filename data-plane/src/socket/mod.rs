@@ -46,6 +46,7 @@ struct Admission {
     sockets_generation: u64,
     format: Format,
     token: Token,
+    headers: Option<Box<str>>,
 }
 
 struct Socket {
@@ -68,14 +69,14 @@ impl From<Close> for End {
 impl Socket {
     /// `early` is what the client sent right behind its request.
     fn new(stream: TcpStream, early: &[u8], admission: Admission) -> Box<Self> {
-        let Admission { tenant, sockets_generation, format, token } = admission;
+        let Admission { tenant, sockets_generation, format, token, headers } = admission;
         let (stream, write_half) = stream.into_split();
         let reader = Reader::new(Outbox::new(write_half, tenant.budget.clone()));
         tenant.add_socket(&reader, sockets_generation);
         let mut decoder = Decoder::default();
         decoder.feed(early);
         let input_charge = tenant.budget.reserve(0);
-        let session = Session::new(tenant, reader, format, token);
+        let session = Session::new(tenant, reader, format, token, headers);
         Box::new(Self {
             stream,
             decoder,

@@ -16,13 +16,14 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::Tenant;
+use crate::connect::Connect;
 use crate::node::Node;
 
 /// Names that may be awaited or remembered as unknown at once, since anyone can make them up.
 const MAX_UNKNOWN: usize = 10_000;
 
 pub(crate) struct Directory {
-    node: Arc<Node>,
+    pub(crate) node: Arc<Node>,
     state: RwLock<State>,
     has_changed: Notify,
 }
@@ -69,6 +70,13 @@ impl Directory {
 
     /// The tenant that the first label of `host` names, or else the default one.
     pub(crate) async fn for_host(&self, host: Option<&str>) -> Lookup {
+        // A join or a broadcast before the links are up could only end in a gap notice.
+        if !self.node.ready.is_cancelled() {
+            let patience = self.node.settings.timings.control_call;
+            tokio::time::timeout(patience, self.node.ready.cancelled())
+                .await
+                .map_err(|_| LookupError::Unavailable)?;
+        }
         let named = match host.and_then(tenant_named_by) {
             Some(id) => self.find(&id).await,
             None => Err(LookupError::NotFound),
@@ -79,7 +87,7 @@ impl Directory {
         }
     }
 
-    async fn find(&self, id: &TenantId) -> Lookup {
+    pub(crate) async fn find(&self, id: &TenantId) -> Lookup {
         let answer = self.state.read().answer(id);
         if !matches!(answer, Err(LookupError::Unavailable)) {
             return answer;
@@ -92,7 +100,7 @@ impl Directory {
     }
 
     /// `None` if the answer is already there, or too many are awaited.
-    fn ask(&self, id: &TenantId) -> Option<watch::Receiver<()>> {
+    pub(crate) fn ask(&self, id: &TenantId) -> Option<watch::Receiver<()>> {
         let mut state = self.state.write();
         if state.known.contains_key(id) {
             return None;
@@ -130,7 +138,7 @@ impl Directory {
     }
 
     /// Takes what the control plane says of a tenant.
-    pub(crate) fn handle_state(&self, said: proto::TenantState) {
+    pub(crate) fn handle_state(&self, mut said: proto::TenantState) {
         let Ok(id) = said.id.parse::<TenantId>() else { return };
         let mut state = self.state.write();
         let known = state.known.get(&id).map(|known| known.tenant.clone());
@@ -138,10 +146,15 @@ impl Directory {
         if known.is_none() && state.unknown.remove(&id).is_none() {
             return;
         }
-        let Some(config) = said.tenant.map(Into::into) else {
+        let database = said.tenant.as_mut().and_then(|tenant| tenant.database.take());
+        let Some(config) = said.tenant.take().map(Into::into) else {
             state.known.remove(&id);
             state.unknown.insert(id, Unknown { awaited: None, ..Unknown::awaited() });
-            return known.into_iter().for_each(|tenant| tenant.update(None));
+            if let Some(tenant) = known {
+                tenant.update(None);
+                Connect::update(&tenant, None, &said);
+            }
+            return;
         };
         let tenant = match known {
             Some(tenant) => {
@@ -157,6 +170,7 @@ impl Directory {
             }
         };
         tenant.port.set_routes(Some(&said.routes));
+        Connect::update(&tenant, database, &said);
         tenant.set_usage_elsewhere(said.usage_elsewhere.unwrap_or_default());
     }
 

@@ -15,6 +15,7 @@ use belfry_shared::tenant::{TenantId, TenantSettings};
 use parking_lot::{Mutex, RwLock};
 
 use crate::budget::Budget;
+use crate::connect::Connect;
 use crate::hub::{Hub, Notice, Publication, Reader, ReaderId};
 use crate::mesh::Port;
 use crate::metrics::MessageType;
@@ -29,6 +30,7 @@ pub(crate) struct Tenant {
     pub(crate) node: Arc<Node>,
     pub(crate) hub: Hub,
     pub(crate) port: Arc<Port>,
+    pub(crate) connect: Connect,
     pub(crate) usage: Arc<Usage>,
     pub(crate) budget: Arc<Budget>,
     config: RwLock<Arc<Config>>,
@@ -65,10 +67,20 @@ impl Tenant {
         let budget = node.budget.for_tenant();
         let (hub, task) = Hub::new(usage.clone(), budget.clone(), node.settings.timings.clone());
         let port = node.mesh.attach(id.clone(), hub.clone(), usage.clone(), budget.clone());
-        node.hubs.spawn(task);
+        node.tasks.spawn(task);
         let sockets = Sockets { open: HashMap::new(), generation: Some(config.sockets_generation) };
         let (config, sockets) = (RwLock::new(Arc::new(config)), Mutex::new(sockets));
-        Arc::new(Self { id, node, hub, port, usage, budget, config, sockets })
+        Arc::new(Self {
+            id,
+            node,
+            hub,
+            port,
+            connect: Connect::default(),
+            usage,
+            budget,
+            config,
+            sockets,
+        })
     }
 
     pub(crate) fn config(&self) -> Arc<Config> {

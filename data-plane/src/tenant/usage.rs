@@ -18,11 +18,11 @@ use crate::node::Node;
 
 pub(crate) use crate::metrics::Count;
 
-/// A limit that is hit again and again is logged this often.
-const LIMIT_LOG_INTERVAL: Duration = Duration::from_secs(60);
+/// What goes wrong again and again is logged this often.
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Usage {
-    tenant: TenantId,
+    pub(crate) tenant: TenantId,
     pub(crate) tally: Tally,
     node_tally: Arc<Tally>,
     seats: AtomicU64,
@@ -30,7 +30,7 @@ pub(crate) struct Usage {
     elsewhere: Mutex<proto::Usage>,
     window: Mutex<Window>,
     tripped: PerRate<AtomicBool>,
-    limits_logged: Mutex<HashMap<&'static str, Instant>>,
+    logged: Mutex<HashMap<&'static str, Instant>>,
 }
 
 /// A socket's place among `max_concurrent_users`, from its first join until it closes.
@@ -46,7 +46,7 @@ impl Usage {
             elsewhere: Mutex::default(),
             window: Mutex::new(Window::new(Instant::now(), node.settings.timings.rate_tick)),
             tripped: PerRate::default(),
-            limits_logged: Mutex::default(),
+            logged: Mutex::default(),
         }
     }
 
@@ -140,14 +140,18 @@ impl Usage {
 
     /// Tells the operator which setting to raise, if `is_reached`. Returns `is_reached`.
     pub(crate) fn note_limit_if(&self, is_reached: bool, setting: &'static str) -> bool {
-        if is_reached {
-            let mut logged = self.limits_logged.lock();
-            if logged.get(setting).is_none_or(|at| at.elapsed() >= LIMIT_LOG_INTERVAL) {
-                logged.insert(setting, Instant::now());
-                tracing::warn!(tenant = %self.tenant, setting, "a tenant has reached a limit");
-            }
+        if is_reached && self.is_due_to_log(setting) {
+            tracing::warn!(tenant = %self.tenant, setting, "a tenant has reached a limit");
         }
         is_reached
+    }
+
+    /// True the first time that `subject` comes up, and then once a minute.
+    pub(crate) fn is_due_to_log(&self, subject: &'static str) -> bool {
+        let mut logged = self.logged.lock();
+        let is_due = logged.get(subject).is_none_or(|at| at.elapsed() >= LOG_INTERVAL);
+        logged.extend(is_due.then(|| (subject, Instant::now())));
+        is_due
     }
 }
 

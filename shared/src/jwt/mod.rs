@@ -11,6 +11,8 @@ mod tests;
 
 use std::time::{Duration, SystemTime};
 
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jsonwebtoken::{EncodingKey, Header};
 use secrecy::{ExposeSecret, SecretString};
 
@@ -45,6 +47,12 @@ pub struct SignError(#[from] jsonwebtoken::errors::Error);
 pub fn sign(claims: &serde_json::Value, secret: &SecretString) -> Result<String, SignError> {
     let key = EncodingKey::from_secret(secret.expose_secret().as_bytes())?;
     Ok(jsonwebtoken::encode(&Header::default(), claims, &key)?)
+}
+
+/// The claims of a token that has been verified, as the JSON that its issuer wrote.
+pub fn claims_json(token: &str) -> Option<String> {
+    let token = keyring::clean(token).ok()?;
+    String::from_utf8(URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()
 }
 
 /// The wall clock, as time since the Unix epoch.

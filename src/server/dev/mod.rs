@@ -2,6 +2,10 @@
 //!
 //! The two talk over the same gRPC services as in a cluster, so there is one code path.
 
+mod database;
+mod installed;
+mod postgres;
+
 use std::fs::DirBuilder;
 use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -19,6 +23,8 @@ use secrecy::SecretString;
 use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 
+use self::database::DbUrl;
+use self::postgres::Postgres;
 use super::flags::{CommonFlags, MemberFlags, NodeFlags};
 use super::process;
 use crate::dev_files::{DEFAULT_DIRECTORY, DevInfo, DevSecrets};
@@ -52,6 +58,15 @@ pub(crate) struct Flags {
     /// The address for clients; 0.0.0.0 lets other devices in
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     host: IpAddr,
+    /// Use this database, in place of a private Postgres
+    #[arg(long, value_name = "URL")]
+    db_url: Option<String>,
+    /// Where initdb and postgres are [default: looked for on PATH and in the usual places]
+    #[arg(long, value_name = "DIR")]
+    pg_bin: Option<PathBuf>,
+    /// Start no Postgres: broadcast and presence only
+    #[arg(long)]
+    no_postgres: bool,
     #[command(flatten)]
     common: CommonFlags,
     #[command(flatten)]
@@ -62,6 +77,9 @@ pub(crate) struct Flags {
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let mut termination = pin!(process::termination()?);
+    // Not read by clap, whose error would repeat the password.
+    let given_url =
+        flags.db_url.as_deref().map(DbUrl::parse).transpose().context("--db-url cannot be used")?;
     process::raise_open_file_limit();
     let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
     let listener = process::listen((flags.host, flags.port).into(), "--port")?;
@@ -70,7 +88,8 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let grpc_address: Address = grpc_listener.local_addr()?.to_string().parse()?;
 
     let secrets = open_directory(&flags.dir)?;
-    let info = describe(&secrets, url_of(&listener)?, url_of(&admin_listener)?)?;
+    let had_database = DevInfo::load(&flags.dir).is_ok_and(|info| info.db_url.is_some());
+    let mut info = describe(&secrets, url_of(&listener)?, url_of(&admin_listener)?)?;
     let admin_secret = SecretString::from(secrets.api_jwt_secret);
     let trust = Trust::new(&secrets.cluster_secret.into());
     let metrics = flags.common.metrics(Some(&admin_secret));
@@ -88,17 +107,34 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         tenant_defaults: flags.member.tenant_defaults(),
         placement: Default::default(),
         snapshot_every: flags.member.snapshot_every.get().into(),
-        timings: flags.common.timings(),
+        timings: flags.member.timings(&flags.common),
         metrics: metrics.clone(),
     })
     .await?;
+    // Only now that the control plane has locked the directory.
+    let postgres = match &given_url {
+        None if !flags.no_postgres => {
+            Postgres::start(&flags.dir, flags.pg_bin.as_deref(), &secrets.db_password).await?
+        }
+        _ => None,
+    };
+    let db_url = given_url.or(postgres.as_ref().map(|postgres| postgres.url.clone()));
+    info.db_url = db_url.as_ref().map(DbUrl::to_string);
+
     let tenant: TenantId = TENANT.parse()?;
-    let key = Map::from_iter([("jwt_secret".into(), secrets.jwt_secret.into())]);
+    let mut fields = Map::from_iter([("jwt_secret".into(), secrets.jwt_secret.into())]);
+    // A database that was set through the admin API stays, unless this start brings its own.
+    if db_url.is_some() || had_database {
+        fields.insert(
+            "extensions".into(),
+            db_url.iter().map(DbUrl::to_extension).collect::<anyhow::Result<_>>()?,
+        );
+    }
     let limits = LIFTED_LIMITS.into_iter().map(|limit| (limit.into(), NO_LIMIT.into())).collect();
-    control_plane.seed_tenant(&tenant, key, limits).await?;
+    control_plane.seed_tenant(&tenant, fields, limits).await?;
 
     let node = DataPlane::start(belfry_data_plane::Config {
-        settings: flags.node.settings(&flags.common, "dev", "local", Some(tenant)),
+        settings: flags.node.settings(&flags.common, "dev", "local", Some(tenant.clone())),
         listener,
         peers: None,
         control_plane: vec![grpc_address],
@@ -107,8 +143,11 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     });
     let serving = async {
         node.ready().await?;
+        if let Err(cause) = control_plane.prepare_database(&tenant).await {
+            tracing::warn!(%cause, "the database cannot be used yet");
+        }
         info.save(&flags.dir)?;
-        welcome(&info, &flags.dir);
+        welcome(&info, &flags);
         Err(control_plane.failed().await.into())
     };
     let outcome = tokio::select! {
@@ -116,7 +155,12 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         () = &mut termination => Ok(()),
     };
     node.stop().await;
-    control_plane.stop().await;
+    let stopping_postgres = async {
+        if let Some(postgres) = postgres {
+            postgres.stop().await;
+        }
+    };
+    tokio::join!(control_plane.stop(), stopping_postgres);
     outcome
 }
 
@@ -167,10 +211,20 @@ fn describe(secrets: &DevSecrets, url: String, admin_url: String) -> anyhow::Res
     })
 }
 
-fn welcome(info: &DevInfo, directory: &Path) {
+fn welcome(info: &DevInfo, flags: &Flags) {
     let DevInfo { url, admin_url, anon_key, .. } = info;
     let snippet = include_str!("snippet.mjs").replace("{url}", url).replace("{key}", anon_key);
-    let file = directory.join(DevInfo::FILE);
+    let file = flags.dir.join(DevInfo::FILE);
+    let database = match &info.db_url {
+        // It may be a real database, and this output may be kept.
+        Some(_) if flags.db_url.is_some() => "the one of --db-url".into(),
+        Some(url) => url.clone(),
+        None if flags.no_postgres => "none".into(),
+        None => format!(
+            "none, so only public broadcast and presence work. To get one: {}",
+            installed::how_to_install()
+        ),
+    };
     // A closed standard output is no reason to stop serving.
     let _ = writeln!(
         std::io::stdout(),
@@ -179,6 +233,7 @@ fn welcome(info: &DevInfo, directory: &Path) {
   URL         {url}
   Anon key    {anon_key}
   Admin API   {admin_url}
+  Database    {database}
   Other keys  {}
 
 To try it, save the lines below as try.mjs and run:

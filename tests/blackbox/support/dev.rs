@@ -23,7 +23,16 @@ pub(crate) struct Dev {
 
 impl Dev {
     pub(crate) fn command(dir: &Path) -> Command {
-        belfry(&["dev", "--dir", dir.to_str().unwrap(), "--port", "0", "--admin-port", "0"])
+        belfry(&[
+            "dev",
+            "--dir",
+            dir.to_str().unwrap(),
+            "--port",
+            "0",
+            "--admin-port",
+            "0",
+            "--no-postgres",
+        ])
     }
 
     pub(crate) async fn start() -> Self {

@@ -82,7 +82,7 @@ export class Server {
     if (this.#timings.length > 0) flags.push("--timings", this.#timings.join());
     // Every flag also reads a variable, so the caller's environment stays out.
     const env = { PATH: process.env.PATH, RUST_BACKTRACE: "1" };
-    const child = spawn(binary, ["dev", ...flags], { cwd: this.directory, env });
+    const child = spawn(binary, ["dev", "--no-postgres", ...flags], { cwd: this.directory, env });
     this.#child = child;
     running.add(child);
     child.on("close", () => running.delete(child));

@@ -50,6 +50,7 @@ class Server:
             process = self._process = await asyncio.create_subprocess_exec(
                 binary,
                 *("dev", "--dir", self._directory, "--port", str(port), "--admin-port", "0"),
+                "--no-postgres",
                 stdout=log,
                 stderr=log,
                 # Every flag also reads a variable, so the caller's environment stays out.

@@ -21,9 +21,10 @@ use belfry_shared::timings::Timings;
 use tokio::time::Instant;
 
 use super::PeerId;
-use super::feed::{Cursor, Message, Origin, Path, Received};
+use super::feed::{Cursor, Origin, Path, Received};
 use crate::hub::Mirrored;
 use crate::presence::Entry;
+use crate::protocol::wire::Message;
 use crate::protocol::{Interruption, Topic};
 use presence::{Mirror, NeedsSnapshot, OwnEntries, Sending};
 
@@ -33,7 +34,8 @@ pub(super) struct PeerStatus {
     pub(super) path: Path,
     /// The control plane has it as up or draining.
     pub(super) is_listed: bool,
-    pub(super) is_silent: bool,
+    /// Any of them may be this tenant's.
+    pub(super) silent_lanes: usize,
 }
 
 /// A peer holds the tenant's clients.
@@ -189,20 +191,20 @@ impl Exchange {
 
     pub(super) fn set_peer(&mut self, peer: PeerId, status: PeerStatus) {
         let side = self.peers.entry(peer).or_default();
-        let was_silent = std::mem::replace(&mut side.status, status).is_silent;
-        match (was_silent, side.status.is_silent) {
-            (false, true) => self.lose_touch(peer),
-            // For its presence.
-            (true, false) => self.announce_again(peer),
-            _ => {}
+        let were_silent = std::mem::replace(&mut side.status, status).silent_lanes;
+        let are_silent = side.status.silent_lanes;
+        if are_silent > were_silent {
+            self.lose_touch(peer);
+        }
+        if are_silent != were_silent {
+            // If the tenant's lane works, this brings back the peer's presence and its feed's state.
+            self.announce_again(peer);
         }
         self.route(peer);
     }
 
     pub(super) fn remove_peer(&mut self, peer: PeerId) {
-        if self.peers.get(&peer).is_some_and(|side| !side.status.is_silent) {
-            self.lose_touch(peer);
-        }
+        self.lose_touch(peer);
         self.peers.remove(&peer);
         self.route(peer);
     }
@@ -225,7 +227,9 @@ impl Exchange {
         (side.owes_confirm, side.sending) =
             (announcement, announcement.map(|_| Sending::default()));
         self.route(peer);
-        self.origin.restate(peer);
+        if announcement.is_some() {
+            self.origin.restate(peer);
+        }
     }
 
     /// Takes anything but an announcement or a withdrawal. For data, `peer` is its origin.
@@ -341,7 +345,7 @@ impl Exchange {
     fn lose_touch(&mut self, peer: PeerId) {
         let Some(side) = self.peers.get_mut(&peer) else { return };
         self.effects.push(Effect::Presence(side.mirror.clear()));
-        if side.cursor.is_open() {
+        if side.cursor.give_up() {
             self.report_gap(Interruption::PeerSilent);
         }
     }

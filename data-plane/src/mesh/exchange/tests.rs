@@ -20,11 +20,11 @@ struct Pair {
 
 fn linked() -> PeerStatus {
     let path = Path { remote_region: None, is_heard: true, is_live: true };
-    PeerStatus { path, is_listed: true, is_silent: false }
+    PeerStatus { path, is_listed: true, silent_lanes: 0 }
 }
 
 fn unlinked(is_silent: bool) -> PeerStatus {
-    PeerStatus { is_listed: true, is_silent, ..PeerStatus::default() }
+    PeerStatus { is_listed: true, silent_lanes: is_silent.into(), ..PeerStatus::default() }
 }
 
 impl Pair {
@@ -157,6 +157,34 @@ fn silence_is_a_gap_only_while_the_feed_is_open() {
         pair.talk();
         assert_eq!(pair.gaps, gaps);
     }
+}
+
+#[test]
+fn a_peer_that_dies_with_one_lane_already_silent_leaves_no_ghost_and_is_reported() {
+    let mut pair = Pair::new(linked());
+    pair.join();
+    pair.set_link(&unlinked(true));
+    pair.talk();
+    pair.nodes[0].add_entry(
+        Topic::named("t", false),
+        Entry { key: "k".into(), phx_ref: 1, meta: "{}".into() }.into(),
+    );
+    pair.publish();
+    pair.talk();
+    assert_eq!((pair.mirrored.len(), pair.gaps.len()), (1, 0));
+    pair.set_link(&PeerStatus { silent_lanes: 2, ..unlinked(true) });
+    pair.nodes[1].remove_peer(A);
+    pair.talk();
+    assert_eq!((pair.mirrored.len(), pair.gaps), (0, vec![Interruption::PeerSilent]));
+}
+
+#[test]
+fn a_flooded_peer_that_declines_is_not_asked_again() {
+    let mut pair = Pair::new(unlinked(false));
+    pair.nodes[0].set_routes(None);
+    pair.publish();
+    let carried = [(A, B), (B, A), (A, B)].map(|(from, to)| pair.carry(from, to) > 0);
+    assert_eq!(carried, [true, true, false]);
 }
 
 #[test]

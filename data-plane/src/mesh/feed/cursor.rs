@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use belfry_proto::{FeedAck, FeedData, FeedState};
 
-use super::{Message, WINDOW_BYTES, from_wire};
+use super::WINDOW_BYTES;
+use crate::protocol::wire::{self, Message};
 
 /// Less than this is acknowledged at the next tick, which saves a packet for each one received.
 const PROMPT_ACK_BYTES: usize = WINDOW_BYTES / 8;
@@ -39,6 +40,11 @@ impl Cursor {
         self.is_open
     }
 
+    /// Counts the feed as closed until its origin says otherwise. Returns whether it was open.
+    pub(in crate::mesh) fn give_up(&mut self) -> bool {
+        std::mem::take(&mut self.is_open)
+    }
+
     pub(in crate::mesh) fn handle_state(&mut self, state: FeedState) -> Received {
         let Some(mut received) = self.follow(state.feed) else { return Received::default() };
         if state.version >= self.version {
@@ -55,7 +61,7 @@ impl Cursor {
     pub(in crate::mesh) fn handle_data(&mut self, data: FeedData) -> Received {
         let Some(mut received) = self.follow(data.feed) else { return Received::default() };
         received.messages.reserve(data.broadcasts.len());
-        for (number, message) in (data.first..u64::MAX).zip(from_wire(data.broadcasts)) {
+        for (number, message) in (data.first..u64::MAX).zip(wire::decode(data.broadcasts)) {
             self.unacked_bytes += message.cost();
             match self.next {
                 Some(next) if number < next => {}

@@ -9,10 +9,6 @@ mod origin;
 #[cfg(test)]
 mod simulation;
 
-use belfry_proto as proto;
-
-use crate::protocol::{Broadcast, Encoding, Topic};
-
 pub(super) use cursor::{Cursor, Received};
 pub(super) use origin::{Origin, Path};
 
@@ -21,62 +17,3 @@ pub(super) const WINDOW_BYTES: usize = 8 * 1024 * 1024;
 
 /// Of one `FeedData`, so that tenants on a lane take turns.
 const MAX_DATA_BYTES: usize = 256 * 1024;
-
-/// What a message costs beside the bytes that it carries.
-const MESSAGE_BYTES: usize = 128;
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Message {
-    pub(crate) topic: Topic,
-    pub(crate) broadcast: Broadcast,
-}
-
-impl Message {
-    fn cost(&self) -> usize {
-        MESSAGE_BYTES + self.topic.path.len() + self.broadcast.size()
-    }
-}
-
-fn to_wire<'a>(messages: impl Iterator<Item = &'a Message>) -> Vec<proto::Broadcast> {
-    let mut last_topic = None;
-    let encode = |Message { topic, broadcast }: &'a Message| {
-        let topic = (last_topic.replace(topic) != Some(topic)).then(|| topic.into());
-        match broadcast.clone() {
-            Broadcast::Text(payload) => proto::Broadcast { topic, payload, framed: None },
-            Broadcast::Framed { event, meta, encoding, payload } => {
-                let is_json = encoding == Encoding::Json;
-                let framed = proto::Framed { event: event.into(), meta: meta.into(), is_json };
-                proto::Broadcast { topic, payload, framed: Some(framed) }
-            }
-        }
-    };
-    messages.map(encode).collect()
-}
-
-/// Payloads are not validated again: their origin did that, and peers are trusted.
-fn from_wire(broadcasts: Vec<proto::Broadcast>) -> impl Iterator<Item = Message> {
-    let mut last_topic: Option<Topic> = None;
-    broadcasts.into_iter().map_while(move |proto::Broadcast { topic, payload, framed }| {
-        last_topic = topic.map(Topic::from).or(last_topic.take());
-        let broadcast = match framed {
-            None => Broadcast::Text(payload),
-            Some(proto::Framed { event, meta, is_json }) => {
-                let encoding = if is_json { Encoding::Json } else { Encoding::Bytes };
-                Broadcast::Framed { event: event.into(), meta: meta.into(), encoding, payload }
-            }
-        };
-        Some(Message { topic: last_topic.clone()?, broadcast })
-    })
-}
-
-impl From<&Topic> for proto::Topic {
-    fn from(topic: &Topic) -> Self {
-        Self { path: topic.path.to_string(), is_private: topic.is_private }
-    }
-}
-
-impl From<proto::Topic> for Topic {
-    fn from(topic: proto::Topic) -> Self {
-        Self { path: topic.path.into(), is_private: topic.is_private }
-    }
-}

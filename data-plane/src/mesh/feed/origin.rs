@@ -9,8 +9,9 @@ use belfry_proto::{FeedAck, FeedData, FeedState};
 use belfry_shared::timings::Timings;
 use tokio::time::Instant;
 
-use super::{MAX_DATA_BYTES, Message, to_wire};
+use super::MAX_DATA_BYTES;
 use crate::mesh::PeerId;
+use crate::protocol::wire::{self, Message};
 
 /// How often a receiver without room is told that others wait for it.
 const REMINDER_INTERVAL: Duration = Duration::from_millis(200);
@@ -286,7 +287,7 @@ impl Origin {
             had_room
         };
         let indices = (start - self.first) as usize..(end - self.first) as usize;
-        let broadcasts = to_wire(self.buffer.range(indices).take_while(fits));
+        let broadcasts = wire::encode(self.buffer.range(indices).take_while(fits));
         end = start + broadcasts.len() as u64;
 
         let mut relay_to = Vec::new();

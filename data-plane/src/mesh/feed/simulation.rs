@@ -12,6 +12,8 @@ use tokio::time::Instant;
 
 use super::*;
 use crate::mesh::PeerId;
+use crate::protocol::wire::Message;
+use crate::protocol::{Broadcast, Topic};
 
 const REGIONS: [Option<&str>; 5] = [None, Some("eu"), Some("eu"), Some("eu"), Some("ap")];
 const STEP_MS: u64 = 10;

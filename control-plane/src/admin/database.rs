@@ -1,0 +1,87 @@
+//! The routes about a tenant's database and its Connect worker.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Path, RawQuery, State};
+use axum::http::StatusCode;
+use belfry_proto::JobKind;
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::openapi::Message;
+use super::view::Data;
+use super::{Answer, tenants};
+use crate::member::Member;
+use crate::state::{Command, WorkerKind};
+
+/// The query that leaves out `error`, which names the database's address and user.
+pub(super) const BRIEF: &str = "brief";
+
+pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
+    OpenApiRouter::new().routes(routes!(health)).routes(routes!(shutdown))
+}
+
+#[derive(Serialize, ToSchema)]
+struct Health {
+    /// Connect has its database, or none is needed: there are no clients and no migration is due.
+    healthy: bool,
+    db_connected: bool,
+    replication_connected: bool,
+    /// Sockets that have joined a channel, on all nodes.
+    connected_cluster: u64,
+    /// Of the node that runs Connect.
+    region: Option<String>,
+    node: Option<String>,
+    /// What is wrong, and its fix. Shown to operators only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+}
+
+/// Report on a tenant's database, healthy or not. Runs migrations that are due. Any role may call it.
+#[utoipa::path(get, path = "/api/tenants/{id}/health", responses(
+    (status = OK, body = Data<Health>),
+    (status = NOT_FOUND, body = Message),
+))]
+async fn health(
+    State(member): State<Arc<Member>>,
+    Path(id): Path<String>,
+    RawQuery(query): RawQuery,
+) -> Answer<Json<Data<Health>>> {
+    let tenant = tenants::find(&member, &id).await?;
+    let checked =
+        member.run_job(JobKind::Check, &tenant, member.settings.timings.database_job).await;
+    let clients = member.term().map_or(0, |term| term.vitals.lock().tenant_connections(&tenant.id));
+    let state = member.replica.state();
+    let node = state
+        .worker(tenant.id.as_str(), WorkerKind::Connect)
+        .and_then(|worker| state.node(&worker.node));
+    let is_needless = checked.error.is_none() && (clients == 0 || tenant.database.is_none());
+    let health = Health {
+        healthy: checked.is_connected || is_needless,
+        db_connected: checked.is_connected,
+        replication_connected: checked.is_streaming,
+        connected_cluster: clients,
+        region: node.map(|node| node.region.clone()),
+        node: node.map(|node| node.id.name.clone()),
+        error: checked.error.filter(|_| query.as_deref() != Some(BRIEF)),
+    };
+    Ok(Json(Data { data: health }))
+}
+
+/// Stop a tenant's Connect worker. It starts again when it is next needed.
+#[utoipa::path(post, path = "/api/tenants/{id}/shutdown", responses(
+    (status = NO_CONTENT),
+    (status = NOT_FOUND, body = Message),
+))]
+async fn shutdown(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<StatusCode> {
+    let (tenant, kind) = (tenants::find(&member, &id).await?.id.clone(), WorkerKind::Connect);
+    let epoch = member.replica.state().worker(tenant.as_str(), kind).map(|worker| worker.epoch);
+    if let Some(epoch) = epoch {
+        member.write(Command::ReleaseWorker { tenant: tenant.clone(), kind, epoch }).await?;
+        member.sessions.settle(&tenant, member.settings.timings.receipt).await;
+    }
+    Ok(StatusCode::NO_CONTENT)
+}

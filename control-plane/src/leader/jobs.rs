@@ -1,0 +1,135 @@
+//! Work on tenants' databases. The control plane never connects to one, so it asks a node: the one
+//! that runs the tenant's Connect worker, or one that could.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use belfry_proto::{Job, JobKind, JobResult};
+use belfry_shared::tenant::TenantId;
+use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
+
+use crate::member::Member;
+use crate::state::WorkerKind;
+use crate::tenant::TenantRecord;
+
+/// Databases that the janitor visits at once.
+const JANITOR_CONCURRENCY: usize = 8;
+
+impl Member {
+    /// A job that outlasts `patience` goes on. A tenant without a database has nothing to fail.
+    pub(crate) async fn run_job(
+        &self,
+        kind: JobKind,
+        tenant: &TenantRecord,
+        patience: Duration,
+    ) -> JobResult {
+        let asking = async {
+            let database = tenant.open(&self.vault).map_err(|error| error.to_string())?.database();
+            if database.is_none() {
+                return Ok(JobResult::default());
+            }
+            let term = self.term().ok_or("this member does not lead")?;
+            let (worker, epoch) = {
+                let state = self.replica.state();
+                (state.worker(tenant.id.as_str(), WorkerKind::Connect).cloned(), state.last_epoch)
+            };
+            let node = match worker {
+                Some(_) if kind == JobKind::Tidy => return Ok(JobResult::default()),
+                Some(worker) => worker.node,
+                None => self.choose_node(&term, tenant, "").map_err(|error| error.to_string())?,
+            };
+            let job = Job {
+                id: rand::random(),
+                kind: kind.into(),
+                tenant: tenant.id.to_string(),
+                database,
+                epoch,
+            };
+            let answered = timeout(patience, self.sessions.run_job(&node, job)).await;
+            answered
+                .map_err(|_| "the database has not answered yet".to_owned())?
+                .ok_or(format!("node {} does not answer", node.name))
+        };
+        asking
+            .await
+            .unwrap_or_else(|error| JobResult { error: Some(error), ..JobResult::default() })
+    }
+
+    /// After a tenant has changed: drops its slots from a database that it has left, and migrates one
+    /// that it has come to. Failing is no reason to refuse the change, and `health` shows the fault.
+    pub(crate) async fn follow_database(
+        &self,
+        before: Option<&TenantRecord>,
+        after: Option<&TenantRecord>,
+    ) {
+        let database = |tenant: Option<&TenantRecord>| tenant?.open(&self.vault).ok()?.database();
+        let (old, new) = (database(before), database(after));
+        // Not by host, which may be another name for the same server and the same slot.
+        let has_left = old.as_ref().is_some_and(|old| {
+            new.as_ref().is_none_or(|new| (old.port, &old.name) != (new.port, &new.name))
+        });
+        let jobs = [
+            (JobKind::DropSlots, before.filter(|_| has_left)),
+            (JobKind::Check, after.filter(|_| new.is_some() && old != new)),
+        ];
+        let [dropping, migrating] = jobs.map(|(kind, tenant)| self.run_job_or_warn(kind, tenant));
+        tokio::join!(dropping, migrating);
+    }
+
+    async fn run_job_or_warn(&self, kind: JobKind, tenant: Option<&TenantRecord>) -> Option<()> {
+        let (tenant, has_nodes) = (tenant?, self.replica.state().has_node_up());
+        let cause = self.run_job(kind, tenant, self.settings.timings.database_job).await.error?;
+        match kind {
+            JobKind::DropSlots => {
+                tracing::warn!(tenant = %tenant.id, cause, "its replication slots may be left behind")
+            }
+            _ if has_nodes => {
+                tracing::warn!(tenant = %tenant.id, cause, "its database is not migrated yet")
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// Keeps partitions ahead where no worker does, or `realtime.send` would fail after three days
+    /// without a client.
+    pub(super) async fn keep_idle_databases(&self) -> Infallible {
+        let timings = &self.settings.timings;
+        loop {
+            // Nodes need a moment to reach a new leader, and to say which tenants they hold.
+            sleep(timings.node_down).await;
+            if !self.replica.state().has_node_up() {
+                continue;
+            }
+            let mut tenants: Vec<_> = self
+                .replica
+                .state()
+                .tenants
+                .values()
+                .filter(|tenant| tenant.database.is_some())
+                .map(|tenant| tenant.id.clone())
+                .collect();
+            // From anywhere, so that leaders who come and go still reach every tenant.
+            let start = rand::random_range(0..=tenants.len());
+            tenants.rotate_left(start);
+            let visits = async {
+                for group in tenants.chunks(JANITOR_CONCURRENCY) {
+                    join_all(group.iter().map(|id| self.tidy(id))).await;
+                }
+            };
+            tokio::join!(visits, sleep(timings.janitor));
+        }
+    }
+
+    async fn tidy(&self, id: &TenantId) {
+        // One with clients is between two workers, and must keep its slot.
+        let is_idle = self.replica.state().routes(id.as_str()).next().is_none();
+        if let Some(tenant) = self.tenant(id.as_str()).filter(|_| is_idle)
+            && let Some(cause) =
+                self.run_job(JobKind::Tidy, &tenant, self.settings.timings.migration).await.error
+        {
+            tracing::warn!(tenant = %id, cause, "cannot keep an idle tenant's partitions");
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! A tenant's database, through its one Connect worker.
+//!
+//! Every node that serves the tenant has a [`Connect`]. It claims the worker when it is needed, calls
+//! it wherever it runs, and follows its stream. If the control plane names this node, it also runs
+//! the `worker`. Public broadcast and presence need none of this.
+
+mod calls;
+mod follower;
+mod jobs;
+mod service;
+mod worker;
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use belfry_proto::{self as proto, Database, WorkerClaim, WorkerKind};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::tenant::Tenant;
+use worker::Worker;
+
+pub(crate) use calls::{Asker, Reads, Writes};
+pub(crate) use jobs::run_job;
+pub(crate) use service::ConnectService;
+
+/// Between two tries to claim or reach a worker.
+const RETRY: Duration = Duration::from_millis(100);
+
+pub(crate) struct Connect {
+    placement: watch::Sender<Placement>,
+    /// Set when a join or a call needs the worker. The tenant's route keeps the need up after that.
+    demand: watch::Sender<bool>,
+    /// Each call under way holds a clone.
+    callers: Arc<()>,
+    stream: watch::Sender<StreamState>,
+    /// The worker, while it runs on this node.
+    local: watch::Sender<Option<Arc<Worker>>>,
+    /// Stops the tasks when the tenant goes, or loses its database.
+    tasks: Mutex<Option<DropGuard>>,
+}
+
+/// What the control plane last said.
+#[derive(Clone, Default, PartialEq)]
+struct Placement {
+    database: Option<Arc<Database>>,
+    worker: Option<proto::Worker>,
+    routes: Vec<u64>,
+}
+
+/// Of this node's following of `realtime.messages`.
+#[derive(Clone, Copy, PartialEq)]
+enum StreamState {
+    /// Since when it has been wanted, if it is.
+    Starting(Option<Instant>),
+    Live,
+    /// It is not worth waiting for.
+    Down,
+}
+
+impl Default for Connect {
+    fn default() -> Self {
+        Self {
+            placement: watch::Sender::default(),
+            demand: watch::Sender::default(),
+            callers: Arc::default(),
+            stream: watch::Sender::new(StreamState::Starting(None)),
+            local: watch::Sender::default(),
+            tasks: Mutex::default(),
+        }
+    }
+}
+
+impl Connect {
+    /// Takes the control plane's word. `database` is `None` for a tenant that has none, or is deleted.
+    pub(crate) fn update(
+        tenant: &Arc<Tenant>,
+        database: Option<Database>,
+        state: &proto::TenantState,
+    ) {
+        let connect = &tenant.connect;
+        let placement = Placement {
+            database: database.map(Arc::new),
+            worker: state
+                .workers
+                .iter()
+                .find(|worker| worker.kind() == WorkerKind::Connect)
+                .copied(),
+            routes: state.routes.clone(),
+        };
+        let mut tasks = connect.tasks.lock();
+        if placement.database.is_none() {
+            *tasks = None;
+        } else if tasks.is_none() {
+            let (node, stop, weak) =
+                (&tenant.node, CancellationToken::new(), Arc::downgrade(tenant));
+            let keeping = async move { tokio::join!(keep_claimed(&weak), follower::follow(&weak)) };
+            node.tasks.spawn(stop.clone().run_until_cancelled_owned(keeping));
+            *tasks = Some(stop.drop_guard());
+        }
+        let own = placement.worker.filter(|worker| worker.node == tenant.node.mesh.own.incarnation);
+        let to_run = own.zip(placement.database.clone());
+        connect.placement.send_if_modified(|known| std::mem::replace(known, placement) != *known);
+        // The one that it replaces sees the placement, and stops by itself.
+        if let Some((worker, database)) =
+            to_run.filter(|(worker, _)| connect.local_at(worker.epoch).is_none())
+        {
+            connect.local.send_replace(Some(Worker::start(tenant.clone(), worker.epoch, database)));
+        }
+    }
+
+    pub(crate) fn has_database(&self) -> bool {
+        self.placement.borrow().database.is_some()
+    }
+
+    /// The bytes of WAL that the slot holds, if the worker runs here.
+    pub(crate) fn retained_wal(&self) -> Option<u64> {
+        self.local.borrow().as_ref().map(|worker| worker.retained_wal())
+    }
+
+    /// Gives the stream until `patience` after it was first wanted to start, unless it is known to fail.
+    pub(crate) async fn stream_started(&self, patience: Duration) {
+        if !self.has_database() {
+            return;
+        }
+        self.note_demand();
+        let mut since = None;
+        self.stream.send_if_modified(|state| {
+            if let StreamState::Starting(wanted_at) = state {
+                since = Some(*wanted_at.get_or_insert_with(Instant::now));
+            }
+            false
+        });
+        if let Some(since) = since {
+            let mut stream = self.stream.subscribe();
+            let started = stream.wait_for(|state| !matches!(state, StreamState::Starting(_)));
+            let _ = tokio::time::timeout_at(since + patience, started).await;
+        }
+    }
+
+    /// Resolves once every later commit to `realtime.messages` will reach this node, or be told of.
+    pub(crate) async fn stream_live(&self) {
+        let _ = self.stream.subscribe().wait_for(|state| *state == StreamState::Live).await;
+    }
+
+    fn note_demand(&self) {
+        self.demand.send_if_modified(|demand| !std::mem::replace(demand, true));
+    }
+
+    fn local_at(&self, epoch: u64) -> Option<Arc<Worker>> {
+        self.local.borrow().clone().filter(|worker| worker.epoch == epoch)
+    }
+}
+
+/// Claims the worker whenever it is needed here and has no place. These tasks hold their tenant only
+/// for a moment, so that an idle one can be forgotten.
+async fn keep_claimed(weak: &Weak<Tenant>) -> Option<()> {
+    let tenant = weak.upgrade()?;
+    let (mut demand, mut placement) =
+        (tenant.connect.demand.subscribe(), tenant.connect.placement.subscribe());
+    let (node, id) = (tenant.node.clone(), tenant.id.to_string());
+    drop(tenant);
+    loop {
+        demand.wait_for(|&demand| demand).await.ok()?;
+        let is_placed = placement.wait_for(|placement| placement.worker.is_none());
+        let is_unplaced =
+            tokio::time::timeout(node.settings.timings.heartbeat, is_placed).await.is_ok();
+        let is_wanted = {
+            let tenant = weak.upgrade()?;
+            let is_wanted =
+                tenant.usage.connections() > 0 || Arc::strong_count(&tenant.connect.callers) > 1;
+            tenant.connect.demand.send_if_modified(|demand| {
+                !is_wanted && !tenant.port.is_route() && std::mem::take(demand)
+            });
+            is_wanted
+        };
+        if is_unplaced && is_wanted {
+            let claim = WorkerClaim {
+                tenant: id.clone(),
+                kind: WorkerKind::Connect.into(),
+                claimant: node.settings.name.clone(),
+            };
+            // The answer comes on the session too, in its order among the tenant's other changes.
+            let _ = node.ask_leader(async |mut leader| leader.claim_worker(claim).await).await;
+        }
+        sleep(RETRY).await;
+    }
+}

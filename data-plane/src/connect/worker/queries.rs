@@ -1,0 +1,175 @@
+//! The statements behind a worker's calls.
+//!
+//! Policies are asked by trying real statements on `realtime.messages`, in a transaction that is
+//! always rolled back.
+
+use belfry_proto::connect_call::Call;
+use belfry_proto::{ConnectReply, DatabaseFault as Fault, Probe, Replay, Store, StoredMessage};
+use sqlx::{Connection, Executor, PgConnection};
+use uuid::Uuid;
+
+use crate::postgres::{Trouble, sqlstate};
+
+/// Sets nothing for a superuser, for the connection's own role, or for a name that is no role: as
+/// `none` would, they would leave the statements running above every policy.
+const BECOME_ASKER: &str = "
+    select set_config('request.jwt.claims', $1, true),
+           set_config('request.jwt.claim.sub', coalesce($1::jsonb ->> 'sub', ''), true),
+           set_config('request.jwt.claim.role', rolname, true),
+           set_config('request.headers', $2, true),
+           set_config('realtime.topic', $3, true),
+           set_config('role', rolname, true)
+    from pg_catalog.pg_roles
+    where rolname::text = $1::jsonb ->> 'role' and not rolsuper and rolname <> session_user";
+
+/// It returns nothing, so that select policies play no part in a write.
+const INSERT_PROBE_ROWS: &str = "
+    insert into realtime.messages (id, topic, extension, private, inserted_at, updated_at)
+    select id::uuid, $1, extension, false, now() at time zone 'utc', now() at time zone 'utc'
+    from unnest($2::text[], $3::text[]) as probe (id, extension)";
+
+const SELECT_PROBE_ROWS: &str = "
+    select extension from realtime.messages
+    where id = any($1::text[]::uuid[]) and inserted_at = now() at time zone 'utc'";
+
+/// An adopted table has no `expires_at` until something is stored. The subquery's own column then
+/// does not exist, and the name falls through to the null outside it.
+const REPLAY: &str = "
+    select stored.* from (select null::timestamp as expires_at) as fallback, lateral (
+      select id::text, event, payload::text, binary_payload from realtime.messages
+      where topic = $1 and extension = 'broadcast' and private is true
+        and inserted_at >= to_timestamp($2::float8 / 1000) at time zone 'utc'
+        and inserted_at <= now() at time zone 'utc' + interval '1 minute'
+        and coalesce(expires_at > now() at time zone 'utc', true)
+        and event is not null and (payload is not null or binary_payload is not null)
+      order by inserted_at desc, ctid desc
+      limit $3
+    ) as stored";
+
+const STORE: &str = "
+    insert into realtime.messages
+      (id, topic, extension, event, private, payload, binary_payload, skip_broadcast, inserted_at, updated_at, expires_at)
+    select $1::uuid, $2, 'broadcast', $3, true, $4::jsonb, $5, true, at, at, at + $7 * interval '1 second'
+    from (select timestamp 'epoch' + $6 * interval '1 microsecond') as stored (at)
+    on conflict do nothing";
+
+/// The year 9999, beyond which `to_timestamp` may fail.
+const MAX_SINCE_MS: i64 = 253_402_300_799_000;
+
+/// All of one replay, which must fit in a gRPC message and an outbox.
+const MAX_REPLAY_BYTES: usize = 24 * 1024 * 1024;
+
+pub(super) async fn answer(
+    connection: &mut PgConnection,
+    call: &Call,
+) -> Result<ConnectReply, Trouble> {
+    let mut reply = ConnectReply::default();
+    match call {
+        Call::Probe(probe) => {
+            let mut transaction = connection.begin().await?;
+            reply.granted = if probe.is_write {
+                may_write(&mut transaction, probe).await
+            } else {
+                may_read(&mut transaction, probe).await
+            }?;
+            transaction.rollback().await?;
+        }
+        Call::Replay(replay) => reply.messages = newest(connection, replay).await?,
+        Call::Store(store) => match insert(connection, store).await {
+            Err(trouble) if trouble.is(sqlstate::UNDEFINED_COLUMN) => {
+                connection.execute("alter table realtime.messages add column if not exists expires_at timestamp").await?;
+                insert(connection, store).await?;
+            }
+            stored => stored?,
+        },
+    }
+    Ok(reply)
+}
+
+async fn may_read(connection: &mut PgConnection, probe: &Probe) -> Result<Vec<bool>, Trouble> {
+    let ids = insert_probe_rows(connection, &probe.topic, &probe.extensions).await?;
+    become_asker(connection, probe).await?;
+    let seen: Vec<String> =
+        sqlx::query_scalar(SELECT_PROBE_ROWS).bind(ids).fetch_all(connection).await?;
+    Ok(probe.extensions.iter().map(|extension| seen.contains(extension)).collect())
+}
+
+async fn may_write(connection: &mut PgConnection, probe: &Probe) -> Result<Vec<bool>, Trouble> {
+    become_asker(connection, probe).await?;
+    connection.execute("savepoint probe").await?;
+    let mut granted = Vec::new();
+    for extension in probe.extensions.chunks(1) {
+        if !granted.is_empty() {
+            connection.execute("rollback to probe").await?;
+        }
+        granted.push(match insert_probe_rows(connection, &probe.topic, extension).await {
+            Err(trouble) if trouble.is(sqlstate::INSUFFICIENT_PRIVILEGE) => false,
+            inserted => inserted.map(|_| true)?,
+        });
+    }
+    Ok(granted)
+}
+
+async fn become_asker(connection: &mut PgConnection, probe: &Probe) -> Result<(), Trouble> {
+    let query =
+        sqlx::query(BECOME_ASKER).bind(&probe.claims).bind(&probe.headers).bind(&probe.topic);
+    let refusal = "a token's role does not exist, is a superuser, or is db_user itself";
+    query
+        .fetch_optional(connection)
+        .await?
+        .map(drop)
+        .ok_or_else(|| Trouble::new(Fault::Policy, refusal))
+}
+
+async fn insert_probe_rows(
+    connection: &mut PgConnection,
+    topic: &str,
+    extensions: &[String],
+) -> Result<Vec<String>, Trouble> {
+    let ids: Vec<_> = extensions.iter().map(|_| Uuid::new_v4().to_string()).collect();
+    sqlx::query(INSERT_PROBE_ROWS)
+        .bind(topic)
+        .bind(&ids)
+        .bind(extensions)
+        .execute(connection)
+        .await?;
+    Ok(ids)
+}
+
+async fn newest(
+    connection: &mut PgConnection,
+    replay: &Replay,
+) -> Result<Vec<StoredMessage>, Trouble> {
+    let query = sqlx::query_as(REPLAY)
+        .bind(&replay.topic)
+        .bind(replay.since_ms.clamp(0, MAX_SINCE_MS))
+        .bind(replay.limit);
+    let rows: Vec<(String, String, Option<String>, Option<_>)> =
+        query.fetch_all(connection).await?;
+    let messages = rows.into_iter().rev().map(|(id, event, json, bytes)| {
+        let is_json = bytes.is_none();
+        StoredMessage {
+            id,
+            event,
+            is_json,
+            payload: bytes.or(json.map(String::into_bytes)).unwrap_or_default().into(),
+        }
+    });
+    let messages: Vec<_> = messages.collect();
+    if messages.iter().map(|message| message.payload.len()).sum::<usize>() > MAX_REPLAY_BYTES {
+        return Err(Trouble::new(
+            Fault::Policy,
+            "a replay is over 24 MiB; the client must ask for fewer messages",
+        ));
+    }
+    Ok(messages)
+}
+
+async fn insert(connection: &mut PgConnection, store: &Store) -> Result<(), Trouble> {
+    let Some(StoredMessage { id, event, is_json, payload }) = &store.message else { return Ok(()) };
+    let (json, bytes) =
+        if *is_json { (str::from_utf8(payload).ok(), None) } else { (None, Some(&payload[..])) };
+    let query = sqlx::query(STORE).bind(id).bind(&store.topic).bind(event).bind(json).bind(bytes);
+    query.bind(store.inserted_at_micros).bind(store.ttl_seconds).execute(connection).await?;
+    Ok(())
+}

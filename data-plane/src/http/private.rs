@@ -1,0 +1,62 @@
+//! Private topics over HTTP: the policies are asked on every request, once for each topic.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use axum::http::{HeaderMap, StatusCode};
+use belfry_proto::DatabaseFault;
+use belfry_shared::http::Failure;
+use belfry_shared::jwt::claims_json;
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{gate, headers_json};
+use crate::connect::Asker;
+use crate::protocol::{Broadcast, Topic};
+use crate::tenant::Tenant;
+
+/// Topics of one batch that are asked about at once. It leaves the pool to joins too.
+const CONCURRENT_PROBES: usize = 4;
+
+pub(super) fn asker(tenant: &Arc<Tenant>, topic: Topic, headers: &HeaderMap) -> Asker {
+    let claims = gate::token(headers).and_then(claims_json).unwrap_or_default();
+    Asker { tenant: tenant.clone(), topic, claims, headers: headers_json(headers, |_| true) }
+}
+
+/// Drops the private broadcasts that the policies refuse. Fails if any cannot be asked about.
+pub(super) async fn keep_permitted(
+    tenant: &Arc<Tenant>,
+    headers: &HeaderMap,
+    broadcasts: &mut Vec<(Topic, Broadcast)>,
+) -> Result<(), Failure> {
+    let topics: BTreeSet<_> = broadcasts
+        .iter()
+        .map(|(topic, _)| topic)
+        .filter(|topic| topic.is_private)
+        .cloned()
+        .collect();
+    let probes = stream::iter(topics).map(|topic| async {
+        let asker = asker(tenant, topic, headers);
+        asker.writes_broadcast().await.map(|is_permitted| is_permitted.then_some(asker.topic))
+    });
+    let permitted: HashSet<_> =
+        probes.buffer_unordered(CONCURRENT_PROBES).try_collect().await.map_err(failure)?;
+    broadcasts.retain(|(topic, _)| !topic.is_private || permitted.contains(&Some(topic.clone())));
+    Ok(())
+}
+
+pub(super) fn failure(fault: DatabaseFault) -> Failure {
+    let refused = StatusCode::UNPROCESSABLE_ENTITY;
+    let (status, message) = match fault {
+        DatabaseFault::Policy => (refused, "RLS policy error"),
+        DatabaseFault::Canceled => (refused, "Query canceled"),
+        DatabaseFault::MissingPartition => (refused, "Missing messages partition"),
+        DatabaseFault::Unavailable => (refused, "Tenant database unavailable"),
+        DatabaseFault::Initializing => (refused, "Tenant database connection initializing"),
+        DatabaseFault::TooManyConnections => (refused, "Tenant database has too many connections"),
+        DatabaseFault::PoolExhausted => {
+            (StatusCode::TOO_MANY_REQUESTS, "Connection pool exhausted")
+        }
+        DatabaseFault::NodeTimeout => (StatusCode::INTERNAL_SERVER_ERROR, "RPC error"),
+    };
+    Failure::message(status, message)
+}

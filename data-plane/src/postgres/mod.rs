@@ -1,0 +1,84 @@
+//! A tenant's Postgres: connections, the `realtime` schema, slots and the replication stream.
+//!
+//! Topics, claims and payloads reach SQL only as parameters. Nothing here needs a superuser.
+
+mod pgoutput;
+pub(crate) mod replication;
+pub(crate) mod schema;
+pub(crate) mod slot;
+mod trouble;
+
+use std::time::Duration;
+
+use belfry_proto::{Database, TlsMode};
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
+use sqlx::{ConnectOptions, PgConnection, PgPool};
+
+pub(crate) use pgoutput::Row;
+pub(crate) use trouble::{Trouble, sqlstate};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// For a policy, a replay, or any lock.
+const STATEMENT_TIMEOUT: &str = "5s";
+
+/// For a statement whose answer never comes, as when the network has gone.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Sets every field that matters, since sqlx would take the rest from `PG*` variables.
+fn options(database: &Database) -> PgConnectOptions {
+    let options = PgConnectOptions::new_without_pgpass()
+        .host(&database.host)
+        .port(database.port as u16)
+        .database(&database.name)
+        .username(&database.user)
+        .password(&database.password)
+        .application_name("belfry")
+        .ssl_mode(match database.tls() {
+            TlsMode::Off => PgSslMode::Disable,
+            TlsMode::Unverified => PgSslMode::Require,
+            TlsMode::Verified => PgSslMode::VerifyFull,
+        })
+        .options([
+            ("statement_timeout", STATEMENT_TIMEOUT),
+            ("idle_in_transaction_session_timeout", "15s"),
+            // A policy's function that is wrongly IMMUTABLE would keep one user's answer in a generic plan.
+            ("plan_cache_mode", "force_custom_plan"),
+            ("jit", "off"),
+        ])
+        .disable_statement_logging();
+    match &database.ca_certificate {
+        Some(pem) => options.ssl_root_cert_from_pem(pem.clone().into_bytes()),
+        None => options,
+    }
+}
+
+/// One connection. Unlike the pool, which retries until it times out, it says why it fails.
+pub(crate) async fn connect(database: &Database) -> Result<PgConnection, Trouble> {
+    let connecting = tokio::time::timeout(CONNECT_TIMEOUT, options(database).connect()).await;
+    Ok(connecting.map_err(|_| Trouble::no_answer())??)
+}
+
+/// Connects when it is first used.
+pub(crate) fn pool(database: &Database) -> PgPool {
+    PgPoolOptions::new()
+        .max_connections(database.pool_size.max(1))
+        .acquire_timeout(Duration::from_millis(database.pool_wait_ms))
+        .connect_lazy_with(options(database))
+}
+
+/// Runs `work` on a pooled connection. One that falls silent is closed rather than given back.
+pub(crate) async fn with_connection<T>(
+    pool: &PgPool,
+    work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Trouble>,
+) -> Result<T, Trouble> {
+    let mut connection = pool.acquire().await.map_err(|error| match error {
+        sqlx::Error::PoolTimedOut if pool.size() == 0 => Trouble::no_answer(),
+        error => error.into(),
+    })?;
+    let done = tokio::time::timeout(ANSWER_TIMEOUT, work(&mut connection)).await;
+    done.unwrap_or_else(|_| {
+        drop(connection.detach());
+        Err(Trouble::no_answer())
+    })
+}

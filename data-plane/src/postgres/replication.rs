@@ -1,0 +1,174 @@
+//! A logical replication stream, as rows with positions. The one module that knows the client crate.
+
+use std::io::Write;
+use std::time::Duration;
+
+use belfry_proto::{Database, DatabaseFault as Fault, TlsMode};
+use pgwire_replication::{Lsn, ReplicationClient, ReplicationConfig, ReplicationEvent, TlsConfig};
+use tempfile::NamedTempFile;
+
+use super::pgoutput::Parser;
+use super::{Row, Trouble};
+
+/// Postgres pings a client that has been quiet for half its timeout, which shows that it lives.
+const SESSION_OPTIONS: &str =
+    "-c wal_sender_timeout=10s -c bytea_output=hex -c statement_timeout=0";
+
+/// How soon Postgres hears of a confirmed position. It is told this often under back-pressure too.
+const STATUS_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Each status resets Postgres's ping timer, so an idle client must send none unasked.
+const IDLE_STATUS_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Messages that the client reads ahead.
+const READ_AHEAD: usize = 64;
+
+/// The first event still to come: a commit's LSN, and a row's index in its transaction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Position {
+    pub(crate) lsn: u64,
+    pub(crate) index: u64,
+}
+
+impl Position {
+    pub(crate) fn at(lsn: u64) -> Self {
+        Self { lsn, index: 0 }
+    }
+
+    pub(crate) fn next(self) -> Self {
+        Self { index: self.index + 1, ..self }
+    }
+}
+
+pub(crate) enum Event {
+    Insert(Position, Row),
+    /// Everything before this has been sent.
+    Reached(Position),
+    /// The server lives.
+    Alive,
+}
+
+pub(crate) struct Replication {
+    client: ReplicationClient,
+    parser: Parser,
+    /// The next row's, within a transaction.
+    position: Option<Position>,
+    /// The client crate takes a CA only as a file.
+    _ca_file: Option<NamedTempFile>,
+}
+
+/// The server, and where its WAL ends now.
+pub(crate) struct System {
+    pub(crate) id: String,
+    pub(crate) timeline: u32,
+    pub(crate) wal_end: u64,
+}
+
+impl Replication {
+    /// Connects, without reading the slot yet. `slot` holds only `[a-z0-9_]`.
+    pub(crate) async fn connect(
+        database: &Database,
+        slot: &str,
+        publication: &str,
+        reader: &str,
+    ) -> Result<(Self, System), Trouble> {
+        let ca_file = database.ca_certificate.as_ref().map(|pem| {
+            NamedTempFile::new().and_then(|mut file| file.write_all(pem.as_bytes()).map(|()| file))
+        });
+        let ca_file = ca_file.transpose().map_err(|error| {
+            Trouble::new(
+                Fault::Unavailable,
+                format!("cannot write ssl_ca_cert to a temporary file: {error}"),
+            )
+        })?;
+        let tls = match database.tls() {
+            TlsMode::Off => TlsConfig::disabled(),
+            TlsMode::Unverified => TlsConfig::require(),
+            TlsMode::Verified => {
+                TlsConfig::verify_full(ca_file.as_ref().map(|file| file.path().to_owned()))
+            }
+        };
+        let Database { host, user, password, name, .. } = database;
+        let config = ReplicationConfig::new(host, user, password, name, slot, publication)
+            .with_port(database.port as u16)
+            .with_tls(tls)
+            .with_application_name(reader)
+            .with_options(SESSION_OPTIONS)
+            .with_status_interval(STATUS_INTERVAL)
+            .with_wakeup_interval(IDLE_STATUS_INTERVAL)
+            .with_buffer_size(READ_AHEAD);
+        let client = ReplicationClient::connect_gated(config).await?;
+        let mut replication =
+            Self { client, parser: Parser::default(), position: None, _ca_file: ca_file };
+        let system =
+            tokio::time::timeout(super::CONNECT_TIMEOUT, replication.client.identify_system())
+                .await;
+        let system = system.map_err(|_| Trouble::no_answer())??;
+        Ok((
+            replication,
+            System { id: system.system_id, timeline: system.timeline, wal_end: system.xlogpos.0 },
+        ))
+    }
+
+    /// Waits for write transactions that are open. A temporary slot lasts as long as this connection.
+    pub(crate) async fn create_slot(
+        &mut self,
+        slot: &str,
+        is_durable: bool,
+    ) -> Result<(), Trouble> {
+        let life = if is_durable { "" } else { "TEMPORARY" };
+        let command =
+            format!("CREATE_REPLICATION_SLOT {slot} {life} LOGICAL pgoutput NOEXPORT_SNAPSHOT");
+        Ok(self.client.simple_query(&command).await.map(drop)?)
+    }
+
+    /// Acquires the slot, and streams from its confirmed position.
+    pub(crate) async fn start(&mut self) -> Result<(), Trouble> {
+        self.client.start().await?;
+        Ok(self.client.wait_started().await?)
+    }
+
+    /// Cancel-safe.
+    pub(crate) async fn next(&mut self) -> Result<Event, Trouble> {
+        let ended = || Trouble::new(Fault::Unavailable, "the replication stream has ended");
+        Ok(match self.client.recv().await?.ok_or_else(ended)? {
+            ReplicationEvent::Begin { final_lsn, .. } => {
+                self.position = Some(Position::at(final_lsn.0));
+                Event::Alive
+            }
+            ReplicationEvent::XLogData { data, .. } => {
+                let row = self
+                    .parser
+                    .parse(data)
+                    .map_err(|error| Trouble::new(Fault::Unavailable, error.to_string()))?;
+                match (row, &mut self.position) {
+                    (Some(row), Some(position)) => {
+                        Event::Insert(std::mem::replace(position, position.next()), row)
+                    }
+                    _ => Event::Alive,
+                }
+            }
+            ReplicationEvent::Commit { end_lsn, .. } => {
+                self.position = None;
+                Event::Reached(Position::at(end_lsn.0))
+            }
+            // This is how the slot passes WAL that holds nothing for it.
+            ReplicationEvent::KeepAlive { wal_end, .. } if self.position.is_none() => {
+                Event::Reached(Position::at(wal_end.0))
+            }
+            _ => Event::Alive,
+        })
+    }
+
+    /// Lets Postgres forget all before `position`. A transaction that it lies within is kept whole.
+    pub(crate) fn confirm(&self, position: Position) {
+        self.client.update_applied_lsn(Lsn(position.lsn));
+    }
+}
+
+impl Drop for Replication {
+    /// The client's own way waits for a server that may never answer.
+    fn drop(&mut self) {
+        self.client.abort();
+    }
+}

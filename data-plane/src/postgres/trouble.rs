@@ -1,0 +1,116 @@
+//! What went wrong with a database: a kind for the client, and the cause and fix for the operator.
+
+use belfry_proto::DatabaseFault as Fault;
+use pgwire_replication::PgWireError;
+use sqlx::postgres::PgDatabaseError;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct Trouble {
+    pub(crate) fault: Fault,
+    pub(crate) sqlstate: Option<String>,
+    pub(crate) message: String,
+}
+
+pub(crate) mod sqlstate {
+    pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
+    pub(crate) const UNDEFINED_COLUMN: &str = "42703";
+    pub(crate) const UNDEFINED_OBJECT: &str = "42704";
+    pub(crate) const NOT_IN_PREREQUISITE_STATE: &str = "55000";
+}
+
+const CHECK_ADDRESS: &str = "check that it runs, and db_host and db_port";
+const CHECK_TLS: &str = "check ssl_enforced, ssl_verify and ssl_ca_cert: a server without TLS needs ssl_enforced set to false";
+
+impl Trouble {
+    pub(crate) fn new(fault: Fault, message: impl Into<String>) -> Self {
+        Self { fault, sqlstate: None, message: message.into() }
+    }
+
+    pub(crate) fn no_answer() -> Self {
+        Self::new(Fault::Unavailable, format!("the database does not answer; {CHECK_ADDRESS}"))
+    }
+
+    pub(crate) fn is(&self, sqlstate: &str) -> bool {
+        self.sqlstate.as_deref() == Some(sqlstate)
+    }
+
+    fn from_server(code: &str, message: &str, hint: Option<&str>) -> Self {
+        let (fault, fix) = match code {
+            "28P01" => (Fault::Unavailable, Some("check db_user and db_password")),
+            "28000" => (
+                Fault::Unavailable,
+                Some("check db_user, ssl_enforced and the server's pg_hba.conf"),
+            ),
+            "3D000" => (Fault::Unavailable, Some("check db_name")),
+            "53300" if message.contains("max_wal_senders") => {
+                (Fault::TooManyConnections, Some("raise max_wal_senders"))
+            }
+            "53300" => (
+                Fault::TooManyConnections,
+                Some("raise max_connections or the role's limit, or close some"),
+            ),
+            "53400" => (
+                Fault::Unavailable,
+                Some("drop a replication slot, or raise max_replication_slots"),
+            ),
+            "57014" | "55P03" => {
+                (Fault::Canceled, Some("look for a slow policy, or a lock on realtime.messages"))
+            }
+            "23514" if message.contains("partition") => (Fault::MissingPartition, None),
+            "42501" => (
+                Fault::Policy,
+                Some(
+                    "db_user needs REPLICATION, CREATE on the database, ownership of the schema realtime, \
+                 and membership of the roles that tokens name",
+                ),
+            ),
+            // Connection, resources, operator intervention, and a standby that is read-only.
+            _ if ["08", "53", "57", "25006"].iter().any(|class| code.starts_with(class)) => {
+                (Fault::Unavailable, None)
+            }
+            _ => (Fault::Policy, None),
+        };
+        let message = fix.or(hint).map_or(message.to_owned(), |fix| format!("{message}; {fix}"));
+        Self { fault, sqlstate: Some(code.to_owned()), message }
+    }
+}
+
+impl From<sqlx::Error> for Trouble {
+    fn from(error: sqlx::Error) -> Self {
+        match error {
+            sqlx::Error::Database(error) => {
+                let hint =
+                    error.try_downcast_ref::<PgDatabaseError>().and_then(PgDatabaseError::hint);
+                Self::from_server(&error.code().unwrap_or_default(), error.message(), hint)
+            }
+            sqlx::Error::PoolTimedOut => {
+                Self::new(Fault::PoolExhausted, "no pooled connection came free; raise db_pool")
+            }
+            sqlx::Error::Tls(cause) => {
+                Self::new(Fault::Unavailable, format!("{cause}; {CHECK_TLS}"))
+            }
+            // rustls reports a certificate that it refuses this way.
+            sqlx::Error::Io(cause) if cause.kind() == std::io::ErrorKind::InvalidData => {
+                Self::new(Fault::Unavailable, format!("{cause}; {CHECK_TLS}"))
+            }
+            other => Self::new(Fault::Unavailable, format!("{other}; {CHECK_ADDRESS}")),
+        }
+    }
+}
+
+impl From<PgWireError> for Trouble {
+    fn from(error: PgWireError) -> Self {
+        let text = error.to_string();
+        let from_server = text.trim_start_matches("server error: ").rsplit_once(" (SQLSTATE ");
+        match (from_server, &error) {
+            (Some((message, code)), _) => {
+                Self::from_server(code.trim_end_matches(')'), message, None)
+            }
+            (None, PgWireError::Tls(_)) => {
+                Self::new(Fault::Unavailable, format!("{text}; {CHECK_TLS}"))
+            }
+            (None, _) => Self::new(Fault::Unavailable, text),
+        }
+    }
+}
