@@ -175,8 +175,12 @@ async fn joins_are_refused_or_configured() {
         }
 
         let outcome = socket.try_join(name(&case["topic"]), case["payload"].clone()).await;
-        let needs_database = config["private"] == true || config["postgres_changes"] != json!([]);
-        match case["refused"].as_str().or(needs_database.then_some("UnableToConnectToProject: ")) {
+        let unserved = if config["postgres_changes"] != json!([]) {
+            Some("RealtimeDisabledForConfiguration: ")
+        } else {
+            (config["private"] == true).then_some("UnableToConnectToProject: ")
+        };
+        match case["refused"].as_str().or(unserved) {
             Some(prefix) if prefix.ends_with(": ") => {
                 assert!(outcome.as_ref().is_err_and(|it| it.starts_with(prefix)), "{outcome:?}");
             }

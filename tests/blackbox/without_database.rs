@@ -12,15 +12,16 @@ async fn private_joins_and_bindings_are_refused() {
     let dev = Dev::start().await;
     let mut ann = dev.add_tenant("shop", json!({})).await.connect().await;
     let binding = json!({"event": "*", "schema": "public", "table": "todos"});
-    for payload in [
-        json!({"config": {"private": true}}),
-        json!({"config": {"postgres_changes": [binding]}}),
-        json!({"config": {"broadcast": {"replication_ready": true}}}),
+    let no_changes =
+        "RealtimeDisabledForConfiguration: this version of Belfry does not serve Postgres Changes";
+    for (payload, reason) in [
+        (json!({"config": {"private": true}}), UNREACHABLE),
+        (json!({"config": {"postgres_changes": [binding]}}), no_changes),
+        (json!({"config": {"broadcast": {"replication_ready": true}}}), UNREACHABLE),
         // The first protocol, in which the name is the binding.
-        json!({}),
+        (json!({}), no_changes),
     ] {
-        let reason = ann.try_join("public:todos", payload).await.unwrap_err();
-        assert!(reason.starts_with(UNREACHABLE), "{reason}");
+        assert_eq!(ann.try_join("public:todos", payload).await.unwrap_err(), reason);
     }
     ann.join("public:todos", json!({})).await;
 }

@@ -156,6 +156,11 @@ impl Origin {
         self.restate(peer);
         let head = self.head();
         if let Some(receiver) = self.receivers.get_mut(&peer) {
+            // Now, and not at its next ack: its channels rejoin as soon as they hear of their loss.
+            if receiver.is_dropped {
+                self.version += 1;
+                receiver.take_back(self.first, self.version);
+            }
             receiver.owes_state |= receiver.owes_ack(head);
             receiver.repair = receiver.acked..receiver.sent;
         }
@@ -203,16 +208,12 @@ impl Origin {
         if next >= receiver.lost_below {
             receiver.lost_below = 0;
         }
-        if has_helped || receiver.is_dropped || next == head {
+        if has_helped || next == head {
             (receiver.waiting_since, receiver.retried_at) = (None, None);
         }
-        if std::mem::take(&mut receiver.is_dropped) {
-            if receiver.acked < self.first {
-                (receiver.acked, receiver.lost_below) = (self.first, self.first);
-            }
-            (receiver.sent, receiver.repair) = (receiver.acked, 0..0);
+        if receiver.is_dropped {
             self.version += 1;
-            receiver.tell(self.version);
+            receiver.take_back(self.first, self.version);
         } else if ack.version == 0 {
             // It has messages, and has forgotten where they start.
             receiver.owes_state = true;
@@ -365,6 +366,16 @@ impl Origin {
 impl Receiver {
     fn tell(&mut self, version: u64) {
         (self.version, self.owes_state) = (version, true);
+    }
+
+    /// Goes on from what the buffer still has, which starts at `first`.
+    fn take_back(&mut self, first: u64, version: u64) {
+        if self.acked < first {
+            (self.acked, self.lost_below) = (first, first);
+        }
+        (self.is_dropped, self.sent, self.repair) = (false, self.acked, 0..0);
+        (self.waiting_since, self.retried_at) = (None, None);
+        self.tell(version);
     }
 
     fn owes_ack(&self, head: u64) -> bool {
