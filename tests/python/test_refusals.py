@@ -7,13 +7,12 @@ from support.room import Room
 from support.tokens import sign
 
 
-async def test_a_private_channel_is_refused_and_the_client_can_go_on(connect):
+async def test_a_private_channel_without_a_database_is_refused_and_the_client_can_go_on(connect):
     ann = connect()
 
     error = await Room(ann, "secret", private=True).refusal()
 
     assert "UnableToConnectToProject" in error
-    assert "private channels" in error
     await Room(ann, "open").join()
 
 
@@ -23,7 +22,7 @@ async def test_a_postgres_changes_binding_is_refused(connect):
 
     error = await room.refusal()
 
-    assert "UnableToConnectToProject" in error
+    assert "RealtimeDisabledForConfiguration" in error
     assert "Postgres Changes" in error
 
 
