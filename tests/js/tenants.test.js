@@ -8,7 +8,10 @@ scenario("tenants share nothing under one channel name", async ({ server, join }
   await server.configure({ jwt_secret: secret }, "other");
   const config = (key) => ({ broadcast: { self: true, ack: true }, presence: { key } });
   const ann = await join("room", config("ann"));
-  const bob = await join("room", config("bob"), { host: "other.test", key: sign(secret) });
+  const bob = await join("room", config("bob"), {
+    headers: { host: "other.test" },
+    key: sign(secret),
+  });
 
   for (const [from, room] of Object.entries({ ann, bob })) {
     await room.channel.track({});

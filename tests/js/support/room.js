@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import { inspect, isDeepStrictEqual } from "node:util";
 
-const MARKER = "marker";
+export const MARKER = "marker";
 
 export class Room {
   user;
@@ -60,8 +60,15 @@ export class Room {
     return this.errors[0];
   }
 
-  send(event, payload) {
-    return this.channel.send({ type: "broadcast", event, payload });
+  /** The latest reply to the user that was not empty, most of which the client hides. */
+  get lastResponse() {
+    return this.user
+      .received("phx_reply")
+      .findLast(({ response }) => Object.keys(response).length > 0)?.response;
+  }
+
+  send(event, payload, options) {
+    return this.channel.send({ type: "broadcast", event, payload, ...options });
   }
 
   /**
@@ -71,7 +78,11 @@ export class Room {
   async flushTo(...listeners) {
     const id = randomUUID();
     assert.equal(await this.send(MARKER, { id }), "ok");
-    for (const room of listeners) await room.until("the marker", () => room.#markers.has(id));
+    for (const room of listeners) await room.hearsMarker(id);
+  }
+
+  hearsMarker(id) {
+    return this.until("the marker", () => this.#markers.has(id));
   }
 
   /** Resolves with the payloads heard, once there are `count` or more. */

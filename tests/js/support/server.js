@@ -20,16 +20,20 @@ export class Server {
   anonKey;
   jwtSecret;
   tenant;
+  /** A superuser's URL for the private Postgres, if there is one. */
+  dbUrl;
   stdout = "";
   /** Standard error, over all restarts. */
   log = "";
 
   #timings;
+  #hasPostgres;
   #child;
   #info;
 
   /** `timings` shortens the server's durations: milliseconds by name. */
-  constructor(timings = {}) {
+  constructor(timings = {}, { postgres = false } = {}) {
+    this.#hasPostgres = postgres;
     this.#timings = Object.entries(timings).map(([name, millis]) => `${name}=${millis}`);
   }
 
@@ -80,9 +84,11 @@ export class Server {
 
     const flags = ["--dir", ".belfry", "--port", port, "--admin-port", "0"];
     if (this.#timings.length > 0) flags.push("--timings", this.#timings.join());
+    if (!this.#hasPostgres) flags.push("--no-postgres");
+    else if (process.env.BELFRY_PG_BIN) flags.push("--pg-bin", process.env.BELFRY_PG_BIN);
     // Every flag also reads a variable, so the caller's environment stays out.
     const env = { PATH: process.env.PATH, RUST_BACKTRACE: "1" };
-    const child = spawn(binary, ["dev", "--no-postgres", ...flags], { cwd: this.directory, env });
+    const child = spawn(binary, ["dev", ...flags], { cwd: this.directory, env });
     this.#child = child;
     running.add(child);
     child.on("close", () => running.delete(child));
@@ -99,6 +105,8 @@ export class Server {
     this.anonKey = this.#info.anon_key;
     this.jwtSecret = this.#info.jwt_secret;
     this.tenant = this.#info.tenant;
+    this.dbUrl = this.#info.db_url;
+    assert.ok(this.dbUrl || !this.#hasPostgres, "Install a Postgres server, or use tests/run");
   }
 
   async #end(signal) {

@@ -9,8 +9,9 @@ export function inSeconds(seconds) {
   return Math.ceil(Date.now() / 1000) + seconds;
 }
 
-export function sign(secret, exp = inSeconds(3600)) {
-  const claims = { role: "authenticated", sub: randomUUID(), exp };
+/** A new user's token, unless `overrides` has other claims. */
+export function sign(secret, exp = inSeconds(3600), overrides = {}) {
+  const claims = { role: "authenticated", sub: randomUUID(), exp, ...overrides };
   const body = `${encode({ alg: "HS256", typ: "JWT" })}.${encode(claims)}`;
   return `${body}.${createHmac("sha256", secret).update(body).digest("base64url")}`;
 }

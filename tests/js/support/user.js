@@ -21,18 +21,18 @@ export class User {
   #token;
 
   /**
-   * `key` opens the socket, `token` joins channels, and `host` replaces the socket's Host header.
+   * `key` opens the socket, `token` joins channels, and `headers` are added to the upgrade.
    * Other options go to the realtime client.
    */
   constructor(
     server,
-    { url = server.url, key = server.anonKey, token = key, host, ...realtime } = {},
+    { url = server.url, key = server.anonKey, token = key, headers, ...realtime } = {},
   ) {
     this.#token = token;
     this.supabase = createClient(url, key, {
       accessToken: async () => this.#token,
       realtime: {
-        transport: this.#recordingTransport(host ? { host } : {}),
+        transport: this.#recordingTransport(headers),
         heartbeatCallback: (status) => this.heartbeats.push(status),
         reconnectAfterMs: () => 200,
         // Without a logger, the client prints its notices among the test results.
