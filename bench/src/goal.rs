@@ -14,7 +14,7 @@ pub(crate) struct Goal {
 }
 
 /// The subject's figure by itself, or set against that of the rival with this name.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Basis {
     Alone,
     Over(&'static str),

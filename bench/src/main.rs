@@ -3,9 +3,11 @@
 //! A `scenario` names a `workload` and who takes part. The `runner` starts each `server` and
 //! drives it with a `swarm` of clients that speak its `wire` dialect, and `report` compares the
 //! medians with each `goal`. Belfry may run as a `cluster`, whose control plane `tenants` measures.
+//! The `database` scenarios set it beside Postgres's own tools.
 //! Linux only: CPU and memory are read from `/proc`.
 
 mod cluster;
+mod database;
 mod goal;
 mod http;
 mod latency;

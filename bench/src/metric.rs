@@ -12,6 +12,8 @@ pub(crate) type Figures = BTreeMap<Metric, f64>;
 pub(crate) enum Metric {
     CpuMicrosPerDelivery,
     DeliveriesPerSecond,
+    RowsPerSecond,
+    JoinsPerSecond,
     P50Millis,
     P99Millis,
     KilobytesPerSocket,
@@ -37,6 +39,8 @@ impl Metric {
         match self {
             Self::CpuMicrosPerDelivery => "CPU µs/delivery",
             Self::DeliveriesPerSecond => "deliveries/s",
+            Self::RowsPerSecond => "rows/s",
+            Self::JoinsPerSecond => "joins/s",
             Self::P50Millis => "p50 ms",
             Self::P99Millis => "p99 ms",
             Self::KilobytesPerSocket => "KB/socket",

@@ -1,6 +1,8 @@
 //! Child processes that are waited for with a deadline and stopped when dropped.
 
 use std::fs;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -32,6 +34,14 @@ impl Process {
         let status = process.wait(limit)?.with_context(|| format!("it took over {limit:?}"))?;
         ensure!(status.success(), "it ended with {status}");
         Ok(fs::read_to_string(&process.log)?)
+    }
+
+    /// Starts a tool whose standard input and output are the returned socket. Its errors go to ours.
+    pub(crate) fn converse(mut command: Command) -> Result<(Self, UnixStream)> {
+        let (log, (ours, theirs)) = (NamedTempFile::new()?, UnixStream::pair()?);
+        let theirs = OwnedFd::from(theirs);
+        let child = command.stdin(theirs.try_clone()?).stdout(theirs).spawn()?;
+        Ok((Self { child, log }, ours))
     }
 
     fn spawn_logging_stdout(command: &mut Command, log: NamedTempFile) -> Result<Self> {
@@ -73,7 +83,8 @@ impl Process {
         }
     }
 
-    fn wait(&mut self, limit: Duration) -> Result<Option<ExitStatus>> {
+    /// Gives `None` if it still runs after `limit`.
+    pub(crate) fn wait(&mut self, limit: Duration) -> Result<Option<ExitStatus>> {
         let deadline = Instant::now() + limit;
         loop {
             let status = self.child.try_wait()?;

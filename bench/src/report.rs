@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::goal::{Basis, Bound, Goal};
 use crate::metric::{Figures, Metric, rounded};
 use crate::options::Options;
-use crate::scenario::Scenario;
+use crate::scenario::{Rival, Scenario};
 use crate::server::Server;
 
 /// Everything measured. It displays as the conditions alone, since each outcome displays itself.
@@ -134,7 +134,12 @@ fn compare(scenario: &Scenario, standings: &[Standing]) -> Vec<Comparison> {
         .goals
         .iter()
         .map(|&Goal { metric, basis, bound }| comparison(metric, basis, Some(bound)));
-    let ratios = scenario.rivals.iter().map(|rival| {
+    let is_in_goals = |rival: &Rival| {
+        scenario.goals.iter().any(|goal| {
+            goal.metric == scenario.headline() && goal.basis == Basis::Over(rival.contender.name)
+        })
+    };
+    let ratios = scenario.rivals.iter().filter(|rival| !is_in_goals(rival)).map(|rival| {
         let basis = Basis::Over(rival.contender.name);
         comparison(scenario.headline(), basis, rival.max_ratio.map(Bound::AtMost))
     });

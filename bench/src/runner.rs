@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
+use crate::database::{self, Trial};
 use crate::metric::{Figures, rounded};
 use crate::options::Options;
 use crate::report::Outcome;
@@ -44,6 +45,7 @@ impl<'a> Runner<'a> {
         let Some((_, first)) = contenders.first() else { return Ok(None) };
         let runs = match &scenario.plan {
             Plan::Rounds(workload) => self.run_rounds(scenario, workload, &contenders)?,
+            Plan::Database(trial) => self.run_trials(scenario, *trial, first)?.into(),
             Plan::Tenants => tenants::measure(&first.program, self.options.tenants)
                 .with_context(|| format!("{} failed", scenario.name))?
                 .map(|figures| vec![figures])
@@ -76,6 +78,27 @@ impl<'a> Runner<'a> {
             }
         }
         Ok(runs)
+    }
+
+    /// Returns Belfry's runs, then those of its baseline.
+    fn run_trials(
+        &self,
+        scenario: &Scenario,
+        trial: Trial,
+        belfry: &Installation,
+    ) -> Result<[Vec<Figures>; 2]> {
+        let (headline, rounds) = (scenario.headline(), self.options.runs);
+        let (mut own_runs, mut baseline_runs) = (Vec::new(), Vec::new());
+        for round in 1..=rounds {
+            let title = format!("{} {round}/{rounds}", scenario.name);
+            let [own, baseline] = database::measure(trial, &belfry.program, self.options.duration)
+                .with_context(|| format!("{title} failed"))?;
+            let [figure, beside] = [&own, &baseline].map(|figures| rounded(figures[&headline]));
+            eprintln!("{title}: {figure} {} beside {beside}", headline.label());
+            own_runs.push(own);
+            baseline_runs.push(baseline);
+        }
+        Ok([own_runs, baseline_runs])
     }
 
     fn run_once(

@@ -1,5 +1,6 @@
 //! The catalogue: each scenario's load, who takes part, and what Belfry must reach.
 
+use crate::database::Trial;
 use crate::goal::{Basis, Bound, Goal};
 use crate::metric::Metric;
 use crate::server::{Layout, Server};
@@ -20,6 +21,8 @@ pub(crate) struct Scenario {
 pub(crate) enum Plan {
     /// Each contender gets this load on a fresh server, once per round.
     Rounds(Workload),
+    /// Belfry and its one rival, a baseline, share a fresh Postgres in each round.
+    Database(Trial),
     /// One run of two control planes side by side: the subject's and its one rival's.
     Tenants,
 }
@@ -46,6 +49,7 @@ impl Scenario {
             Plan::Rounds(workload) => {
                 self.goals.first().map_or(workload.headline(), |goal| goal.metric)
             }
+            Plan::Database(trial) => trial.headline(),
             Plan::Tenants => Metric::ReadP50Millis,
         }
     }
@@ -73,6 +77,9 @@ const ONE_NODE: Contender = Contender { name: "one node", layout: Layout::OneNod
 const TWO_NODES: Contender = Contender { name: "two nodes", layout: Layout::TwoNodes, ..BELFRY };
 const MANY_TENANTS: Contender = Contender { name: "many tenants", ..BELFRY };
 const FEW_TENANTS: Contender = Contender { name: "few tenants", ..BELFRY };
+const RECVLOGICAL: Contender = Contender { name: "pg_recvlogical", ..BELFRY };
+const COMMIT: Contender = Contender { name: "commit alone", ..BELFRY };
+const PGBENCH: Contender = Contender { name: "pgbench", ..BELFRY };
 
 /// "No slower", with a tenth allowed for the noise between two like control planes.
 const NO_SLOWER: f64 = 1.1;
@@ -86,6 +93,10 @@ const LINK: Fanout = Fanout { subscribers: 1, pace: Pace::InFlight(1024), ..BURS
 
 const fn at_most(most: f64, metric: Metric) -> Goal {
     Goal { metric, basis: Basis::Alone, bound: Bound::AtMost(most) }
+}
+
+const fn keeps_up(least: f64, metric: Metric, baseline: Contender) -> Goal {
+    Goal { metric, basis: Basis::Over(baseline.name), bound: Bound::AtLeast(least) }
 }
 
 const fn within(max_ratio: f64, contender: Contender) -> Rival {
@@ -207,6 +218,30 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         subject: TWO_NODES,
         rivals: &[beside(ONE_NODE)],
         goals: &[Goal { basis: Basis::Minus(ONE_NODE.name), ..at_most(1.0, Metric::P99Millis) }],
+    },
+    Scenario {
+        name: "db-broadcast",
+        description: "One large transaction of rows in realtime.messages, to 1 subscriber",
+        plan: Plan::Database(Trial::Broadcast),
+        subject: BELFRY,
+        rivals: &[beside(RECVLOGICAL)],
+        goals: &[keeps_up(0.7, Metric::RowsPerSecond, RECVLOGICAL)],
+    },
+    Scenario {
+        name: "db-latency",
+        description: "realtime.send up to 50 times a second, from before COMMIT to 1 subscriber",
+        plan: Plan::Database(Trial::Latency),
+        subject: BELFRY,
+        rivals: &[beside(COMMIT)],
+        goals: &[at_most(3.0, Metric::P50Millis)],
+    },
+    Scenario {
+        name: "private-joins",
+        description: "Private joins by distinct users under a membership policy, 32 in flight",
+        plan: Plan::Database(Trial::Joins),
+        subject: BELFRY,
+        rivals: &[beside(PGBENCH)],
+        goals: &[keeps_up(0.7, Metric::JoinsPerSecond, PGBENCH)],
     },
     Scenario {
         name: "tenants",

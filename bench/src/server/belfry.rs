@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,6 +13,7 @@ use crate::process::Process;
 use crate::tether;
 
 const BUILD_LIMIT: Duration = Duration::from_secs(3600);
+const DEV_FILE: &str = "dev.json";
 
 #[derive(Deserialize)]
 struct BuiltArtifact {
@@ -22,6 +24,13 @@ struct BuiltArtifact {
 struct DevFile {
     url: String,
     anon_key: String,
+}
+
+/// What it takes to reach the private Postgres and to sign users' tokens.
+#[derive(Deserialize)]
+pub(crate) struct Secrets {
+    pub(crate) db_url: String,
+    pub(crate) jwt_secret: String,
 }
 
 pub(super) fn build() -> Result<PathBuf> {
@@ -43,11 +52,29 @@ pub(super) fn build() -> Result<PathBuf> {
 }
 
 pub(super) fn start(program: &Path, directory: &Path) -> Result<(Process, Endpoint)> {
+    launch(dev_command(program, directory).arg("--no-postgres"), directory)
+}
+
+pub(crate) fn start_with_postgres(
+    program: &Path,
+    directory: &Path,
+) -> Result<(Process, Endpoint, Secrets)> {
+    let (process, endpoint) = launch(&mut dev_command(program, directory), directory)?;
+    let secrets = read_json(&directory.join(DEV_FILE))
+        .with_context(|| format!("Belfry started no Postgres\n{}", process.log_tail()))?;
+    Ok((process, endpoint, secrets))
+}
+
+fn dev_command(program: &Path, directory: &Path) -> Command {
     let mut command = tether::command(program);
+    command.args(["dev", "--port", "0", "--admin-port", "0", "--dir"]).arg(directory);
+    // A benchmark must never write to a database of the user's.
+    command.env_remove("BELFRY_DB_URL").env_remove("BELFRY_NO_POSTGRES");
     command
-        .args(["dev", "--no-postgres", "--port", "0", "--admin-port", "0", "--dir"])
-        .arg(directory);
-    let mut process = Process::spawn(&mut command)?;
-    let dev: DevFile = process.wait_until_ready(|| read_json(&directory.join("dev.json")))?;
+}
+
+fn launch(command: &mut Command, directory: &Path) -> Result<(Process, Endpoint)> {
+    let mut process = Process::spawn(command)?;
+    let dev: DevFile = process.wait_until_ready(|| read_json(&directory.join(DEV_FILE)))?;
     Ok((process, Endpoint::phoenix(address_of(&dev.url)?, dev.anon_key)))
 }

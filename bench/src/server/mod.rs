@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tempfile::TempDir;
 
+pub(crate) use self::belfry::start_with_postgres;
 use crate::cluster::Cluster;
 use crate::process::Process;
 use crate::tether;

@@ -1,7 +1,7 @@
 //! The messages of Realtime's protocol 2.0.0 that the benchmark uses.
 
 use memchr::memmem;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Envelope, Join};
 
@@ -11,7 +11,7 @@ const JSON_ENCODING: u8 = 1;
 const NO_METADATA: u8 = 0;
 const JOIN_REF: &str = "1";
 const PUSH_REF: &str = "2";
-const EVENT: &str = "bench";
+pub(crate) const EVENT: &str = "bench";
 
 /// The payload of a presence message, unparsed.
 pub(crate) enum Presence<'a> {
@@ -26,8 +26,12 @@ pub(super) fn join(join: &Join, token: &str) -> String {
         "postgres_changes": [],
         "private": false,
     });
+    join_with(join.room, &config, token)
+}
+
+pub(crate) fn join_with(room: &str, config: &Value, token: &str) -> String {
     let payload = json!({"config": config, "access_token": token});
-    json!([JOIN_REF, JOIN_REF, topic(join.room), "phx_join", payload]).to_string()
+    json!([JOIN_REF, JOIN_REF, topic(room), "phx_join", payload]).to_string()
 }
 
 pub(crate) fn track(room: &str, user: usize) -> String {
@@ -38,6 +42,20 @@ pub(crate) fn track(room: &str, user: usize) -> String {
 pub(crate) fn is_ok_reply(message: &[u8]) -> bool {
     matches!(event_and_payload(message), Some((b"\"phx_reply\"", payload))
         if memmem::find(payload, br#""status":"ok""#).is_some())
+}
+
+pub(crate) fn is_ok_notice(message: &[u8]) -> bool {
+    matches!(event_and_payload(message), Some((b"\"system\"", payload))
+        if memmem::find(payload, br#""status":"ok""#).is_some())
+}
+
+/// The payload of a broadcast from the database, whose metadata differs from row to row.
+pub(crate) fn row_payload<'a>(message: &'a [u8], room: &str) -> Option<&'a [u8]> {
+    let [BROADCAST_KIND, _, _, metadata_len, JSON_ENCODING, rest @ ..] = message else {
+        return None;
+    };
+    let rest = rest.strip_prefix(b"realtime:")?.strip_prefix(room.as_bytes())?;
+    rest.strip_prefix(EVENT.as_bytes())?.get(usize::from(*metadata_len)..)
 }
 
 pub(crate) fn presence(message: &[u8]) -> Option<Presence<'_>> {

@@ -1,0 +1,40 @@
+//! Numbered users, each the only member of one room: their rows, their policy and their tokens.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use hmac::{Hmac, Mac};
+use sha2::Sha256;
+
+/// Twelve digits, so that a number completes a UUID without padding, which `pgbench` cannot do.
+pub(super) const FIRST: u64 = 100_000_000_000;
+pub(super) const UUID_PREFIX: &str = "00000000-0000-4000-8000-";
+pub(super) const ROOM_PREFIX: &str = "room-";
+
+/// The claims before and after the user's id. They expire in the year 2100.
+pub(super) const CLAIMS: [&str; 2] =
+    [r#"{"exp":4102444800,"role":"authenticated","sub":""#, r#""}"#];
+
+pub(super) fn create(members: Range<u64>) -> String {
+    format!(
+        "create table public.members (user_id uuid, room text, primary key (user_id, room));
+         insert into public.members select ('{UUID_PREFIX}' || n)::uuid, '{ROOM_PREFIX}' || n
+           from generate_series({}, {} - 1) as n;
+         vacuum analyze public.members;
+         create policy members_read on realtime.messages for select to authenticated using (
+           exists (select from public.members
+                   where user_id = (select auth.uid()) and room = (select realtime.topic())))",
+        members.start, members.end
+    )
+}
+
+pub(super) fn token(member: u64, secret: &str) -> Result<String> {
+    let [before, after] = CLAIMS;
+    let claims = format!("{before}{UUID_PREFIX}{member}{after}");
+    let parts = [r#"{"alg":"HS256","typ":"JWT"}"#, &claims];
+    let signed = parts.map(|part| URL_SAFE_NO_PAD.encode(part)).join(".");
+    let mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes())?.chain_update(&signed);
+    Ok(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(mac.finalize().into_bytes())))
+}

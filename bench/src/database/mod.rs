@@ -1,0 +1,59 @@
+//! Belfry on a private Postgres, beside what Postgres's own tools reach on the same one.
+
+mod broadcast;
+mod joins;
+mod latency;
+mod members;
+mod probe;
+mod psql;
+mod rows;
+mod subscriber;
+mod tools;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use tempfile::TempDir;
+
+use self::tools::Tools;
+use crate::metric::{Figures, Metric};
+use crate::server;
+
+/// The longest that any one step may take.
+const STEP_LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Trial {
+    Broadcast,
+    Latency,
+    Joins,
+}
+
+impl Trial {
+    pub(crate) fn headline(self) -> Metric {
+        match self {
+            Self::Broadcast => Metric::RowsPerSecond,
+            Self::Latency => Metric::P50Millis,
+            Self::Joins => Metric::JoinsPerSecond,
+        }
+    }
+}
+
+/// Returns Belfry's figures, then the baseline's. `duration` scales the amount of work.
+pub(crate) fn measure(trial: Trial, belfry: &Path, duration: Duration) -> Result<[Figures; 2]> {
+    let directory = TempDir::with_prefix("belfry-bench-")?;
+    let (process, endpoint, secrets) = server::start_with_postgres(belfry, directory.path())?;
+    let tools = Tools::find(secrets.db_url)?;
+    match trial {
+        Trial::Broadcast => broadcast::measure(&endpoint, &tools, duration),
+        Trial::Latency => latency::measure(&endpoint, &tools, duration),
+        Trial::Joins => joins::measure(&endpoint, &tools, &secrets.jwt_secret, duration),
+    }
+    .inspect_err(|_| eprintln!("{}", process.log_tail()))
+}
+
+/// So many for each second of `duration`, up to what fits well within [`STEP_LIMIT`].
+fn scaled(per_second: usize, duration: Duration) -> usize {
+    (per_second as f64 * duration.as_secs_f64().min(10.0)) as usize
+}
