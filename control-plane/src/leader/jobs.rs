@@ -69,6 +69,11 @@ impl Member {
         let has_left = old.as_ref().is_some_and(|old| {
             new.as_ref().is_none_or(|new| (old.port, &old.name) != (new.port, &new.name))
         });
+        if let (Some(tenant), Some(old), Some(new)) = (after.filter(|_| !has_left), &old, &new)
+            && old.host != new.host
+        {
+            tracing::warn!(tenant = %tenant.id, host = old.host, "if the tenant has left this server, drop its belfry_ replication slots there");
+        }
         let jobs = [
             (JobKind::DropSlots, before.filter(|_| has_left)),
             (JobKind::Check, after.filter(|_| new.is_some() && old != new)),

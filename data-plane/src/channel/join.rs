@@ -205,6 +205,9 @@ async fn open(
         asker.is_some() || request.wants_replication_ready,
     );
     tokio::join!(tenant.port.reachable(), tenant.connect.stream_started(stream_wait));
+    if asker.is_some() && !request.wants_replication_ready {
+        tenant.connect.note_trusting_join();
+    }
     let replayed = match asker.zip(replay) {
         Some((asker, replay)) => Box::pin(asker.replay(replay))
             .await

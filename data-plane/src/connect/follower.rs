@@ -3,6 +3,7 @@
 //! The node's position outlives any one worker. A successor is asked to go on from it, so a move
 //! costs no message and repeats none. Where the stream can only start later, that is a gap.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use belfry_proto::connect_client::ConnectClient;
@@ -148,6 +149,11 @@ impl Follower {
         if batch.to.is_some() {
             if self.position.is_some_and(|position| Some(position) != batch.from) {
                 tenant.hub.report_gap(Interruption::MissedFromDatabase);
+            }
+            if tenant.connect.has_early_join.swap(false, Ordering::Relaxed)
+                && self.position.is_none()
+            {
+                tenant.hub.report_gap(Interruption::StreamSilent);
             }
             if batch.others_wait {
                 tenant.hub.note_others_wait();

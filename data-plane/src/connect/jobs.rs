@@ -1,9 +1,15 @@
 //! Short jobs on a tenant's database, which the leader hands to a node since it never connects itself.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_proto::{Database, Job, JobKind, JobResult};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
 use sqlx::Connection;
+use tokio::sync::Semaphore;
 
 use crate::postgres::slot::Slot;
 use crate::postgres::{self, Trouble, schema};
@@ -11,23 +17,54 @@ use crate::tenant::Directory;
 
 const JOB_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) async fn run_job(job: Job, directory: &Directory) -> JobResult {
+/// Jobs that run at once. The rest wait, and the leader bounds their number.
+const MAX_RUNNING: usize = 32;
+
+pub(crate) struct Jobs {
+    directory: Arc<Directory>,
+    turns: Semaphore,
+    /// By the job without its id. Anyone may ask for a tenant's health, as often as they like.
+    under_way: Mutex<HashMap<Job, Shared<BoxFuture<'static, JobResult>>>>,
+}
+
+impl Jobs {
+    pub(crate) fn new(directory: Arc<Directory>) -> Arc<Self> {
+        Arc::new(Self {
+            directory,
+            turns: Semaphore::new(MAX_RUNNING),
+            under_way: Mutex::default(),
+        })
+    }
+
+    /// Equal jobs that overlap are done once.
+    pub(crate) async fn run(self: Arc<Self>, job: Job) -> JobResult {
+        let (id, job, jobs) = (job.id, Job { id: 0, ..job }, self.clone());
+        let key = job.clone();
+        let running = async move {
+            let _turn = jobs.turns.acquire().await;
+            let result = run_job(&job, &jobs.directory).await;
+            jobs.under_way.lock().remove(&job);
+            result
+        };
+        let shared =
+            self.under_way.lock().entry(key).or_insert_with(|| running.boxed().shared()).clone();
+        JobResult { id, ..shared.await }
+    }
+}
+
+async fn run_job(job: &Job, directory: &Directory) -> JobResult {
     let worker =
         directory.get(&job.tenant).and_then(|tenant| tenant.connect.local.borrow().clone());
     if let Some(worker) = worker.filter(|worker| {
         job.kind() == JobKind::Check && Some(&*worker.database) == job.database.as_ref()
     }) {
-        return JobResult { id: job.id, ..worker.health().await };
+        return worker.health().await;
     }
-    let working = work(&job, job.database.as_ref(), directory.node.settings.drops_old_partitions);
+    let working = work(job, job.database.as_ref(), directory.node.settings.drops_old_partitions);
     let outcome = tokio::time::timeout(JOB_TIMEOUT, working)
         .await
         .unwrap_or_else(|_| Err(Trouble::no_answer()));
-    JobResult {
-        id: job.id,
-        error: outcome.err().map(|trouble| trouble.to_string()),
-        ..JobResult::default()
-    }
+    JobResult { error: outcome.err().map(|trouble| trouble.to_string()), ..JobResult::default() }
 }
 
 async fn work(

@@ -10,6 +10,7 @@ mod jobs;
 mod service;
 mod worker;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -19,11 +20,12 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::protocol::Interruption;
 use crate::tenant::Tenant;
 use worker::Worker;
 
 pub(crate) use calls::{Asker, Reads, Writes};
-pub(crate) use jobs::run_job;
+pub(crate) use jobs::Jobs;
 pub(crate) use service::ConnectService;
 
 /// Between two tries to claim or reach a worker.
@@ -36,6 +38,8 @@ pub(crate) struct Connect {
     /// Each call under way holds a clone.
     callers: Arc<()>,
     stream: watch::Sender<StreamState>,
+    /// A channel that counts on the stream was joined before this node had it.
+    has_early_join: AtomicBool,
     /// The worker, while it runs on this node.
     local: watch::Sender<Option<Arc<Worker>>>,
     /// Stops the tasks when the tenant goes, or loses its database.
@@ -67,6 +71,7 @@ impl Default for Connect {
             demand: watch::Sender::default(),
             callers: Arc::default(),
             stream: watch::Sender::new(StreamState::Starting(None)),
+            has_early_join: AtomicBool::new(false),
             local: watch::Sender::default(),
             tasks: Mutex::default(),
         }
@@ -92,7 +97,10 @@ impl Connect {
         };
         let mut tasks = connect.tasks.lock();
         if placement.database.is_none() {
-            *tasks = None;
+            if tasks.take().is_some() {
+                connect.stream.send_replace(StreamState::Starting(None));
+                tenant.hub.report_gap(Interruption::StreamSilent);
+            }
         } else if tasks.is_none() {
             let (node, stop, weak) =
                 (&tenant.node, CancellationToken::new(), Arc::downgrade(tenant));
@@ -138,6 +146,12 @@ impl Connect {
             let started = stream.wait_for(|state| !matches!(state, StreamState::Starting(_)));
             let _ = tokio::time::timeout_at(since + patience, started).await;
         }
+    }
+
+    /// For a channel that will not be told when the stream starts. If it has not yet, the channel is
+    /// interrupted then, since it may have missed something.
+    pub(crate) fn note_trusting_join(&self) {
+        self.has_early_join.fetch_or(*self.stream.borrow() != StreamState::Live, Ordering::Relaxed);
     }
 
     /// Resolves once every later commit to `realtime.messages` will reach this node, or be told of.

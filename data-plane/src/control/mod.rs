@@ -13,12 +13,12 @@ use belfry_proto::{
 };
 use belfry_shared::grpc::{Channel, LEADER_HEADER, MAX_MESSAGE_BYTES, Trust, describe};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use crate::connect::run_job;
+use crate::connect::Jobs;
 use crate::hub::Notice;
 use crate::load::LoadMeter;
 use crate::node::Node;
@@ -33,9 +33,6 @@ const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Messages between the session's task and its connection.
 const SEND_BUFFER: usize = 64;
-
-/// Database jobs that run at once. The rest wait, and the leader bounds their number.
-const MAX_JOBS: usize = 32;
 
 /// How far a node has come toward serving. An outage does not take it back.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,7 +56,7 @@ pub(crate) struct ControlLink {
     pub(crate) progress: watch::Sender<Progress>,
     /// Of the first session. Members of another cluster would say that no tenant exists.
     cluster_id: Mutex<Option<u64>>,
-    jobs: Arc<Semaphore>,
+    jobs: Arc<Jobs>,
 }
 
 type Outbound = mpsc::Sender<FromNode>;
@@ -73,6 +70,7 @@ impl ControlLink {
     ) -> Arc<Self> {
         Arc::new(Self {
             node,
+            jobs: Jobs::new(directory.clone()),
             directory,
             trust,
             configured: members,
@@ -81,7 +79,6 @@ impl ControlLink {
             load: Mutex::new(LoadMeter::new()),
             progress: watch::Sender::new(Progress::Waiting),
             cluster_id: Mutex::default(),
-            jobs: Arc::new(Semaphore::new(MAX_JOBS)),
         })
     }
 
@@ -224,11 +221,9 @@ impl ControlLink {
     }
 
     fn start_job(&self, job: Job, outbound: Outbound) {
-        let (jobs, directory) = (self.jobs.clone(), self.directory.clone());
+        let running = self.jobs.clone().run(job);
         self.node.tasks.spawn(async move {
-            let _turn = jobs.acquire().await;
-            let _ = send(&outbound, from_node::Message::JobResult(run_job(job, &directory).await))
-                .await;
+            send(&outbound, from_node::Message::JobResult(running.await)).await
         });
     }
 

@@ -28,13 +28,15 @@ const CREATE_LEDGER: &str = "
     end $$";
 
 /// Yesterday to three days ahead, under the names, bounds and owner that Supabase Realtime expects.
+/// Attached rather than created in place, which would wait for every reader and block every writer.
 const CREATE_PARTITIONS: &str = "
     do $$ declare day date; name text; begin
       for day in select (now() at time zone 'utc')::date + n from generate_series(-1, 3) n loop
         name := format('realtime.%I', to_char(day, '\"messages_\"YYYY_MM_DD'));
         continue when to_regclass(name) is not null;
         execute format(
-          'create table %s partition of realtime.messages for values from (%L) to (%L)',
+          'create table %1$s (like realtime.messages including defaults including constraints);
+           alter table realtime.messages attach partition %1$s for values from (%2$L) to (%3$L)',
           name, to_char(day, 'YYYY-MM-DD'), to_char(day + 1, 'YYYY-MM-DD'));
         execute format(
           'alter table %s owner to %s',
@@ -42,9 +44,11 @@ const CREATE_PARTITIONS: &str = "
       end loop;
     end $$";
 
-/// Those of days that ended over 72 hours ago. Names sort by date.
+/// Those of days that ended over 72 hours ago. Names sort by date. Writers queue behind the lock
+/// that this needs, so with a long reader in the way it is left for the next time.
 const DROP_PARTITIONS: &str = "
     do $$ declare expired regclass; begin
+      perform set_config('lock_timeout', '100ms', true);
       for expired in
         select oid from pg_class join pg_inherits on inhrelid = oid
         where inhparent = 'realtime.messages'::regclass
@@ -53,12 +57,13 @@ const DROP_PARTITIONS: &str = "
       loop
         execute format('drop table %s', expired);
       end loop;
+    exception when lock_not_available then null;
     end $$";
 
 /// Names the publication and its entry for the table, if it publishes that table's inserts and no
 /// other table. Either being made anew changes it, and means that rows may have gone unpublished.
 const PUBLICATION_VERSION: &str = "
-    select p.oid || '/' || r.oid || '/' || p.xmin
+    select p.oid || '/' || r.oid
     from pg_publication p join pg_publication_rel r on r.prpubid = p.oid
     where p.pubname = $1 and p.pubinsert and r.prrelid = to_regclass('realtime.messages')
       and not exists (

@@ -58,6 +58,16 @@ impl Trouble {
                 (Fault::Canceled, Some("look for a slow policy, or a lock on realtime.messages"))
             }
             "23514" if message.contains("partition") => (Fault::MissingPartition, None),
+            "42501"
+                if message.starts_with("permission denied for")
+                    && !message.ends_with("realtime")
+                    && !message.contains("database") =>
+            {
+                (
+                    Fault::Policy,
+                    Some("grant that to the token's role if a policy uses it, and else to db_user"),
+                )
+            }
             "42501" => (
                 Fault::Policy,
                 Some(

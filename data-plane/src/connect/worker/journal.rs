@@ -58,9 +58,13 @@ impl Journal {
         self.bytes >= WINDOW_BYTES
     }
 
-    /// A stream begins at `start`. Unless it overlaps what is here, followers will see a gap.
+    /// A stream begins at `start`. Unless it overlaps what is here, followers will see a gap. So they
+    /// will if the WAL has gone back, as when a copy of the server was restored.
     pub(super) fn begin(&mut self, lineage: u64, start: Position, present: Position) {
-        if self.lineage.replace(lineage) != Some(lineage) || start > self.head {
+        if self.lineage.replace(lineage) != Some(lineage)
+            || start > self.head
+            || present < self.head
+        {
             (self.floor, self.head, self.bytes) = (start, start, 0);
             self.events.clear();
             self.followers.values_mut().for_each(|follower| follower.acked = start);
@@ -153,9 +157,11 @@ impl Journal {
         self.trim();
     }
 
+    /// `None` for a position in another lineage, or in WAL that this server does not have.
     fn own(&self, position: &proto::Position) -> Option<Position> {
-        (Some(position.lineage) == self.lineage)
-            .then_some(Position { lsn: position.lsn, index: position.index })
+        let own = Position { lsn: position.lsn, index: position.index };
+        (Some(position.lineage) == self.lineage && own <= self.head.max(self.present))
+            .then_some(own)
     }
 
     fn trim(&mut self) {
@@ -214,6 +220,21 @@ mod tests {
         );
     }
 
+    #[test]
+    fn wal_that_has_gone_back_is_a_gap_and_its_new_rows_are_no_repeats() {
+        let (now, mut next) = (Instant::now(), Position::at(100));
+        let mut journal = Journal::new(&[1], now);
+        journal.begin(7, next, next);
+        stream(&mut journal, &mut next);
+        let cursor = journal.read(1, None, now).unwrap().to;
+
+        next = Position::at(20);
+        journal.begin(7, next, next);
+        stream(&mut journal, &mut next);
+        let batch = journal.read(1, cursor.as_ref(), now).unwrap();
+        assert_eq!((batch.from.unwrap().lsn, batch.broadcasts.len()), (20, 1));
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 64, ..seeded() })]
 
@@ -222,7 +243,7 @@ mod tests {
         fn on_a_durable_slot_every_node_gets_every_row_once(steps in prop::collection::vec((0..12, 0..2_usize), 0..120)) {
             let now = Instant::now();
             let (mut journal, mut confirmed, mut next) = (Journal::new(&[0, 1], now), 0, Position::default());
-            journal.begin(7, next, next);
+            journal.begin(7, next, Position::at(u64::MAX));
             let mut nodes = [(proto::Position { lineage: 7, lsn: 0, index: 0 }, 0_u64); 2];
             for (action, node) in steps {
                 let (position, expected) = &mut nodes[node];
@@ -232,7 +253,7 @@ mod tests {
                             journal = Journal::new(&[0, 1], now);
                         }
                         next = Position::at(confirmed);
-                        journal.begin(7, next, next);
+                        journal.begin(7, next, Position::at(u64::MAX));
                     }
                     2 => confirmed = confirmed.max(journal.floor().lsn),
                     3 | 4 => journal.handle_ack(node as u64, Some(position), now),

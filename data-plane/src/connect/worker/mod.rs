@@ -164,14 +164,17 @@ impl Worker {
                 ..trouble
             });
         }
+        let max_payload_kb = self.tenant.config().settings.max_payload_size_in_kb;
+        let max_payload_bytes =
+            max_payload_kb.saturating_mul(1000).saturating_add(500).try_into().unwrap_or(i64::MAX);
         let answered = with_connection(&self.pool, async |connection| {
-            match queries::answer(connection, call).await {
+            match queries::answer(connection, call, max_payload_bytes).await {
                 Err(trouble)
                     if trouble.fault == Fault::MissingPartition
                         || trouble.is("42P01") && !schema::is_maintained(connection).await? =>
                 {
                     schema::maintain(connection, false).await.map_err(|_| trouble)?;
-                    queries::answer(connection, call).await
+                    queries::answer(connection, call, max_payload_bytes).await
                 }
                 answered => answered,
             }
@@ -182,8 +185,8 @@ impl Worker {
             }
             if self.tenant.usage.is_due_to_log(trouble.fault.as_str_name()) {
                 // A policy's own message can quote claims or data.
-                let is_own_words = trouble.fault == Fault::Policy && trouble.sqlstate.is_some() && !trouble.is(postgres::sqlstate::INSUFFICIENT_PRIVILEGE);
-                let cause = if is_own_words { "a policy or trigger on realtime.messages raised an error".into() } else { trouble.to_string() };
+                let is_own_words = trouble.fault == Fault::Policy && trouble.sqlstate.is_some() && !trouble.message.starts_with("permission denied");
+                let cause = if is_own_words { "a statement on realtime.messages, or a policy or trigger behind it, raised an error".into() } else { trouble.to_string() };
                 tracing::warn!(tenant = %self.tenant.id, sqlstate = trouble.sqlstate, cause, "a call to the database failed");
             }
         })
@@ -267,9 +270,6 @@ impl Worker {
                 .await
                 .unwrap_or_else(|_| Err(Trouble::no_answer()));
             let status = outcome.clone().map_or_else(Status::Failing, |()| Status::Working);
-            if let Status::Failing(_) = status {
-                self.stream_status.send_replace(status.clone());
-            }
             self.set_status(
                 &self.database_status,
                 status,

@@ -32,6 +32,8 @@ const SELECT_PROBE_ROWS: &str = "
     select extension from realtime.messages
     where id = any($1::text[]::uuid[]) and inserted_at = now() at time zone 'utc'";
 
+/// Leaves out the rows that the stream skips.
+///
 /// An adopted table has no `expires_at` until something is stored. The subquery's own column then
 /// does not exist, and the name falls through to the null outside it.
 const REPLAY: &str = "
@@ -41,7 +43,8 @@ const REPLAY: &str = "
         and inserted_at >= to_timestamp($2::float8 / 1000) at time zone 'utc'
         and inserted_at <= now() at time zone 'utc' + interval '1 minute'
         and coalesce(expires_at > now() at time zone 'utc', true)
-        and event is not null and (payload is not null or binary_payload is not null)
+        and octet_length(event) <= 4096
+        and coalesce(octet_length(binary_payload), octet_length(payload::text)) <= $4
       order by inserted_at desc, ctid desc
       limit $3
     ) as stored";
@@ -62,6 +65,7 @@ const MAX_REPLAY_BYTES: usize = 24 * 1024 * 1024;
 pub(super) async fn answer(
     connection: &mut PgConnection,
     call: &Call,
+    max_payload_bytes: i64,
 ) -> Result<ConnectReply, Trouble> {
     let mut reply = ConnectReply::default();
     match call {
@@ -74,7 +78,9 @@ pub(super) async fn answer(
             }?;
             transaction.rollback().await?;
         }
-        Call::Replay(replay) => reply.messages = newest(connection, replay).await?,
+        Call::Replay(replay) => {
+            reply.messages = newest(connection, replay, max_payload_bytes).await?
+        }
         Call::Store(store) => match insert(connection, store).await {
             Err(trouble) if trouble.is(sqlstate::UNDEFINED_COLUMN) => {
                 connection.execute("alter table realtime.messages add column if not exists expires_at timestamp").await?;
@@ -139,11 +145,13 @@ async fn insert_probe_rows(
 async fn newest(
     connection: &mut PgConnection,
     replay: &Replay,
+    max_payload_bytes: i64,
 ) -> Result<Vec<StoredMessage>, Trouble> {
     let query = sqlx::query_as(REPLAY)
         .bind(&replay.topic)
         .bind(replay.since_ms.clamp(0, MAX_SINCE_MS))
-        .bind(replay.limit);
+        .bind(replay.limit)
+        .bind(max_payload_bytes);
     let rows: Vec<(String, String, Option<String>, Option<_>)> =
         query.fetch_all(connection).await?;
     let messages = rows.into_iter().rev().map(|(id, event, json, bytes)| {

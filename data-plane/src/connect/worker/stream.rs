@@ -16,7 +16,7 @@ use crate::postgres::replication::{Event, Position, Replication};
 use crate::postgres::slot::Slot;
 use crate::postgres::{Row, Trouble, schema, sqlstate, with_connection};
 use crate::protocol::wire::Message;
-use crate::protocol::{Broadcast, Encoding, Topic};
+use crate::protocol::{Broadcast, Encoding, MAX_NAME_BYTES, Topic};
 use crate::tenant::Count;
 
 /// Creating a slot waits for every write transaction that is open.
@@ -32,11 +32,7 @@ impl Worker {
     pub(super) async fn keep_streaming(&self) -> Infallible {
         let (mut backoff, mut is_slot_spoiled) = (Backoff::default(), false);
         loop {
-            let _ = self
-                .database_status
-                .subscribe()
-                .wait_for(|status| *status == Status::Working)
-                .await;
+            self.database_working().await;
             let started_at = Instant::now();
             let Err(trouble) = self.stream(&mut is_slot_spoiled).await;
             // The slot is lost, or stands at WAL from before the publication, and will never pass it.
@@ -50,6 +46,19 @@ impl Worker {
             self.suspicion.notify_one();
             sleep(backoff.after(started_at)).await;
         }
+    }
+
+    /// Meanwhile the stream has the database's fault. Only this task says how the stream is, since
+    /// one that flows can outlast such a fault.
+    async fn database_working(&self) {
+        let mut database = self.database_status.subscribe();
+        let is_working = |status: &Status| {
+            if let Status::Failing(_) = status {
+                self.stream_status.send_replace(status.clone());
+            }
+            *status == Status::Working
+        };
+        let _ = database.wait_for(is_working).await;
     }
 
     async fn stream(&self, is_slot_spoiled: &mut bool) -> Result<Infallible, Trouble> {
@@ -162,7 +171,9 @@ impl Worker {
                 (Some(bytes), _) => (Encoding::Bytes, bytes.as_slice()),
                 (None, json) => (Encoding::Json, json.ok_or("it has no payload")?.as_bytes()),
             };
-            if self.tenant.is_oversized(payload.len()) {
+            if topic.name().len().max(event.len()) > MAX_NAME_BYTES {
+                return Err("its topic or event is over 4096 bytes");
+            } else if self.tenant.is_oversized(payload.len()) {
                 return Err("its payload is over max_payload_size_in_kb");
             }
             let broadcast = Broadcast::framed(event, encoding, payload)
