@@ -15,6 +15,8 @@ mod broadcast;
 #[cfg(target_os = "linux")]
 mod cluster;
 mod commands;
+#[cfg(target_os = "linux")]
+mod connect;
 mod directory;
 mod flags;
 mod frames;

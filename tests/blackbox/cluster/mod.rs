@@ -1,7 +1,7 @@
 //! Members and nodes as separate processes. Each cluster takes a loopback address of its own, which
 //! only Linux offers without being set up.
 
-mod support;
+pub(crate) mod support;
 
 mod admin;
 mod backup;

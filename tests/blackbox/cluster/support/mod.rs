@@ -7,6 +7,6 @@ mod roster;
 mod site;
 
 pub(super) use chatter::{chatter_during, with_acks};
-pub(super) use cluster::{CLUSTER_SECRET, Cluster, OTHER_SECRET, Plan, trust};
+pub(crate) use cluster::{CLUSTER_SECRET, Cluster, OTHER_SECRET, Plan, trust};
 pub(super) use roster::Roster;
-pub(super) use site::{EU, Everywhere, NODES, US};
+pub(crate) use site::{EU, Everywhere, NODES, Site, US};

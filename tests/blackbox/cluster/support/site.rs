@@ -19,7 +19,7 @@ pub(crate) struct Site(pub(crate) Ipv4Addr);
 
 impl Site {
     /// No other test, in this process or another, gets the address while the listener lives.
-    pub(super) fn reserve() -> (Self, TcpListener) {
+    pub(crate) fn reserve() -> (Self, TcpListener) {
         let attempt = |_| {
             let [x, y, z] = [(); 3].map(|()| rand::random_range(1..255));
             let site = Self(Ipv4Addr::new(127, x, y, z));
@@ -42,6 +42,10 @@ impl Site {
 
     pub(crate) fn peers(self, node: &str) -> SocketAddr {
         self.port(40 + index(node))
+    }
+
+    pub(crate) fn database(self) -> SocketAddr {
+        self.port(60)
     }
 
     pub(super) fn proxy(self, node: &str) -> SocketAddr {

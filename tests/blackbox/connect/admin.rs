@@ -1,0 +1,109 @@
+//! What the admin API does to a tenant's database, and a worker that nobody needs.
+
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use super::support::{Listener, Postgres, Project, SHOP, add_shop, start_cluster, until_worker};
+use crate::support::{Ask, eventually, sign};
+
+const HAS_NO_SLOT: &str = "not exists (select from pg_replication_slots)";
+const HAS_NO_CONNECTION: &str =
+    "not exists (select from pg_stat_activity where application_name like 'belfry%')";
+
+#[tokio::test]
+async fn creating_a_tenant_migrates_and_so_does_health() {
+    let postgres = Postgres::start().await;
+    let project = Project::start(postgres.fields(json!({})), "").await;
+    assert_eq!(postgres.text("to_regclass('realtime.messages')").await, "realtime.messages");
+    postgres.until(HAS_NO_CONNECTION).await;
+
+    postgres.run("drop schema realtime cascade").await;
+    let idle = json!({"healthy": true, "db_connected": false, "replication_connected": false,
+                      "connected_cluster": 0, "region": null, "node": null});
+    assert_eq!(project.read("health").await, idle);
+    assert_eq!(postgres.text("to_regclass('realtime.messages')").await, "realtime.messages");
+}
+
+#[tokio::test]
+async fn health_names_the_workers_node_and_counts_the_clients_of_all() {
+    let postgres = Postgres::start().await;
+    let cluster = start_cluster(&["a", "c"], "").await;
+    let tenant = add_shop(&cluster, &postgres, json!({})).await;
+    let _clients = (Listener::join(&tenant.at("a")).await, Listener::join(&tenant.at("c")).await);
+
+    let expected = json!({"healthy": true, "db_connected": true, "replication_connected": true,
+                          "connected_cluster": 2, "region": "eu-west-2", "node": "c"});
+    eventually("health to count both", async || {
+        let health = cluster.read("/api/tenants/shop/health").await;
+        if health == expected { Ok(()) } else { Err(health) }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_anon_role_may_ask_for_health_but_not_learn_the_cause() {
+    let postgres = Postgres::start().await;
+    let project = Project::start(postgres.fields(json!({"db_name": "mistaken"})), "").await;
+    let mut health = project.read("health").await;
+    let error = health.as_object_mut().unwrap().remove("error").unwrap();
+    assert!(error.as_str().unwrap().ends_with("check db_name"), "{error}");
+    assert_eq!(health["healthy"], false);
+
+    let secrets = std::fs::read(project.dev.dir.path().join("secrets.json")).unwrap();
+    let secrets: Value = serde_json::from_slice(&secrets).unwrap();
+    let anon = sign(&json!({"role": "anon"}), secrets["api_jwt_secret"].as_str().unwrap());
+    let ask = |method, path| project.dev.admin.anonymous(method, path).bearer_auth(&anon).ask();
+    ask(Method::GET, "/api/tenants/shop/health").await.assert_json(200, json!({"data": health}));
+    ask(Method::POST, "/api/tenants/shop/shutdown").await.assert_status(403);
+}
+
+#[tokio::test]
+async fn after_shutdown_a_joined_channel_gets_a_new_worker_and_loses_nothing() {
+    let postgres = Postgres::start().await;
+    let cluster = start_cluster(&["a", "c"], "").await;
+    let tenant = add_shop(&cluster, &postgres, json!({})).await;
+    let mut listener = Listener::join(&tenant.at("a")).await;
+    let (_, epoch) = until_worker(&cluster, &postgres, 0).await;
+
+    let shutdown =
+        |id| cluster.admin().request(Method::POST, &format!("/api/tenants/{id}/shutdown"));
+    shutdown(SHOP).ask().await.assert_empty(204);
+    listener.expect_delivery(&postgres, 1).await;
+    until_worker(&cluster, &postgres, epoch).await;
+    shutdown("unknown").ask().await.assert_status(404);
+}
+
+#[tokio::test]
+async fn deleting_a_tenant_drops_its_slot_and_leaves_its_messages() {
+    let postgres = Postgres::start().await;
+    let project = Project::open(&postgres).await;
+    let mut listener = Listener::join(&project.tenant).await;
+    listener.expect_delivery(&postgres, 1).await;
+    assert_eq!(postgres.text("select temporary from pg_replication_slots").await, "false");
+
+    project.dev.admin.delete(SHOP).await;
+    postgres.until(HAS_NO_CONNECTION).await;
+    assert_eq!(postgres.text(HAS_NO_SLOT).await, "true");
+    assert_eq!(postgres.text("select count(*) from realtime.messages").await, "1");
+}
+
+#[tokio::test]
+async fn an_idle_worker_stops_drops_its_slot_and_comes_back_when_needed() {
+    let postgres = Postgres::start().await;
+    let timings = "worker_idle=1000,route_cooldown=100,heartbeat=200";
+    let project = Project::start(postgres.fields(json!({})), timings).await;
+    postgres.allow_all().await;
+    let listener = Listener::join(&project.tenant).await;
+    assert_eq!(postgres.text("select temporary from pg_replication_slots").await, "false");
+
+    drop(listener);
+    postgres.until(&format!("{HAS_NO_SLOT} and {HAS_NO_CONNECTION}")).await;
+    eventually("the worker to be released", async || {
+        let placement = project.read("placement").await;
+        if placement["connect"].is_null() { Ok(()) } else { Err(placement) }
+    })
+    .await;
+
+    postgres.send(1).await;
+    Listener::join(&project.tenant).await.expect_delivery(&postgres, 2).await;
+}

@@ -1,0 +1,16 @@
+//! The Connect worker, on real Postgres. Each test has a server of its own, from the folder that
+//! `BELFRY_PG_BIN` names or else the one that is installed. Without any, these tests fail.
+
+mod support;
+
+mod admin;
+mod adoption;
+mod bad_days;
+mod dev;
+mod moves;
+mod partitions;
+mod placement;
+mod privileges;
+mod resets;
+mod slots;
+mod tls;

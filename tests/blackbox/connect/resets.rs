@@ -1,0 +1,51 @@
+//! What the worker has made is dropped under it.
+
+use super::support::{Listener, MISSED, Postgres, Project, ROOM, until_delivered};
+
+#[tokio::test]
+async fn a_publication_made_anew_is_a_gap_and_later_rows_arrive() {
+    let postgres = Postgres::start().await;
+    let project = Project::open(&postgres).await;
+    let mut listener = Listener::join(&project.tenant).await;
+    listener.expect_delivery(&postgres, 1).await;
+
+    // In one transaction, or the worker might make it first.
+    postgres
+        .run(
+            r#"drop publication supabase_realtime_messages_publication;
+               select realtime.send('{"n": 2}', 'count', 'room');
+               create publication supabase_realtime_messages_publication for table realtime.messages"#,
+        )
+        .await;
+    assert_eq!(listener.0.interrupted(ROOM).await, MISSED);
+    until_delivered(&project.tenant, &postgres).await;
+}
+
+#[tokio::test]
+async fn a_dropped_publication_is_a_gap_and_is_made_again() {
+    let postgres = Postgres::start().await;
+    let project = Project::open(&postgres).await;
+    let mut listener = Listener::join(&project.tenant).await;
+
+    postgres
+        .run(
+            r#"drop publication supabase_realtime_messages_publication;
+               select realtime.send('{"n": 1}', 'count', 'room')"#,
+        )
+        .await;
+    assert_eq!(listener.0.interrupted(ROOM).await, MISSED);
+    until_delivered(&project.tenant, &postgres).await;
+}
+
+#[tokio::test]
+async fn a_dropped_schema_is_migrated_again_and_channels_recover() {
+    let postgres = Postgres::start().await;
+    let project = Project::open(&postgres).await;
+    let mut listener = Listener::join(&project.tenant).await;
+    listener.expect_delivery(&postgres, 1).await;
+
+    postgres.run("drop schema realtime cascade").await;
+    assert_eq!(listener.0.interrupted(ROOM).await, MISSED);
+    postgres.allow_all().await;
+    until_delivered(&project.tenant, &postgres).await;
+}

@@ -1,0 +1,72 @@
+//! Belfry, as one process or a cluster, with the tenant `SHOP` on a test's Postgres.
+
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use super::Postgres;
+use crate::cluster::support::{Cluster, Everywhere, Plan};
+use crate::support::{Ask, Dev, Tenant, eventually};
+
+pub(crate) const SHOP: &str = "shop";
+
+/// Quick to look at a database, and patient with a loaded machine.
+const TIMINGS: &str = "database_check=250,database_job=20000,database_call=20000,join=25000";
+
+pub(crate) struct Project {
+    pub(crate) dev: Dev,
+    pub(crate) tenant: Tenant,
+}
+
+impl Project {
+    /// Its private channels are open to all.
+    pub(crate) async fn open(postgres: &Postgres) -> Self {
+        let project = Self::start(postgres.fields(json!({})), "").await;
+        postgres.allow_all().await;
+        project
+    }
+
+    pub(crate) async fn start(fields: Value, timings: &str) -> Self {
+        let dev = Dev::with_timings(&format!("{TIMINGS},{timings}")).await;
+        Self { tenant: dev.add_tenant(SHOP, fields).await, dev }
+    }
+
+    pub(crate) async fn read(&self, route: &str) -> Value {
+        let request = self.dev.admin.request(Method::GET, &format!("/api/tenants/{SHOP}/{route}"));
+        request.ask().await.assert_status(200).json()["data"].take()
+    }
+
+    /// One line names the tenant, and has all of `words`.
+    pub(crate) async fn until_logged(&mut self, words: &[&str]) {
+        let fits = |line: &str| line.contains(SHOP) && words.iter().all(|word| line.contains(word));
+        let what = format!("{words:?} in the log");
+        self.dev.process.until(&what, |it| it.log().lines().any(fits).then_some(())).await;
+    }
+}
+
+pub(crate) async fn start_cluster(nodes: &'static [&'static str], timings: &str) -> Cluster {
+    Plan::of(1, nodes).variable("BELFRY_TIMINGS", format!("{TIMINGS},{timings}")).start().await
+}
+
+/// Its home is the region of the nodes from `c` on, and its private channels are open to all.
+pub(crate) async fn add_shop(cluster: &Cluster, postgres: &Postgres, changes: Value) -> Everywhere {
+    let tenant = cluster.add_tenant(SHOP, postgres.fields(changes)).await;
+    postgres.allow_all().await;
+    tenant
+}
+
+/// Returns the node and the epoch of a worker that is later than `epoch`, and reads its slot.
+pub(crate) async fn until_worker(
+    cluster: &Cluster,
+    postgres: &Postgres,
+    epoch: u64,
+) -> (String, u64) {
+    let (node, epoch) = eventually("a new worker", async || {
+        let worker = cluster.placement(SHOP).await["connect"].take();
+        let found = worker["node"].as_str().map(String::from).zip(worker["epoch"].as_u64());
+        found.filter(|found| found.1 > epoch).ok_or(worker)
+    })
+    .await;
+    let reader = format!("application_name = 'belfry epoch {epoch}' and state = 'streaming'");
+    postgres.until(&format!("exists (select from pg_stat_replication where {reader})")).await;
+    (node, epoch)
+}
