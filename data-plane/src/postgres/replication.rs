@@ -85,7 +85,9 @@ impl Replication {
             TlsMode::Off => TlsConfig::disabled(),
             TlsMode::Unverified => TlsConfig::require(),
             TlsMode::Verified => {
+                // Unless the name is given, an IP address is refused whatever the certificate says.
                 TlsConfig::verify_full(ca_file.as_ref().map(|file| file.path().to_owned()))
+                    .with_sni_hostname(&database.host)
             }
         };
         let Database { host, user, password, name, .. } = database;
