@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use belfry_proto::{Database, TlsMode};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
-use sqlx::{ConnectOptions, PgConnection, PgPool};
+use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
 
 pub(crate) use pgoutput::Row;
 pub(crate) use trouble::{Trouble, sqlstate};
@@ -24,6 +24,9 @@ const STATEMENT_TIMEOUT: &str = "5s";
 
 /// For a statement whose answer never comes, as when the network has gone.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// A connection is pinged when it is given back, so one that is taken again this soon needs no ping.
+const TRUSTED_IDLE: Duration = Duration::from_millis(50);
 
 /// Sets every field that matters, since sqlx would take the rest from `PG*` variables.
 fn options(database: &Database) -> PgConnectOptions {
@@ -64,6 +67,15 @@ pub(crate) fn pool(database: &Database) -> PgPool {
     PgPoolOptions::new()
         .max_connections(database.pool_size.max(1))
         .acquire_timeout(Duration::from_millis(database.pool_wait_ms))
+        .test_before_acquire(false)
+        .before_acquire(|connection, metadata| {
+            Box::pin(async move {
+                if metadata.idle_for >= TRUSTED_IDLE {
+                    connection.ping().await?;
+                }
+                Ok(true)
+            })
+        })
         .connect_lazy_with(options(database))
 }
 

@@ -76,7 +76,8 @@ pub(super) async fn answer(
             } else {
                 may_read(&mut transaction, probe).await
             }?;
-            transaction.rollback().await?;
+            // Its rollback travels with the ping that the pool sends anyway, which saves a round trip.
+            drop(transaction);
         }
         Call::Replay(replay) => {
             reply.messages = newest(connection, replay, max_payload_bytes).await?
