@@ -2,6 +2,9 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 
 import { Cluster } from "./support/cluster.js";
+import { Database } from "./support/database.js";
+import { STREAM_READY } from "./support/project.js";
+import { Server } from "./support/server.js";
 import { User } from "./support/user.js";
 
 test("a client is told when another node dies, and rejoins", { timeout: 120_000 }, async (t) => {
@@ -36,5 +39,54 @@ test("a client is told when another node dies, and rejoins", { timeout: 120_000 
   } finally {
     await Promise.all(users.map((user) => user.close()));
     await cluster.stop();
+  }
+});
+
+test("a trigger's change reaches a client on another node", { timeout: 120_000 }, async (t) => {
+  const lender = new Server({}, { postgres: true });
+  const cluster = new Cluster();
+  const opened = [];
+  const keep = (resource) => opened[opened.push(resource) - 1];
+  try {
+    await lender.start();
+    const url = new URL(lender.dbUrl);
+    await keep(await Database.open(url.href)).query("create database shop");
+    url.pathname = "shop";
+    const settings = {
+      db_host: url.hostname,
+      db_port: url.port,
+      db_name: "shop",
+      db_user: url.username,
+      db_password: url.password,
+      region: "eu",
+      ssl_enforced: false,
+    };
+    await cluster.start({ extensions: [{ type: "postgres_cdc_rls", settings }] });
+    const [, away] = await Promise.all([cluster.addNode("a", "eu"), cluster.addNode("b", "us")]);
+    const database = keep(await Database.open(url.href));
+    await database.installPolicies();
+    await database.allowIf("orders", "true");
+    await database.query(`
+      create table orders (id int primary key);
+      create function announce() returns trigger language plpgsql as $$ begin
+        perform realtime.broadcast_changes('orders', tg_op, tg_op, tg_table_name, tg_table_schema, new, old);
+        return null;
+      end $$;
+      create trigger announce after insert on orders for each row execute function announce()`);
+    const config = { private: true, broadcast: { replication_ready: true } };
+    const bob = await keep(new User(away)).room("orders", config).join();
+    await bob.until("the stream", () => bob.notices.includes(STREAM_READY));
+
+    await database.query("insert into orders values (7)");
+
+    const [{ operation, table, record }] = await bob.hears(1);
+    assert.deepEqual([operation, table, record], ["INSERT", "orders", { id: 7 }]);
+  } catch (failure) {
+    t.diagnostic(`The cluster's logs:\n${cluster.log}`);
+    throw failure;
+  } finally {
+    await Promise.all(opened.map((resource) => resource.close()));
+    await cluster.stop();
+    await lender.stop();
   }
 });

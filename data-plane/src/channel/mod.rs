@@ -188,6 +188,10 @@ impl Session {
         }
     }
 
+    pub(crate) fn has_deferred(&self) -> bool {
+        self.waits.has_deferred()
+    }
+
     pub(crate) fn is_paused(&self) -> bool {
         self.pause.is_some() || self.waits.is_congested()
     }

@@ -94,6 +94,10 @@ impl Waits {
         })
     }
 
+    pub(super) fn has_deferred(&self) -> bool {
+        self.deferred_bytes > 0
+    }
+
     pub(super) fn is_congested(&self) -> bool {
         self.deferred_bytes >= MAX_DEFERRED_BYTES
     }

@@ -55,6 +55,8 @@ struct Socket {
     session: Session,
     heard_at: Instant,
     is_pinged: bool,
+    /// How its client has ended it, while messages that it sent before still wait for their topic.
+    parting: Option<End>,
     input_charge: Charge,
     /// While its writes are blocked: when to look again, and how much it had written if it was full.
     stall_check: Option<(Instant, Option<u64>)>,
@@ -83,6 +85,7 @@ impl Socket {
             session,
             heard_at: Instant::now(),
             is_pinged: false,
+            parting: None,
             input_charge,
             stall_check: None,
         })
@@ -118,13 +121,15 @@ impl Socket {
 
     /// Does all that can be done now, and arranges to be woken for the rest.
     fn serve(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Result<(), End> {
-        if let Some(end) = self.session.reader.outbox.poll_drain(cx) {
-            return Err(end);
+        match self.session.reader.outbox.poll_drain(cx) {
+            Some(End::Broken) => self.parting = Some(End::Broken),
+            Some(end) => return Err(end),
+            None => {}
         }
         for notice in self.session.reader.take_notices(cx) {
             self.session.handle_notice(notice)?;
         }
-        self.read(cx)?;
+        self.read_until_parted(cx)?;
         self.charge_input()?;
         loop {
             self.watch_for_stall();
@@ -138,6 +143,19 @@ impl Socket {
             self.handle_timeout(Instant::now())?;
             timer.as_mut().reset(self.wake_at());
         }
+    }
+
+    /// A client that sends and closes at once still has what it sent handled, though that may wait
+    /// for a join or a policy's answer.
+    fn read_until_parted(&mut self, cx: &mut Context<'_>) -> Result<(), End> {
+        if self.parting.is_none() {
+            match self.read(cx) {
+                Err(end @ (End::Broken | End::Closed(Close::Echo(_)))) => self.parting = Some(end),
+                read => return read,
+            }
+        }
+        let is_done = self.session.poll_ready(cx)?.is_ready() && !self.session.has_deferred();
+        self.parting.filter(|_| is_done).map_or(Ok(()), Err)
     }
 
     fn read(&mut self, cx: &mut Context<'_>) -> Result<(), End> {

@@ -8,6 +8,7 @@ mod adoption;
 mod bad_days;
 mod dev;
 mod moves;
+mod parting;
 mod partitions;
 mod placement;
 mod privileges;

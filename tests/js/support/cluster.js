@@ -27,7 +27,8 @@ export class Cluster {
     return this.#processes.map(({ log }) => log).join("\n");
   }
 
-  async start() {
+  /** `fields` are the tenant's. */
+  async start(fields = {}) {
     this.#directory = await mkdtemp(join(tmpdir(), "belfry-js-"));
     const member = this.#spawn("control-plane", {
       id: "1",
@@ -44,16 +45,16 @@ export class Cluster {
         authorization: `Bearer ${token}`,
         "content-type": "application/json",
       },
-      body: JSON.stringify({ tenant: { jwt_secret: TENANT_SECRET } }),
+      body: JSON.stringify({ tenant: { jwt_secret: TENANT_SECRET, ...fields } }),
     });
     assert.equal(response.status, 201, await response.text());
   }
 
   /** Resolves with a ready node, which a `User` takes for its server. */
-  async addNode(name) {
+  async addNode(name, region = "local") {
     const node = this.#spawn("data-plane", {
       name,
-      region: "local",
+      region,
       listen: ANY_PORT,
       "peer-listen": ANY_PORT,
       "control-plane": this.#grpc,
