@@ -28,7 +28,7 @@ use crate::admin;
 use crate::member::{Member, Settings};
 use crate::metrics::MemberCollector;
 use crate::placement::PlacementSettings;
-use crate::raft::{self, Network, Raft, RaftService, Seat};
+use crate::raft::{self, Network, Raft, RaftService, Seat, votes_in_every_quorum};
 use crate::seats::MembersService;
 use crate::sessions::{ControlService, Sessions};
 use crate::store::Store;
@@ -205,6 +205,8 @@ fn readiness(member: &Member) -> Result<(), &'static str> {
         Err("no leader is known")
     } else if member.replica.membership().voter_ids().all(|voter| voter != raft_id) {
         Err("this member does not vote")
+    } else if !votes_in_every_quorum(member.replica.membership().membership(), raft_id) {
+        Err("a change of members is under way")
     } else {
         Ok(())
     }

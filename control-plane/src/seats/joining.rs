@@ -11,7 +11,7 @@ use belfry_proto::{ProbeReply, SeatRequest};
 use belfry_shared::grpc::describe;
 
 use crate::member::Member;
-use crate::raft::Seat;
+use crate::raft::{Seat, votes_in_every_quorum};
 use crate::store::Identity;
 
 const RETRY: Duration = Duration::from_millis(200);
@@ -52,7 +52,8 @@ impl Member {
         let membership = membership.await.map_err(|fault| Obstacle::Fatal(fault.to_string()))?;
         let is_voter = membership.voter_ids().any(|id| id == raft_id);
         let is_alone = membership.nodes().count() == 1 && others.is_empty();
-        if is_voter && (is_alone || membership.get_node(&raft_id) == Some(own)) {
+        let has_arrived = is_voter && (was_seated || votes_in_every_quorum(&membership, raft_id));
+        if has_arrived && (is_alone || membership.get_node(&raft_id) == Some(own)) {
             self.change_identity(|identity| identity.was_seated = true)?;
             return Ok(true);
         } else if was_seated && !is_voter {
