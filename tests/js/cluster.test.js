@@ -64,7 +64,7 @@ test("a trigger's change reaches a client on another node", { timeout: 120_000 }
     await cluster.start({ extensions: [{ type: "postgres_cdc_rls", settings }] });
     const [, away] = await Promise.all([cluster.addNode("a", "eu"), cluster.addNode("b", "us")]);
     const database = keep(await Database.open(url.href));
-    await database.installPolicies();
+    await database.becomesTrue("to_regclass('realtime.messages') is not null");
     await database.allowIf("orders", "true");
     await database.query(`
       create table orders (id int primary key);
