@@ -4,8 +4,7 @@ use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::logging::LogLevel;
-use crate::{client, server};
+use crate::{client, logging, server};
 
 /// Flags that mean the same as Supabase Realtime's variable of their name, without `BELFRY_`.
 const INHERITED: &[&str] = &[
@@ -36,9 +35,8 @@ const INHERITED: &[&str] = &[
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// The least severe messages to log
-    #[arg(long, global = true, default_value = "info", ignore_case = true, display_order = 900)]
-    pub(crate) log_level: LogLevel,
+    #[command(flatten)]
+    pub(crate) logging: logging::Flags,
 }
 
 #[derive(Subcommand)]
@@ -59,6 +57,17 @@ pub(crate) enum Command {
     Send(client::send::Flags),
     /// Mint a token
     Token(client::token::Flags),
+}
+
+impl Command {
+    /// What tells this process from the others of its cluster.
+    pub(crate) fn instance(&self) -> Option<String> {
+        match self {
+            Self::ControlPlane(flags) => Some(format!("member-{}", flags.id)),
+            Self::DataPlane(flags) => Some(flags.name.clone()),
+            _ => None,
+        }
+    }
 }
 
 impl Cli {

@@ -9,8 +9,12 @@ mod server;
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use cli::{Cli, Command};
+
+/// For blocking calls that are still under way at the end. A DNS lookup can hang for minutes.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 fn main() -> ExitCode {
     let cli = match Cli::read() {
@@ -25,11 +29,17 @@ fn main() -> ExitCode {
     }
 }
 
-#[tokio::main]
-async fn run(cli: Cli) -> anyhow::Result<()> {
-    logging::start(cli.log_level);
+fn run(cli: Cli) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(run_command(cli));
+    runtime.shutdown_timeout(EXIT_TIMEOUT);
+    outcome
+}
+
+async fn run_command(cli: Cli) -> anyhow::Result<()> {
     // An error means that one is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let _logging = logging::start(&cli.logging, cli.command.instance())?;
     match cli.command {
         Command::Dev(flags) => server::dev::run(*flags).await,
         Command::ControlPlane(flags) => server::control_plane::run(*flags).await,

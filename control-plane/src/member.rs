@@ -5,13 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_shared::grpc::{LEADER_HEADER, Trust};
+use belfry_shared::step_span;
 use belfry_shared::tenant::TenantSettings;
 use belfry_shared::timings::Timings;
 use serde_json::Value;
 use tokio::sync::watch;
 use tonic::Status;
+use tracing::Instrument;
 
 use crate::leader::Term;
+use crate::metrics::Moves;
 use crate::placement::PlacementSettings;
 use crate::raft::{Raft, Seat, SharedIdentity};
 use crate::sessions::Sessions;
@@ -34,6 +37,7 @@ pub(crate) struct Member {
     pub(crate) term: watch::Sender<Option<Arc<Term>>>,
     /// Raft takes one change of members at a time, and each takes several steps.
     pub(crate) changing_seats: tokio::sync::Mutex<()>,
+    pub(crate) moves: Moves,
 }
 
 pub(crate) struct Settings {
@@ -102,9 +106,14 @@ impl Member {
     }
 
     pub(crate) async fn write(&self, command: Command) -> Result<Outcome, WriteError> {
-        match tokio::time::timeout(WRITE_TIMEOUT, self.raft.client_write(command)).await {
-            Ok(Ok(response)) => Ok(response.data),
-            Ok(Err(_)) | Err(_) => Err(WriteError::NoQuorum),
+        let moves = self.moves.of(&command, &self.replica.state());
+        let writing = self.raft.client_write(command).instrument(step_span!("commit to Raft"));
+        let Ok(Ok(response)) = tokio::time::timeout(WRITE_TIMEOUT, writing).await else {
+            return Err(WriteError::NoQuorum);
+        };
+        if let Some((counter, count)) = moves.filter(|_| response.data == Outcome::Done) {
+            counter.inc_by(count);
         }
+        Ok(response.data)
     }
 }

@@ -26,7 +26,7 @@ use tonic::service::Routes;
 
 use crate::admin;
 use crate::member::{Member, Settings};
-use crate::metrics::MemberCollector;
+use crate::metrics::{MemberCollector, Moves};
 use crate::placement::PlacementSettings;
 use crate::raft::{self, Network, Raft, RaftService, Seat, votes_in_every_quorum};
 use crate::seats::MembersService;
@@ -107,6 +107,7 @@ impl ControlPlane {
             sessions,
             term: watch::Sender::default(),
             changing_seats: tokio::sync::Mutex::default(),
+            moves: Moves::default(),
         });
 
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());

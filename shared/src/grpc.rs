@@ -20,6 +20,9 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::service::{Interceptor, InterceptorLayer, Routes};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
+use tracing::Span;
+
+use crate::trace::{self, TraceParent};
 
 /// Above the largest broadcast, Raft batch and snapshot chunk. tonic's default is 4 MB.
 pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
@@ -151,6 +154,7 @@ impl Trust {
         });
         let serving = self
             .server
+            .trace_fn(continue_trace)
             .layer(InterceptorLayer::new(move |request| self.pass.admit(request)))
             .add_routes(routes)
             .serve_with_incoming_shutdown(incoming, stop.cancelled());
@@ -165,6 +169,19 @@ impl Trust {
             () = out_of_patience => {}
         }
     }
+}
+
+/// A call has a span only if its caller has one.
+fn continue_trace(request: &axum::http::Request<()>) -> Span {
+    TraceParent::in_headers(request.headers()).map_or(Span::none(), |caller| {
+        let method = request.uri().path().trim_start_matches('/');
+        caller.adopt(tracing::info_span!(
+            "call",
+            otel.name = method,
+            otel.kind = "server",
+            rpc.system = "grpc"
+        ))
+    })
 }
 
 impl Pass {
@@ -182,6 +199,9 @@ impl Pass {
 impl Interceptor for Pass {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert(PASS_HEADER, self.0.clone());
+        if let Some(Ok(parent)) = TraceParent::current().map(|parent| parent.as_str().parse()) {
+            request.metadata_mut().insert(trace::HEADER, parent);
+        }
         Ok(request)
     }
 }

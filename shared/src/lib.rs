@@ -9,3 +9,4 @@ pub mod jwt;
 pub mod telemetry;
 pub mod tenant;
 pub mod timings;
+pub mod trace;

@@ -21,7 +21,7 @@ use crate::secrets;
 pub(crate) struct Flags {
     /// This member's seat
     #[arg(long, value_name = "SEAT")]
-    id: u64,
+    pub(crate) id: u64,
     /// Where its log and snapshot are kept
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,

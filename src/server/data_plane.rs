@@ -17,7 +17,7 @@ use crate::secrets;
 pub(crate) struct Flags {
     /// Unique among the running nodes
     #[arg(long, value_parser = label)]
-    name: String,
+    pub(crate) name: String,
     /// A broadcast crosses once from one region to another
     #[arg(long, value_parser = label)]
     region: String,
