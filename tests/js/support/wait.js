@@ -8,8 +8,8 @@ const DEADLINE_MS = 30_000;
 const POLL_MS = 10;
 
 /** Resolves with the first truthy result of `check`. `seen` gives the evidence for a failure. */
-export async function until(what, check, seen) {
-  const deadline = performance.now() + DEADLINE_MS;
+export async function until(what, check, seen, patience = DEADLINE_MS) {
+  const deadline = performance.now() + patience;
   for (;;) {
     const result = await check();
     if (result) return result;

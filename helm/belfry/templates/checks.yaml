@@ -1,0 +1,28 @@
+{{- /* Values that are each valid, but not together. */}}
+{{- with .Values }}
+{{- if and .members.enabled .nodes.controlPlane }}
+{{- fail "nodes.controlPlane is for a release without members: set members.enabled=false, or remove it" }}
+{{- end }}
+{{- if not .members.enabled }}
+{{- if not .nodes.controlPlane }}
+{{- fail "members.enabled is false, so nodes.controlPlane must list the members to join" }}
+{{- end }}
+{{- if not .existingSecret }}
+{{- fail "members.enabled is false, so existingSecret must hold the BELFRY_CLUSTER_SECRET of the cluster to join" }}
+{{- end }}
+{{- if and .tls.enabled (not .tls.existingSecret) }}
+{{- fail "members.enabled is false, so tls.existingSecret must hold a certificate of the cluster to join" }}
+{{- end }}
+{{- end }}
+{{- if and .tls.existingSecret (not .tls.enabled) }}
+{{- fail "tls.existingSecret has no effect unless tls.enabled is true" }}
+{{- end }}
+{{- if and .ingress.enabled (not .ingress.hosts) }}
+{{- fail "ingress.hosts must list a host, such as *.realtime.example.com" }}
+{{- end }}
+{{- with .nodes.autoscaling }}
+{{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) }}
+{{- fail "nodes.autoscaling.minReplicas is above maxReplicas" }}
+{{- end }}
+{{- end }}
+{{- end }}

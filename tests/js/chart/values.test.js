@@ -1,0 +1,118 @@
+// What the chart renders and refuses, without a cluster.
+
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import { test } from "node:test";
+
+import { parse } from "yaml";
+
+import { everything, helm, render } from "./support/helm.js";
+import { BELFRY, CHART, run } from "./support/programs.js";
+
+const read = (file) => parse(readFileSync(`${CHART}/${file}`, "utf8"));
+const NODES_ONLY = { members: { enabled: false }, nodes: { controlPlane: ["a.example:4002"] } };
+
+const ofKind = (objects, kind) => objects.filter((object) => object.kind === kind);
+const containerOf = (objects, kind) => ofKind(objects, kind)[0].spec.template.spec.containers[0];
+
+test("it passes lint, with the defaults and with everything", async () => {
+  for (const values of [{}, everything()]) {
+    assert.match(await helm(["lint", "--strict", CHART], values), /0 chart\(s\) failed/);
+  }
+});
+
+test("its image has the binary's version", async () => {
+  const [, version] = (await run(BELFRY, ["--version"])).trim().split(" ");
+  assert.equal(containerOf(await render({}), "Deployment").image, `belfry:${version}`);
+});
+
+test("the schema has exactly the keys of values.yaml", () => {
+  const root = read("values.schema.json");
+  const compare = (values, { $ref, ...own }, path) => {
+    const schema = $ref ? root.definitions[$ref.split("/").at(-1)] : own;
+    if (!schema.properties) return;
+    assert.equal(schema.additionalProperties, false, path);
+    // Helm gives every subchart `global`.
+    const keys = Object.keys(schema.properties).filter((key) => key !== "global");
+    assert.deepEqual(keys.sort(), Object.keys(values).sort(), path);
+    for (const key of keys) compare(values[key], schema.properties[key], `${path}.${key}`);
+  };
+  compare(read("values.yaml"), root, "values");
+});
+
+test("a mistake is refused by name", async () => {
+  const mistakes = [
+    [{ replicas: 3 }, /'replicas' not allowed/],
+    [{ nodes: { autoscaling: { enable: true } } }, /'enable' not allowed/],
+    [{ members: { replicas: 2 } }, /members\/replicas/],
+    [{ nodes: { region: "us east" } }, /nodes\/region/],
+    [{ nodes: { autoscaling: { enabled: true, minReplicas: 11 } } }, /minReplicas is above/],
+    [{ nodes: NODES_ONLY.nodes }, /set members.enabled=false/],
+    [{ members: NODES_ONLY.members }, /nodes.controlPlane must list/],
+    [{ ...NODES_ONLY, nodes: { controlPlane: ["http://a.example"] } }, /nodes\/controlPlane/],
+    [NODES_ONLY, /existingSecret must hold the BELFRY_CLUSTER_SECRET/],
+    [{ ...NODES_ONLY, existingSecret: "s", tls: { enabled: true } }, /tls.existingSecret must/],
+    [{ tls: { existingSecret: "s" } }, /unless tls.enabled/],
+    [{ ingress: { enabled: true } }, /ingress.hosts must list/],
+  ];
+  for (const [values, message] of mistakes) await assert.rejects(render(values), message);
+});
+
+test("existing Secrets are used in place of generated ones", async () => {
+  const objects = await render({
+    existingSecret: "mine",
+    tls: { enabled: true, existingSecret: "mine" },
+  });
+  const names = JSON.stringify(objects).matchAll(/"secret(?:Name":|KeyRef":\{"name":)"(.*?)"/g);
+  assert.deepEqual(new Set([...names].map(([, name]) => name)), new Set(["mine"]));
+  assert.deepEqual(ofKind(objects, "Secret"), []);
+});
+
+test("nodes get neither the encryption key nor the admin secret", async () => {
+  const secrets = containerOf(await render({}), "Deployment").env.filter(
+    ({ valueFrom }) => valueFrom.secretKeyRef,
+  );
+  assert.deepEqual(
+    secrets.map(({ name }) => name),
+    ["BELFRY_CLUSTER_SECRET", "METRICS_JWT_SECRET"],
+  );
+});
+
+test("an upgrade leaves the number of nodes to the autoscaler", async () => {
+  const objects = await render({ nodes: { autoscaling: { enabled: true } } });
+  const [{ metadata, spec }] = ofKind(objects, "Deployment");
+  assert.equal(spec.replicas, undefined);
+  assert.equal(
+    ofKind(objects, "HorizontalPodAutoscaler")[0].spec.scaleTargetRef.name,
+    metadata.name,
+  );
+});
+
+test("IPv6 pods listen and advertise in brackets", async () => {
+  const { args } = containerOf(await render({ ipFamily: "IPv6" }), "Deployment");
+  assert.deepEqual(
+    args.filter((arg) => arg.includes("[")),
+    ["--listen=[::]:4000", "--peer-listen=[::]:4003", "--peer-advertise=[$(POD_IP)]:4003"],
+  );
+});
+
+test("budgets, policies and spread constraints select their own pods", async () => {
+  const objects = await render({});
+  for (const { metadata, spec } of ["Deployment", "StatefulSet"].flatMap((kind) =>
+    ofKind(objects, kind),
+  )) {
+    const its = (kind) =>
+      ofKind(objects, kind).find((other) => other.metadata.name === metadata.name).spec;
+    const spread = spec.template.spec.topologySpreadConstraints;
+    assert.deepEqual(its("PodDisruptionBudget").selector, spec.selector);
+    assert.deepEqual(its("NetworkPolicy").podSelector, spec.selector);
+    assert.deepEqual(
+      spread.map(({ labelSelector }) => labelSelector),
+      [spec.selector, spec.selector],
+    );
+    assert.deepEqual(
+      its("NetworkPolicy").ingress.map(({ ports: [{ port }] }) => port),
+      spec.template.spec.containers[0].ports.map(({ name }) => name),
+    );
+  }
+});
