@@ -1,7 +1,7 @@
 //! The command line, and the environment variables behind its flags.
 
 use clap::builder::BoolishValueParser;
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{client, logging, server};
@@ -11,6 +11,12 @@ const INHERITED: &[&str] = &[
     "API_TOKEN_BLOCKLIST",
     "CLIENT_PRESENCE_MAX_CALLS",
     "CLIENT_PRESENCE_WINDOW_MS",
+    "DB_HOST",
+    "DB_NAME",
+    "DB_PORT",
+    "DB_SSL",
+    "DB_SSL_CA_CERT",
+    "DB_USER",
     "JANITOR_SCHEDULE_TIMER_IN_MS",
     "JWT_CLAIM_VALIDATORS",
     "LOG_LEVEL",
@@ -21,7 +27,10 @@ const INHERITED: &[&str] = &[
     "REBALANCE_CHECK_INTERVAL_IN_MS",
     "REGION",
     "REGION_MAPPING",
+    "RLIMIT_NOFILE",
     "RUN_JANITOR",
+    "SEED_SELF_HOST",
+    "SELF_HOST_TENANT_NAME",
     "TENANT_MAX_BYTES_PER_SECOND",
     "TENANT_MAX_CHANNELS_PER_CLIENT",
     "TENANT_MAX_CONCURRENT_USERS",
@@ -43,6 +52,8 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run a server for development, with a tenant and keys ready to use
     Dev(Box<server::dev::Flags>),
+    /// Run a whole server in one process, in the place of Supabase Realtime's container
+    Standalone(Box<server::standalone::Flags>),
     /// Run one member of a cluster's control plane
     ControlPlane(Box<server::control_plane::Flags>),
     /// Run one node of a cluster, which holds clients' sockets
@@ -84,11 +95,12 @@ impl Cli {
             let lines = text.trim_start_matches("error: ").lines().map(str::trim);
             let lines = lines
                 .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
-            lines
-                .filter(|line| !line.is_empty())
-                .collect::<Vec<_>>()
-                .join(" ")
-                .replace(" tip:", ";")
+            let line = lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
+            let line = line.replace(" tip:", ";");
+            match variable_at_fault(&error) {
+                Some(name) => format!("{name}: {line}"),
+                None => line,
+            }
         })
     }
 }
@@ -97,27 +109,45 @@ fn with_variables(command: clap::Command) -> clap::Command {
     command.mut_args(with_variable).mut_subcommands(with_variables)
 }
 
-/// Lets a flag read `BELFRY_` plus its name in capitals, or else the variable that it inherits.
+/// Lets a flag read the first of its variables that has a value.
 fn with_variable(mut flag: Arg) -> Arg {
-    let Some(name) = flag.get_long().map(|long| long.to_uppercase().replace('-', "_")) else {
-        return flag;
-    };
+    let Some(long) = flag.get_long() else { return flag };
+    let (own, set) = (own_variable(long), set_variables(long));
     if matches!(flag.get_action(), ArgAction::SetTrue) {
         flag = flag.value_parser(BoolishValueParser::new());
     }
-    let own = format!("BELFRY_{name}");
-    let names =
-        [own.as_str()].into_iter().chain(INHERITED.iter().copied().filter(|&known| known == name));
-    let values = names.filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
-    match values.clone().find(|(_, value)| !value.trim().is_empty()) {
+    match set.iter().find(|(_, value)| !value.trim().is_empty()) {
         Some((name, value)) if value == value.trim() => flag.env(name),
         // clap would keep the carriage return that a Windows editor leaves in an env file.
         Some((_, value)) => {
             flag.default_value(value.trim().to_owned()).required(false).hide_default_value(true)
         }
         // Compose files pass an unset variable as an empty one.
-        None if values.count() > 0 => flag,
+        None if !set.is_empty() => flag,
         None => flag.env(&own),
     }
     .hide_env_values(true)
+}
+
+fn own_variable(flag: &str) -> String {
+    format!("BELFRY_{}", flag.to_uppercase().replace('-', "_"))
+}
+
+/// Of a flag's own variable and the one that it inherits, those that are set, with their values.
+fn set_variables(flag: &str) -> Vec<(String, String)> {
+    let own = own_variable(flag);
+    let inherited = own.strip_prefix("BELFRY_").filter(|name| INHERITED.contains(name));
+    let names = [own.as_str()].into_iter().chain(inherited);
+    names.filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?))).collect()
+}
+
+/// clap names the flag, which whoever set a variable has never typed.
+fn variable_at_fault(error: &clap::Error) -> Option<String> {
+    let usage = error.get(ContextKind::InvalidArg)?.to_string();
+    let flag = usage.split(' ').next()?;
+    let is_typed =
+        std::env::args_os().any(|arg| arg.to_string_lossy().split('=').next() == Some(flag));
+    error.get(ContextKind::InvalidValue).filter(|_| !is_typed)?;
+    let set = set_variables(flag.strip_prefix("--")?);
+    Some(set.into_iter().find(|(_, value)| !value.trim().is_empty())?.0)
 }

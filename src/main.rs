@@ -42,6 +42,7 @@ async fn run_command(cli: Cli) -> anyhow::Result<()> {
     let _logging = logging::start(&cli.logging, cli.command.instance())?;
     match cli.command {
         Command::Dev(flags) => server::dev::run(*flags).await,
+        Command::Standalone(flags) => server::standalone::run(*flags).await,
         Command::ControlPlane(flags) => server::control_plane::run(*flags).await,
         Command::DataPlane(flags) => server::data_plane::run(*flags).await,
         Command::Tenant(flags) => client::tenant::run(*flags).await,

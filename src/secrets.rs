@@ -1,6 +1,8 @@
 //! Secrets come from a variable, or from the file that the same variable names with `_FILE`.
 //! They are never flags, which other users of the machine can read.
 
+use std::path::Path;
+
 use anyhow::{Context, bail, ensure};
 use secrecy::{ExposeSecret, SecretString};
 
@@ -9,15 +11,19 @@ const MIN_CHARACTERS: usize = 32;
 /// Whitespace around the secret, such as the newline that ends a file, is not part of it.
 pub(crate) fn optional(name: &str) -> anyhow::Result<Option<SecretString>> {
     let file_variable = format!("{name}_FILE");
-    let secret = match (variable(name)?, variable(&file_variable)?) {
+    match (variable(name)?, variable(&file_variable)?) {
         (Some(_), Some(_)) => bail!("{name} and {file_variable} are both set; unset one"),
-        (secret, None) => return Ok(secret.map(Into::into)),
-        (None, Some(path)) => std::fs::read_to_string(&path)
-            .with_context(|| format!("cannot read {path}, which {file_variable} names"))?,
-    };
-    match crate::dev_files::without_byte_order_mark(&secret).trim() {
-        "" => bail!("the file that {file_variable} names is empty"),
-        secret => Ok(Some(secret.into())),
+        (secret, None) => Ok(secret.map(Into::into)),
+        (None, Some(path)) => read(Path::new(&path))
+            .map(Some)
+            .with_context(|| format!("cannot read {path}, which {file_variable} names")),
+    }
+}
+
+pub(crate) fn read(path: &Path) -> anyhow::Result<SecretString> {
+    match crate::dev_files::without_byte_order_mark(&std::fs::read_to_string(path)?).trim() {
+        "" => bail!("it is empty"),
+        secret => Ok(secret.into()),
     }
 }
 
@@ -26,9 +32,21 @@ pub(crate) fn required(name: &str) -> anyhow::Result<SecretString> {
         .with_context(|| format!("{name} is not set; set it, or name a file in {name}_FILE"))
 }
 
-/// For the secrets that Belfry derives keys from.
+/// The admin API's secret, and then the one that is to replace it, if there is one.
+pub(crate) fn admin() -> anyhow::Result<Vec<SecretString>> {
+    Ok([required("API_JWT_SECRET")?].into_iter().chain(optional("API_JWT_SECRET_NEXT")?).collect())
+}
+
 pub(crate) fn required_long(name: &str) -> anyhow::Result<SecretString> {
-    let secret = required(name)?;
+    long(name, required(name)?)
+}
+
+pub(crate) fn optional_long(name: &str) -> anyhow::Result<Option<SecretString>> {
+    optional(name)?.map(|secret| long(name, secret)).transpose()
+}
+
+/// For the secrets that Belfry derives keys from.
+fn long(name: &str, secret: SecretString) -> anyhow::Result<SecretString> {
     ensure!(
         secret.expose_secret().chars().count() >= MIN_CHARACTERS,
         "{name} must have {MIN_CHARACTERS} characters or more; `openssl rand -hex 32` makes one"

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use axum::Router;
 use belfry_proto::JobKind;
 use belfry_proto::control_server::ControlServer;
 use belfry_proto::members_server::MembersServer;
@@ -44,7 +45,8 @@ pub struct Config {
     pub advertised: Address,
     /// The other members, by seat. None makes a cluster of one.
     pub peers: BTreeMap<u64, Address>,
-    pub admin_listener: TcpListener,
+    /// `None` leaves it to the caller to serve [`ControlPlane::admin_routes`].
+    pub admin_listener: Option<TcpListener>,
     pub trust: Trust,
     pub encryption_key: SecretString,
     pub admin_guard: BearerGuard,
@@ -69,6 +71,7 @@ fn fail(cause: impl ToString) -> Error {
 /// A running member.
 pub struct ControlPlane {
     member: Arc<Member>,
+    admin_routes: Router,
     failure: watch::Receiver<Option<Error>>,
     stop: CancellationToken,
     tasks: TaskTracker,
@@ -142,9 +145,34 @@ impl ControlPlane {
             let member = member.clone();
             move || readiness(&member)
         });
-        tasks.spawn(serve(config.admin_listener, router, config.timings, stop.clone()));
+        if let Some(listener) = config.admin_listener {
+            tasks.spawn(serve(listener, router.clone(), config.timings, stop.clone()));
+        }
 
-        Ok(Self { member, failure, stop, tasks, _directory_lock: lock })
+        Ok(Self { member, admin_routes: router, failure, stop, tasks, _directory_lock: lock })
+    }
+
+    /// All that the admin listener serves.
+    pub fn admin_routes(&self) -> Router {
+        self.admin_routes.clone()
+    }
+
+    /// Waits to lead, then reads the settings of the tenant's database, with its password.
+    pub async fn database_settings(
+        &self,
+        id: &TenantId,
+    ) -> Result<Option<Map<String, Value>>, Error> {
+        self.until_leading().await?;
+        let Some(tenant) = self.member.tenant(id.as_str()) else { return Ok(None) };
+        Ok(tenant.open(&self.member.vault).map_err(fail)?.into_database_settings())
+    }
+
+    async fn until_leading(&self) -> Result<(), Error> {
+        let mut term = self.member.term.subscribe();
+        tokio::select! {
+            _ = term.wait_for(Option::is_some) => Ok(()),
+            failure = self.failed() => Err(failure),
+        }
     }
 
     /// Waits to lead, then gives the tenant `fields`, and `initial_fields` too if it is new.
@@ -154,11 +182,7 @@ impl ControlPlane {
         mut fields: Map<String, Value>,
         initial_fields: Map<String, Value>,
     ) -> Result<(), Error> {
-        let mut term = self.member.term.subscribe();
-        tokio::select! {
-            _ = term.wait_for(Option::is_some) => {}
-            failure = self.failed() => return Err(failure),
-        }
+        self.until_leading().await?;
         if self.member.tenant(id.as_str()).is_none() {
             fields = initial_fields.into_iter().chain(fields).collect();
         }

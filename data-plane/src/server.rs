@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Router;
 use belfry_proto::connect_server::ConnectServer;
 use belfry_proto::peer_server::PeerServer;
 use belfry_shared::grpc::{Address, MAX_MESSAGE_BYTES, Trust};
@@ -27,8 +28,6 @@ const SHED_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Config {
     pub settings: Settings,
-    /// For clients.
-    pub listener: TcpListener,
     /// `None` for a node that is alone, and so has nowhere to send its clients when it stops.
     pub peers: Option<PeerConfig>,
     /// The members' gRPC listeners.
@@ -55,6 +54,7 @@ pub struct DataPlane {
     node: Arc<Node>,
     directory: Arc<Directory>,
     control: Arc<ControlLink>,
+    router: Router,
     stop_listening: CancellationToken,
     // In the order in which they end.
     shedding: JoinSet<()>,
@@ -65,7 +65,7 @@ pub struct DataPlane {
 
 impl DataPlane {
     pub fn start(config: Config) -> Self {
-        let Config { settings, listener, peers, control_plane, trust, metrics } = config;
+        let Config { settings, peers, control_plane, trust, metrics } = config;
         let own = belfry_proto::Node {
             name: settings.name.clone(),
             incarnation: rand::random(),
@@ -120,19 +120,22 @@ impl DataPlane {
                 directory.clone(),
                 shed_within,
             )]),
-            listening: JoinSet::from_iter([serve(
-                listener,
-                router,
-                timings,
-                stop_listening.clone(),
-            )]),
+            listening: JoinSet::new(),
             session: JoinSet::from_iter([control.clone().run()]),
             background,
             node,
             directory,
             control,
+            router,
             stop_listening,
         }
+    }
+
+    /// Takes clients from `listener`. Requests for no route of the node go to `other_routes`.
+    pub fn serve(&mut self, listener: TcpListener, other_routes: Option<Router>) {
+        let router = other_routes.into_iter().fold(self.router.clone(), Router::fallback_service);
+        let timings = self.node.settings.timings.clone();
+        self.listening.spawn(serve(listener, router, timings, self.stop_listening.clone()));
     }
 
     /// Resolves once the node can serve.

@@ -49,7 +49,7 @@ impl TrustFlags {
     }
 }
 
-fn read_pem(path: &Path, flag: &str) -> anyhow::Result<String> {
+pub(super) fn read_pem(path: &Path, flag: &str) -> anyhow::Result<String> {
     let pem = std::fs::read_to_string(path)
         .with_context(|| format!("cannot read {} ({flag})", path.display()))?;
     ensure!(pem.contains("-----BEGIN "), "{} ({flag}) is not in PEM", path.display());
@@ -83,4 +83,15 @@ pub(super) fn advertised(
         "others cannot reach this process at {address}; {advice}"
     );
     Ok(address)
+}
+
+/// Names and regions are compared, and so have no letter case.
+pub(super) fn label(text: &str) -> anyhow::Result<String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
+    let text = text.trim();
+    ensure!(
+        (1..=253).contains(&text.len()) && text.chars().all(is_plain),
+        "it must be 1 to 253 letters, digits or - _ . @"
+    );
+    Ok(text.to_ascii_lowercase())
 }

@@ -60,9 +60,7 @@ struct PlacementFlags {
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let termination = process::termination()?;
-    let admin_secrets =
-        [Some(secrets::required("API_JWT_SECRET")?), secrets::optional("API_JWT_SECRET_NEXT")?];
-    let admin_secrets: Vec<_> = admin_secrets.into_iter().flatten().collect();
+    let admin_secrets = secrets::admin()?;
     let trust = flags.trust.trust()?;
     let encryption_key = secrets::required_long("BELFRY_ENCRYPTION_KEY")?;
     let metrics = flags.common.metrics(secrets::optional("METRICS_JWT_SECRET")?.as_ref());
@@ -74,7 +72,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         flags.id
     );
 
-    process::raise_open_file_limit();
+    flags.common.set_open_file_limit()?;
     let listener = process::listen(flags.listen, "--listen")?;
     let admin_listener = process::listen(flags.admin_listen, "--admin-listen")?;
     let advertised = advertised(own, &listener, "give its address in --peers")?;
@@ -85,7 +83,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         listener,
         advertised,
         peers,
-        admin_listener,
+        admin_listener: Some(admin_listener),
         trust,
         encryption_key,
         admin_guard: flags.member.admin_guard(&flags.common, &admin_secrets),

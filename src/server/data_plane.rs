@@ -2,12 +2,11 @@
 
 use std::net::SocketAddr;
 
-use anyhow::ensure;
 use belfry_data_plane::{Config, DataPlane, MAX_LANES, PeerConfig};
 use belfry_shared::grpc::Address;
 use belfry_shared::tenant::TenantId;
 
-use super::cluster_flags::{TrustFlags, advertised, socket_address};
+use super::cluster_flags::{TrustFlags, advertised, label, socket_address};
 use super::flags::{CommonFlags, NodeFlags};
 use super::process;
 use crate::secrets;
@@ -51,20 +50,19 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let termination = process::termination()?;
     let trust = flags.trust.trust()?;
     let metrics = flags.common.metrics(secrets::optional("METRICS_JWT_SECRET")?.as_ref());
-    process::raise_open_file_limit();
+    let open_files = flags.common.set_open_file_limit()?;
     let listener = process::listen(flags.listen, "--listen")?;
     let peer_listener = process::listen(flags.peer_listen, "--peer-listen")?;
     let advertised = advertised(flags.peer_advertise, &peer_listener, "set --peer-advertise")?;
     tracing::info!(name = flags.name, clients = %listener.local_addr()?, peers = %advertised, "the node is listening");
 
-    let node = DataPlane::start(Config {
+    let mut node = DataPlane::start(Config {
         settings: flags.node.settings(
             &flags.common,
             &flags.name,
             &flags.region,
             flags.default_tenant,
         ),
-        listener,
         peers: Some(PeerConfig {
             listener: peer_listener,
             advertised,
@@ -74,8 +72,10 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         trust,
         metrics,
     });
+    node.serve(listener, None);
     let serving = async {
         node.ready().await?;
+        process::log_capacity(open_files);
         tracing::info!("the node is ready");
         std::future::pending().await
     };
@@ -85,15 +85,4 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     };
     node.stop().await;
     outcome
-}
-
-/// Names and regions are compared, and so have no letter case.
-fn label(text: &str) -> anyhow::Result<String> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
-    let text = text.trim();
-    ensure!(
-        (1..=253).contains(&text.len()) && text.chars().all(is_plain),
-        "it must be 1 to 253 letters, digits or - _ . @"
-    );
-    Ok(text.to_ascii_lowercase())
 }

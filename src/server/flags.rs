@@ -10,6 +10,7 @@ use belfry_shared::telemetry::Metrics;
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use belfry_shared::timings::Timings;
 use secrecy::SecretString;
+use serde_json::{Value, json};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tokens")]
@@ -20,6 +21,9 @@ pub(super) struct CommonFlags {
     /// Tokens that /metrics refuses
     #[arg(long, value_name = "TOKEN,…", value_delimiter = ',')]
     metrics_token_blocklist: Vec<String>,
+    /// The soft limit on open files, which bounds connections [default: the hard limit]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(128..), help_heading = None)]
+    rlimit_nofile: Option<u64>,
     /// Durations to change, for tests: NAME=MILLISECONDS,…
     #[arg(long, hide = true, default_value = "")]
     timings: Timings,
@@ -78,6 +82,10 @@ pub(super) struct NodeFlags {
 }
 
 impl CommonFlags {
+    pub(super) fn set_open_file_limit(&self) -> anyhow::Result<u64> {
+        super::process::set_open_file_limit(self.rlimit_nofile)
+    }
+
     /// Without a secret, `/metrics` admits nobody.
     pub(super) fn metrics(&self, secret: Option<&SecretString>) -> Metrics {
         let validators = self.jwt_claim_validators.clone();
@@ -99,6 +107,17 @@ impl MemberFlags {
         secrets: &[SecretString],
     ) -> BearerGuard {
         BearerGuard::new(secrets, &self.api_token_blocklist, common.jwt_claim_validators.clone())
+    }
+
+    /// As a tenant's fields, which are null where no flag was given.
+    pub(super) fn given_limits(&self) -> Value {
+        json!({
+            "max_concurrent_users": self.tenant_max_concurrent_users,
+            "max_channels_per_client": self.tenant_max_channels_per_client,
+            "max_events_per_second": self.tenant_max_events_per_second,
+            "max_joins_per_second": self.tenant_max_joins_per_second,
+            "max_bytes_per_second": self.tenant_max_bytes_per_second,
+        })
     }
 
     pub(super) fn tenant_defaults(&self) -> TenantSettings {

@@ -5,4 +5,6 @@ pub(crate) mod control_plane;
 pub(crate) mod data_plane;
 pub(crate) mod dev;
 mod flags;
+mod one_process;
 mod process;
+pub(crate) mod standalone;

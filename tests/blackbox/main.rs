@@ -33,6 +33,8 @@ mod memory_budget;
 mod operations;
 mod presence;
 mod rates;
+#[cfg(target_os = "linux")]
+mod self_hosting;
 mod tokens;
 mod vectors;
 mod without_database;

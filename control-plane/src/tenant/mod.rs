@@ -10,7 +10,7 @@ mod tests;
 use belfry_proto as proto;
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use uuid::Uuid;
 
 use crate::vault::{Sealed, Unopenable, Vault};
@@ -91,6 +91,13 @@ impl OpenTenant {
 
     pub(crate) fn database(&self) -> Option<proto::Database> {
         Some(self.record.database.as_ref()?.to_proto(self.secrets.db_password.clone()?))
+    }
+
+    /// As an admin request would give them.
+    pub(crate) fn into_database_settings(self) -> Option<Map<String, Value>> {
+        let mut settings = self.record.database?.settings;
+        settings.insert("db_password".into(), self.secrets.db_password.into());
+        Some(settings)
     }
 
     pub(crate) fn seal(self, vault: &Vault) -> TenantRecord {

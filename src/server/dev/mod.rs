@@ -1,6 +1,4 @@
-//! `belfry dev`: a one-member control plane and one node in one process, with a tenant to try.
-//!
-//! The two talk over the same gRPC services as in a cluster, so there is one code path.
+//! `belfry dev`: both planes in one process, with a tenant and a database to try.
 
 mod database;
 mod installed;
@@ -14,9 +12,6 @@ use std::path::{Path, PathBuf};
 use std::pin::pin;
 
 use anyhow::{Context, ensure};
-use belfry_control_plane::ControlPlane;
-use belfry_data_plane::DataPlane;
-use belfry_shared::grpc::{Address, Trust};
 use belfry_shared::jwt;
 use belfry_shared::tenant::TenantId;
 use secrecy::SecretString;
@@ -25,24 +20,12 @@ use tokio::net::TcpListener;
 
 use self::database::DbUrl;
 use self::postgres::Postgres;
-use super::flags::{CommonFlags, MemberFlags, NodeFlags};
+use super::one_process::{CONTROL_PLANE_DIRECTORY, PlaneFlags, Secrets, lifted_limits};
 use super::process;
 use crate::dev_files::{DEFAULT_DIRECTORY, DevInfo, DevSecrets};
 
 const TENANT: &str = "dev";
-const CONTROL_PLANE_DIRECTORY: &str = "control-plane";
 const KEY_LIFE_SECONDS: u64 = 10 * 365 * 24 * 60 * 60;
-
-/// The tenant's limits start out of a load test's reach.
-const NO_LIMIT: u64 = 1_000_000_000;
-const LIFTED_LIMITS: [&str; 6] = [
-    "max_concurrent_users",
-    "max_channels_per_client",
-    "max_events_per_second",
-    "max_joins_per_second",
-    "max_presence_events_per_second",
-    "max_client_presence_events_per_window",
-];
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -68,11 +51,7 @@ pub(crate) struct Flags {
     #[arg(long)]
     no_postgres: bool,
     #[command(flatten)]
-    common: CommonFlags,
-    #[command(flatten)]
-    member: MemberFlags,
-    #[command(flatten)]
-    node: NodeFlags,
+    planes: PlaneFlags,
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
@@ -80,37 +59,23 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     // Not read by clap, whose error would repeat the password.
     let given_url =
         flags.db_url.as_deref().map(DbUrl::parse).transpose().context("--db-url cannot be used")?;
-    process::raise_open_file_limit();
+    flags.planes.common.set_open_file_limit()?;
     let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
     let listener = process::listen((flags.host, flags.port).into(), "--port")?;
     let admin_listener = process::listen(loopback(flags.admin_port), "--admin-port")?;
-    let grpc_listener = process::listen(loopback(0), "gRPC")?;
-    let grpc_address: Address = grpc_listener.local_addr()?.to_string().parse()?;
 
     let secrets = open_directory(&flags.dir)?;
     let had_database = DevInfo::load(&flags.dir).is_ok_and(|info| info.db_url.is_some());
     let mut info = describe(&secrets, url_of(&listener)?, url_of(&admin_listener)?)?;
     let admin_secret = SecretString::from(secrets.api_jwt_secret);
-    let trust = Trust::new(&secrets.cluster_secret.into());
-    let metrics = flags.common.metrics(Some(&admin_secret));
-
-    let control_plane = ControlPlane::start(belfry_control_plane::Config {
-        seat: 1,
-        data_dir: flags.dir.join(CONTROL_PLANE_DIRECTORY),
-        listener: grpc_listener,
-        advertised: grpc_address.clone(),
-        peers: Default::default(),
-        admin_listener,
-        trust: trust.clone(),
+    let plane_secrets = Secrets {
+        admin: vec![admin_secret.clone()],
+        metrics: Some(admin_secret),
+        cluster: secrets.cluster_secret.into(),
         encryption_key: secrets.encryption_key.into(),
-        admin_guard: flags.member.admin_guard(&flags.common, &[admin_secret]),
-        tenant_defaults: flags.member.tenant_defaults(),
-        placement: Default::default(),
-        snapshot_every: flags.member.snapshot_every.get().into(),
-        timings: flags.member.timings(&flags.common),
-        metrics: metrics.clone(),
-    })
-    .await?;
+    };
+    let (control_plane, wiring) =
+        flags.planes.start_member(&flags.dir, plane_secrets, Some(admin_listener)).await?;
     // Only now that the control plane has locked the directory.
     let postgres = match &given_url {
         None if !flags.no_postgres => {
@@ -130,17 +95,10 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
             db_url.iter().map(DbUrl::to_extension).collect::<anyhow::Result<_>>()?,
         );
     }
-    let limits = LIFTED_LIMITS.into_iter().map(|limit| (limit.into(), NO_LIMIT.into())).collect();
-    control_plane.seed_tenant(&tenant, fields, limits).await?;
+    control_plane.seed_tenant(&tenant, fields, lifted_limits()).await?;
 
-    let node = DataPlane::start(belfry_data_plane::Config {
-        settings: flags.node.settings(&flags.common, "dev", "local", Some(tenant.clone())),
-        listener,
-        peers: None,
-        control_plane: vec![grpc_address],
-        trust,
-        metrics,
-    });
+    let mut node = flags.planes.start_node(wiring, "dev", "local", &tenant);
+    node.serve(listener, None);
     let serving = async {
         node.ready().await?;
         if let Err(cause) = control_plane.prepare_database(&tenant).await {

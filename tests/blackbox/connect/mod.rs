@@ -1,7 +1,7 @@
 //! The Connect worker, on real Postgres. Each test has a server of its own, from the folder that
 //! `BELFRY_PG_BIN` names or else the one that is installed. Without any, these tests fail.
 
-mod support;
+pub(crate) mod support;
 
 mod admin;
 mod adoption;

@@ -6,8 +6,8 @@ mod postgres;
 mod project;
 mod relay;
 
-pub(super) use database::Database;
-pub(super) use listener::{Listener, MISSED, ROOM, private, until_delivered};
-pub(super) use postgres::{Postgres, take_turn};
-pub(super) use project::{Project, SHOP, add_shop, start_cluster, until_worker};
-pub(super) use relay::Relay;
+pub(crate) use database::Database;
+pub(crate) use listener::{Listener, MISSED, ROOM, private, until_delivered};
+pub(crate) use postgres::{Postgres, take_turn};
+pub(crate) use project::{Project, SHOP, add_shop, start_cluster, until_worker};
+pub(crate) use relay::Relay;

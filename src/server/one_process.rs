@@ -1,0 +1,110 @@
+//! A one-member control plane and one node in one process, as `dev` and `standalone` run them.
+//!
+//! The two talk over the same gRPC services as in a cluster, so there is one code path.
+
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+use belfry_control_plane::ControlPlane;
+use belfry_data_plane::DataPlane;
+use belfry_shared::grpc::{Address, Trust};
+use belfry_shared::telemetry::Metrics;
+use belfry_shared::tenant::TenantId;
+use secrecy::SecretString;
+use serde_json::{Map, Value};
+use tokio::net::TcpListener;
+
+use super::flags::{CommonFlags, MemberFlags, NodeFlags};
+use super::process;
+
+pub(super) const CONTROL_PLANE_DIRECTORY: &str = "control-plane";
+
+/// Out of one machine's reach.
+const NO_LIMIT: u64 = 1_000_000_000;
+const LIFTED_LIMITS: [&str; 6] = [
+    "max_concurrent_users",
+    "max_channels_per_client",
+    "max_events_per_second",
+    "max_joins_per_second",
+    "max_presence_events_per_second",
+    "max_client_presence_events_per_window",
+];
+
+#[derive(clap::Args)]
+pub(super) struct PlaneFlags {
+    #[command(flatten)]
+    pub(super) common: CommonFlags,
+    #[command(flatten)]
+    pub(super) member: MemberFlags,
+    #[command(flatten)]
+    pub(super) node: NodeFlags,
+}
+
+pub(super) struct Secrets {
+    pub(super) admin: Vec<SecretString>,
+    pub(super) metrics: Option<SecretString>,
+    pub(super) cluster: SecretString,
+    pub(super) encryption_key: SecretString,
+}
+
+/// What the node shares with the member beside it.
+pub(super) struct Wiring {
+    member: Address,
+    trust: Trust,
+    metrics: Metrics,
+}
+
+impl PlaneFlags {
+    pub(super) async fn start_member(
+        &self,
+        directory: &Path,
+        secrets: Secrets,
+        admin_listener: Option<TcpListener>,
+    ) -> anyhow::Result<(ControlPlane, Wiring)> {
+        let listener = process::listen((Ipv4Addr::LOCALHOST, 0).into(), "gRPC")?;
+        let wiring = Wiring {
+            member: listener.local_addr()?.to_string().parse()?,
+            trust: Trust::new(&secrets.cluster),
+            metrics: self.common.metrics(secrets.metrics.as_ref()),
+        };
+        let member = ControlPlane::start(belfry_control_plane::Config {
+            seat: 1,
+            data_dir: directory.join(CONTROL_PLANE_DIRECTORY),
+            listener,
+            advertised: wiring.member.clone(),
+            peers: Default::default(),
+            admin_listener,
+            trust: wiring.trust.clone(),
+            encryption_key: secrets.encryption_key,
+            admin_guard: self.member.admin_guard(&self.common, &secrets.admin),
+            tenant_defaults: self.member.tenant_defaults(),
+            placement: Default::default(),
+            snapshot_every: self.member.snapshot_every.get().into(),
+            timings: self.member.timings(&self.common),
+            metrics: wiring.metrics.clone(),
+        })
+        .await?;
+        Ok((member, wiring))
+    }
+
+    pub(super) fn start_node(
+        &self,
+        wiring: Wiring,
+        name: &str,
+        region: &str,
+        default_tenant: &TenantId,
+    ) -> DataPlane {
+        DataPlane::start(belfry_data_plane::Config {
+            settings: self.node.settings(&self.common, name, region, Some(default_tenant.clone())),
+            peers: None,
+            control_plane: vec![wiring.member],
+            trust: wiring.trust,
+            metrics: wiring.metrics,
+        })
+    }
+}
+
+/// The fields of a tenant whose owner has the machine to themselves.
+pub(super) fn lifted_limits() -> Map<String, Value> {
+    LIFTED_LIMITS.into_iter().map(|limit| (limit.into(), NO_LIMIT.into())).collect()
+}

@@ -1,0 +1,7 @@
+//! What an operator installs and runs in the place of Supabase Realtime.
+
+mod stack;
+
+mod restarts;
+mod settings;
+mod standalone;
