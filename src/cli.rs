@@ -68,6 +68,8 @@ pub(crate) enum Command {
     Send(client::send::Flags),
     /// Mint a token
     Token(client::token::Flags),
+    /// Print a script that lets a shell complete commands and flags
+    Completions(client::completions::Flags),
 }
 
 impl Command {

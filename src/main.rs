@@ -50,6 +50,7 @@ async fn run_command(cli: Cli) -> anyhow::Result<()> {
         Command::Listen(flags) => client::listen::run(flags).await,
         Command::Send(flags) => client::send::run(flags).await,
         Command::Token(flags) => client::token::run(&flags),
+        Command::Completions(flags) => client::completions::run(&flags),
     }
 }
 

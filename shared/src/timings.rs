@@ -50,6 +50,12 @@ timings! {
     rejoin = 15_000,
     /// Between checks of a channel's token.
     token_recheck = 300_000,
+    /// For a tenant's `jwt_jwks_url` to answer. A token that names a new key waits as long.
+    jwks_fetch = 4_000,
+    /// After a fetch of those keys, before a token may cause another.
+    jwks_rest = 10_000,
+    /// Between fetches that no token causes.
+    jwks_refresh = 300_000,
 
     /// How long a full outbox may drain nothing.
     stalled_reader = 2_000,

@@ -1,6 +1,8 @@
 //! The commands that talk to a running server. They print for people, or JSON with `--json`.
 
 pub(crate) mod cluster;
+pub(crate) mod completions;
+mod import;
 pub(crate) mod listen;
 pub(crate) mod send;
 mod target;

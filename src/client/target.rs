@@ -1,6 +1,7 @@
 //! Which server a client command talks to: the one its flags name, or else `belfry dev`.
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -59,6 +60,8 @@ impl AdminFlags {
 pub(super) struct Target {
     url: Url,
     pub(super) token: String,
+    /// Made once, as that reads the system's certificates.
+    client: OnceLock<Client>,
 }
 
 impl TenantFlags {
@@ -78,12 +81,20 @@ impl Target {
         dev: impl FnOnce() -> anyhow::Result<(String, String)>,
     ) -> anyhow::Result<Self> {
         if let (Some(url), Some(token)) = (url, token) {
-            return Ok(Self { url: url.clone(), token: token.trim().into() });
+            return Ok(Self {
+                url: url.clone(),
+                token: token.trim().into(),
+                client: OnceLock::new(),
+            });
         }
         let (dev_url, dev_token) =
             dev().map_err(|error| anyhow!("{error:#}; run `belfry dev`, or give {flags}"))?;
         let url = url.cloned().map_or_else(|| http_url(&dev_url), Ok)?;
-        Ok(Self { url, token: token.map_or(dev_token, |token| token.trim().into()) })
+        Ok(Self {
+            url,
+            token: token.map_or(dev_token, |token| token.trim().into()),
+            client: OnceLock::new(),
+        })
     }
 
     /// Each segment is percent-encoded.
@@ -105,19 +116,27 @@ impl Target {
         &self,
         request: impl FnOnce(&Client) -> RequestBuilder,
     ) -> anyhow::Result<Response> {
-        let mut client = Client::builder().connect_timeout(TIMEOUT).read_timeout(ANSWER_TIMEOUT);
-        if self.url.scheme() == "http" {
-            // Neither the system's certificates nor its proxy have a part in a local call.
-            client = client.no_proxy().tls_certs_only([]);
-        }
         let request =
-            request(&client.build()?).bearer_auth(&self.token).header("apikey", &self.token);
+            request(self.client()?).bearer_auth(&self.token).header("apikey", &self.token);
         let response = request.send().await.map_err(|error| self.unreachable(error))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
         }
         Err(refusal(status, &response.bytes().await.unwrap_or_default()))
+    }
+
+    fn client(&self) -> anyhow::Result<&Client> {
+        if let Some(client) = self.client.get() {
+            return Ok(client);
+        }
+        let mut client = Client::builder().connect_timeout(TIMEOUT).read_timeout(ANSWER_TIMEOUT);
+        if self.url.scheme() == "http" {
+            // Neither the system's certificates nor its proxy have a part in a local call.
+            client = client.no_proxy().tls_certs_only([]);
+        }
+        let client = client.build()?;
+        Ok(self.client.get_or_init(|| client))
     }
 
     /// Calls a route under `/api` and returns the answer's `data`, which is null if it has none.

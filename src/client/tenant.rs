@@ -9,7 +9,7 @@ use secrecy::ExposeSecret;
 use serde_json::{Map, Value, json};
 
 use super::target::{AdminFlags, Refusal, Target};
-use super::{cell, print, print_table};
+use super::{cell, import, print, print_table};
 use crate::dev_files::without_byte_order_mark;
 use crate::secrets;
 
@@ -41,6 +41,8 @@ enum Action {
     },
     /// Delete a tenant, and close its sockets
     Delete { tenant: TenantId },
+    /// Copy tenants from Supabase Realtime's metadata database. Needs its DB_ENC_KEY or DB_ENC_KEY_GCM
+    Import(import::Flags),
 }
 
 #[derive(clap::Args)]
@@ -62,6 +64,7 @@ pub(crate) async fn run(Flags { action, admin }: Flags) -> anyhow::Result<()> {
         Action::List => {
             return list(target.api(Method::GET, &["tenants"], None).await?, admin.json);
         }
+        Action::Import(flags) => return import::run(&flags, &target, admin.json).await,
         Action::Show { tenant: id } => {
             let mut tenant =
                 find(&target, &id).await?.with_context(|| format!("there is no tenant {id}"))?;
@@ -116,7 +119,8 @@ async fn create(
         find(target, id).await?.is_none(),
         "tenant {id} exists; `belfry tenant update` changes it"
     );
-    let has_key = fields.contains_key("jwt_secret") || fields.contains_key("jwt_jwks");
+    let has_key =
+        ["jwt_secret", "jwt_jwks", "jwt_jwks_url"].iter().any(|&key| fields.contains_key(key));
     let made = (!has_key).then(|| json!(secrets::generate()));
     fields.extend(made.clone().map(|secret| ("jwt_secret".into(), secret)));
     let name = fields.remove("name");
@@ -178,7 +182,8 @@ fn field(text: &str) -> anyhow::Result<(String, Value)> {
     let name = name.trim().to_ascii_lowercase().replace('-', "_");
     let value = match name.as_str() {
         "name" | "jwt_secret" => value.into(),
-        "jwt_jwks" | "extensions" => serde_json::from_str(value)?,
+        "jwt_jwks_url" if value.trim() != "null" => value.into(),
+        "jwt_jwks" | "jwt_jwks_url" | "extensions" => serde_json::from_str(value)?,
         _ if json!(TenantSettings::default()).get(&name).is_none() => {
             bail!("a tenant has no field {name}")
         }

@@ -14,10 +14,10 @@ const NO_SIGNER: &str =
 type Signer = Box<dyn Fn(&[u8]) -> Vec<u8>>;
 
 /// A public JWK, and what signs for it.
-struct Key(Value, Signer);
+pub(crate) struct Key(pub(crate) Value, Signer);
 
 impl Key {
-    fn secret(algorithm: hmac::Algorithm, secret: &str) -> Self {
+    pub(crate) fn secret(algorithm: hmac::Algorithm, secret: &str) -> Self {
         let key = hmac::Key::new(algorithm, secret.as_bytes());
         let sign = move |text: &[u8]| hmac::sign(&key, text).as_ref().to_vec();
         Self(json!({"kty": "oct", "k": base64url(secret)}), Box::new(sign))
@@ -46,7 +46,7 @@ impl Key {
         )
     }
 
-    fn p256() -> Self {
+    pub(crate) fn p256() -> Self {
         Self::elliptic("P-256", &signature::ECDSA_P256_SHA256_FIXED_SIGNING)
     }
 
@@ -56,7 +56,7 @@ impl Key {
         Self(jwk, Box::new(move |text| pair.sign(text).as_ref().into()))
     }
 
-    fn token(&self, header: Value) -> String {
+    pub(crate) fn token(&self, header: Value) -> String {
         sign_with(&header, &claims(), &self.1)
     }
 }

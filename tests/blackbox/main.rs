@@ -27,11 +27,13 @@ mod http_gate;
 mod keys;
 mod limits;
 mod liveness;
+mod manual;
 #[cfg(target_os = "linux")]
 mod memory;
 mod memory_budget;
 mod operations;
 mod presence;
+mod published_keys;
 mod rates;
 #[cfg(target_os = "linux")]
 mod self_hosting;

@@ -31,6 +31,16 @@ pub(super) struct TenantRequest {
     tenant: TenantFields,
 }
 
+#[derive(ToSchema)]
+pub(super) struct ImportRequest {
+    /// Its `name`, `id` and `inserted_at` are taken too.
+    tenant: TenantFields,
+    /// Whether a tenant that exists is written.
+    overwrite: Option<bool>,
+    /// Whether only to say what would happen.
+    dry_run: Option<bool>,
+}
+
 /// Only the fields given change. Numbers and booleans may be strings.
 #[derive(ToSchema)]
 struct TenantFields {
@@ -38,11 +48,13 @@ struct TenantFields {
     external_id: Option<String>,
     /// Ignored on creation.
     name: Option<String>,
-    /// This or `jwt_jwks` is required.
+    /// This, `jwt_jwks` or `jwt_jwks_url` is required.
     jwt_secret: Option<String>,
     /// `{"keys": […]}`
     #[schema(value_type = Option<Object>)]
     jwt_jwks: Option<Map<String, Value>>,
+    /// Where a key set is published.
+    jwt_jwks_url: Option<String>,
     /// Replaces the old list whole. Empty for a tenant without a database.
     #[schema(max_items = 1)]
     extensions: Option<Vec<ExtensionFields>>,

@@ -13,11 +13,11 @@ use serde_json::{Map, Value, json};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::openapi::{DisconnectRequest, Errors, Message, TenantRequest};
-use super::view::{Data, Tenant};
+use super::openapi::{DisconnectRequest, Errors, ImportRequest, Message, TenantRequest};
+use super::view::{Data, Imported, Tenant};
 use super::{Answer, confirm_leadership, read_json};
 use crate::member::{Member, WriteError};
-use crate::tenant::TenantRecord;
+use crate::tenant::{ImportMode, TenantRecord};
 
 /// Tenants per piece of the list's body, so that 100,000 of them need no buffer for all.
 const LIST_PIECE: usize = 256;
@@ -29,6 +29,7 @@ pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
     OpenApiRouter::new()
         .routes(routes!(list, create))
         .routes(routes!(show, put, patch, delete))
+        .routes(routes!(import))
         .routes(routes!(reload))
         .routes(routes!(disconnect))
 }
@@ -109,6 +110,30 @@ async fn delete(State(member): State<Arc<Member>>, Path(id): Path<String>) -> An
     Ok(StatusCode::NO_CONTENT)
 }
 
+/// Take in a tenant from Supabase Realtime, as `belfry tenant import` does.
+#[utoipa::path(post, path = "/api/tenants/{id}/import", request_body = ImportRequest, responses(
+    (status = OK, body = Data<Imported>),
+    (status = UNPROCESSABLE_ENTITY, body = Errors),
+))]
+async fn import(
+    State(member): State<Arc<Member>>,
+    Path(id): Path<String>,
+    body: Body,
+) -> Answer<Json<Data<Imported>>> {
+    let mut body = read_json(&member, body).await?;
+    let switch = |name: &str| match body[name] {
+        Value::Null => Ok(false),
+        Value::Bool(is_set) => Ok(is_set),
+        _ => Err(Failure::invalid(json!({name: ["is invalid"]}))),
+    };
+    let mode = ImportMode { overwrites: switch("overwrite")?, is_dry_run: switch("dry_run")? };
+    let fields = take_fields(&mut body)?;
+    let id = read_id(&member, &id.into(), &fields)?;
+    confirm_leadership(&member).await?;
+    let outcome = member.import_tenant(&id, &fields, mode).await?;
+    Ok(Json(Data { data: Imported { outcome } }))
+}
+
 /// Close a tenant's sockets on every node, and stop its workers. Its clients reconnect.
 #[utoipa::path(post, path = "/api/tenants/{id}/reload", responses(
     (status = NO_CONTENT),
@@ -164,22 +189,30 @@ fn non_blank(value: &Value) -> Result<&str, &'static str> {
 }
 
 async fn read_fields(member: &Member, body: Body) -> Answer<Map<String, Value>> {
-    match read_json(member, body).await?.get_mut("tenant").map(Value::take) {
+    take_fields(&mut read_json(member, body).await?)
+}
+
+fn take_fields(body: &mut Value) -> Answer<Map<String, Value>> {
+    match body.get_mut("tenant").map(Value::take) {
         Some(Value::Object(fields)) => Ok(fields),
         _ => Err(Failure::message(StatusCode::BAD_REQUEST, r#"The body must be {"tenant": {…}}"#)),
     }
 }
 
-async fn write(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answer<Response> {
+fn read_id(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answer<TenantId> {
     let id = non_blank(id)
         .map_err(str::to_owned)
         .and_then(|id| id.trim().parse::<TenantId>().map_err(|fault| fault.to_string()));
-    let id = id.map_err(|fault| {
+    id.map_err(|fault| {
         // One answer lists every fault, so the other fields are judged all the same.
         let mut errors = member.faults_of_new_tenant(fields);
         errors["external_id"] = json!([fault]);
         Failure::invalid(errors)
-    })?;
+    })
+}
+
+async fn write(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answer<Response> {
+    let id = read_id(member, id, fields)?;
     let written = member.put_tenant(&id, fields).await?;
     member.follow_database(written.replaced.as_deref(), Some(&written.record)).await;
     let status = if written.replaced.is_none() { StatusCode::CREATED } else { StatusCode::OK };

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::tenant::{Database, TenantRecord};
+use crate::tenant::{Database, ImportOutcome, TenantRecord};
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Data<T> {
@@ -33,6 +33,11 @@ struct Extension {
     settings: Map<String, Value>,
     inserted_at: String,
     updated_at: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Imported {
+    pub(super) outcome: ImportOutcome,
 }
 
 impl From<&TenantRecord> for Tenant {

@@ -3,6 +3,7 @@
 mod database;
 mod edit;
 mod fields;
+mod import;
 mod patch;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use uuid::Uuid;
 use crate::vault::{Sealed, Unopenable, Vault};
 
 pub(crate) use database::Database;
+pub(crate) use import::{ImportMode, ImportOutcome};
 
 /// A tenant in the Raft log and in snapshots.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +44,8 @@ pub(crate) struct TenantRecord {
 struct Secrets {
     jwt_secret: Option<String>,
     jwt_jwks: Option<Value>,
+    /// Some issuers take an API key in its query.
+    jwt_jwks_url: Option<String>,
     db_password: Option<String>,
 }
 
@@ -116,6 +120,7 @@ impl From<OpenTenant> for proto::Tenant {
             database,
             jwt_secret: secrets.jwt_secret,
             jwt_jwks: secrets.jwt_jwks.map(|jwks| jwks.to_string()),
+            jwt_jwks_url: secrets.jwt_jwks_url,
             settings: Some((&record.settings).into()),
             sockets_generation: record.sockets_generation,
         }

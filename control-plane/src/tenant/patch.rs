@@ -1,13 +1,12 @@
 //! Applies the `tenant` object of an admin request: only the fields given, and all or none.
 
+use belfry_shared::jwt::MAX_JWKS_BYTES;
 use belfry_shared::tenant::TenantSettings;
 use serde_json::{Map, Value, json};
+use url::Url;
 
 use super::fields::{self, Fault, INVALID, TOO_LARGE};
-use super::{OpenTenant, database};
-
-/// Room for some hundreds of RSA keys.
-const MAX_JWKS_BYTES: usize = 256 * 1024;
+use super::{OpenTenant, Secrets, database};
 
 impl OpenTenant {
     /// Null puts a setting back to `defaults`. The error is a 422's `errors`.
@@ -28,7 +27,7 @@ impl OpenTenant {
                 errors.insert(field.clone(), faults);
             }
         }
-        if next.secrets.jwt_secret.is_none() && next.secrets.jwt_jwks.is_none() {
+        if let Secrets { jwt_secret: None, jwt_jwks: None, jwt_jwks_url: None, .. } = next.secrets {
             let fault = "either jwt_secret or jwt_jwks must be provided";
             errors.entry("jwt_secret").or_insert(json!([fault]));
         }
@@ -52,7 +51,8 @@ impl OpenTenant {
 
     /// What decided whether a socket was let in.
     fn admission(&self) -> impl PartialEq {
-        (&self.secrets.jwt_secret, &self.secrets.jwt_jwks, self.record.settings.suspend)
+        let Secrets { jwt_secret, jwt_jwks, jwt_jwks_url, .. } = &self.secrets;
+        (jwt_secret, jwt_jwks, jwt_jwks_url, self.record.settings.suspend)
     }
 
     fn set(&mut self, field: &str, value: &Value, defaults: &TenantSettings) -> Result<(), Fault> {
@@ -87,6 +87,7 @@ impl OpenTenant {
             }
             "jwt_secret" => self.secrets.jwt_secret = fields::text(value)?,
             "jwt_jwks" => self.secrets.jwt_jwks = fields::nullable(value, key_set)?,
+            "jwt_jwks_url" => self.secrets.jwt_jwks_url = web_address(value)?,
             _ => {}
         }
         Ok(())
@@ -116,4 +117,10 @@ fn key_set(value: &Value) -> Result<Value, Fault> {
         return Err(INVALID);
     }
     (value.to_string().len() <= MAX_JWKS_BYTES).then(|| value.clone()).ok_or(TOO_LARGE)
+}
+
+fn web_address(value: &Value) -> Result<Option<String>, Fault> {
+    let Some(text) = fields::text(value)? else { return Ok(None) };
+    let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    Ok(Some(url.ok_or("must be an http:// or https:// URL")?.into()))
 }

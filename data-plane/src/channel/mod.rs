@@ -102,7 +102,7 @@ impl Session {
         match inbound {
             None => self.tenant.usage.add(Count::MalformedMessages, 1),
             Some(inbound) if self.waits.defer(&inbound.topic, message) => {}
-            Some(inbound) if self.start_write_check(&inbound) => {
+            Some(inbound) if self.start_key_fetch(&inbound) || self.start_write_check(&inbound) => {
                 self.waits.defer(&inbound.topic, message);
             }
             Some(inbound) => self.dispatch(&inbound)?,

@@ -7,7 +7,8 @@ use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use super::Session;
-use crate::protocol::{Interruption, JoinRequest, Refusal, json};
+use super::waits::Purpose;
+use crate::protocol::{Inbound, Interruption, JoinRequest, Push, Refusal, json};
 use crate::tenant::Tenant;
 
 /// A token that was good when last checked. Has no `Debug`, to stay out of logs.
@@ -32,6 +33,22 @@ impl Session {
     pub(super) fn verify(&self, text: Option<&str>) -> Result<Token, TokenError> {
         let own = text.filter(|&text| *text != *self.token.text).map(Arc::from);
         Token::verify(own.unwrap_or_else(|| self.token.text.clone()), &self.tenant)
+    }
+
+    /// Fetches the tenant's published keys if `inbound` has a token that names a new one. It must
+    /// then wait for that.
+    pub(super) fn start_key_fetch(&mut self, inbound: &Inbound) -> bool {
+        let Push::Event { event, payload } = &inbound.push else { return false };
+        if !matches!(&**event, "phx_join" | "access_token") || !self.tenant.has_published_keys() {
+            return false;
+        }
+        let members = json::members(payload).unwrap_or_default();
+        let fetch = ["user_token", "access_token"]
+            .into_iter()
+            .find_map(|name| self.tenant.fetch_key_of(&json::text(members.get(name)?)?));
+        let Some(fetched) = fetch else { return false };
+        self.wait(&Arc::from(&*inbound.topic), Purpose::Answer, fetched, |_, ()| {});
+        true
     }
 
     pub(super) fn handle_new_token(&mut self, topic: &str, payload: &RawValue) {
@@ -72,6 +89,10 @@ impl Session {
             }
             Err(TokenError::Expired { seconds_ago }) => {
                 self.interrupt(topic, Interruption::TokenExpired { seconds_ago });
+            }
+            // The next fetch may bring the key, and an ended channel would never find out.
+            Err(TokenError::UnknownKey(_)) if self.tenant.has_published_keys() => {
+                self.interrupt(topic, Interruption::KeyUnpublished);
             }
             Err(fault) => self.end(topic, Refusal::Token(fault.clone()).code(), &fault.to_string()),
         }

@@ -38,6 +38,9 @@ pub(super) async fn guarded<Answer: Future<Output = Result<StatusCode, Failure>>
         Ok(tenant) => tenant,
         Err(failure) => return failure.into_response(),
     };
+    if let Some(fetched) = token(headers).and_then(|token| tenant.fetch_key_of(token)) {
+        fetched.await;
+    }
     match check_rate(&tenant).and_then(|()| authenticate(&tenant, headers)) {
         Ok(()) => with_rates(&tenant, route(tenant.clone()).await),
         Err(failure) => with_rates(&tenant, failure),

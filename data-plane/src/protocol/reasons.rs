@@ -113,6 +113,8 @@ fn recheck_words(fault: DatabaseFault) -> &'static str {
 pub(crate) enum Interruption {
     #[error("Token has expired {seconds_ago} seconds ago")]
     TokenExpired { seconds_ago: u64 },
+    #[error("The token's key is not among those that its issuer publishes")]
+    KeyUnpublished,
     #[error("Too many messages per second")]
     EventRate,
     #[error("Too many presence messages per second")]
@@ -140,6 +142,7 @@ impl Interruption {
     pub(crate) fn code(self) -> &'static str {
         match self {
             Self::TokenExpired { .. } => "InvalidJWTToken",
+            Self::KeyUnpublished => "JwtSignerError",
             Self::EventRate => "MessagePerSecondRateLimitReached",
             Self::PresenceRate => "PresenceRateLimitReached",
             Self::ClientPresenceRate => "ClientPresenceRateLimitReached",

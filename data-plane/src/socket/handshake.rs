@@ -74,6 +74,9 @@ async fn admit(
     let header = headers.get("x-api-key").map(|key| key.to_str().unwrap_or_default());
     let unauthorized = |text: &str| Failure::error(StatusCode::UNAUTHORIZED, text);
     let token = header.or(apikey).ok_or_else(|| unauthorized("API key is missing"))?;
+    if let Some(fetched) = tenant.fetch_key_of(token) {
+        fetched.await;
+    }
     let token = Token::verify(token.into(), &tenant).map_err(|fault| match fault {
         TokenError::Expired { .. } => unauthorized("Token has expired"),
         fault => unauthorized(&fault.to_string()),

@@ -3,6 +3,7 @@
 //! No topic, presence key or counter exists outside one of these, which keeps tenants apart.
 
 mod directory;
+mod published_keys;
 mod rates;
 mod usage;
 
@@ -20,6 +21,7 @@ use crate::hub::{Hub, Notice, Publication, Reader, ReaderId};
 use crate::mesh::Port;
 use crate::metrics::MessageType;
 use crate::node::Node;
+use published_keys::PublishedKeys;
 
 pub(crate) use directory::{Directory, LookupError};
 pub(crate) use rates::Rate;
@@ -34,6 +36,7 @@ pub(crate) struct Tenant {
     pub(crate) usage: Arc<Usage>,
     pub(crate) budget: Arc<Budget>,
     config: RwLock<Arc<Config>>,
+    published_keys: RwLock<Option<PublishedKeys>>,
     sockets: Mutex<Sockets>,
 }
 
@@ -41,6 +44,7 @@ pub(crate) struct Tenant {
 pub(crate) struct Config {
     pub(crate) settings: TenantSettings,
     keyring: Keyring,
+    jwks_url: Option<String>,
     pub(crate) sockets_generation: u64,
 }
 
@@ -53,9 +57,12 @@ struct Sockets {
 impl From<proto::Tenant> for Config {
     fn from(tenant: proto::Tenant) -> Self {
         let jwks = tenant.jwt_jwks.and_then(|json| serde_json::from_str(&json).ok());
+        // With a set, even an empty one, a token's key is told to be unknown and so looked for.
+        let jwks = jwks.or(tenant.jwt_jwks_url.as_ref().map(|_| serde_json::json!({"keys": []})));
         Self {
             settings: tenant.settings.map(Into::into).unwrap_or_default(),
             keyring: Keyring::new(tenant.jwt_secret.as_deref(), jwks.as_ref()),
+            jwks_url: tenant.jwt_jwks_url,
             sockets_generation: tenant.sockets_generation,
         }
     }
@@ -69,6 +76,8 @@ impl Tenant {
         let port = node.mesh.attach(id.clone(), hub.clone(), usage.clone(), budget.clone());
         node.tasks.spawn(task);
         let sockets = Sockets { open: HashMap::new(), generation: Some(config.sockets_generation) };
+        let published_keys =
+            config.jwks_url.clone().map(|url| PublishedKeys::start(&id, url, &node));
         let (config, sockets) = (RwLock::new(Arc::new(config)), Mutex::new(sockets));
         Arc::new(Self {
             id,
@@ -79,6 +88,7 @@ impl Tenant {
             usage,
             budget,
             config,
+            published_keys: RwLock::new(published_keys),
             sockets,
         })
     }
@@ -93,7 +103,39 @@ impl Tenant {
     }
 
     pub(crate) fn verify(&self, token: &str) -> Result<Claims, TokenError> {
-        self.config().keyring.verify(token, &self.node.settings.claim_validators, unix_now())
+        let verify = |keyring: &Keyring| {
+            keyring.verify(token, &self.node.settings.claim_validators, unix_now())
+        };
+        match verify(&self.config().keyring) {
+            unknown @ Err(TokenError::UnknownKey(_)) => {
+                let published = self.published_keys.read().as_ref().map(PublishedKeys::keyring);
+                published.map_or(unknown, |keyring| verify(&keyring))
+            }
+            verdict => verdict,
+        }
+    }
+
+    pub(crate) fn has_published_keys(&self) -> bool {
+        self.published_keys.read().is_some()
+    }
+
+    /// What to wait for before `token` is verified, if its key may have just been published.
+    pub(crate) fn fetch_key_of(
+        &self,
+        token: &str,
+    ) -> Option<impl Future<Output = ()> + Send + use<>> {
+        let (config, published) = (self.config(), self.published_keys.read());
+        let published = published.as_ref()?;
+        let is_unknown =
+            config.keyring.lacks_key_of(token) && published.keyring().lacks_key_of(token);
+        is_unknown.then(|| published.fetch())?
+    }
+
+    fn follow_published_keys(&self, url: Option<&String>) {
+        let mut published = self.published_keys.write();
+        if published.as_ref().map(|published| &published.url) != url {
+            *published = url.map(|url| PublishedKeys::start(&self.id, url.clone(), &self.node));
+        }
     }
 
     /// Publishes here and to peers, or gives the publication back if that would have to wait.
@@ -156,6 +198,7 @@ impl Tenant {
     /// `None` when the tenant was deleted.
     fn update(&self, config: Option<Config>) {
         let generation = config.as_ref().map(|config| config.sockets_generation);
+        self.follow_published_keys(config.as_ref().and_then(|config| config.jwks_url.as_ref()));
         match config {
             Some(config) => *self.config.write() = Arc::new(config),
             None => self.port.close(),

@@ -62,6 +62,16 @@ impl Keyring {
         }
     }
 
+    /// Whether `token` names a key that the set does not have. It checks no signature.
+    pub fn lacks_key_of(&self, token: &str) -> bool {
+        let key = || {
+            let token = clean(token).ok().filter(|_| token.len() <= MAX_TOKEN_BYTES)?;
+            let header: Header = decode_part(token.split('.').next()?).ok()?;
+            Some(self.key_for(algorithm_named(&header.alg)?.family(), header.kid))
+        };
+        matches!(key(), Some(Err(TokenError::UnknownKey(_))))
+    }
+
     fn key_for(
         &self,
         family: AlgorithmFamily,

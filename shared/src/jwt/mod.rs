@@ -20,6 +20,9 @@ pub use bearer::{BearerGuard, bearer_token};
 pub use claims::{ClaimValidators, Claims};
 pub use keyring::Keyring;
 
+/// For a key set. It has room for some hundreds of RSA keys.
+pub const MAX_JWKS_BYTES: usize = 256 * 1024;
+
 /// Why a token was refused. Clients tell these apart by their exact text.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum TokenError {

@@ -2,6 +2,7 @@
 
 mod stack;
 
+mod import;
 mod restarts;
 mod settings;
 mod standalone;

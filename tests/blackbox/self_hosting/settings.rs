@@ -17,6 +17,7 @@ async fn a_bad_variable_is_refused_by_its_name() {
         ("API_JWT_SECRET_FILE", "as-well"),
         ("API_JWT_JWKS", "{hush"),
         ("API_JWT_JWKS", r#"["hush"]"#),
+        ("API_JWT_JWKS_URL", "hush"),
         ("BELFRY_CLUSTER_SECRET", "hush"),
         ("BELFRY_ENCRYPTION_KEY", "hush"),
         ("BELFRY_HOST", "every where"),

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::stack::{SEEDED, Stack, Standalone, key};
 use crate::connect::support::{Postgres, until_delivered};
-use crate::support::{Ask, Metrics, Tenant, get, note};
+use crate::support::{Ask, Metrics, Tenant, get, note, run};
 
 #[tokio::test]
 async fn the_database_is_ready_for_policies_and_messages_once_the_port_answers() {
@@ -142,6 +142,6 @@ async fn the_open_file_limit_is_the_hard_one_unless_a_variable_sets_it() {
     assert!(server.process.log().contains("allows about 960 connections"));
     server.stop().await;
 
-    let refused = crate::support::run(limited().env("RLIMIT_NOFILE", "10000")).await;
+    let refused = run(limited().env("RLIMIT_NOFILE", "10000")).await;
     refused.assert_complains_of(&["RLIMIT_NOFILE", "10000", "1024"]);
 }
