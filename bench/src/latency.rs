@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::metric::{Figures, Metric};
+
 /// Each doubling is split into 2^7 buckets.
 const PRECISION_BITS: u32 = 7;
 
@@ -20,6 +22,11 @@ impl Latencies {
 
     pub(crate) fn count(&self) -> u64 {
         self.counts.iter().sum()
+    }
+
+    pub(crate) fn figures(&self) -> Figures {
+        let millis = |percent| self.percentile(percent).as_secs_f64() * 1e3;
+        Figures::from([(Metric::P50Millis, millis(50)), (Metric::P99Millis, millis(99))])
     }
 
     pub(crate) fn percentile(&self, percent: u64) -> Duration {

@@ -10,6 +10,7 @@ mod cluster;
 mod database;
 mod goal;
 mod http;
+mod jwt;
 mod latency;
 mod metric;
 mod options;

@@ -10,10 +10,14 @@ pub(crate) type Figures = BTreeMap<Metric, f64>;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Metric {
+    ChangesPerSecond,
+    CpuMicrosPerChange,
+    PostgresCpuMicrosPerChange,
     CpuMicrosPerDelivery,
     DeliveriesPerSecond,
     RowsPerSecond,
     JoinsPerSecond,
+    StatementsPerSecond,
     P50Millis,
     P99Millis,
     KilobytesPerSocket,
@@ -37,10 +41,14 @@ pub(crate) enum Metric {
 impl Metric {
     pub(crate) fn label(self) -> &'static str {
         match self {
+            Self::ChangesPerSecond => "changes/s",
+            Self::CpuMicrosPerChange => "CPU µs/change",
+            Self::PostgresCpuMicrosPerChange => "Postgres CPU µs/change",
             Self::CpuMicrosPerDelivery => "CPU µs/delivery",
             Self::DeliveriesPerSecond => "deliveries/s",
             Self::RowsPerSecond => "rows/s",
             Self::JoinsPerSecond => "joins/s",
+            Self::StatementsPerSecond => "statements/s",
             Self::P50Millis => "p50 ms",
             Self::P99Millis => "p99 ms",
             Self::KilobytesPerSocket => "KB/socket",

@@ -6,11 +6,12 @@ use std::time::Duration;
 use clap::Parser;
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser};
 
-use crate::scenario::{SCENARIOS, Scenario};
+use crate::scenario::{Plan, SCENARIOS, Scenario};
 use crate::server::Server;
 use crate::tenants;
 
 const ALL: &str = "all";
+const CHANGES: &str = "changes";
 
 /// Benchmarks Belfry beside its peers, checking every delivery.
 #[derive(Parser)]
@@ -20,7 +21,7 @@ pub(crate) struct Options {
     names: Vec<String>,
 
     /// Runs per server and scenario; the report gives their median
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     pub(crate) runs: u16,
 
     /// How long each run publishes, after its warm-up
@@ -46,15 +47,21 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn scenarios(&self) -> impl Iterator<Item = &'static Scenario> {
-        SCENARIOS
-            .iter()
-            .filter(|scenario| self.names.iter().any(|name| name == ALL || name == scenario.name))
+        let selects = |name: &str, scenario: &Scenario| match name {
+            ALL => true,
+            CHANGES => matches!(scenario.plan, Plan::Changes(_)),
+            name => name == scenario.name,
+        };
+        SCENARIOS.iter().filter(move |it| self.names.iter().any(|name| selects(name, it)))
     }
 }
 
 fn scenario_names() -> PossibleValuesParser {
     let each = SCENARIOS.iter().map(|it| PossibleValue::new(it.name).help(it.description));
-    PossibleValuesParser::new(each.chain([PossibleValue::new(ALL).help("Every scenario")]))
+    PossibleValuesParser::new(each.chain([
+        PossibleValue::new(CHANGES).help("Every scenario of Postgres Changes"),
+        PossibleValue::new(ALL).help("Every scenario"),
+    ]))
 }
 
 fn tenant_count() -> RangedU64ValueParser<usize> {

@@ -1,6 +1,6 @@
 //! Turns runs into medians, ratios and verdicts, as tables or as JSON.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::num::NonZero;
 
@@ -90,12 +90,16 @@ impl Outcome {
     }
 
     fn table(&self) -> Table {
-        let metrics = self.contenders.iter().take(1).flat_map(|first| first.medians.keys());
+        let metrics: BTreeSet<_> =
+            self.contenders.iter().flat_map(|it| it.medians.keys()).collect();
         let mut table = Table::new();
         table.load_style(presets::ASCII_MARKDOWN);
-        table.set_header(std::iter::once("server").chain(metrics.map(|metric| metric.label())));
+        table.set_header(
+            std::iter::once("server").chain(metrics.iter().map(|metric| metric.label())),
+        );
         for standing in &self.contenders {
-            let cells = standing.medians.iter().map(|(metric, median)| {
+            let cells = metrics.iter().map(|&metric| {
+                let Some(median) = standing.medians.get(metric) else { return String::new() };
                 if *metric == self.headline && standing.runs.len() > 1 {
                     let values = sorted(&standing.runs, *metric);
                     let (least, most) = (values[0], values[values.len() - 1]);

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use crate::database::{self, Trial};
+use crate::database::{self, Trial, changes};
 use crate::metric::{Figures, rounded};
 use crate::options::Options;
 use crate::report::Outcome;
@@ -46,6 +46,10 @@ impl<'a> Runner<'a> {
         let runs = match &scenario.plan {
             Plan::Rounds(workload) => self.run_rounds(scenario, workload, &contenders)?,
             Plan::Database(trial) => self.run_trials(scenario, *trial, first)?.into(),
+            Plan::Changes(trial) => {
+                changes::measure(trial, &first.program, self.options.runs, self.options.duration)
+                    .with_context(|| format!("{} failed", scenario.name))?
+            }
             Plan::Tenants => tenants::measure(&first.program, self.options.tenants)
                 .with_context(|| format!("{} failed", scenario.name))?
                 .map(|figures| vec![figures])

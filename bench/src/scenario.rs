@@ -1,6 +1,7 @@
 //! The catalogue: each scenario's load, who takes part, and what Belfry must reach.
 
 use crate::database::Trial;
+use crate::database::changes::{self, Filter, Policy, Shape};
 use crate::goal::{Basis, Bound, Goal};
 use crate::metric::Metric;
 use crate::server::{Layout, Server};
@@ -23,6 +24,8 @@ pub(crate) enum Plan {
     Rounds(Workload),
     /// Belfry and its one rival, a baseline, share a fresh Postgres in each round.
     Database(Trial),
+    /// The contenders take turns on servers that last through all rounds.
+    Changes(changes::Trial),
     /// One run of two control planes side by side: the subject's and its one rival's.
     Tenants,
 }
@@ -50,6 +53,7 @@ impl Scenario {
                 self.goals.first().map_or(workload.headline(), |goal| goal.metric)
             }
             Plan::Database(trial) => trial.headline(),
+            Plan::Changes(trial) => trial.headline(),
             Plan::Tenants => Metric::ReadP50Millis,
         }
     }
@@ -80,6 +84,11 @@ const FEW_TENANTS: Contender = Contender { name: "few tenants", ..BELFRY };
 const RECVLOGICAL: Contender = Contender { name: "pg_recvlogical", ..BELFRY };
 const COMMIT: Contender = Contender { name: "commit alone", ..BELFRY };
 const PGBENCH: Contender = Contender { name: "pgbench", ..BELFRY };
+const LOOK_UPS: Contender = Contender { name: "look-ups", ..BELFRY };
+const CHANGES: Contender = Contender { name: "changes", ..BELFRY };
+const BROADCAST: Contender = Contender { name: "broadcast", ..BELFRY };
+const THOUSAND: Contender = Contender { name: "1,000", ..BELFRY };
+const PLAIN_EQ: Contender = Contender { name: "plain eq", ..BELFRY };
 
 /// "No slower", with a tenth allowed for the noise between two like control planes.
 const NO_SLOWER: f64 = 1.1;
@@ -90,6 +99,14 @@ const CROWD: Fanout = Fanout { publishers: 64, pace: Pace::InFlight(1), ..BURST 
 const ROOMS: Fanout =
     Fanout { rooms: 1000, subscribers: 4, publishers: 1, pace: Pace::InFlight(1) };
 const LINK: Fanout = Fanout { subscribers: 1, pace: Pace::InFlight(1024), ..BURST };
+
+const OWNERS: Shape =
+    Shape { policy: Policy::Owner, filter: Filter::None, subscribers: 1000, groups: 1000 };
+const FILTERED_OWNERS: Shape = Shape { filter: Filter::Owner, ..OWNERS };
+const MEMBERS: Shape =
+    Shape { policy: Policy::Membership, filter: Filter::Team, groups: 50, ..OWNERS };
+const EVERYONE: Shape = Shape { policy: Policy::True, groups: 1, ..OWNERS };
+const TEAMS: Shape = Shape { policy: Policy::True, filter: Filter::Team, ..OWNERS };
 
 const fn at_most(most: f64, metric: Metric) -> Goal {
     Goal { metric, basis: Basis::Alone, bound: Bound::AtMost(most) }
@@ -242,6 +259,84 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         subject: BELFRY,
         rivals: &[beside(PGBENCH)],
         goals: &[keeps_up(0.7, Metric::JoinsPerSecond, PGBENCH)],
+    },
+    Scenario {
+        name: "changes-owner",
+        description: "Inserts to 1,000 subscribers under an owner policy, with no filter",
+        plan: Plan::Changes(changes::Trial::Rate(OWNERS)),
+        subject: BELFRY,
+        rivals: &[beside(LOOK_UPS), beside(RECVLOGICAL)],
+        goals: &[keeps_up(300.0, Metric::ChangesPerSecond, LOOK_UPS)],
+    },
+    Scenario {
+        name: "changes-owner-filter",
+        description: "Inserts to 1,000 subscribers under an owner policy, filtered by owner",
+        plan: Plan::Changes(changes::Trial::Rate(FILTERED_OWNERS)),
+        subject: BELFRY,
+        rivals: &[beside(LOOK_UPS), beside(RECVLOGICAL)],
+        goals: &[keeps_up(300.0, Metric::ChangesPerSecond, LOOK_UPS)],
+    },
+    Scenario {
+        name: "changes-members",
+        description: "Inserts to 50 teams of 20 under a membership policy, filtered by team",
+        plan: Plan::Changes(changes::Trial::Rate(MEMBERS)),
+        subject: BELFRY,
+        rivals: &[beside(LOOK_UPS), beside(RECVLOGICAL)],
+        goals: &[keeps_up(100.0, Metric::ChangesPerSecond, LOOK_UPS)],
+    },
+    Scenario {
+        name: "changes-true",
+        description: "Inserts that all 1,000 subscribers get, under the policy `using (true)`",
+        plan: Plan::Changes(changes::Trial::Fanout(EVERYONE)),
+        subject: CHANGES,
+        rivals: &[within(2.0, BROADCAST)],
+        goals: &[],
+    },
+    Scenario {
+        name: "changes-no-rls",
+        description: "Inserts that all 1,000 subscribers get, with no row security",
+        plan: Plan::Changes(changes::Trial::Fanout(Shape { policy: Policy::None, ..EVERYONE })),
+        subject: CHANGES,
+        rivals: &[within(2.0, BROADCAST)],
+        goals: &[],
+    },
+    Scenario {
+        name: "changes-crowd",
+        description: "The changes-owner scenario with 10,000 subscribers and with 1,000",
+        plan: Plan::Changes(changes::Trial::Pair([
+            Shape { subscribers: 10_000, groups: 10_000, ..OWNERS },
+            OWNERS,
+        ])),
+        subject: Contender { name: "10,000", ..BELFRY },
+        rivals: &[beside(THOUSAND)],
+        goals: &[keeps_up(0.7, Metric::ChangesPerSecond, THOUSAND)],
+    },
+    Scenario {
+        name: "changes-json",
+        description: "1,000 subscribers with a filter each: on a JSON path, and on a column",
+        plan: Plan::Changes(changes::Trial::Pair([
+            Shape { filter: Filter::TeamInJson, ..TEAMS },
+            TEAMS,
+        ])),
+        subject: Contender { name: "JSON path", ..BELFRY },
+        rivals: &[beside(PLAIN_EQ)],
+        goals: &[keeps_up(0.7, Metric::ChangesPerSecond, PLAIN_EQ)],
+    },
+    Scenario {
+        name: "changes-latency",
+        description: "Up to 50 inserts a second, from before COMMIT to 1 of 1,000 owners",
+        plan: Plan::Changes(changes::Trial::Latency(OWNERS)),
+        subject: BELFRY,
+        rivals: &[beside(COMMIT)],
+        goals: &[at_most(5.0, Metric::P50Millis)],
+    },
+    Scenario {
+        name: "changes-idle",
+        description: "Statements that the database gets for 1,000 idle subscribers, in one run",
+        plan: Plan::Changes(changes::Trial::Idle(OWNERS)),
+        subject: BELFRY,
+        rivals: &[],
+        goals: &[at_most(1.0, Metric::StatementsPerSecond)],
     },
     Scenario {
         name: "tenants",

@@ -70,6 +70,19 @@ impl Swarm {
         count: usize,
         endpoint: &Endpoint,
         join: &Join,
+        handle: impl FnMut(Received) -> Result<()>,
+    ) -> Result<()> {
+        let mut frame = Vec::new();
+        self.dialect.write_join(&mut frame, join, &endpoint.token);
+        self.add_each(count, endpoint, |_| frame.clone(), handle)
+    }
+
+    /// As [`Self::add`], with a join of its own for each client.
+    pub(crate) fn add_each(
+        &mut self,
+        count: usize,
+        endpoint: &Endpoint,
+        join_frame: impl Fn(usize) -> Vec<u8>,
         mut handle: impl FnMut(Received) -> Result<()>,
     ) -> Result<()> {
         let dialect = self.dialect;
@@ -79,7 +92,7 @@ impl Swarm {
             for client in batch.clone() {
                 self.connect(endpoint)
                     .with_context(|| format!("client {client} cannot connect"))?;
-                dialect.write_join(self.outgoing(client), join, &endpoint.token);
+                self.outgoing(client).extend(join_frame(client));
             }
             let mut unanswered: Vec<_> = batch.collect();
             let deadline = Instant::now() + JOIN_LIMIT;

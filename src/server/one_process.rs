@@ -20,15 +20,7 @@ use super::process;
 pub(super) const CONTROL_PLANE_DIRECTORY: &str = "control-plane";
 
 /// Out of one machine's reach.
-const NO_LIMIT: u64 = 1_000_000_000;
-const LIFTED_LIMITS: [&str; 6] = [
-    "max_concurrent_users",
-    "max_channels_per_client",
-    "max_events_per_second",
-    "max_joins_per_second",
-    "max_presence_events_per_second",
-    "max_client_presence_events_per_window",
-];
+const LIFTED_LIMITS: &str = include_str!("lifted_limits.json");
 
 #[derive(clap::Args)]
 pub(super) struct PlaneFlags {
@@ -106,5 +98,5 @@ impl PlaneFlags {
 
 /// The fields of a tenant whose owner has the machine to themselves.
 pub(super) fn lifted_limits() -> Map<String, Value> {
-    LIFTED_LIMITS.into_iter().map(|limit| (limit.into(), NO_LIMIT.into())).collect()
+    serde_json::from_str(LIFTED_LIMITS).expect("the file is a JSON object")
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 pub(crate) use admin::Admin;
 use anyhow::{Context, Result};
 use rand::distr::{Alphanumeric, SampleString};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use crate::http::{Connection, Request};
@@ -22,15 +22,7 @@ const SECRET_VARIABLES: [&str; 4] =
     ["API_JWT_SECRET", "METRICS_JWT_SECRET", "BELFRY_CLUSTER_SECRET", "BELFRY_ENCRYPTION_KEY"];
 const TOKEN_LIMIT: Duration = Duration::from_secs(10);
 /// As for the tenant of `belfry dev`: counted, but out of a load's reach.
-const NO_LIMIT: u64 = 1_000_000_000;
-const LIFTED_LIMITS: [&str; 6] = [
-    "max_concurrent_users",
-    "max_channels_per_client",
-    "max_events_per_second",
-    "max_joins_per_second",
-    "max_presence_events_per_second",
-    "max_client_presence_events_per_window",
-];
+const LIFTED_LIMITS: &str = include_str!("../../../src/server/lifted_limits.json");
 
 /// Stopped when dropped, in the order of its fields: nodes need the members to leave promptly.
 pub(crate) struct Cluster {
@@ -83,8 +75,8 @@ impl Cluster {
     pub(crate) fn add_tenant(&self, id: &str, mut fields: Value) -> Result<String> {
         let secret = random_secret();
         fields["jwt_secret"] = json!(secret);
-        for limit in LIFTED_LIMITS {
-            fields[limit] = json!(NO_LIMIT);
+        for (limit, value) in serde_json::from_str::<Map<_, _>>(LIFTED_LIMITS)? {
+            fields[limit] = value;
         }
         self.admin(1)?.create_tenant(id, &fields)?;
         mint(self.command("token").env("BELFRY_JWT_SECRET", secret))

@@ -15,7 +15,6 @@ use super::{STEP_LIMIT, probe, scaled};
 use crate::metric::{Figures, Metric};
 use crate::server::Endpoint;
 use crate::swarm::{Received, Swarm, expect_nothing};
-use crate::wire::websocket::{Opcode, write_frame};
 use crate::wire::{Dialect, Join, excerpt, phoenix};
 
 /// Each has one join in flight.
@@ -61,10 +60,9 @@ pub(super) fn measure(
 
 impl Request {
     fn new(member: u64, secret: &str) -> Result<Self> {
-        let (room, mut frame) = (format!("{ROOM_PREFIX}{member}"), Vec::new());
+        let room = format!("{ROOM_PREFIX}{member}");
         let config = json!({"private": true, "presence": {"enabled": false}});
-        let join = phoenix::join_with(&room, &config, &members::token(member, secret)?);
-        write_frame(&mut frame, Opcode::Text, &[join.as_bytes()]);
+        let frame = phoenix::join_frame(&room, &config, &members::token(member, secret)?);
         Ok(Self { room, frame })
     }
 }

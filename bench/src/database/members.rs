@@ -3,10 +3,8 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use hmac::{Hmac, Mac};
-use sha2::Sha256;
+
+use crate::jwt;
 
 /// Twelve digits, so that a number completes a UUID without padding, which `pgbench` cannot do.
 pub(super) const FIRST: u64 = 100_000_000_000;
@@ -32,9 +30,5 @@ pub(super) fn create(members: Range<u64>) -> String {
 
 pub(super) fn token(member: u64, secret: &str) -> Result<String> {
     let [before, after] = CLAIMS;
-    let claims = format!("{before}{UUID_PREFIX}{member}{after}");
-    let parts = [r#"{"alg":"HS256","typ":"JWT"}"#, &claims];
-    let signed = parts.map(|part| URL_SAFE_NO_PAD.encode(part)).join(".");
-    let mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes())?.chain_update(&signed);
-    Ok(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(mac.finalize().into_bytes())))
+    jwt::sign(&format!("{before}{UUID_PREFIX}{member}{after}"), secret)
 }

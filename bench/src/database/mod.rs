@@ -1,11 +1,13 @@
 //! Belfry on a private Postgres, beside what Postgres's own tools reach on the same one.
 
 mod broadcast;
+pub(crate) mod changes;
 mod joins;
 mod latency;
 mod members;
 mod probe;
 mod psql;
+mod recvlogical;
 mod rows;
 mod subscriber;
 mod tools;
@@ -14,14 +16,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use tempfile::TempDir;
 
 use self::tools::Tools;
 use crate::metric::{Figures, Metric};
-use crate::server;
+use crate::server::Deployment;
 
 /// The longest that any one step may take.
 const STEP_LIMIT: Duration = Duration::from_secs(60);
+/// How long a repeated row is given to show itself.
+const AFTERMATH: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Trial {
@@ -42,15 +45,14 @@ impl Trial {
 
 /// Returns Belfry's figures, then the baseline's. `duration` scales the amount of work.
 pub(crate) fn measure(trial: Trial, belfry: &Path, duration: Duration) -> Result<[Figures; 2]> {
-    let directory = TempDir::with_prefix("belfry-bench-")?;
-    let (process, endpoint, secrets) = server::start_with_postgres(belfry, directory.path())?;
-    let tools = Tools::find(secrets.db_url)?;
+    let (deployment, database) = Deployment::with_postgres(belfry)?;
+    let (endpoint, tools) = (&deployment.endpoint, Tools::find(database.db_url)?);
     match trial {
-        Trial::Broadcast => broadcast::measure(&endpoint, &tools, duration),
-        Trial::Latency => latency::measure(&endpoint, &tools, duration),
-        Trial::Joins => joins::measure(&endpoint, &tools, &secrets.jwt_secret, duration),
+        Trial::Broadcast => broadcast::measure(endpoint, &tools, duration),
+        Trial::Latency => latency::measure(endpoint, &tools, duration),
+        Trial::Joins => joins::measure(endpoint, &tools, &database.jwt_secret, duration),
     }
-    .inspect_err(|_| eprintln!("{}", process.log_tail()))
+    .inspect_err(|_| eprintln!("{}", deployment.log_tails()))
 }
 
 /// So many for each second of `duration`, up to what fits well within [`STEP_LIMIT`].

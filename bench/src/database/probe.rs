@@ -13,24 +13,12 @@ use crate::process::Process;
 
 const POOL_SETTINGS: &str = "-c plan_cache_mode=force_custom_plan -c jit=off";
 
-const INSERT_PROBE_ROWS: &str = "
-    insert into realtime.messages (id, topic, extension, private, inserted_at, updated_at)
-    select id::uuid, $1, extension, false, now() at time zone 'utc', now() at time zone 'utc'
-    from unnest($2::text[], $3::text[]) as probe (id, extension)";
-
-const BECOME_ASKER: &str = "
-    select set_config('request.jwt.claims', $1, true),
-           set_config('request.jwt.claim.sub', coalesce($1::jsonb ->> 'sub', ''), true),
-           set_config('request.jwt.claim.role', rolname, true),
-           set_config('request.headers', $2, true),
-           set_config('realtime.topic', $3, true),
-           set_config('role', rolname, true)
-    from pg_catalog.pg_roles
-    where rolname::text = $1::jsonb ->> 'role' and not rolsuper and rolname <> session_user";
-
-const SELECT_PROBE_ROWS: &str = "
-    select extension from realtime.messages
-    where id = any($1::text[]::uuid[]) and inserted_at = now() at time zone 'utc'";
+const INSERT_PROBE_ROWS: &str =
+    include_str!("../../../data-plane/src/connect/worker/sql/insert_probe_rows.sql");
+const BECOME_ASKER: &str =
+    include_str!("../../../data-plane/src/connect/worker/sql/become_asker.sql");
+const SELECT_PROBE_ROWS: &str =
+    include_str!("../../../data-plane/src/connect/worker/sql/select_probe_rows.sql");
 
 /// Probes a second, one for each member, on one connection: the pool of `belfry dev` has no more.
 pub(super) fn rate(tools: &Tools, members: Range<u64>) -> Result<f64> {
@@ -69,17 +57,4 @@ fn script() -> String {
         "rollback;".to_owned(),
     ]
     .join("\n")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_statements_are_the_servers() {
-        let source = include_str!("../../../data-plane/src/connect/worker/queries.rs");
-        for statement in [INSERT_PROBE_ROWS, BECOME_ASKER, SELECT_PROBE_ROWS] {
-            assert!(source.contains(statement), "the server no longer runs {statement}");
-        }
-    }
 }

@@ -52,7 +52,15 @@ impl Psql {
 
     /// Each call is to be followed by one of [`Self::answer`].
     pub(super) fn send(&mut self, sql: &str) -> Result<()> {
-        let script = format!("{sql};\n\\echo {DONE}\n");
+        self.write(&format!("{sql};\n\\echo {DONE}\n"))
+    }
+
+    /// For a statement that prints nothing. If it fails, `psql` ends, and so does a later call.
+    pub(super) fn queue(&mut self, sql: &str) -> Result<()> {
+        self.write(&format!("{sql};\n"))
+    }
+
+    fn write(&mut self, script: &str) -> Result<()> {
         self.input.write_all(script.as_bytes()).context("psql takes no more statements")
     }
 

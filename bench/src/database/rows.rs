@@ -1,4 +1,4 @@
-//! Numbered rows of `realtime.messages`: how they are written, and the check that each is read.
+//! Numbered rows: how they are written, and the check that each is read.
 
 use std::ops::Range;
 
@@ -12,8 +12,9 @@ pub(super) const PAYLOAD_LEN: usize = 100;
 /// As Postgres prints `jsonb`. The key is `id`, or `realtime.send` would add one.
 pub(super) const OPENING: &[u8] = br#"{"id": ""#;
 const CLOSING: &[u8] = br#""}"#;
-const DIGITS: usize = PAYLOAD_LEN - OPENING.len() - CLOSING.len();
-const ZEROS: [u8; DIGITS] = [b'0'; DIGITS];
+pub(super) const DIGITS: usize = PAYLOAD_LEN - OPENING.len() - CLOSING.len();
+const SIGNIFICANT_DIGITS: usize = 10;
+pub(super) const ZEROS: [u8; DIGITS - SIGNIFICANT_DIGITS] = [b'0'; _];
 
 pub(super) fn insert(numbers: Range<usize>) -> String {
     format!(
@@ -29,7 +30,8 @@ pub(super) fn send(number: usize) -> String {
     format!("select realtime.send({}, '{EVENT}', '{ROOM}', false)", payload(&number.to_string()))
 }
 
-fn payload(number: &str) -> String {
+/// The SQL for a row's payload, given the SQL for its number.
+pub(super) fn payload(number: &str) -> String {
     format!("jsonb_build_object('id', lpad({number}::text, {DIGITS}, '0'))")
 }
 
@@ -40,14 +42,20 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub(super) fn accept(&mut self, payload: &[u8]) -> Result<()> {
-        let number = self.next.to_string();
-        let padding = (payload.strip_prefix(OPENING))
-            .and_then(|rest| rest.strip_suffix(CLOSING)?.strip_suffix(number.as_bytes()));
-        let is_due = padding == Some(&ZEROS[number.len()..]);
+        let number = self.next;
+        let digits = payload.strip_prefix(OPENING).and_then(|rest| rest.strip_suffix(CLOSING));
+        let is_due = digits.and_then(number_of) == Some(number);
         ensure!(is_due, "expected row {number}, got {}", excerpt(payload));
         self.next += 1;
         Ok(())
     }
+}
+
+/// The number that a payload's digits spell, if they are intact.
+pub(super) fn number_of(digits: &[u8]) -> Option<usize> {
+    let significant: [u8; SIGNIFICANT_DIGITS] = digits.strip_prefix(&ZEROS)?.try_into().ok()?;
+    let push = |number, digit| Some(number * 10 + char::from(digit).to_digit(10)? as usize);
+    significant.into_iter().try_fold(0, push)
 }
 
 #[cfg(test)]

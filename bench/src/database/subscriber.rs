@@ -1,19 +1,15 @@
 //! The one client that receives the database's rows.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::STEP_LIMIT;
 use super::rows::{ROOM, Sequence};
+use super::{AFTERMATH, STEP_LIMIT};
 use crate::server::Endpoint;
 use crate::swarm::{Received, Swarm, expect_nothing};
-use crate::wire::websocket::{Opcode, write_frame};
 use crate::wire::{Dialect, Join, excerpt, phoenix};
-
-/// How long a repeated row is given to show itself.
-const AFTERMATH: Duration = Duration::from_millis(50);
 
 pub(super) struct Subscriber {
     swarm: Swarm,
@@ -26,8 +22,7 @@ impl Subscriber {
         let mut swarm = Swarm::new(Dialect::PhoenixBinary)?;
         swarm.add(1, endpoint, &Join { room: ROOM, presence: false }, expect_nothing)?;
         let config = json!({"broadcast": {"replication_ready": true}});
-        let join = phoenix::join_with("ready", &config, &endpoint.token);
-        write_frame(swarm.outgoing(0), Opcode::Text, &[join.as_bytes()]);
+        swarm.outgoing(0).extend(phoenix::join_frame("ready", &config, &endpoint.token));
 
         let (deadline, mut is_ready) = (Instant::now() + STEP_LIMIT, false);
         while !is_ready {

@@ -14,6 +14,7 @@ use crate::tether;
 
 const BUILD_LIMIT: Duration = Duration::from_secs(3600);
 const DEV_FILE: &str = "dev.json";
+const POSTGRES_LOG: &str = "postgres/server.log";
 
 #[derive(Deserialize)]
 struct BuiltArtifact {
@@ -28,9 +29,11 @@ struct DevFile {
 
 /// What it takes to reach the private Postgres and to sign users' tokens.
 #[derive(Deserialize)]
-pub(crate) struct Secrets {
+pub(crate) struct Database {
     pub(crate) db_url: String,
     pub(crate) jwt_secret: String,
+    #[serde(skip)]
+    pub(crate) log: PathBuf,
 }
 
 pub(super) fn build() -> Result<PathBuf> {
@@ -55,14 +58,14 @@ pub(super) fn start(program: &Path, directory: &Path) -> Result<(Process, Endpoi
     launch(dev_command(program, directory).arg("--no-postgres"), directory)
 }
 
-pub(crate) fn start_with_postgres(
+pub(super) fn start_with_postgres(
     program: &Path,
     directory: &Path,
-) -> Result<(Process, Endpoint, Secrets)> {
+) -> Result<(Process, Endpoint, Database)> {
     let (process, endpoint) = launch(&mut dev_command(program, directory), directory)?;
-    let secrets = read_json(&directory.join(DEV_FILE))
+    let database = read_json(&directory.join(DEV_FILE))
         .with_context(|| format!("Belfry started no Postgres\n{}", process.log_tail()))?;
-    Ok((process, endpoint, secrets))
+    Ok((process, endpoint, Database { log: directory.join(POSTGRES_LOG), ..database }))
 }
 
 fn dev_command(program: &Path, directory: &Path) -> Command {

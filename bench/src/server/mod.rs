@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tempfile::TempDir;
 
-pub(crate) use self::belfry::start_with_postgres;
+pub(crate) use self::belfry::Database;
 use crate::cluster::Cluster;
 use crate::process::Process;
 use crate::tether;
@@ -115,8 +115,7 @@ impl Installation {
             Server::Nats => nats::start,
         };
         let (process, endpoint) = start(&self.program, directory.path())?;
-        let running = Running::Alone { process, _directory: directory };
-        Ok(Deployment { publishers_endpoint: endpoint.clone(), endpoint, running })
+        Ok(Deployment::alone(process, endpoint, directory))
     }
 
     fn start_cluster(&self, publishers_apart: bool) -> Result<Deployment> {
@@ -132,6 +131,18 @@ impl Installation {
 }
 
 impl Deployment {
+    /// Starts `belfry dev` with its private Postgres.
+    pub(crate) fn with_postgres(program: &Path) -> Result<(Self, Database)> {
+        let directory = TempDir::with_prefix("belfry-bench-")?;
+        let (process, endpoint, database) = belfry::start_with_postgres(program, directory.path())?;
+        Ok((Self::alone(process, endpoint, directory), database))
+    }
+
+    fn alone(process: Process, endpoint: Endpoint, directory: TempDir) -> Self {
+        let running = Running::Alone { process, _directory: directory };
+        Self { publishers_endpoint: endpoint.clone(), endpoint, running }
+    }
+
     /// The processes that carry messages, which are measured together.
     pub(crate) fn process_ids(&self) -> Vec<u32> {
         match &self.running {

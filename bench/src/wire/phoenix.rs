@@ -3,6 +3,7 @@
 use memchr::memmem;
 use serde_json::{Value, json};
 
+use super::websocket::{Opcode, write_frame};
 use super::{Envelope, Join};
 
 pub(super) const BROADCAST_KIND: u8 = 4;
@@ -29,9 +30,19 @@ pub(super) fn join(join: &Join, token: &str) -> String {
     join_with(join.room, &config, token)
 }
 
-pub(crate) fn join_with(room: &str, config: &Value, token: &str) -> String {
+fn join_with(room: &str, config: &Value, token: &str) -> String {
     let payload = json!({"config": config, "access_token": token});
     json!([JOIN_REF, JOIN_REF, topic(room), "phx_join", payload]).to_string()
+}
+
+pub(crate) fn join_frame(room: &str, config: &Value, token: &str) -> Vec<u8> {
+    text_frame(&join_with(room, config, token))
+}
+
+pub(crate) fn text_frame(message: &str) -> Vec<u8> {
+    let mut frame = Vec::new();
+    write_frame(&mut frame, Opcode::Text, &[message.as_bytes()]);
+    frame
 }
 
 pub(crate) fn track(room: &str, user: usize) -> String {
@@ -56,6 +67,12 @@ pub(crate) fn row_payload<'a>(message: &'a [u8], room: &str) -> Option<&'a [u8]>
     };
     let rest = rest.strip_prefix(b"realtime:")?.strip_prefix(room.as_bytes())?;
     rest.strip_prefix(EVENT.as_bytes())?.get(usize::from(*metadata_len)..)
+}
+
+/// The payload of a `postgres_changes` message, unparsed.
+pub(crate) fn change(message: &[u8]) -> Option<&[u8]> {
+    let (event, payload) = event_and_payload(message)?;
+    (event == b"\"postgres_changes\"").then_some(payload)
 }
 
 pub(crate) fn presence(message: &[u8]) -> Option<Presence<'_>> {

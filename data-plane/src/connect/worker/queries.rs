@@ -12,25 +12,12 @@ use crate::postgres::{Trouble, sqlstate};
 
 /// Sets nothing for a superuser, for the connection's own role, or for a name that is no role: as
 /// `none` would, they would leave the statements running above every policy.
-const BECOME_ASKER: &str = "
-    select set_config('request.jwt.claims', $1, true),
-           set_config('request.jwt.claim.sub', coalesce($1::jsonb ->> 'sub', ''), true),
-           set_config('request.jwt.claim.role', rolname, true),
-           set_config('request.headers', $2, true),
-           set_config('realtime.topic', $3, true),
-           set_config('role', rolname, true)
-    from pg_catalog.pg_roles
-    where rolname::text = $1::jsonb ->> 'role' and not rolsuper and rolname <> session_user";
+const BECOME_ASKER: &str = include_str!("sql/become_asker.sql");
 
 /// It returns nothing, so that select policies play no part in a write.
-const INSERT_PROBE_ROWS: &str = "
-    insert into realtime.messages (id, topic, extension, private, inserted_at, updated_at)
-    select id::uuid, $1, extension, false, now() at time zone 'utc', now() at time zone 'utc'
-    from unnest($2::text[], $3::text[]) as probe (id, extension)";
+const INSERT_PROBE_ROWS: &str = include_str!("sql/insert_probe_rows.sql");
 
-const SELECT_PROBE_ROWS: &str = "
-    select extension from realtime.messages
-    where id = any($1::text[]::uuid[]) and inserted_at = now() at time zone 'utc'";
+const SELECT_PROBE_ROWS: &str = include_str!("sql/select_probe_rows.sql");
 
 /// Leaves out the rows that the stream skips.
 ///

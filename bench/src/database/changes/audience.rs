@@ -1,0 +1,91 @@
+//! Holds each subscriber to the promise: its group's rows, once and in order, and no others.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use memchr::memmem::Finder;
+use serde_json::Value;
+
+use super::shape::{FIRST_ROW, Shape};
+use crate::database::rows;
+use crate::swarm::Received;
+use crate::wire::{excerpt, phoenix};
+
+pub(super) struct Audience {
+    shape: Shape,
+    /// The row that each subscriber gets next.
+    owed: Vec<usize>,
+    padding: Finder<'static>,
+    pub(super) deliveries: usize,
+    pub(super) last_at: Instant,
+}
+
+impl Audience {
+    pub(super) fn new(shape: Shape) -> Self {
+        let Shape { subscribers, groups, .. } = shape;
+        let first = |client: usize| FIRST_ROW + (client + groups - FIRST_ROW % groups) % groups;
+        Self {
+            shape,
+            owed: (0..subscribers).map(first).collect(),
+            padding: Finder::new(&rows::ZEROS),
+            deliveries: 0,
+            last_at: Instant::now(),
+        }
+    }
+
+    /// The first row that is still on its way, if all groups keep step.
+    pub(super) fn reached(&self) -> usize {
+        FIRST_ROW + self.deliveries / self.shape.group_size()
+    }
+
+    /// Parsing every change would take the servers' CPU, so only a subscriber's first is compared
+    /// whole. Of the others, the body is.
+    pub(super) fn receive(&mut self, Received { client, message, at }: Received) -> Result<()> {
+        let Some(change) = phoenix::change(message) else {
+            bail!("expected a change, got {}", excerpt(message));
+        };
+        let owed = self.owed.get_mut(client).context("the stranger got a change")?;
+        let digits = self.padding.find(change).and_then(|at| change.get(at..at + rows::DIGITS));
+        let number = digits.and_then(rows::number_of);
+        ensure!(number == Some(*owed), "expected row {owed}, got {number:?}: {}", excerpt(change));
+        if *owed < FIRST_ROW + self.shape.groups {
+            let record = &serde_json::from_slice::<Value>(change)?["data"]["record"];
+            ensure!(*record == self.shape.record(*owed), "row {owed} came as {record}");
+        }
+        *owed += self.shape.groups;
+        (self.deliveries, self.last_at) = (self.deliveries + 1, at);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::super::{Filter, Policy};
+    use super::*;
+
+    #[test]
+    fn only_the_next_row_of_a_subscribers_own_group_is_accepted() {
+        let shape =
+            Shape { policy: Policy::Owner, filter: Filter::None, subscribers: 2, groups: 2 };
+        let mut audience = Audience::new(shape);
+        let mut accepts = |client, record| {
+            let payload = json!({"data": {"record": record}});
+            let message = json!([null, null, "realtime:items", "postgres_changes", payload]);
+            let message = message.to_string().into_bytes();
+            audience.receive(Received { client, message: &message, at: Instant::now() }).is_ok()
+        };
+        let row = |offset| shape.record(FIRST_ROW + offset);
+        let mut altered = row(0);
+        altered["team"] = json!(1);
+
+        assert!(!accepts(0, altered), "an altered row");
+        assert!(!accepts(0, row(1)), "another's row");
+        assert!(!accepts(0, row(2)), "a row after a lost one");
+        assert!(!accepts(2, row(0)), "a row to the stranger");
+        assert!(accepts(0, row(0)));
+        assert!(!accepts(0, row(0)), "a repeat");
+        assert!(accepts(0, row(2)) && accepts(1, row(1)));
+    }
+}

@@ -1,0 +1,111 @@
+//! Postgres Changes, from a writer's commit to the sockets of distinct users.
+//!
+//! A `shape` says who may see which rows, a `rig` runs it, and the `audience` checks each delivery.
+
+mod audience;
+mod idle;
+mod look_ups;
+mod rig;
+mod shape;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use self::look_ups::LookUps;
+use self::rig::{Pace, Rig};
+use self::shape::PUBLICATION;
+pub(crate) use self::shape::{Filter, Policy, Shape};
+use super::recvlogical;
+use crate::metric::{Figures, Metric};
+use crate::wire::Dialect;
+use crate::workload::{self, Fanout, Workload};
+
+/// Enough in flight that the worker never waits for the writer.
+const BUSY: Pace = Pace { per_transaction: 100, in_flight: 4000 };
+/// For rows that everyone gets. The broadcasts beside them have as many in flight.
+const FANNED_OUT: Pace = Pace { per_transaction: 64, in_flight: 256 };
+
+pub(crate) enum Trial {
+    /// Beside a look-up for each change and subscriber, and beside `pg_recvlogical`.
+    Rate(Shape),
+    /// Beside broadcasts to as many subscribers.
+    Fanout(Shape),
+    /// Two shapes, each on a server of its own.
+    Pair([Shape; 2]),
+    /// Beside the commit alone.
+    Latency(Shape),
+    Idle(Shape),
+}
+
+impl Trial {
+    pub(crate) fn headline(&self) -> Metric {
+        match self {
+            Self::Rate(_) | Self::Pair(_) => Metric::ChangesPerSecond,
+            Self::Fanout(_) => Metric::CpuMicrosPerDelivery,
+            Self::Latency(_) => Metric::P50Millis,
+            Self::Idle(_) => Metric::StatementsPerSecond,
+        }
+    }
+}
+
+/// Returns each contender's runs.
+pub(crate) fn measure(
+    trial: &Trial,
+    belfry: &Path,
+    runs: u16,
+    duration: Duration,
+) -> Result<Vec<Vec<Figures>>> {
+    match *trial {
+        Trial::Rate(shape) => Rig::with(belfry, shape, |rig| {
+            let mut look_ups = LookUps::install(&rig.tools, shape)?;
+            rig.warm_up(BUSY)?;
+            recvlogical::create_slot(&mut rig.psql)?;
+            take_turns(runs, || {
+                let (own, numbers) = rig.run(BUSY, duration)?;
+                let baseline = look_ups.run(numbers.clone(), duration / 4)?;
+                let rows = numbers.len() as f64;
+                let elapsed = recvlogical::drain(&rig.tools, &mut rig.psql, PUBLICATION, numbers)?;
+                let ceiling = [(Metric::ChangesPerSecond, rows / elapsed.as_secs_f64())];
+                Ok([own, baseline, ceiling.into()])
+            })
+        }),
+        Trial::Fanout(shape) => Rig::with(belfry, shape, |rig| {
+            let broadcasts = Workload::Fanout(Fanout {
+                rooms: 1,
+                subscribers: shape.subscribers,
+                publishers: 1,
+                pace: workload::Pace::InFlight(FANNED_OUT.in_flight),
+            });
+            rig.warm_up(FANNED_OUT)?;
+            take_turns(runs, || {
+                let (own, _) = rig.run(FANNED_OUT, duration)?;
+                Ok([own, broadcasts.measure(rig.deployment, Dialect::PhoenixText, duration)?])
+            })
+        }),
+        Trial::Pair([one, other]) => Rig::with(belfry, one, |one| {
+            Rig::with(belfry, other, |other| {
+                one.warm_up(BUSY)?;
+                other.warm_up(BUSY)?;
+                take_turns(runs, || Ok([one.run(BUSY, duration)?.0, other.run(BUSY, duration)?.0]))
+            })
+        }),
+        Trial::Latency(shape) => {
+            Rig::with(belfry, shape, |rig| take_turns(runs, || rig.time_commits(duration)))
+        }
+        Trial::Idle(shape) => Rig::with(belfry, shape, |rig| Ok(vec![vec![idle::measure(rig)?]])),
+    }
+}
+
+/// `round` runs each contender once.
+fn take_turns<const CONTENDERS: usize>(
+    rounds: u16,
+    mut round: impl FnMut() -> Result<[Figures; CONTENDERS]>,
+) -> Result<Vec<Vec<Figures>>> {
+    let mut runs = vec![Vec::new(); CONTENDERS];
+    for _ in 0..rounds {
+        runs.iter_mut().zip(round()?).for_each(|(runs, figures)| runs.push(figures));
+    }
+    Ok(runs)
+}

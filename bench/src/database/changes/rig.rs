@@ -1,0 +1,160 @@
+//! One server with a shape's table, its subscribers and a writer.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::audience::Audience;
+use super::shape::Shape;
+use crate::database::psql::Psql;
+use crate::database::tools::Tools;
+use crate::database::{AFTERMATH, STEP_LIMIT, latency};
+use crate::metric::{Figures, Metric};
+use crate::server::{Deployment, Endpoint};
+use crate::swarm::{Received, Swarm, expect_nothing};
+use crate::usage::CpuMeter;
+use crate::wire::{Dialect, phoenix};
+
+const WARM_UP: Duration = Duration::from_millis(500);
+
+/// The writer's own backend is left out: its work is the app's.
+const BELFRYS_BACKENDS: &str = "
+    select string_agg(pid::text, ' ') from pg_stat_activity
+    where application_name = 'belfry changes' or backend_type = 'walsender'";
+
+/// In rows. The writer commits whenever there is room for another transaction.
+#[derive(Clone, Copy)]
+pub(super) struct Pace {
+    pub(super) per_transaction: usize,
+    pub(super) in_flight: usize,
+}
+
+pub(super) struct Rig<'a> {
+    pub(super) deployment: &'a Deployment,
+    pub(super) tools: Tools,
+    pub(super) psql: Psql,
+    pub(super) postgres_log: PathBuf,
+    pub(super) swarm: Swarm,
+    shape: Shape,
+    audience: Audience,
+}
+
+impl Rig<'_> {
+    /// Runs `trial` on a fresh server, once everyone is subscribed.
+    pub(super) fn with<T>(
+        belfry: &Path,
+        shape: Shape,
+        trial: impl FnOnce(&mut Rig) -> Result<T>,
+    ) -> Result<T> {
+        let (deployment, database) = Deployment::with_postgres(belfry)?;
+        let tools = Tools::find(database.db_url)?;
+        let mut psql = Psql::open(&tools)?;
+        psql.run(&shape.create())?;
+        subscribe(&deployment.endpoint, shape, &database.jwt_secret)
+            .and_then(|swarm| {
+                trial(&mut Rig {
+                    deployment: &deployment,
+                    tools,
+                    psql,
+                    postgres_log: database.log,
+                    swarm,
+                    shape,
+                    audience: Audience::new(shape),
+                })
+            })
+            .inspect_err(|_| eprintln!("{}", deployment.log_tails()))
+    }
+
+    /// Lasts until every subscriber has had a row, so that what is done once is not measured.
+    pub(super) fn warm_up(&mut self, pace: Pace) -> Result<()> {
+        while self.audience.deliveries < self.shape.subscribers {
+            self.write_for(pace, WARM_UP).context("while warming up")?;
+        }
+        Ok(())
+    }
+
+    /// Starts and ends with nothing in flight. Also returns the rows that it wrote.
+    pub(super) fn run(
+        &mut self,
+        pace: Pace,
+        duration: Duration,
+    ) -> Result<(Figures, Range<usize>)> {
+        let backends = self.psql.run(BELFRYS_BACKENDS)?;
+        let backends = backends.split(' ').map(str::parse).collect::<Result<_, _>>();
+        let postgres = CpuMeter::start(backends.context("Belfry has no connection")?)?;
+        let server = CpuMeter::start(self.deployment.process_ids())?;
+        let generator = CpuMeter::of_generator()?;
+
+        let start = Instant::now();
+        let numbers = self.write_for(pace, duration)?;
+        let elapsed = self.audience.last_at - start;
+        let (postgres, server, generator) = (postgres.read()?, server.read()?, generator.read()?);
+        self.swarm.turn_for(AFTERMATH, expect_nothing)?;
+
+        let micros_each = |cpu: Duration| cpu.as_secs_f64() * 1e6 / numbers.len() as f64;
+        let figures = Figures::from([
+            (Metric::ChangesPerSecond, numbers.len() as f64 / elapsed.as_secs_f64()),
+            (Metric::CpuMicrosPerChange, micros_each(server)),
+            (Metric::PostgresCpuMicrosPerChange, micros_each(postgres)),
+            (Metric::CpuMicrosPerDelivery, micros_each(server) / self.shape.group_size() as f64),
+            (Metric::GeneratorCpuPercent, generator.div_duration_f64(elapsed) * 100.0),
+        ]);
+        Ok((figures, numbers))
+    }
+
+    pub(super) fn time_commits(&mut self, duration: Duration) -> Result<[Figures; 2]> {
+        let Self { psql, swarm, shape, audience, .. } = self;
+        let first = audience.reached();
+        let write = |n| shape.insert(first + n..first + n + 1);
+        latency::time_commits(psql, duration, write, |n| {
+            receive_until(swarm, audience, first + n + 1)?;
+            Ok(audience.last_at)
+        })
+    }
+
+    fn write_for(&mut self, pace: Pace, duration: Duration) -> Result<Range<usize>> {
+        let (first, end) = (self.audience.reached(), Instant::now() + duration);
+        let mut next = first;
+        while Instant::now() < end {
+            while next + pace.per_transaction <= self.audience.reached() + pace.in_flight {
+                self.psql.queue(&self.shape.insert(next..next + pace.per_transaction))?;
+                next += pace.per_transaction;
+            }
+            self.swarm.turn(|received| self.audience.receive(received))?;
+        }
+        receive_until(&mut self.swarm, &mut self.audience, next)?;
+        Ok(first..next)
+    }
+}
+
+fn subscribe(endpoint: &Endpoint, shape: Shape, secret: &str) -> Result<Swarm> {
+    let joins = (0..shape.clients()).map(|client| shape.join_frame(client, secret));
+    let joins: Vec<_> = joins.collect::<Result<_>>()?;
+    let (mut swarm, unconfirmed) = (Swarm::new(Dialect::PhoenixText)?, Cell::new(joins.len()));
+    let confirm = |received: Received| {
+        if !phoenix::is_ok_notice(received.message) {
+            return expect_nothing(received);
+        }
+        unconfirmed.update(|count| count.saturating_sub(1));
+        Ok(())
+    };
+    swarm.add_each(joins.len(), endpoint, |client| joins[client].clone(), confirm)?;
+    let deadline = Instant::now() + STEP_LIMIT;
+    while unconfirmed.get() > 0 {
+        ensure!(Instant::now() < deadline, "{} clients were never subscribed", unconfirmed.get());
+        swarm.turn(confirm)?;
+    }
+    Ok(swarm)
+}
+
+fn receive_until(swarm: &mut Swarm, audience: &mut Audience, end: usize) -> Result<()> {
+    let deadline = Instant::now() + STEP_LIMIT;
+    while audience.reached() < end {
+        ensure!(Instant::now() < deadline, "{} rows were lost", end - audience.reached());
+        swarm.turn(|received| audience.receive(received))?;
+    }
+    Ok(())
+}

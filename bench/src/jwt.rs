@@ -1,0 +1,14 @@
+//! Signs users' tokens.
+
+use anyhow::Result;
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use hmac::{Hmac, Mac};
+use sha2::Sha256;
+
+pub(crate) fn sign(claims: &str, secret: &str) -> Result<String> {
+    let parts = [r#"{"alg":"HS256","typ":"JWT"}"#, claims];
+    let signed = parts.map(|part| URL_SAFE_NO_PAD.encode(part)).join(".");
+    let mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes())?.chain_update(&signed);
+    Ok(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(mac.finalize().into_bytes())))
+}
