@@ -1,10 +1,15 @@
-//! Signs users' tokens.
+//! Signs tokens.
 
 use anyhow::Result;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
+
+/// It expires in the year 2100.
+pub(crate) fn anon_key(secret: &str) -> Result<String> {
+    sign(r#"{"exp":4102444800,"role":"anon"}"#, secret)
+}
 
 pub(crate) fn sign(claims: &str, secret: &str) -> Result<String> {
     let parts = [r#"{"alg":"HS256","typ":"JWT"}"#, claims];

@@ -3,9 +3,10 @@
 //! A `scenario` names a `workload` and who takes part. The `runner` starts each `server` and
 //! drives it with a `swarm` of clients that speak its `wire` dialect, and `report` compares the
 //! medians with each `goal`. Belfry may run as a `cluster`, whose control plane `tenants` measures.
-//! The `database` scenarios set it beside Postgres's own tools.
+//! The `database` scenarios set it beside Postgres's own tools, and `overload` floods it.
 //! Linux only: CPU and memory are read from `/proc`.
 
+mod client;
 mod cluster;
 mod database;
 mod goal;
@@ -14,6 +15,7 @@ mod jwt;
 mod latency;
 mod metric;
 mod options;
+mod overload;
 mod process;
 mod report;
 mod runner;

@@ -11,7 +11,8 @@ use crate::server::Server;
 use crate::tenants;
 
 const ALL: &str = "all";
-const CHANGES: &str = "changes";
+/// Each stands for the scenarios whose names start with it.
+const GROUPS: [&str; 2] = ["changes", "overload"];
 
 /// Benchmarks Belfry beside its peers, checking every delivery.
 #[derive(Parser)]
@@ -32,6 +33,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "N", default_value = "100000", value_parser = tenant_count())]
     pub(crate) tenants: usize,
 
+    /// How long the `soak` scenario runs
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
+    pub(crate) minutes: u16,
+
     /// The servers to compare
     #[arg(long, value_delimiter = ',', default_value = "belfry,bun,nats")]
     pub(crate) servers: Vec<Server>,
@@ -48,8 +53,8 @@ pub(crate) struct Options {
 impl Options {
     pub(crate) fn scenarios(&self) -> impl Iterator<Item = &'static Scenario> {
         let selects = |name: &str, scenario: &Scenario| match name {
-            ALL => true,
-            CHANGES => matches!(scenario.plan, Plan::Changes(_)),
+            ALL => !matches!(scenario.plan, Plan::Soak),
+            group if GROUPS.contains(&group) => scenario.name.starts_with(group),
             name => name == scenario.name,
         };
         SCENARIOS.iter().filter(move |it| self.names.iter().any(|name| selects(name, it)))
@@ -58,10 +63,9 @@ impl Options {
 
 fn scenario_names() -> PossibleValuesParser {
     let each = SCENARIOS.iter().map(|it| PossibleValue::new(it.name).help(it.description));
-    PossibleValuesParser::new(each.chain([
-        PossibleValue::new(CHANGES).help("Every scenario of Postgres Changes"),
-        PossibleValue::new(ALL).help("Every scenario"),
-    ]))
+    let groups = GROUPS.map(|it| PossibleValue::new(it).help(format!("Every {it}-… scenario")));
+    let all = PossibleValue::new(ALL).help("Every scenario but soak");
+    PossibleValuesParser::new(each.chain(groups).chain([all]))
 }
 
 fn tenant_count() -> RangedU64ValueParser<usize> {

@@ -150,7 +150,7 @@ fn compare(scenario: &Scenario, standings: &[Standing]) -> Vec<Comparison> {
     goals.chain(ratios).flatten().collect()
 }
 
-fn medians(runs: &[Figures]) -> Figures {
+pub(crate) fn medians(runs: &[Figures]) -> Figures {
     let median = |metric| {
         let values = sorted(runs, metric);
         f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2])

@@ -3,17 +3,18 @@
 //! A machine's speed drifts, so contenders take turns and the one that goes first rotates.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::database::{self, Trial, changes};
+use crate::database::{self, Trial, changes, reconnect, soak};
 use crate::metric::{Figures, rounded};
 use crate::options::Options;
 use crate::report::Outcome;
 use crate::scenario::{Contender, Plan, Scenario};
 use crate::server::{Installation, Server};
-use crate::tenants;
 use crate::workload::Workload;
+use crate::{overload, tenants};
 
 pub(crate) struct Runner<'a> {
     options: &'a Options,
@@ -43,18 +44,18 @@ impl<'a> Runner<'a> {
             .filter_map(|contender| Some((contender, self.installations.get(&contender.server)?)))
             .collect();
         let Some((_, first)) = contenders.first() else { return Ok(None) };
+        let (belfry, Options { runs, duration, minutes, .. }) = (&first.program, self.options);
+        let once = |sides: [Figures; 2]| sides.map(|figures| vec![figures]).into();
         let runs = match &scenario.plan {
-            Plan::Rounds(workload) => self.run_rounds(scenario, workload, &contenders)?,
-            Plan::Database(trial) => self.run_trials(scenario, *trial, first)?.into(),
-            Plan::Changes(trial) => {
-                changes::measure(trial, &first.program, self.options.runs, self.options.duration)
-                    .with_context(|| format!("{} failed", scenario.name))?
-            }
-            Plan::Tenants => tenants::measure(&first.program, self.options.tenants)
-                .with_context(|| format!("{} failed", scenario.name))?
-                .map(|figures| vec![figures])
-                .into(),
+            Plan::Rounds(workload) => self.run_rounds(scenario, workload, &contenders),
+            Plan::Database(trial) => self.run_trials(scenario, *trial, first).map(Vec::from),
+            Plan::Changes(trial) => changes::measure(trial, belfry, *runs, *duration),
+            Plan::Overload(flood) => overload::measure(*flood, belfry, *runs, *duration),
+            Plan::Reconnect => reconnect::measure(belfry).map(once),
+            Plan::Soak => soak::measure(belfry, Duration::from_mins((*minutes).into())).map(once),
+            Plan::Tenants => tenants::measure(belfry, self.options.tenants).map(once),
         };
+        let runs = runs.with_context(|| format!("{} failed", scenario.name))?;
         let names = contenders.iter().map(|(contender, _)| contender.name);
         Ok(Some(Outcome::new(scenario, names.zip(runs))))
     }
@@ -76,7 +77,7 @@ impl<'a> Runner<'a> {
                 let title = format!("{} {}/{rounds}, {}", scenario.name, round + 1, contender.name);
                 let figures = self
                     .run_once(workload, contender, installation)
-                    .with_context(|| format!("{title} failed"))?;
+                    .with_context(|| title.clone())?;
                 eprintln!("{title}: {} {}", rounded(figures[&headline]), headline.label());
                 runs[index].push(figures);
             }
@@ -96,7 +97,7 @@ impl<'a> Runner<'a> {
         for round in 1..=rounds {
             let title = format!("{} {round}/{rounds}", scenario.name);
             let [own, baseline] = database::measure(trial, &belfry.program, self.options.duration)
-                .with_context(|| format!("{title} failed"))?;
+                .with_context(|| title.clone())?;
             let [figure, beside] = [&own, &baseline].map(|figures| rounded(figures[&headline]));
             eprintln!("{title}: {figure} {} beside {beside}", headline.label());
             own_runs.push(own);
@@ -116,4 +117,16 @@ impl<'a> Runner<'a> {
             .measure(&deployment, contender.dialect, self.options.duration)
             .inspect_err(|_| eprintln!("{}", deployment.log_tails()))
     }
+}
+
+/// `round` runs each contender once. Returns each contender's runs.
+pub(crate) fn take_turns<const CONTENDERS: usize>(
+    rounds: u16,
+    mut round: impl FnMut() -> Result<[Figures; CONTENDERS]>,
+) -> Result<Vec<Vec<Figures>>> {
+    let mut runs = vec![Vec::new(); CONTENDERS];
+    for _ in 0..rounds {
+        runs.iter_mut().zip(round()?).for_each(|(runs, figures)| runs.push(figures));
+    }
+    Ok(runs)
 }

@@ -90,8 +90,7 @@ impl Swarm {
         while self.clients.len() < end {
             let batch = self.clients.len()..end.min(self.clients.len() + JOINS_AT_ONCE);
             for client in batch.clone() {
-                self.connect(endpoint)
-                    .with_context(|| format!("client {client} cannot connect"))?;
+                self.connect(1, endpoint)?;
                 self.outgoing(client).extend(join_frame(client));
             }
             let mut unanswered: Vec<_> = batch.collect();
@@ -113,8 +112,16 @@ impl Swarm {
         Ok(())
     }
 
-    fn connect(&mut self, endpoint: &Endpoint) -> Result<()> {
-        let stream = websocket::connect(endpoint.address, &endpoint.target)?;
+    /// Adds clients that have joined nothing. All ask for their upgrade before any is awaited.
+    pub(crate) fn connect(&mut self, count: usize, endpoint: &Endpoint) -> Result<()> {
+        let streams: Result<Vec<_>> = (0..count).map(|_| endpoint.ask_for_upgrade()).collect();
+        streams
+            .and_then(|streams| streams.into_iter().try_for_each(|stream| self.adopt(stream)))
+            .with_context(|| format!("client {} cannot connect", self.clients.len()))
+    }
+
+    fn adopt(&mut self, stream: std::net::TcpStream) -> Result<()> {
+        let stream = websocket::await_upgrade(stream)?;
         stream.set_nonblocking(true)?;
         let mut stream = TcpStream::from_std(stream);
         let interest = Interest::READABLE | Interest::WRITABLE;

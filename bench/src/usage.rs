@@ -54,6 +54,10 @@ pub(crate) fn resident_bytes(process_ids: &[u32]) -> Result<u64> {
     process_ids.iter().map(|&id| status_bytes(id, "VmRSS:")).sum()
 }
 
+pub(crate) fn descriptors(process_id: u32) -> Result<usize> {
+    Ok(fs::read_dir(format!("/proc/{process_id}/fd"))?.count())
+}
+
 /// The most that the process has held since it started.
 pub(crate) fn peak_resident_bytes(process_id: u32) -> Result<u64> {
     status_bytes(process_id, "VmHWM:")

@@ -170,6 +170,8 @@ impl Collector for NodeCollector {
             "Those with a link that works both ways",
             &alone(linked as u64),
         )?;
+        let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
+        gauge("belfry_tasks", "Tasks alive in this process", &alone(tasks as u64))?;
         gauge(
             "belfry_buffered_bytes",
             "What counts toward the memory budget",

@@ -45,6 +45,12 @@ impl Admin {
         self.call::<Tenant>(Request::get(&format!("/api/tenants/{id}")), 200)?.expect_id(id)
     }
 
+    pub(crate) fn delete_tenant(&mut self, id: &str) -> Result<()> {
+        let path = format!("/api/tenants/{id}");
+        let request = Request { method: "DELETE", token: Some(&self.token), ..Request::get(&path) };
+        self.connection.call(&request, 204).map(drop)
+    }
+
     pub(crate) fn tenant_ids(&mut self) -> Result<Vec<String>> {
         let tenants: Vec<Tenant> = self.call(Request::get("/api/tenants"), 200)?;
         Ok(tenants.into_iter().map(|tenant| tenant.external_id).collect())

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::http::{Connection, Request};
 use crate::process::Process;
-use crate::tether;
+use crate::{jwt, tether};
 
 const SECRET_VARIABLES: [&str; 4] =
     ["API_JWT_SECRET", "METRICS_JWT_SECRET", "BELFRY_CLUSTER_SECRET", "BELFRY_ENCRYPTION_KEY"];
@@ -34,6 +34,17 @@ pub(crate) struct Cluster {
     secrets: [(&'static str, String); 4],
     admin_token: String,
     directory: TempDir,
+}
+
+pub(crate) struct Keys {
+    pub(crate) secret: String,
+    pub(crate) anon_key: String,
+}
+
+/// What the kernel lets a node have.
+pub(crate) struct Caps {
+    pub(crate) megabytes: u64,
+    pub(crate) descriptors: u64,
 }
 
 struct MemberAddresses {
@@ -71,30 +82,43 @@ impl Cluster {
         Admin::connect(self.addresses[seat - 1].admin, &self.admin_token)
     }
 
-    /// Creates a tenant fit for a load, with any further `fields`, and returns its anon key.
-    pub(crate) fn add_tenant(&self, id: &str, mut fields: Value) -> Result<String> {
+    /// Creates a tenant fit for a load, with any further `fields`.
+    pub(crate) fn add_tenant(&self, id: &str, fields: Value) -> Result<Keys> {
         let secret = random_secret();
-        fields["jwt_secret"] = json!(secret);
-        for (limit, value) in serde_json::from_str::<Map<_, _>>(LIFTED_LIMITS)? {
-            fields[limit] = value;
-        }
-        self.admin(1)?.create_tenant(id, &fields)?;
-        mint(self.command("token").env("BELFRY_JWT_SECRET", secret))
+        let mut all: Map<_, _> = serde_json::from_str(LIFTED_LIMITS)?;
+        all.insert("jwt_secret".into(), json!(secret));
+        all.extend(serde_json::from_value::<Map<_, _>>(fields)?);
+        self.admin(1)?.create_tenant(id, &all.into())?;
+        Ok(Keys { anon_key: jwt::anon_key(&secret)?, secret })
     }
 
     /// Starts a node, waits until it is ready, and returns where its clients connect.
     pub(crate) fn add_node(&mut self, default_tenant: Option<&str>) -> Result<SocketAddr> {
+        let mut command = self.command("data-plane");
+        command.args(default_tenant.iter().flat_map(|id| ["--default-tenant", id]));
+        self.start_node(command)
+    }
+
+    /// An allocation beyond its cap ends such a node. Its memory budget is an eighth of that.
+    pub(crate) fn add_capped_node(&mut self, caps: &Caps) -> Result<SocketAddr> {
+        let mut command = tether::command("prlimit");
+        command
+            .arg(format!("--data={}", caps.megabytes << 20))
+            .arg(format!("--nofile={}", caps.descriptors))
+            .arg(&self.program)
+            .args(["data-plane", "--memory-budget-mb", &(caps.megabytes / 8).to_string()])
+            .envs(self.secrets.clone());
+        self.start_node(command)
+    }
+
+    fn start_node(&mut self, mut command: Command) -> Result<SocketAddr> {
         let addresses = free_addresses(2)?;
         let (clients, peers) = (addresses[0], addresses[1]);
         let members: Vec<_> = self.addresses.iter().map(|it| it.grpc.to_string()).collect();
-        let mut command = self.command("data-plane");
         command
             .args(["--name", &format!("node-{}", self.nodes.len() + 1), "--region", "us-east-1"])
             .args(["--listen", &clients.to_string(), "--peer-listen", &peers.to_string()])
             .args(["--control-plane", &members.join(",")]);
-        if let Some(id) = default_tenant {
-            command.args(["--default-tenant", id]);
-        }
         let mut node = Process::spawn(&mut command)?;
         wait_until_ready(&mut node, clients)?;
         self.nodes.push(node);
@@ -103,6 +127,21 @@ impl Cluster {
 
     pub(crate) fn stop_nodes(&mut self) {
         self.nodes.clear();
+    }
+
+    /// Nodes are numbered from zero in the order they were added.
+    pub(crate) fn kill_node(&mut self, node: usize) -> Result<()> {
+        self.nodes[node].kill()
+    }
+
+    /// The first sample of a series in a node's metrics.
+    pub(crate) fn metric(&self, node: SocketAddr, series: &str) -> Result<f64> {
+        let secret = self.secrets.iter().find(|(variable, _)| *variable == "METRICS_JWT_SECRET");
+        let token = jwt::anon_key(&secret.context("metrics have no secret")?.1)?;
+        let request = Request { token: Some(&token), ..Request::get("/metrics") };
+        let text = String::from_utf8(Connection::open(node)?.call(&request, 200)?)?;
+        let sample = text.lines().find_map(|line| line.strip_prefix(series)?.rsplit_once(' '));
+        Ok(sample.with_context(|| format!("the node has no {series}"))?.1.parse()?)
     }
 
     pub(crate) fn kill_member(&mut self, seat: usize) -> Result<()> {

@@ -2,13 +2,16 @@
 
 mod broadcast;
 pub(crate) mod changes;
+mod host;
 mod joins;
 mod latency;
 mod members;
 mod probe;
 mod psql;
+pub(crate) mod reconnect;
 mod recvlogical;
 mod rows;
+pub(crate) mod soak;
 mod subscriber;
 mod tools;
 

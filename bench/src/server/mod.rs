@@ -6,7 +6,7 @@ mod nats;
 
 use std::fmt;
 use std::fs;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -21,6 +21,7 @@ pub(crate) use self::belfry::Database;
 use crate::cluster::Cluster;
 use crate::process::Process;
 use crate::tether;
+use crate::wire::websocket;
 
 const VERSION_LIMIT: Duration = Duration::from_secs(10);
 const CLUSTER_TENANT: &str = "bench";
@@ -67,6 +68,7 @@ enum Running {
 #[derive(Clone)]
 pub(crate) struct Endpoint {
     pub(crate) address: SocketAddr,
+    pub(crate) host: String,
     /// The path and query of the upgrade request.
     pub(crate) target: String,
     pub(crate) token: String,
@@ -119,14 +121,14 @@ impl Installation {
     }
 
     fn start_cluster(&self, publishers_apart: bool) -> Result<Deployment> {
-        let mut cluster = Box::new(Cluster::start(&self.program, 1)?);
-        let key = cluster.add_tenant(CLUSTER_TENANT, json!({}))?;
+        let mut cluster = Cluster::start(&self.program, 1)?;
+        let key = cluster.add_tenant(CLUSTER_TENANT, json!({}))?.anon_key;
         let endpoint = Endpoint::phoenix(cluster.add_node(Some(CLUSTER_TENANT))?, key);
         let mut publishers_endpoint = endpoint.clone();
         if publishers_apart {
             publishers_endpoint.address = cluster.add_node(Some(CLUSTER_TENANT))?;
         }
-        Ok(Deployment { endpoint, publishers_endpoint, running: Running::Cluster(cluster) })
+        Ok(Deployment { publishers_endpoint, ..Deployment::of_cluster(cluster, endpoint) })
     }
 }
 
@@ -136,6 +138,11 @@ impl Deployment {
         let directory = TempDir::with_prefix("belfry-bench-")?;
         let (process, endpoint, database) = belfry::start_with_postgres(program, directory.path())?;
         Ok((Self::alone(process, endpoint, directory), database))
+    }
+
+    pub(crate) fn of_cluster(cluster: Cluster, endpoint: Endpoint) -> Self {
+        let running = Running::Cluster(cluster.into());
+        Self { publishers_endpoint: endpoint.clone(), endpoint, running }
     }
 
     fn alone(process: Process, endpoint: Endpoint, directory: TempDir) -> Self {
@@ -161,7 +168,16 @@ impl Deployment {
 
 impl Endpoint {
     fn phoenix(address: SocketAddr, token: String) -> Self {
-        Self { address, target: format!("/realtime/v1/websocket?apikey={token}&vsn=2.0.0"), token }
+        let target = format!("/realtime/v1/websocket?apikey={token}&vsn=2.0.0");
+        Self { address, host: address.to_string(), target, token }
+    }
+
+    pub(crate) fn of_tenant(id: &str, address: SocketAddr, key: &str) -> Self {
+        Self { host: format!("{id}.localhost"), ..Self::phoenix(address, key.to_owned()) }
+    }
+
+    pub(crate) fn ask_for_upgrade(&self) -> Result<TcpStream> {
+        websocket::ask_for_upgrade(self.address, &self.host, &self.target)
     }
 }
 

@@ -43,5 +43,13 @@ pub(super) fn start(program: &Path, directory: &Path) -> Result<(Process, Endpoi
     let ports_file = directory.join(format!("nats-server_{}.ports", process.id()));
     let PortsFile { websocket: [url] } = process.wait_until_ready(|| read_json(&ports_file))?;
     let address = address_of(&url)?;
-    Ok((process, Endpoint { address, target: "/".to_owned(), token: String::new() }))
+    Ok((
+        process,
+        Endpoint {
+            address,
+            host: address.to_string(),
+            target: "/".to_owned(),
+            token: String::new(),
+        },
+    ))
 }

@@ -39,7 +39,7 @@ pub(crate) fn join_frame(room: &str, config: &Value, token: &str) -> Vec<u8> {
     text_frame(&join_with(room, config, token))
 }
 
-pub(crate) fn text_frame(message: &str) -> Vec<u8> {
+fn text_frame(message: &str) -> Vec<u8> {
     let mut frame = Vec::new();
     write_frame(&mut frame, Opcode::Text, &[message.as_bytes()]);
     frame
@@ -48,6 +48,15 @@ pub(crate) fn text_frame(message: &str) -> Vec<u8> {
 pub(crate) fn track(room: &str, user: usize) -> String {
     let payload = json!({"type": "presence", "event": "track", "payload": {"user": user}});
     json!([JOIN_REF, PUSH_REF, topic(room), "presence", payload]).to_string()
+}
+
+pub(crate) fn push_frame(room: &str, event: &str, payload: &str) -> Vec<u8> {
+    text_frame(&format!(r#"["{JOIN_REF}","{PUSH_REF}","{}","{event}",{payload}]"#, topic(room)))
+}
+
+/// A text message's event, without its quotes.
+pub(crate) fn event(message: &[u8]) -> Option<&[u8]> {
+    event_and_payload(message)?.0.strip_prefix(b"\"")?.strip_suffix(b"\"")
 }
 
 pub(crate) fn is_ok_reply(message: &[u8]) -> bool {

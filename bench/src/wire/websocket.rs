@@ -1,5 +1,6 @@
 //! Just enough of a WebSocket client. A library would copy and allocate for every message.
 
+use std::fmt;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
@@ -33,18 +34,43 @@ pub(super) struct Frame<'a> {
     pub(super) len: usize,
 }
 
-/// Connects and upgrades, blocking. It reads nothing past the server's response.
-pub(crate) fn connect(address: SocketAddr, target: &str) -> Result<TcpStream> {
-    let mut stream = TcpStream::connect_timeout(&address, HANDSHAKE_LIMIT)?;
+/// The server answered an upgrade with the head that this holds, and not with 101.
+#[derive(Debug)]
+pub(crate) struct Refused(String);
+
+impl Refused {
+    pub(crate) fn has_status(&self, status: u16) -> bool {
+        self.0.starts_with(&format!("HTTP/1.1 {status}"))
+    }
+}
+
+impl fmt::Display for Refused {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "the upgrade was refused: {}", self.0)
+    }
+}
+
+/// A blocking connection, on which no wait is endless.
+pub(crate) fn dial(address: SocketAddr) -> Result<TcpStream> {
+    let stream = TcpStream::connect_timeout(&address, HANDSHAKE_LIMIT)?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(HANDSHAKE_LIMIT))?;
     stream.set_write_timeout(Some(HANDSHAKE_LIMIT))?;
+    Ok(stream)
+}
+
+pub(crate) fn ask_for_upgrade(address: SocketAddr, host: &str, target: &str) -> Result<TcpStream> {
+    let mut stream = dial(address)?;
     let request = format!(
-        "GET {target} HTTP/1.1\r\nHost: {address}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+        "GET {target} HTTP/1.1\r\nHost: {host}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
          Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: YmVsZnJ5LWJlbmNoLWtleQ==\r\n\r\n"
     );
     stream.write_all(request.as_bytes())?;
+    Ok(stream)
+}
 
+/// It reads nothing past the server's response.
+pub(crate) fn await_upgrade(mut stream: TcpStream) -> Result<TcpStream> {
     let mut response = [0; MAX_RESPONSE_BYTES];
     let mut taken = 0;
     loop {
@@ -53,7 +79,7 @@ pub(crate) fn connect(address: SocketAddr, target: &str) -> Result<TcpStream> {
         ensure!(peeked > 0, "the answer to the upgrade broke off: {}", excerpt(seen));
         let head_end = memchr::memmem::find(seen, b"\r\n\r\n").map(|at| at + 4);
         if head_end.is_some() && !seen.starts_with(b"HTTP/1.1 101") {
-            bail!("the upgrade was refused: {}", excerpt(seen));
+            bail!(Refused(excerpt(seen)));
         }
         let end = head_end.unwrap_or(seen.len());
         stream.read_exact(&mut response[taken..end])?;

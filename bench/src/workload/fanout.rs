@@ -42,7 +42,7 @@ pub(crate) enum Pace {
     PerSecond(u32),
 }
 
-struct Load {
+pub(crate) struct Load {
     shape: Fanout,
     dialect: Dialect,
     swarm: Swarm,
@@ -100,7 +100,11 @@ pub(super) fn measure(
 }
 
 impl Load {
-    fn connect(deployment: &Deployment, dialect: Dialect, shape: Fanout) -> Result<Self> {
+    pub(crate) fn connect(
+        deployment: &Deployment,
+        dialect: Dialect,
+        shape: Fanout,
+    ) -> Result<Self> {
         let mut swarm = Swarm::new(dialect)?;
         let (mut rooms, mut seats) = (Vec::new(), Vec::new());
         let members = shape.publishers + shape.subscribers;
@@ -123,7 +127,7 @@ impl Load {
     }
 
     /// Publishes for `duration`, waits for the rest to land, and returns every latency.
-    fn run(&mut self, duration: Duration) -> Result<Latencies> {
+    pub(crate) fn run(&mut self, duration: Duration) -> Result<Latencies> {
         match self.shape.pace {
             Pace::InFlight(window) => self.keep_in_flight(window, duration)?,
             Pace::PerSecond(rate) => self.send_steadily(rate, duration)?,

@@ -11,7 +11,7 @@ mod schedule;
 use std::time::Duration;
 
 use anyhow::Result;
-pub(crate) use fanout::{Fanout, Pace};
+pub(crate) use fanout::{Fanout, Load, Pace};
 
 use crate::metric::{Figures, Metric};
 use crate::server::Deployment;

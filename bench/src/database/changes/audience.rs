@@ -7,21 +7,21 @@ use memchr::memmem::Finder;
 use serde_json::Value;
 
 use super::shape::{FIRST_ROW, Shape};
-use crate::database::rows;
-use crate::swarm::Received;
+use crate::database::{STEP_LIMIT, rows};
+use crate::swarm::{Received, Swarm};
 use crate::wire::{excerpt, phoenix};
 
-pub(super) struct Audience {
+pub(crate) struct Audience {
     shape: Shape,
     /// The row that each subscriber gets next.
     owed: Vec<usize>,
     padding: Finder<'static>,
-    pub(super) deliveries: usize,
-    pub(super) last_at: Instant,
+    pub(crate) deliveries: usize,
+    pub(crate) last_at: Instant,
 }
 
 impl Audience {
-    pub(super) fn new(shape: Shape) -> Self {
+    pub(crate) fn new(shape: Shape) -> Self {
         let Shape { subscribers, groups, .. } = shape;
         let first = |client: usize| FIRST_ROW + (client + groups - FIRST_ROW % groups) % groups;
         Self {
@@ -34,13 +34,23 @@ impl Audience {
     }
 
     /// The first row that is still on its way, if all groups keep step.
-    pub(super) fn reached(&self) -> usize {
+    pub(crate) fn reached(&self) -> usize {
         FIRST_ROW + self.deliveries / self.shape.group_size()
+    }
+
+    /// Reads until everyone has their rows before `end`.
+    pub(crate) fn receive_until(&mut self, swarm: &mut Swarm, end: usize) -> Result<()> {
+        let deadline = Instant::now() + STEP_LIMIT;
+        while self.reached() < end {
+            ensure!(Instant::now() < deadline, "{} rows were lost", end - self.reached());
+            swarm.turn(|received| self.receive(received))?;
+        }
+        Ok(())
     }
 
     /// Parsing every change would take the servers' CPU, so only a subscriber's first is compared
     /// whole. Of the others, the body is.
-    pub(super) fn receive(&mut self, Received { client, message, at }: Received) -> Result<()> {
+    pub(crate) fn receive(&mut self, Received { client, message, at }: Received) -> Result<()> {
         let Some(change) = phoenix::change(message) else {
             bail!("expected a change, got {}", excerpt(message));
         };

@@ -2,11 +2,11 @@
 //!
 //! A `shape` says who may see which rows, a `rig` runs it, and the `audience` checks each delivery.
 
-mod audience;
+pub(super) mod audience;
 mod idle;
 mod look_ups;
 mod rig;
-mod shape;
+pub(super) mod shape;
 
 use std::path::Path;
 use std::time::Duration;
@@ -19,6 +19,7 @@ use self::shape::PUBLICATION;
 pub(crate) use self::shape::{Filter, Policy, Shape};
 use super::recvlogical;
 use crate::metric::{Figures, Metric};
+use crate::runner::take_turns;
 use crate::wire::Dialect;
 use crate::workload::{self, Fanout, Workload};
 
@@ -96,16 +97,4 @@ pub(crate) fn measure(
         }
         Trial::Idle(shape) => Rig::with(belfry, shape, |rig| Ok(vec![vec![idle::measure(rig)?]])),
     }
-}
-
-/// `round` runs each contender once.
-fn take_turns<const CONTENDERS: usize>(
-    rounds: u16,
-    mut round: impl FnMut() -> Result<[Figures; CONTENDERS]>,
-) -> Result<Vec<Vec<Figures>>> {
-    let mut runs = vec![Vec::new(); CONTENDERS];
-    for _ in 0..rounds {
-        runs.iter_mut().zip(round()?).for_each(|(runs, figures)| runs.push(figures));
-    }
-    Ok(runs)
 }

@@ -110,7 +110,7 @@ impl Rig<'_> {
         let first = audience.reached();
         let write = |n| shape.insert(first + n..first + n + 1);
         latency::time_commits(psql, duration, write, |n| {
-            receive_until(swarm, audience, first + n + 1)?;
+            audience.receive_until(swarm, first + n + 1)?;
             Ok(audience.last_at)
         })
     }
@@ -125,7 +125,7 @@ impl Rig<'_> {
             }
             self.swarm.turn(|received| self.audience.receive(received))?;
         }
-        receive_until(&mut self.swarm, &mut self.audience, next)?;
+        self.audience.receive_until(&mut self.swarm, next)?;
         Ok(first..next)
     }
 }
@@ -148,13 +148,4 @@ fn subscribe(endpoint: &Endpoint, shape: Shape, secret: &str) -> Result<Swarm> {
         swarm.turn(confirm)?;
     }
     Ok(swarm)
-}
-
-fn receive_until(swarm: &mut Swarm, audience: &mut Audience, end: usize) -> Result<()> {
-    let deadline = Instant::now() + STEP_LIMIT;
-    while audience.reached() < end {
-        ensure!(Instant::now() < deadline, "{} rows were lost", end - audience.reached());
-        swarm.turn(|received| audience.receive(received))?;
-    }
-    Ok(())
 }

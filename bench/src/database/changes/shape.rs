@@ -14,9 +14,9 @@ use crate::database::rows;
 use crate::jwt;
 use crate::wire::phoenix;
 
-pub(super) const PUBLICATION: &str = "supabase_realtime";
+pub(crate) const PUBLICATION: &str = "supabase_realtime";
 /// The table holds this many rows before anyone subscribes.
-pub(super) const FIRST_ROW: usize = 50_000;
+pub(crate) const FIRST_ROW: usize = 50_000;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
@@ -45,15 +45,15 @@ pub(crate) enum Filter {
 
 impl Shape {
     /// The subscribers, and the stranger if there is one.
-    pub(super) fn clients(self) -> usize {
+    pub(crate) fn clients(self) -> usize {
         self.subscribers + usize::from(matches!(self.policy, Policy::Owner | Policy::Membership))
     }
 
-    pub(super) fn group_size(self) -> usize {
+    pub(crate) fn group_size(self) -> usize {
         self.subscribers / self.groups
     }
 
-    pub(super) fn create(self) -> String {
+    pub(crate) fn create(self) -> String {
         let Self { subscribers, groups, .. } = self;
         let secure = |condition| {
             format!(
@@ -88,7 +88,7 @@ impl Shape {
         )
     }
 
-    pub(super) fn insert(self, numbers: Range<usize>) -> String {
+    pub(crate) fn insert(self, numbers: Range<usize>) -> String {
         format!(
             "insert into public.items select n, {}, team, jsonb_build_object('team', team), {}
              from generate_series({}, {} - 1) as n, mod(n, {}) as team",
@@ -101,18 +101,18 @@ impl Shape {
     }
 
     /// A row as a subscriber must get it.
-    pub(super) fn record(self, number: usize) -> Value {
+    pub(crate) fn record(self, number: usize) -> Value {
         let team = number % self.groups;
         let body = json!({"id": format!("{number:0digits$}", digits = rows::DIGITS)});
         json!({"id": number, "owner": user_id(team), "team": team, "data": {"team": team}, "body": body})
     }
 
-    pub(super) fn join_frame(self, client: usize, secret: &str) -> Result<Vec<u8>> {
+    pub(crate) fn join_frame(self, client: usize, secret: &str) -> Result<Vec<u8>> {
         let config = json!({"postgres_changes": [self.binding(client)]});
         Ok(phoenix::join_frame("items", &config, &jwt::sign(&claims(client), secret)?))
     }
 
-    fn binding(self, client: usize) -> Value {
+    pub(crate) fn binding(self, client: usize) -> Value {
         let group = client % self.groups;
         let mut binding = json!({"event": "INSERT", "schema": "public", "table": "items"});
         binding["filter"] = json!(match self.filter {
@@ -126,7 +126,7 @@ impl Shape {
 }
 
 /// As many and as large as those that Supabase Auth issues, since policies parse them.
-pub(super) fn claims(user: usize) -> String {
+pub(crate) fn claims(user: usize) -> String {
     let (id, email) = (user_id(user), format!("user-{user}@example.com"));
     let issued = 1_700_000_000;
     json!({

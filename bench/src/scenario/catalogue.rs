@@ -1,67 +1,14 @@
-//! The catalogue: each scenario's load, who takes part, and what Belfry must reach.
+//! Every scenario.
 
+use super::{Contender, Plan, Rival, Scenario};
 use crate::database::Trial;
 use crate::database::changes::{self, Filter, Policy, Shape};
 use crate::goal::{Basis, Bound, Goal};
 use crate::metric::Metric;
+use crate::overload::Flood;
 use crate::server::{Layout, Server};
 use crate::wire::Dialect;
 use crate::workload::{Fanout, Pace, Workload};
-
-pub(crate) struct Scenario {
-    pub(crate) name: &'static str,
-    pub(crate) description: &'static str,
-    pub(crate) plan: Plan,
-    /// The contender under test. The others are what it is compared with.
-    pub(crate) subject: Contender,
-    pub(crate) rivals: &'static [Rival],
-    /// Those besides the rivals' ratios.
-    pub(crate) goals: &'static [Goal],
-}
-
-pub(crate) enum Plan {
-    /// Each contender gets this load on a fresh server, once per round.
-    Rounds(Workload),
-    /// Belfry and its one rival, a baseline, share a fresh Postgres in each round.
-    Database(Trial),
-    /// The contenders take turns on servers that last through all rounds.
-    Changes(changes::Trial),
-    /// One run of two control planes side by side: the subject's and its one rival's.
-    Tenants,
-}
-
-/// A server, and how clients speak to it.
-#[derive(Clone, Copy)]
-pub(crate) struct Contender {
-    pub(crate) name: &'static str,
-    pub(crate) server: Server,
-    pub(crate) layout: Layout,
-    pub(crate) dialect: Dialect,
-}
-
-pub(crate) struct Rival {
-    pub(crate) contender: Contender,
-    /// The most that the subject's headline figure may be, over this rival's.
-    pub(crate) max_ratio: Option<f64>,
-}
-
-impl Scenario {
-    /// The figure in which the subject is set against each rival.
-    pub(crate) fn headline(&self) -> Metric {
-        match &self.plan {
-            Plan::Rounds(workload) => {
-                self.goals.first().map_or(workload.headline(), |goal| goal.metric)
-            }
-            Plan::Database(trial) => trial.headline(),
-            Plan::Changes(trial) => trial.headline(),
-            Plan::Tenants => Metric::ReadP50Millis,
-        }
-    }
-
-    pub(crate) fn contenders(&self) -> impl Iterator<Item = Contender> {
-        std::iter::once(self.subject).chain(self.rivals.iter().map(|rival| rival.contender))
-    }
-}
 
 const BELFRY: Contender = Contender {
     name: "belfry",
@@ -89,9 +36,14 @@ const CHANGES: Contender = Contender { name: "changes", ..BELFRY };
 const BROADCAST: Contender = Contender { name: "broadcast", ..BELFRY };
 const THOUSAND: Contender = Contender { name: "1,000", ..BELFRY };
 const PLAIN_EQ: Contender = Contender { name: "plain eq", ..BELFRY };
+const CALM: Contender = Contender { name: "calm", ..BELFRY };
+const SECOND_QUARTER: Contender = Contender { name: "second quarter", ..BELFRY };
 
 /// "No slower", with a tenth allowed for the noise between two like control planes.
 const NO_SLOWER: f64 = 1.1;
+
+/// Growth of under a tenth counts as none.
+const LEVEL: f64 = 1.1;
 
 const BURST: Fanout =
     Fanout { rooms: 1, subscribers: 1000, publishers: 1, pace: Pace::InFlight(64) };
@@ -122,6 +74,16 @@ const fn within(max_ratio: f64, contender: Contender) -> Rival {
 
 const fn beside(contender: Contender) -> Rival {
     Rival { contender, max_ratio: None }
+}
+
+const fn levels_off(metric: Metric) -> Goal {
+    Goal { basis: Basis::Over(SECOND_QUARTER.name), ..at_most(LEVEL, metric) }
+}
+
+const fn overload(name: &'static str, description: &'static str, flood: Flood) -> Scenario {
+    const RIVALS: &[Rival] = &[within(3.0, CALM)];
+    let subject = Contender { name: "flooded", ..BELFRY };
+    Scenario { name, description, plan: Plan::Overload(flood), subject, rivals: RIVALS, goals: &[] }
 }
 
 pub(crate) const SCENARIOS: &[Scenario] = &[
@@ -337,6 +299,61 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         subject: BELFRY,
         rivals: &[],
         goals: &[at_most(1.0, Metric::StatementsPerSecond)],
+    },
+    overload(
+        "overload-oversized",
+        "A tenant beside messages of 6 MB, 10 a second",
+        Flood::Oversized,
+    ),
+    overload(
+        "overload-nested",
+        "A tenant beside messages nested 100,000 deep, 100 a second",
+        Flood::Nested,
+    ),
+    overload(
+        "overload-joins",
+        "A tenant beside joins over the limit of channels, 10,000 a second",
+        Flood::Joins,
+    ),
+    overload(
+        "overload-hosts",
+        "A tenant beside handshakes for unknown hosts, 1,000 a second",
+        Flood::UnknownHosts,
+    ),
+    overload(
+        "overload-tokens",
+        "A tenant beside handshakes with a forged token, 1,000 a second",
+        Flood::BadTokens,
+    ),
+    overload(
+        "overload-half-open",
+        "A tenant beside handshakes that stop halfway, 1,000 a second",
+        Flood::HalfOpen,
+    ),
+    overload(
+        "overload-descriptors",
+        "A tenant beside handshakes at a node that is full, 1,000 a second",
+        Flood::Descriptors,
+    ),
+    Scenario {
+        name: "reconnect",
+        description: "10,000 clients on private channels with changes lose their node, in one run",
+        plan: Plan::Reconnect,
+        subject: Contender { name: "after", ..BELFRY },
+        rivals: &[within(1.0, Contender { name: "before", ..BELFRY })],
+        goals: &[at_most(30.0, Metric::SecondsToReturn)],
+    },
+    Scenario {
+        name: "soak",
+        description: "Sockets, channels and tenants come and go on two nodes, in one long run",
+        plan: Plan::Soak,
+        subject: Contender { name: "last quarter", ..BELFRY },
+        rivals: &[within(LEVEL, SECOND_QUARTER)],
+        goals: &[
+            levels_off(Metric::MemberMegabytes),
+            levels_off(Metric::Tasks),
+            levels_off(Metric::Descriptors),
+        ],
     },
     Scenario {
         name: "tenants",

@@ -1,0 +1,76 @@
+//! A scenario: its load, who takes part, and what Belfry must reach.
+
+mod catalogue;
+
+pub(crate) use self::catalogue::SCENARIOS;
+use crate::database::{Trial, changes};
+use crate::goal::Goal;
+use crate::metric::Metric;
+use crate::overload::Flood;
+use crate::server::{Layout, Server};
+use crate::wire::Dialect;
+use crate::workload::Workload;
+
+pub(crate) struct Scenario {
+    pub(crate) name: &'static str,
+    pub(crate) description: &'static str,
+    pub(crate) plan: Plan,
+    /// The contender under test. The others are what it is compared with.
+    pub(crate) subject: Contender,
+    pub(crate) rivals: &'static [Rival],
+    /// Those besides the rivals' ratios.
+    pub(crate) goals: &'static [Goal],
+}
+
+pub(crate) enum Plan {
+    /// Each contender gets this load on a fresh server, once per round.
+    Rounds(Workload),
+    /// Belfry and its one rival, a baseline, share a fresh Postgres in each round.
+    Database(Trial),
+    /// The contenders take turns on servers that last through all rounds.
+    Changes(changes::Trial),
+    /// One tenant's load on one node, beside a flood and without it in turns.
+    Overload(Flood),
+    /// One run: after a node's death, and before it.
+    Reconnect,
+    /// One long run: its last quarter, and its second.
+    Soak,
+    /// One run of two control planes side by side: the subject's and its one rival's.
+    Tenants,
+}
+
+/// A server, and how clients speak to it.
+#[derive(Clone, Copy)]
+pub(crate) struct Contender {
+    pub(crate) name: &'static str,
+    pub(crate) server: Server,
+    pub(crate) layout: Layout,
+    pub(crate) dialect: Dialect,
+}
+
+pub(crate) struct Rival {
+    pub(crate) contender: Contender,
+    /// The most that the subject's headline figure may be, over this rival's.
+    pub(crate) max_ratio: Option<f64>,
+}
+
+impl Scenario {
+    /// The figure in which the subject is set against each rival.
+    pub(crate) fn headline(&self) -> Metric {
+        match &self.plan {
+            Plan::Rounds(workload) => {
+                self.goals.first().map_or(workload.headline(), |goal| goal.metric)
+            }
+            Plan::Database(trial) => trial.headline(),
+            Plan::Changes(trial) => trial.headline(),
+            Plan::Overload(_) => Metric::P99Millis,
+            Plan::Reconnect => Metric::DatabaseConnections,
+            Plan::Soak => Metric::NodeMegabytes,
+            Plan::Tenants => Metric::ReadP50Millis,
+        }
+    }
+
+    pub(crate) fn contenders(&self) -> impl Iterator<Item = Contender> {
+        std::iter::once(self.subject).chain(self.rivals.iter().map(|rival| rival.contender))
+    }
+}
