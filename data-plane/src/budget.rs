@@ -1,5 +1,5 @@
-//! The memory that clients can make a node hold: frames waiting to be written, large messages half
-//! read, presence entries and unacknowledged feeds.
+//! The memory that clients can make a node hold: frames waiting to be written, large messages and
+//! bodies half read, presence entries and unacknowledged feeds.
 //!
 //! It is one sum for the node. When that is used up, only the tenants that hold much of it are
 //! *strained*, and get small limits until it falls.
@@ -11,6 +11,9 @@ use bytes::Bytes;
 
 /// A tenant is strained once it holds this part of a budget that is used up.
 const SHARES: usize = 16;
+
+/// An unfinished message or body counts from this size on, which is that of two full reads.
+const LARGE_INPUT_BYTES: usize = 128 * 1024;
 
 pub(crate) struct NodeBudget {
     limit: usize,
@@ -68,6 +71,13 @@ impl Budget {
 }
 
 impl Charge {
+    /// Stands for input of which `bytes` have come. False if there is no room to go on.
+    pub(crate) fn hold_input(&mut self, bytes: usize) -> bool {
+        let is_large = bytes >= LARGE_INPUT_BYTES;
+        self.resize(if is_large { bytes } else { 0 });
+        !is_large || !self.budget.is_strained()
+    }
+
     pub(crate) fn resize(&mut self, bytes: usize) {
         let growth = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
         if growth != 0 {

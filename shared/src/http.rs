@@ -2,24 +2,33 @@
 //!
 //! It drives hyper directly so that an upgrade gives back the `TcpStream` itself.
 
+use std::future::poll_fn;
+use std::os::fd::AsRawFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
-use axum::http::StatusCode;
+use axum::extract::Request;
+use axum::http::{StatusCode, header};
+use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
+use futures_util::{FutureExt, StreamExt};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
+use crate::lobby::Lobby;
 use crate::timings::Timings;
 
 /// For every route that states no other.
@@ -31,6 +40,22 @@ const MAX_HEAD_BYTES: usize = 128 * 1024;
 /// `accept` fails again at once while the process is out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+/// Connections that may wait for a request at once. Each can hold most of a head.
+const MAX_WAITING: usize = 1024;
+
+/// This part of the open-file limit is kept from clients that would stay, for links and databases.
+const RESERVE_SHARE: usize = 16;
+const MIN_RESERVE: usize = 64;
+
+/// How a connection is served.
+#[derive(Clone)]
+struct Terms {
+    router: Router,
+    lobby: Arc<Lobby>,
+    /// It has a descriptor of the reserve, so it gets one answer, and may be pushed out even then.
+    is_brief: bool,
+}
+
 /// Serves `router` until `stop`, then gives requests under way a moment to finish.
 pub async fn serve(
     listener: TcpListener,
@@ -38,9 +63,19 @@ pub async fn serve(
     timings: Arc<Timings>,
     stop: CancellationToken,
 ) {
+    let open_files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |it| it as usize);
+    let reserve = (open_files / RESERVE_SHARE).max(MIN_RESERVE).min(open_files / 2);
+    let lobby = |descriptors: usize| Lobby::new((descriptors / 4).min(MAX_WAITING));
+    let refusing = router.clone().layer(middleware::from_fn(refuse_upgrades));
+    let brief = Terms { router: refusing, lobby: lobby(reserve), is_brief: true };
+    let usual = Terms { router, lobby: lobby(open_files), is_brief: false };
+
     let connections = TaskTracker::new();
     while let Some(stream) = stop.run_until_cancelled(accept(&listener)).await {
-        connections.spawn(serve_connection(stream, router.clone(), timings.clone(), stop.clone()));
+        // A new descriptor is the lowest that is free, so all below it are in use.
+        let is_full = stream.as_raw_fd() as usize >= open_files - reserve;
+        let terms = if is_full { &brief } else { &usual };
+        connections.spawn(serve_connection(stream, terms.clone(), timings.clone(), stop.clone()));
     }
     drop(listener);
     connections.close();
@@ -67,20 +102,36 @@ pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
     }
 }
 
+/// Other requests are answered, so that a full server still passes its probes.
+async fn refuse_upgrades(request: Request, next: Next) -> Response {
+    if !request.headers().contains_key(header::UPGRADE) {
+        return next.run(request).await;
+    }
+    let refusal = "The server has reached its open-file limit";
+    Failure::error(StatusCode::SERVICE_UNAVAILABLE, refusal).into_response()
+}
+
 async fn serve_connection(
     stream: TcpStream,
-    router: Router,
+    Terms { router, lobby, is_brief }: Terms,
     timings: Arc<Timings>,
     stop: CancellationToken,
 ) {
     let has_spoken = AtomicBool::new(false);
+    let place = Mutex::new(Some(lobby.enter()));
     let service = hyper::service::service_fn(|request| {
         has_spoken.store(true, Ordering::Relaxed);
-        router.clone().oneshot(request)
+        place.lock().take_if(|_| !is_brief);
+        router.clone().oneshot(request).inspect(|_| {
+            place.lock().get_or_insert_with(|| lobby.enter());
+        })
     });
+    let pushed_out =
+        poll_fn(|cx| place.lock().as_mut().map_or(Poll::Pending, |place| place.poll_unpin(cx)));
     let mut connection = pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
+            .keep_alive(!is_brief)
             .header_read_timeout(timings.keep_alive)
             .max_buf_size(MAX_HEAD_BYTES)
             .serve_connection(TokioIo::new(stream), service)
@@ -97,6 +148,7 @@ async fn serve_connection(
         biased;
         _ = &mut connection => {}
         () = never_spoke => {}
+        () = pushed_out => {}
         () = stop.cancelled() => {
             connection.as_mut().graceful_shutdown();
             let _ = tokio::time::timeout(timings.last_words, connection).await;
@@ -171,14 +223,30 @@ pub async fn read_body_within(
     max_bytes: usize,
     patience: Duration,
 ) -> Result<Bytes, Failure> {
-    match tokio::time::timeout(patience, axum::body::to_bytes(body, max_bytes)).await {
-        Ok(Ok(bytes)) => Ok(bytes),
-        Ok(Err(error)) => Err(if error.into_inner().is::<http_body_util::LengthLimitError>() {
-            let message = format!("The body is over the limit of {max_bytes} bytes");
-            Failure::message(StatusCode::PAYLOAD_TOO_LARGE, message)
-        } else {
-            Failure::message(StatusCode::BAD_REQUEST, "The body was cut short")
-        }),
-        Err(_) => Err(Failure::message(StatusCode::REQUEST_TIMEOUT, "The body came too slowly")),
-    }
+    read_body_while(body, max_bytes, patience, |_| Ok(())).await
+}
+
+/// `has_room` is told the size so far after each piece, and may refuse the rest.
+pub async fn read_body_while(
+    body: Body,
+    max_bytes: usize,
+    patience: Duration,
+    mut has_room: impl FnMut(usize) -> Result<(), Failure>,
+) -> Result<Bytes, Failure> {
+    let reading = async {
+        let (mut pieces, mut bytes) = (body.into_data_stream(), Vec::new());
+        while let Some(piece) = pieces.next().await {
+            let piece = piece
+                .map_err(|_| Failure::message(StatusCode::BAD_REQUEST, "The body was cut short"))?;
+            if bytes.len() + piece.len() > max_bytes {
+                let message = format!("The body is over the limit of {max_bytes} bytes");
+                return Err(Failure::message(StatusCode::PAYLOAD_TOO_LARGE, message));
+            }
+            has_room(bytes.len() + piece.len())?;
+            bytes.extend_from_slice(&piece);
+        }
+        Ok(bytes.into())
+    };
+    let too_slow = |_| Failure::message(StatusCode::REQUEST_TIMEOUT, "The body came too slowly");
+    tokio::time::timeout(patience, reading).await.map_err(too_slow)?
 }

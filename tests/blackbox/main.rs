@@ -32,6 +32,8 @@ mod manual;
 mod memory;
 mod memory_budget;
 mod operations;
+#[cfg(target_os = "linux")]
+mod overload;
 mod presence;
 mod published_keys;
 mod rates;

@@ -7,11 +7,11 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
-use belfry_shared::http::{Failure, read_body};
+use belfry_shared::http::Failure;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use super::{OVER_RATE, OVERSIZED, gate, private, publish, too_many};
+use super::{OVER_RATE, OVERSIZED, gate, private, publish, read_body, too_many};
 use crate::protocol::json::{self, Members};
 use crate::protocol::{Broadcast, MAX_NAME_BYTES, Topic};
 use crate::tenant::{Directory, Rate, Tenant};
@@ -30,7 +30,7 @@ pub(super) async fn broadcast(
 ) -> Response {
     let headers = &headers;
     gate::guarded(&directory, headers, |tenant| async move {
-        let body = read_body(body, &tenant.node.settings.timings).await?;
+        let (body, _charge) = read_body(body, &tenant).await?;
         let mut broadcasts = read_batch(&body, &tenant)?;
         let limit = tenant.config().settings.max_events_per_second as f64;
         let mean = tenant.usage.mean(Rate::Events);

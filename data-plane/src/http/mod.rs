@@ -10,11 +10,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::routing::{any, get, post};
-use belfry_shared::http::Failure;
+use belfry_shared::http::{Failure, MAX_BODY_BYTES, read_body_while};
 use tower_http::cors::{AllowHeaders, Any, CorsLayer};
 
+use crate::budget::Charge;
 use crate::hub::Source;
 use crate::protocol::wire::Message;
 use crate::protocol::{Broadcast, Topic};
@@ -68,6 +70,17 @@ pub(crate) fn headers_json(headers: &HeaderMap, is_shown: impl Fn(&str) -> bool)
 
 fn too_many(message: &str) -> Failure {
     Failure::message(StatusCode::TOO_MANY_REQUESTS, message)
+}
+
+/// The body counts toward the memory budget as it comes, and until the charge is dropped.
+async fn read_body(body: Body, tenant: &Tenant) -> Result<(Bytes, Charge), Failure> {
+    let (mut charge, patience) =
+        (tenant.budget.reserve(0), tenant.node.settings.timings.request_body);
+    let has_room = |bytes| {
+        let refusal = || too_many("The server has no room for a large body now");
+        charge.hold_input(bytes).then_some(()).ok_or_else(refusal)
+    };
+    Ok((read_body_while(body, MAX_BODY_BYTES, patience, has_room).await?, charge))
 }
 
 /// Publishes all of a request's broadcasts, in order, or none.

@@ -6,10 +6,10 @@ use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use belfry_shared::http::{Failure, read_body};
+use belfry_shared::http::Failure;
 use serde_json::json;
 
-use super::{OVER_RATE, OVERSIZED, gate, private, publish, query_value, too_many};
+use super::{OVER_RATE, OVERSIZED, gate, private, publish, query_value, read_body, too_many};
 use crate::connect::Asker;
 use crate::protocol::{Broadcast, Encoding, MAX_NAME_BYTES, Topic};
 use crate::tenant::{Directory, Rate};
@@ -35,7 +35,7 @@ pub(super) async fn broadcast(
 
     let headers = &headers;
     gate::guarded(&directory, headers, |tenant| async move {
-        let body = read_body(body, &tenant.node.settings.timings).await?;
+        let (body, _charge) = read_body(body, &tenant).await?;
         if tenant.is_oversized(body.len()) {
             return Err(Failure::invalid(json!({"payload": [OVERSIZED]})));
         } else if name.len() > MAX_NAME_BYTES {

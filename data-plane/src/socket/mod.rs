@@ -32,9 +32,6 @@ const READ_BYTES: usize = 64 * 1024;
 /// After this many reads in a row, a socket lets other tasks run.
 const READS_PER_TURN: usize = 2;
 
-/// Input that is not yet a whole message counts toward the memory budget from this size on.
-const LARGE_INPUT_BYTES: usize = 2 * READ_BYTES;
-
 thread_local! {
     /// One for each thread, so that an idle socket has none.
     static READ_BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]);
@@ -184,13 +181,8 @@ impl Socket {
     }
 
     fn charge_input(&mut self) -> Result<(), Close> {
-        let large = Some(self.decoder.held_bytes()).filter(|&bytes| bytes >= LARGE_INPUT_BYTES);
-        self.input_charge.resize(large.unwrap_or(0));
-        if large.is_some() && self.session.tenant.budget.is_strained() {
-            Err(Close::ShortOfMemory)
-        } else {
-            Ok(())
-        }
+        let has_room = self.input_charge.hold_input(self.decoder.held_bytes());
+        has_room.then_some(()).ok_or(Close::ShortOfMemory)
     }
 
     /// The hub looks only at outboxes that it pushes to. One can also become full by standing still

@@ -20,4 +20,4 @@ pub(crate) use process::{Process, belfry, run};
 pub(crate) use socket::Socket;
 pub(crate) use tenant::Tenant;
 pub(crate) use token::{base64url, claims, now, sign, sign_with};
-pub(crate) use wait::eventually;
+pub(crate) use wait::{eventually, within};
