@@ -3,6 +3,7 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=belfry");
     let files = [
+        "belfry/v1/changes.proto",
         "belfry/v1/connect.proto",
         "belfry/v1/control.proto",
         "belfry/v1/peer.proto",

@@ -24,6 +24,7 @@ pub(crate) enum Count {
     Joins,
     Events,
     PresenceEvents,
+    DatabaseEvents,
     InputBytes,
     OutputBytes,
     HttpRequests,
@@ -35,10 +36,11 @@ pub(crate) enum Count {
 }
 
 /// Shown as `realtime_channel_NAME` by tenant and `realtime_channel_global_NAME` for the node.
-const INHERITED_COUNTS: [(Count, &str, &str); 5] = [
+const INHERITED_COUNTS: [(Count, &str, &str); 6] = [
     (Count::Joins, "joins", "Well-formed joins, also those refused"),
     (Count::Events, "events", "Broadcasts sent, and copies delivered"),
     (Count::PresenceEvents, "presence_events", "Tracks, and states and diffs delivered"),
+    (Count::DatabaseEvents, "db_events", "Postgres Changes delivered"),
     (Count::InputBytes, "input_bytes", "Bytes read from sockets"),
     (Count::OutputBytes, "output_bytes", "Bytes of channels' frames queued for sockets"),
 ];
@@ -162,6 +164,24 @@ impl Collector for NodeCollector {
             "belfry_slot_retained_bytes",
             "WAL that the slot of a Connect worker on this node holds",
             &slots,
+        )?;
+        let slots: Vec<_> = tenants
+            .iter()
+            .filter_map(|tenant| Some((labels_of(tenant), tenant.changes.retained_wal()?)))
+            .collect();
+        gauge(
+            "belfry_changes_slot_retained_bytes",
+            "WAL that the slot of a Changes worker on this node holds",
+            &slots,
+        )?;
+        let bindings: Vec<_> = tenants
+            .iter()
+            .map(|tenant| (labels_of(tenant), tenant.changes.bindings() as u64))
+            .collect();
+        gauge(
+            "realtime_subscriptions_manager_subscribers",
+            "Postgres Changes bindings of this node's channels",
+            &bindings,
         )?;
         let (linked, peers) = self.node.mesh.peer_counts();
         gauge("belfry_peers", "Other nodes that this one knows", &alone(peers as u64))?;

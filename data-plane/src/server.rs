@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use belfry_proto::changes_server::ChangesServer;
 use belfry_proto::connect_server::ConnectServer;
 use belfry_proto::peer_server::PeerServer;
 use belfry_shared::grpc::{Address, MAX_MESSAGE_BYTES, Trust};
@@ -15,6 +16,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
+use crate::changes::ChangesService;
 use crate::connect::ConnectService;
 use crate::control::{ControlLink, Progress};
 use crate::hub::Notice;
@@ -108,9 +110,11 @@ impl DataPlane {
                 PeerServer::new(PeerService(mesh)).max_decoding_message_size(MAX_MESSAGE_BYTES);
             let connect = ConnectServer::new(ConnectService(directory.clone()))
                 .max_decoding_message_size(MAX_MESSAGE_BYTES);
+            let changes = ChangesServer::new(ChangesService(directory.clone()))
+                .max_decoding_message_size(MAX_MESSAGE_BYTES);
             background.spawn(trust.serve(
                 listener,
-                Routes::new(service).add_service(connect),
+                Routes::new(service).add_service(connect).add_service(changes),
                 CancellationToken::new(),
             ));
         }

@@ -131,6 +131,16 @@ timings! {
     replication_silent = 10_000,
     /// Without word of the stream, after which channels that count on it are interrupted.
     stream_silent = 15_000,
+    /// How long a join's reply waits for its Postgres Changes to flow, unless it asks for longer.
+    subscribe_wait = 5_000,
+    /// Between the Changes worker's looks at the publication.
+    publication_check = 4_000,
+    /// For a commit that the stream has brought to become visible.
+    commit_visible = 10_000,
+    /// For one statement that checks changes against a policy or a filter.
+    policy_check = 3_000,
+    /// How long a check that ran out of time is not tried again. It doubles each time, up to 12 times this.
+    policy_backoff = 5_000,
     /// Without clients or calls, after which a worker stops.
     worker_idle = 600_000,
     /// Between the leader's looks for workers outside their region.

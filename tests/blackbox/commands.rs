@@ -50,7 +50,7 @@ async fn listen_fails_with_the_reason_when_it_is_refused_or_cut_off() {
     let bad_key = run(&mut dev.client(&["listen", "room", "--key", "junk"])).await;
     bad_key.assert_complains_of(&["not a valid JWT"]);
     let binding = run(&mut dev.client(&["listen", "room", "--table", "public.todos"])).await;
-    binding.assert_complains_of(&["does not serve Postgres Changes"]);
+    binding.assert_complains_of(&["UnableToConnectToProject"]);
 
     let mut listener = listening(&mut dev.client(&["listen", "room"])).await;
     dev.stop(Signal::TERM).await;

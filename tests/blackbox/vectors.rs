@@ -175,11 +175,8 @@ async fn joins_are_refused_or_configured() {
         }
 
         let outcome = socket.try_join(name(&case["topic"]), case["payload"].clone()).await;
-        let unserved = if config["postgres_changes"] != json!([]) {
-            Some("RealtimeDisabledForConfiguration: ")
-        } else {
-            (config["private"] == true).then_some("UnableToConnectToProject: ")
-        };
+        let needs_database = config["postgres_changes"] != json!([]) || config["private"] == true;
+        let unserved = needs_database.then_some("UnableToConnectToProject: ");
         match case["refused"].as_str().or(unserved) {
             Some(prefix) if prefix.ends_with(": ") => {
                 assert!(outcome.as_ref().is_err_and(|it| it.starts_with(prefix)), "{outcome:?}");

@@ -12,14 +12,12 @@ async fn private_joins_and_bindings_are_refused() {
     let dev = Dev::start().await;
     let mut ann = dev.add_tenant("shop", json!({})).await.connect().await;
     let binding = json!({"event": "*", "schema": "public", "table": "todos"});
-    let no_changes =
-        "RealtimeDisabledForConfiguration: this version of Belfry does not serve Postgres Changes";
     for (payload, reason) in [
         (json!({"config": {"private": true}}), UNREACHABLE),
-        (json!({"config": {"postgres_changes": [binding]}}), no_changes),
+        (json!({"config": {"postgres_changes": [binding]}}), UNREACHABLE),
         (json!({"config": {"broadcast": {"replication_ready": true}}}), UNREACHABLE),
         // The first protocol, in which the name is the binding.
-        (json!({}), no_changes),
+        (json!({}), UNREACHABLE),
     ] {
         assert_eq!(ann.try_join("public:todos", payload).await.unwrap_err(), reason);
     }

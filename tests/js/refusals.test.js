@@ -15,11 +15,11 @@ describe("a refused join tells the app why", { concurrency: true }, () => {
     assert.equal(ann.sockets, 1);
   });
 
-  scenario("a Postgres Changes binding", async ({ connect }) => {
+  scenario("a Postgres Changes binding without a database", async ({ connect }) => {
     const room = connect().room("todos");
     room.channel.on("postgres_changes", { event: "*", schema: "public", table: "todos" }, () => {});
 
-    assert.match(await room.refusal(), /^RealtimeDisabledForConfiguration: .*Postgres Changes/);
+    assert.match(await room.refusal(), /^UnableToConnectToProject: /);
   });
 
   scenario("a public channel of a private-only tenant", async ({ server, connect }) => {

@@ -16,14 +16,13 @@ async def test_a_private_channel_without_a_database_is_refused_and_the_client_ca
     await Room(ann, "open").join()
 
 
-async def test_a_postgres_changes_binding_is_refused(connect):
+async def test_a_postgres_changes_binding_without_a_database_is_refused(connect):
     room = Room(connect(), "todos")
     room.channel.on_postgres_changes("*", print, schema="public", table="todos")
 
     error = await room.refusal()
 
-    assert "RealtimeDisabledForConfiguration" in error
-    assert "Postgres Changes" in error
+    assert "UnableToConnectToProject" in error
 
 
 async def test_one_channel_too_many_is_refused(server, connect):

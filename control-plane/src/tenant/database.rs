@@ -15,6 +15,8 @@ const MAX_SETTINGS_DEPTH: usize = 32;
 /// A larger setting counts as this.
 const MAX_POOL_SIZE: u64 = 1_000;
 const MAX_POOL_WAIT_MS: u64 = 60_000;
+const MAX_RECORD_BYTES: u64 = 8 * 1024 * 1024;
+const MAX_SNAPSHOT_ROWS: u64 = 1_000_000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Database {
@@ -55,6 +57,12 @@ impl Database {
             pool_size: number("db_pool").unwrap_or(1).min(MAX_POOL_SIZE) as u32,
             pool_wait_ms: number("db_queue_target").unwrap_or(5_000).min(MAX_POOL_WAIT_MS),
             slot_mode: slot_mode.into(),
+            publication: text("publication").unwrap_or_default(),
+            max_record_bytes: number("poll_max_record_bytes")
+                .map_or(0, |bytes| bytes.min(MAX_RECORD_BYTES)),
+            policy_lag_ms: number("policy_lag_ms").unwrap_or(5_000),
+            snapshot_max_rows: number("snapshot_max_rows").unwrap_or(10_000).min(MAX_SNAPSHOT_ROWS),
+            deletes_respect_policies: flag("deletes_respect_policies").unwrap_or(false),
         }
     }
 }
@@ -153,6 +161,9 @@ const RULES: &[(&str, Rule)] = &[
         }
     }),
     ("poll_max_record_bytes", positive),
+    ("policy_lag_ms", |value| Ok(fields::nullable(value, fields::count)?.into())),
+    ("snapshot_max_rows", positive),
+    ("deletes_respect_policies", |value| Ok(fields::nullable(value, fields::boolean)?.into())),
     ("db_pool", positive),
     ("db_queue_target", positive),
     ("subcriber_pool_size", positive),

@@ -3,18 +3,22 @@
 use std::sync::Arc;
 
 use belfry_proto::{DatabaseFault, StoredMessage};
+use belfry_shared::jwt::claims_json;
+use futures_util::future::OptionFuture;
 use serde_json::value::RawValue;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
+use super::changes::{Subscribed, Wish};
 use super::presence::Tracking;
 use super::private::Access;
 use super::waits::Purpose;
 use super::{Channel, Flow, Session, Token};
+use crate::changes::{Progress, Watch};
 use crate::connect::{Asker, Reads};
 use crate::hub::{Answer, Grant, Subscription};
 use crate::protocol::{
-    Address, Broadcast, Close, Inbound, Interruption, JoinRequest, PresenceWish, Refusal, Reply,
-    Topic,
+    Address, Bindings, Broadcast, Close, Inbound, Interruption, JoinRequest, PresenceWish, Refusal,
+    Reply, Topic,
 };
 use crate::tenant::{Count, Rate, Tenant};
 
@@ -24,6 +28,7 @@ struct Opened {
     /// `None` on a public channel.
     reads: Option<Reads>,
     replayed: Vec<StoredMessage>,
+    changes: Option<Subscribed>,
 }
 
 /// A subscription whose messages the hub is holding. Dropped unanswered, it leaves.
@@ -34,9 +39,17 @@ struct Listening {
 
 impl Session {
     pub(super) fn handle_join(&mut self, inbound: &Inbound, payload: &RawValue) -> Flow {
-        // No `phx_close` for a replaced channel: Python and Kotlin would drop the new one.
-        self.leave(&inbound.topic);
-        let interrupted_by = self.rejoins.handle_answer(&inbound.topic);
+        // No `phx_close` for a replaced channel, since Python and Kotlin would drop the new one. After
+        // a binding's error that is wanted: Python would rejoin on each repeat of it.
+        let has_error = |watch: &Watch| {
+            matches!(*watch.progress.borrow(), Progress::Reported { first_error: Some(_), .. })
+        };
+        let had_error = self
+            .channels
+            .get(&*inbound.topic)
+            .is_some_and(|old| old.changes.as_ref().is_some_and(has_error));
+        let to_close = self.leave(&inbound.topic).filter(|_| had_error);
+        let (interrupted_by, kept) = self.rejoins.handle_answer(&inbound.topic);
         let (join_ref, reference) = (inbound.join_ref.to_ref(), inbound.reference.to_ref());
         let admitted = JoinRequest::parse(&inbound.topic, payload)
             .and_then(|request| Ok((self.admit(&request, interrupted_by)?, request)));
@@ -66,15 +79,26 @@ impl Session {
             wants_acks: request.wants_acks,
             tracking: Tracking::new(request.presence_key.as_deref()),
             access: None,
+            changes: None,
         });
         if self.tenant.config().settings.presence_enabled {
             request.presence = PresenceWish::Enabled;
         }
         let (presence, wants_ready) = (request.presence, request.wants_replication_ready);
         let asker = request.is_private.then(|| self.asker(&channel));
+        let wish = (!request.bindings.is_empty()).then(|| {
+            Box::new(Wish {
+                bindings: Arc::new(std::mem::take(&mut request.bindings)),
+                claims: claims_json(&channel.token.text).unwrap_or_default(),
+                wait: request.wait,
+                joined_at: Instant::now(),
+                kept,
+            })
+        });
+        let patience = self.tenant.node.settings.timings.join + request.wait.unwrap_or_default();
         let opening =
-            open(self.tenant.clone(), self.subscription(&channel.address), request, asker);
-        let opening = timeout(self.tenant.node.settings.timings.join, opening);
+            open(self.tenant.clone(), self.subscription(&channel.address), request, asker, wish);
+        let opening = timeout(patience, opening);
         let (topic, purpose) =
             (channel.address.topic.path.clone(), Purpose::Join(channel.token.sub.clone()));
         self.wait(&topic, purpose, opening, move |session, opened| {
@@ -82,6 +106,7 @@ impl Session {
                 Ok(opened) => session.accept(channel, opened, presence, wants_ready),
                 Err(refusal) => session.refuse(&refusal, |reply| channel.address.join_reply(reply)),
             }
+            to_close.inspect(|old| session.send(old.close()));
         });
         Ok(())
     }
@@ -129,7 +154,8 @@ impl Session {
         presence: PresenceWish,
         wants_ready: bool,
     ) {
-        let (Opened { listening, reads, replayed }, address) = (opened, channel.address.clone());
+        let (Opened { listening, reads, replayed, changes }, address) =
+            (opened, channel.address.clone());
         channel.access = reads.map(|reads| Access::new(reads, presence));
         let mut grant = channel
             .access
@@ -139,7 +165,14 @@ impl Session {
             *wish == PresenceWish::Enabled && self.tenant.usage.is_tripped(Rate::PresenceEvents)
         };
         let is_interrupted = grant.presence.take_if(is_over_rate).is_some();
-        let mut frames = address.join_reply(Reply::Joined);
+        let late = changes
+            .as_ref()
+            .filter(|changes| changes.is_late)
+            .map(|late| late.watch.progress.clone());
+        channel.changes = changes.map(|changes| changes.watch);
+        let bindings = channel.changes.as_ref().map(|watch| &*watch.bindings);
+        let mut frames =
+            address.join_reply(Reply::Joined(bindings.unwrap_or(&Bindings::default())));
         let metas = replayed.iter().map(|stored| Broadcast::live_meta(&stored.id)).collect();
         replayed
             .into_iter()
@@ -150,8 +183,12 @@ impl Session {
         self.wake_by(channel.token.recheck_at);
         self.channels.insert(address.topic.path.clone(), channel);
         if is_interrupted {
-            self.interrupt(&address.topic.path, Interruption::PresenceRate);
-        } else if wants_ready {
+            return self.interrupt(&address.topic.path, Interruption::PresenceRate);
+        }
+        if let Some(progress) = late {
+            self.await_late_changes(address.clone(), progress);
+        }
+        if wants_ready {
             self.report_replication_ready(address);
         }
     }
@@ -182,12 +219,11 @@ async fn open(
     subscription: Subscription,
     request: JoinRequest,
     asker: Option<Asker>,
+    wish: Option<Box<Wish>>,
 ) -> Result<Opened, Refusal> {
     let replay = request.replay?;
     // What cannot be served is refused, rather than accepted and ignored.
-    if !request.bindings.is_empty() {
-        return Err(Refusal::NoPostgresChanges);
-    } else if request.wants_replication_ready && !tenant.connect.has_database() {
+    if (wish.is_some() || request.wants_replication_ready) && !tenant.connect.has_database() {
         return Err(Refusal::Database(DatabaseFault::Unavailable));
     }
     let timings = &tenant.node.settings.timings;
@@ -201,10 +237,17 @@ async fn open(
     // Listens first: what is committed from here on is held, or replayed, or both.
     let listening = Listening::start(
         tenant.clone(),
-        subscription,
+        subscription.clone(),
         asker.is_some() || request.wants_replication_ready,
     );
-    tokio::join!(tenant.port.reachable(), tenant.connect.stream_started(stream_wait));
+    let subscribing =
+        OptionFuture::from(wish.map(|wish| Box::pin(wish.subscribe(&tenant, subscription))));
+    let (subscribed, ..) = tokio::join!(
+        subscribing,
+        tenant.port.reachable(),
+        tenant.connect.stream_started(stream_wait)
+    );
+    let changes = subscribed.transpose()?;
     if asker.is_some() && !request.wants_replication_ready {
         tenant.connect.note_trusting_join();
     }
@@ -214,7 +257,7 @@ async fn open(
             .map_err(|_| Refusal::Replay("Realtime was unable to replay messages"))?,
         None => Vec::new(),
     };
-    Ok(Opened { listening, reads, replayed })
+    Ok(Opened { listening, reads, replayed, changes })
 }
 
 /// A join needs either read permission, and a replay that of broadcasts.

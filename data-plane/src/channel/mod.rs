@@ -4,6 +4,7 @@
 //! socket has at most one channel per topic, and nothing for a channel precedes its join's reply.
 
 mod broadcast;
+mod changes;
 mod join;
 mod presence;
 mod private;
@@ -19,6 +20,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
+use crate::changes::Watch;
 use crate::hub::{Notice, Reader, Source, Subscription};
 use crate::protocol::{Address, Close, Format, Inbound, Interruption, Push, Ref, Refusal, Reply};
 use crate::tenant::{Count, Seat, Tenant};
@@ -67,6 +69,7 @@ struct Channel {
     tracking: Tracking,
     /// `None` on a public channel.
     access: Option<Access>,
+    changes: Option<Watch>,
 }
 
 impl Session {

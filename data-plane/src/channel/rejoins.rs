@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use crate::changes::Watch;
 use crate::protocol::Interruption;
 
 /// Causes are remembered for this many channels that were answered for and never came back.
@@ -19,6 +20,7 @@ struct Rejoin {
     cause: Interruption,
     /// `None` once the client has shown that it noticed.
     deadline: Option<Instant>,
+    kept: Option<Watch>,
 }
 
 impl Rejoins {
@@ -26,14 +28,22 @@ impl Rejoins {
         if self.0.len() >= MAX_REMEMBERED {
             self.0.retain(|_, rejoin| rejoin.deadline.is_some());
         }
-        self.0.insert(topic, Rejoin { cause, deadline: Some(deadline) });
+        self.0.insert(topic, Rejoin { cause, deadline: Some(deadline), kept: None });
     }
 
-    /// The client sent a join or a leave. Returns why the channel was interrupted, if it was.
-    pub(super) fn handle_answer(&mut self, topic: &str) -> Option<Interruption> {
-        let rejoin = self.0.get_mut(topic)?;
+    /// Keeps an interrupted channel's subscription until the client answers.
+    pub(super) fn keep(&mut self, topic: &str, watch: Option<Watch>) {
+        if let Some(rejoin) = self.0.get_mut(topic) {
+            rejoin.kept = watch;
+        }
+    }
+
+    /// The client sent a join or a leave. Returns why the channel was interrupted, if it was, and what
+    /// was kept for it.
+    pub(super) fn handle_answer(&mut self, topic: &str) -> (Option<Interruption>, Option<Watch>) {
+        let Some(rejoin) = self.0.get_mut(topic) else { return (None, None) };
         rejoin.deadline = None;
-        Some(rejoin.cause)
+        (Some(rejoin.cause), rejoin.kept.take())
     }
 
     pub(super) fn handle_joined(&mut self, topic: &str) {

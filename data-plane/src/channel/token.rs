@@ -55,9 +55,11 @@ impl Session {
         let text =
             json::members(payload).and_then(|members| json::text(members.get("access_token")?));
         if let Some(text) = text.filter(|text| !JoinRequest::is_opaque_key(text))
-            && self.channels.get(topic).is_some_and(|channel| *channel.token.text != *text)
+            && let Some(old) = self.channels.get(topic).map(|channel| channel.token.text.clone())
+            && *old != *text
         {
             self.replace_token(topic, self.verify(Some(&text)));
+            self.renew_changes(topic, &old);
             self.reauthorize(topic);
         }
     }

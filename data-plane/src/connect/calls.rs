@@ -11,9 +11,9 @@ use belfry_shared::grpc::MAX_MESSAGE_BYTES;
 use belfry_shared::jwt::unix_now;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::RETRY;
 use crate::protocol::{Broadcast, Encoding, Replay, Topic};
 use crate::tenant::Tenant;
+use crate::worker::RETRY;
 
 /// Who asks for a private topic, as its policies see them.
 pub(crate) struct Asker {
@@ -134,7 +134,7 @@ async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
     let _calling = connect.callers.clone();
     let mut if_late = Fault::Initializing;
     let attempts = async {
-        let mut placement = connect.placement.subscribe();
+        let mut placement = connect.post.placement.subscribe();
         loop {
             connect.note_demand();
             let placed = placement
@@ -148,7 +148,7 @@ async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
             };
             if_late = if worker.is_ready { Fault::NodeTimeout } else { Fault::Initializing };
             let attempt = async {
-                if let Some(local) = connect.local_at(worker.epoch) {
+                if let Some(local) = connect.post.local_at(worker.epoch) {
                     return local.call(call.clone()).await;
                 }
                 let client = ConnectClient::new(node.mesh.calls_to(worker.node)?);
@@ -166,8 +166,7 @@ async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
                         .into_inner(),
                 )
             };
-            let has_moved =
-                placement.wait_for(|now| now.worker.is_none_or(|now| now.epoch != worker.epoch));
+            let has_moved = placement.wait_for(|now| now.has_moved_from(worker.epoch));
             let reply = tokio::select! {
                 biased;
                 reply = attempt => reply,

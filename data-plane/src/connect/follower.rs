@@ -14,10 +14,11 @@ use futures_util::{Stream, StreamExt};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{RETRY, StreamState};
+use super::StreamState;
 use crate::hub::Source;
 use crate::protocol::{Interruption, wire};
 use crate::tenant::{Count, Tenant};
+use crate::worker::RETRY;
 
 struct Follower {
     tenant: Arc<Tenant>,
@@ -68,13 +69,12 @@ fn each_change(requests: watch::Receiver<FollowRequest>) -> impl Stream<Item = F
 
 impl Follower {
     async fn run(&mut self) {
-        let mut placement = self.tenant.connect.placement.subscribe();
+        let mut placement = self.tenant.connect.post.placement.subscribe();
         while let Some(worker) =
             placement.wait_for(|now| now.worker.is_some()).await.ok().and_then(|now| now.worker)
         {
             // Nothing more is taken from a worker once a later epoch is known.
-            let has_moved =
-                placement.wait_for(|now| now.worker.is_none_or(|now| now.epoch != worker.epoch));
+            let has_moved = placement.wait_for(|now| now.has_moved_from(worker.epoch));
             tokio::select! {
                 biased;
                 _ = has_moved => {}
@@ -127,7 +127,7 @@ impl Follower {
         mut requests: watch::Receiver<FollowRequest>,
     ) -> impl Future<Output = Option<BoxStream<'static, EventBatch>>> + use<> {
         let (local, remote) = (
-            self.tenant.connect.local_at(worker.epoch),
+            self.tenant.connect.post.local_at(worker.epoch),
             self.tenant.node.mesh.calls_to(worker.node),
         );
         async move {

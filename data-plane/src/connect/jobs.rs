@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_proto::{Database, Job, JobKind, JobResult};
+use belfry_proto::{Database, Job, JobKind, JobResult, WorkerKind};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
@@ -53,10 +53,9 @@ impl Jobs {
 }
 
 async fn run_job(job: &Job, directory: &Directory) -> JobResult {
-    let worker =
-        directory.get(&job.tenant).and_then(|tenant| tenant.connect.local.borrow().clone());
+    let worker = directory.get(&job.tenant).and_then(|tenant| tenant.connect.post.local());
     if let Some(worker) = worker.filter(|worker| {
-        job.kind() == JobKind::Check && Some(&*worker.database) == job.database.as_ref()
+        job.kind() == JobKind::Check && Some(&*worker.term.database) == job.database.as_ref()
     }) {
         return worker.health().await;
     }
@@ -73,14 +72,16 @@ async fn work(
     drops_old_partitions: bool,
 ) -> Result<(), Trouble> {
     let Some(database) = database else { return Ok(()) };
-    let mut connection = postgres::connect(database).await?;
+    let mut connection = postgres::connect(&postgres::options(database)).await?;
     if job.kind() != JobKind::DropSlots {
         schema::maintain(&mut connection, drops_old_partitions && job.kind() == JobKind::Tidy)
             .await?;
     }
     if job.kind() != JobKind::Check {
         // A worker placed since then has a later epoch, and keeps its slot.
-        Slot::for_connect(&job.tenant, database).drop(&mut connection, job.epoch).await?;
+        for kind in [WorkerKind::Connect, WorkerKind::Changes] {
+            Slot::of(kind, &job.tenant, database).drop(&mut connection, job.epoch).await?;
+        }
     }
     Ok(connection.close().await?)
 }

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use belfry_proto::{self as proto, Database, WorkerClaim, WorkerKind};
+use belfry_proto::{self as proto, Database, WorkerKind};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -22,17 +22,15 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::protocol::Interruption;
 use crate::tenant::Tenant;
+use crate::worker::{Post, RETRY};
 use worker::Worker;
 
 pub(crate) use calls::{Asker, Reads, Writes};
 pub(crate) use jobs::Jobs;
 pub(crate) use service::ConnectService;
 
-/// Between two tries to claim or reach a worker.
-const RETRY: Duration = Duration::from_millis(100);
-
 pub(crate) struct Connect {
-    placement: watch::Sender<Placement>,
+    post: Post<Worker>,
     /// Set when a join or a call needs the worker. The tenant's route keeps the need up after that.
     demand: watch::Sender<bool>,
     /// Each call under way holds a clone.
@@ -40,18 +38,8 @@ pub(crate) struct Connect {
     stream: watch::Sender<StreamState>,
     /// A channel that counts on the stream was joined before this node had it.
     has_early_join: AtomicBool,
-    /// The worker, while it runs on this node.
-    local: watch::Sender<Option<Arc<Worker>>>,
     /// Stops the tasks when the tenant goes, or loses its database.
     tasks: Mutex<Option<DropGuard>>,
-}
-
-/// What the control plane last said.
-#[derive(Clone, Default, PartialEq)]
-struct Placement {
-    database: Option<Arc<Database>>,
-    worker: Option<proto::Worker>,
-    routes: Vec<u64>,
 }
 
 /// Of this node's following of `realtime.messages`.
@@ -67,12 +55,11 @@ enum StreamState {
 impl Default for Connect {
     fn default() -> Self {
         Self {
-            placement: watch::Sender::default(),
+            post: Post::new(WorkerKind::Connect),
             demand: watch::Sender::default(),
             callers: Arc::default(),
             stream: watch::Sender::new(StreamState::Starting(None)),
             has_early_join: AtomicBool::new(false),
-            local: watch::Sender::default(),
             tasks: Mutex::default(),
         }
     }
@@ -82,21 +69,12 @@ impl Connect {
     /// Takes the control plane's word. `database` is `None` for a tenant that has none, or is deleted.
     pub(crate) fn update(
         tenant: &Arc<Tenant>,
-        database: Option<Database>,
+        database: Option<Arc<Database>>,
         state: &proto::TenantState,
     ) {
         let connect = &tenant.connect;
-        let placement = Placement {
-            database: database.map(Arc::new),
-            worker: state
-                .workers
-                .iter()
-                .find(|worker| worker.kind() == WorkerKind::Connect)
-                .copied(),
-            routes: state.routes.clone(),
-        };
         let mut tasks = connect.tasks.lock();
-        if placement.database.is_none() {
+        if database.is_none() {
             if tasks.take().is_some() {
                 connect.stream.send_replace(StreamState::Starting(None));
                 tenant.hub.report_gap(Interruption::StreamSilent);
@@ -108,24 +86,16 @@ impl Connect {
             node.tasks.spawn(stop.clone().run_until_cancelled_owned(keeping));
             *tasks = Some(stop.drop_guard());
         }
-        let own = placement.worker.filter(|worker| worker.node == tenant.node.mesh.own.incarnation);
-        let to_run = own.zip(placement.database.clone());
-        connect.placement.send_if_modified(|known| std::mem::replace(known, placement) != *known);
-        // The one that it replaces sees the placement, and stops by itself.
-        if let Some((worker, database)) =
-            to_run.filter(|(worker, _)| connect.local_at(worker.epoch).is_none())
-        {
-            connect.local.send_replace(Some(Worker::start(tenant.clone(), worker.epoch, database)));
-        }
+        connect.post.update(tenant, database, state, Worker::start);
     }
 
     pub(crate) fn has_database(&self) -> bool {
-        self.placement.borrow().database.is_some()
+        self.post.has_database()
     }
 
     /// The bytes of WAL that the slot holds, if the worker runs here.
     pub(crate) fn retained_wal(&self) -> Option<u64> {
-        self.local.borrow().as_ref().map(|worker| worker.retained_wal())
+        self.post.local().map(|worker| worker.term.retained_wal.load(Ordering::Relaxed))
     }
 
     /// Gives the stream until `patience` after it was first wanted to start, unless it is known to fail.
@@ -162,10 +132,6 @@ impl Connect {
     fn note_demand(&self) {
         self.demand.send_if_modified(|demand| !std::mem::replace(demand, true));
     }
-
-    fn local_at(&self, epoch: u64) -> Option<Arc<Worker>> {
-        self.local.borrow().clone().filter(|worker| worker.epoch == epoch)
-    }
 }
 
 /// Claims the worker whenever it is needed here and has no place. These tasks hold their tenant only
@@ -173,8 +139,8 @@ impl Connect {
 async fn keep_claimed(weak: &Weak<Tenant>) -> Option<()> {
     let tenant = weak.upgrade()?;
     let (mut demand, mut placement) =
-        (tenant.connect.demand.subscribe(), tenant.connect.placement.subscribe());
-    let (node, id) = (tenant.node.clone(), tenant.id.to_string());
+        (tenant.connect.demand.subscribe(), tenant.connect.post.placement.subscribe());
+    let node = tenant.node.clone();
     drop(tenant);
     loop {
         demand.wait_for(|&demand| demand).await.ok()?;
@@ -191,13 +157,8 @@ async fn keep_claimed(weak: &Weak<Tenant>) -> Option<()> {
             is_wanted
         };
         if is_unplaced && is_wanted {
-            let claim = WorkerClaim {
-                tenant: id.clone(),
-                kind: WorkerKind::Connect.into(),
-                claimant: node.settings.name.clone(),
-            };
-            // The answer comes on the session too, in its order among the tenant's other changes.
-            let _ = node.ask_leader(async |mut leader| leader.claim_worker(claim).await).await;
+            let tenant = weak.upgrade()?;
+            tenant.connect.post.claim(&tenant).await;
         }
         sleep(RETRY).await;
     }

@@ -9,23 +9,14 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::Worker;
 use crate::tenant::Directory;
+use crate::worker::not_here;
 
 pub(crate) struct ConnectService(pub(crate) Arc<Directory>);
 
-fn not_here() -> Status {
-    Status::failed_precondition("that worker does not run on this node")
-}
-
 impl ConnectService {
-    /// The caller may have heard of the placement a moment before this node.
     async fn worker(&self, tenant: &str, epoch: u64) -> Result<Arc<Worker>, Status> {
-        let id = tenant.parse().map_err(|_| not_here())?;
-        let tenant = self.0.find(&id).await.map_err(|_| not_here())?;
-        let mut local = tenant.connect.local.subscribe();
-        let started =
-            local.wait_for(|worker| worker.as_ref().is_some_and(|worker| worker.epoch >= epoch));
-        let _ = tokio::time::timeout(tenant.node.settings.timings.heartbeat, started).await;
-        tenant.connect.local_at(epoch).ok_or_else(not_here)
+        let tenant = self.0.find_for_worker(tenant).await?;
+        tenant.connect.post.started(epoch, &tenant).await
     }
 }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{Answer, Grant, Mirrored, Publication, Reader, ReaderId, Subscription};
+use super::{Answer, Dispatch, Grant, Mirrored, Publication, Reader, ReaderId, Subscription};
 use crate::presence::Entry;
 use crate::protocol::{Close, Interruption, Topic};
 
@@ -31,6 +31,8 @@ pub(crate) enum Source {
     Peer,
     /// The same: the worker's window pauses the stream.
     Database,
+    /// The same, for Postgres Changes.
+    Changes,
     /// Joins, leaves, presence and replies. The hub takes these even while it holds broadcasts
     /// back, so they never wait for a slow reader.
     Control,
@@ -38,16 +40,18 @@ pub(crate) enum Source {
 
 /// Bytes, by source.
 pub(super) type Credit = [usize; SOURCES];
-const SOURCES: usize = 5;
+const SOURCES: usize = 6;
 
 pub(super) enum Command {
     Publish(Publication),
+    Dispatch(Dispatch),
     Listen { subscription: Subscription, counts_on_database: bool },
     Release { subscription: Subscription, answer: Answer },
     Permit { subscription: Subscription, grant: Grant },
     Track { subscription: Subscription, entry: Option<Arc<Entry>> },
     Mirror(Mirrored),
     Gap(Interruption),
+    Missed(Vec<Subscription>, Interruption),
     Leave(Subscription),
     Interrupt { subscription: Subscription, cause: Interruption },
     Send { reader: Arc<Reader>, frames: Vec<u8> },
@@ -65,6 +69,7 @@ impl Command {
     pub(super) fn cost(&self) -> (Source, usize) {
         let carried = match self {
             Self::Publish(publication) => return (publication.source, publication.cost()),
+            Self::Dispatch(dispatch) => return (Source::Changes, dispatch.cost()),
             Self::Release { answer: Answer { frames, .. }, .. } | Self::Send { frames, .. } => {
                 frames.len()
             }
@@ -133,7 +138,8 @@ impl Inbox {
             let (source, cost) = command.cost();
             self.accounts[source as usize].used.fetch_add(cost, Ordering::SeqCst);
         }));
-        let hub_task = queue.hub_task.take();
+        let is_empty = queue.commands.is_empty();
+        let hub_task = queue.hub_task.take_if(|_| !is_empty);
         drop(queue);
         hub_task.into_iter().for_each(Waker::wake);
     }

@@ -7,6 +7,7 @@
 //!
 //! Every frame of a channel passes through here, which keeps them in order. Only heartbeats do not.
 
+mod changes;
 mod inbox;
 mod outlets;
 mod presence;
@@ -28,6 +29,7 @@ use crate::protocol::{Address, Broadcast, Close, Interruption, PresenceWish, Top
 use crate::tenant::Usage;
 use inbox::{Command, Inbox, Turn};
 
+pub(crate) use changes::{Content, Dispatch, Recipient};
 pub(crate) use inbox::Source;
 pub(crate) use reader::{Notice, Reader, ReaderId};
 
@@ -138,6 +140,17 @@ impl Hub {
     /// Interrupts every channel that is listening now, a few at a time.
     pub(crate) fn report_gap(&self, cause: Interruption) {
         self.0.push(Command::Gap(cause));
+    }
+
+    /// The same for these channels alone.
+    pub(crate) fn report_missed(&self, subscriptions: Vec<Subscription>, cause: Interruption) {
+        if !subscriptions.is_empty() {
+            self.0.push(Command::Missed(subscriptions, cause));
+        }
+    }
+
+    pub(crate) fn dispatch(&self, dispatches: impl IntoIterator<Item = Dispatch>) {
+        self.0.push_all(dispatches.into_iter().map(Command::Dispatch));
     }
 
     /// From here on the topic's broadcasts are held for the subscription.

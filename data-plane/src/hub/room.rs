@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use indexmap::IndexMap;
 use tokio::time::Instant;
 
@@ -38,6 +39,8 @@ pub(super) struct Subscriber {
     reads_broadcasts: bool,
     /// It is to be told when the database's stream stands still.
     counts_on_database: bool,
+    /// It has been sent Postgres Changes, or word of them.
+    follows_changes: bool,
     /// It has a gap, and is yet to be told.
     missed: Option<Interruption>,
     /// How many broadcasts of the run being delivered it sent and does not want.
@@ -48,6 +51,8 @@ pub(super) struct Subscriber {
 #[derive(Default)]
 struct Held {
     broadcasts: Vec<Broadcast>,
+    /// Frames of Postgres Changes.
+    changes: Vec<u8>,
     bytes: usize,
 }
 
@@ -75,6 +80,7 @@ impl Room {
             replayed: None,
             reads_broadcasts: false,
             counts_on_database,
+            follows_changes: false,
             entry: None,
             held: Some(Box::default()),
             missed: None,
@@ -92,6 +98,7 @@ impl Room {
         subscriber.replayed =
             (!replayed.is_empty()).then(|| Box::new(Replayed { metas: replayed, until }));
         subscriber.append_unseen(held.broadcasts.iter().filter(|_| grant.broadcasts), &mut frames);
+        frames.extend(held.changes);
         outlets.send(&subscriber.subscription.reader, frames);
         match subscriber
             .missed
@@ -116,6 +123,41 @@ impl Room {
             let is_concerned = cause != Interruption::StreamSilent || subscriber.counts_on_database;
             (is_concerned && subscriber.missed.replace(cause).is_none()).then_some(id)
         })
+    }
+
+    /// Marks one subscriber as having a gap. False if it has gone, or had one already.
+    pub(super) fn mark_one_missed(&mut self, of: &Subscription, cause: Interruption) -> bool {
+        self.subscriber(of).is_some_and(|subscriber| subscriber.missed.replace(cause).is_none())
+    }
+
+    /// The first frame may begin in `start`.
+    pub(super) fn send_changes(
+        &mut self,
+        to: &Subscription,
+        start: Option<Bytes>,
+        frames: Bytes,
+        outlets: &mut Outlets,
+    ) {
+        let Some(subscriber) = self.subscriber(to) else { return };
+        subscriber.follows_changes = true;
+        match &mut subscriber.held {
+            Some(held) => held.keep_changes(&start.unwrap_or_default(), &frames),
+            None => outlets.push_after(&to.reader, start, frames),
+        }
+    }
+
+    /// Whether anyone who follows Postgres Changes has read all that it was sent. Its next change may
+    /// be anywhere behind those that wait.
+    pub(super) fn has_idle_follower(&self) -> bool {
+        self.subscribers.values().any(|subscriber| {
+            subscriber.follows_changes && subscriber.subscription.reader.outbox.is_empty()
+        })
+    }
+
+    /// `None` also if a later join has taken its place.
+    fn subscriber(&mut self, of: &Subscription) -> Option<&mut Subscriber> {
+        let subscriber = self.subscribers.get_mut(&of.reader.id);
+        subscriber.filter(|subscriber| Arc::ptr_eq(&subscriber.subscription.address, &of.address))
     }
 
     /// Interrupts a subscriber if it is still the one that was marked, and its join is answered.
@@ -224,6 +266,13 @@ impl Replayed {
 }
 
 impl Held {
+    fn keep_changes(&mut self, start: &[u8], frames: &[u8]) {
+        self.bytes += start.len() + frames.len();
+        if self.bytes <= MAX_HELD_BYTES {
+            self.changes.extend(start.iter().chain(frames));
+        }
+    }
+
     fn keep(&mut self, run: &Run, reader: ReaderId) {
         for publication in run.publications.iter().filter(|sent| sent.except != Some(reader)) {
             self.bytes += publication.cost();

@@ -16,7 +16,7 @@ use super::outlets::Outlets;
 use super::room::Room;
 use super::run::Run;
 use super::stalls::Stalls;
-use super::{Mirrored, Publication, Reader, ReaderId, Subscription};
+use super::{Dispatch, Mirrored, Publication, Reader, ReaderId, Subscription};
 use crate::budget::Budget;
 use crate::protocol::{Interruption, Topic};
 use crate::tenant::{Count, Rate, Usage};
@@ -37,6 +37,8 @@ pub(super) struct Rounds {
     rooms: HashMap<Topic, Room>,
     /// Broadcasts not yet delivered. It outlasts a round only while an outbox is full.
     backlog: VecDeque<Publication>,
+    /// The same for Postgres Changes, which take turns with them.
+    dispatches: VecDeque<Dispatch>,
     /// The run being delivered, kept for its buffer.
     run: Vec<Publication>,
     /// Rooms whose presence waits out a pause, and subscribers yet to be told of a gap.
@@ -59,6 +61,7 @@ impl Rounds {
             usage,
             rooms: HashMap::new(),
             backlog: VecDeque::new(),
+            dispatches: VecDeque::new(),
             run: Vec::new(),
             due: BTreeSet::new(),
             outlets: Outlets::new(budget),
@@ -74,7 +77,7 @@ impl Rounds {
             self.wait_for_work().await;
             self.inbox.take(&mut commands);
             for command in commands.drain(..) {
-                if !matches!(command, Command::Publish(_)) {
+                if !matches!(command, Command::Publish(_) | Command::Dispatch(_)) {
                     self.credit[Source::Control as usize] += command.cost().1;
                     tokio::task::coop::consume_budget().await;
                     self.deliver_backlog().await;
@@ -98,7 +101,7 @@ impl Rounds {
             return;
         }
         let stalled_at = (!self.outlets.full.is_empty()).then(Instant::now);
-        if stalled_at.is_none() && !self.backlog.is_empty() {
+        if stalled_at.is_none() && self.has_backlog() {
             return;
         }
         let next_due = self.due.first().map(|&(due, ..)| due);
@@ -120,6 +123,7 @@ impl Rounds {
     fn handle(&mut self, command: Command) -> ControlFlow<()> {
         match command {
             Command::Publish(publication) => self.backlog.push_back(publication),
+            Command::Dispatch(dispatch) => self.dispatches.push_back(dispatch),
             Command::Listen { subscription, counts_on_database } => {
                 let topic = subscription.address.topic.clone();
                 self.rooms.entry(topic).or_default().listen(subscription, counts_on_database);
@@ -136,7 +140,21 @@ impl Rounds {
                 self.in_room(&subscription, |room, _| room.track(subscription.reader.id, entry));
             }
             Command::Mirror(changes) => self.mirror(changes),
-            Command::Gap(cause) => self.schedule_gap_notices(cause),
+            Command::Gap(cause) => {
+                let rooms = self.rooms.iter_mut();
+                let marked = rooms
+                    .flat_map(|(topic, room)| room.mark_missed(cause).map(|id| (id, topic.clone())))
+                    .collect();
+                self.schedule_gap_notices(marked, cause);
+            }
+            Command::Missed(subscriptions, cause) => {
+                let mark = |of: &Subscription| {
+                    let is_news = self.rooms.get_mut(&of.address.topic)?.mark_one_missed(of, cause);
+                    is_news.then(|| (of.reader.id, of.address.topic.clone()))
+                };
+                let marked = subscriptions.iter().filter_map(mark).collect();
+                self.schedule_gap_notices(marked, cause);
+            }
             Command::Leave(subscription) => {
                 self.send_early_acks(&subscription.reader, Some(&subscription.address.topic));
                 self.in_room(&subscription, |room, _| drop(room.remove(subscription.reader.id)));
@@ -189,13 +207,9 @@ impl Rounds {
         topics.iter().for_each(|topic| self.settle(topic));
     }
 
-    fn schedule_gap_notices(&mut self, cause: Interruption) {
-        let rooms = self.rooms.iter_mut();
-        let marked =
-            rooms.flat_map(|(topic, room)| room.mark_missed(cause).map(|id| (id, topic.clone())));
-        // By reader, so that a socket's channels are told together.
-        let marked: BTreeSet<_> = marked.collect();
-        if !marked.is_empty() {
+    /// `marked` is by reader, so that a socket's channels are told together.
+    fn schedule_gap_notices(&mut self, marked: BTreeSet<(ReaderId, Topic)>, cause: Interruption) {
+        if !marked.is_empty() && self.usage.is_due_to_log(cause.code()) {
             tracing::warn!(tenant = %self.usage.tenant, cause = cause.code(), channels = marked.len(), "channels are told of a gap");
         }
         let interval =
@@ -229,17 +243,30 @@ impl Rounds {
         }
     }
 
-    /// Delivers broadcasts until none is left or an outbox stays full.
+    /// Delivers broadcasts and changes until none is left or an outbox stays full.
     async fn deliver_backlog(&mut self) {
         loop {
             if self.outlets.is_round_over() {
                 self.end_round(|_| false).await;
             }
-            if self.backlog.is_empty() || !self.outlets.full.is_empty() {
+            if !self.has_backlog() || !self.outlets.full.is_empty() {
                 return;
             }
             self.deliver_run();
+            self.deliver_changes();
         }
+    }
+
+    fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty() || !self.dispatches.is_empty()
+    }
+
+    fn deliver_changes(&mut self) {
+        let Some(dispatch) = self.dispatches.front_mut() else { return };
+        let step = dispatch.step(&mut self.rooms, &mut self.outlets);
+        self.credit[Source::Changes as usize] += step.credit;
+        self.usage.add(Count::DatabaseEvents, step.copies);
+        self.dispatches.pop_front_if(|_| step.is_last);
     }
 
     fn deliver_run(&mut self) {
@@ -271,8 +298,9 @@ impl Rounds {
         self.inbox.repay(std::mem::take(&mut self.credit));
         self.usage.add(Count::OutputBytes, std::mem::take(&mut self.outlets.bytes_pushed));
         self.outlets.flush(|| may_stop_early(&self.inbox)).await;
-        if self.backlog.is_empty() {
+        if !self.has_backlog() {
             self.backlog.shrink_to(IDLE_CAPACITY);
+            self.dispatches.shrink_to(IDLE_CAPACITY);
         }
         if !self.outlets.full.is_empty() && self.stalls.next_review() <= Instant::now() {
             self.close_slow_readers();
@@ -289,6 +317,7 @@ impl Rounds {
             self.rooms.get(topic).is_some_and(|room: &Room| room.has_idle_reader(sender))
         };
         audiences.into_iter().any(has_idle_reader)
+            || !self.dispatches.is_empty() && self.rooms.values().any(Room::has_idle_follower)
             || self.inbox.others_waited_at.lock().is_some_and(|at| at.elapsed() < OTHERS_WAIT_HOLDS)
             || paused_since.is_some_and(|since| since.elapsed() >= self.timings.publisher_pause)
     }

@@ -2,11 +2,13 @@
 //!
 //! Topics, claims and payloads reach SQL only as parameters. Nothing here needs a superuser.
 
+pub(crate) mod json;
 mod pgoutput;
 pub(crate) mod replication;
 pub(crate) mod schema;
 pub(crate) mod slot;
 mod trouble;
+mod visibility;
 
 use std::time::Duration;
 
@@ -14,8 +16,9 @@ use belfry_proto::{Database, TlsMode};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
 
-pub(crate) use pgoutput::Row;
+pub(crate) use pgoutput::{Datum, Relation, Row, Tuple};
 pub(crate) use trouble::{Trouble, sqlstate};
+pub(crate) use visibility::Visibility;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -23,13 +26,21 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const STATEMENT_TIMEOUT: &str = "5s";
 
 /// For a statement whose answer never comes, as when the network has gone.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A connection is pinged when it is given back, so one that is taken again this soon needs no ping.
 const TRUSTED_IDLE: Duration = Duration::from_millis(50);
 
+/// Values travel as text, so every connection must write and read them alike.
+const TEXT_FORMS: [(&str, &str); 4] = [
+    ("DateStyle", "ISO"),
+    ("IntervalStyle", "postgres"),
+    ("bytea_output", "hex"),
+    ("extra_float_digits", "2"),
+];
+
 /// Sets every field that matters, since sqlx would take the rest from `PG*` variables.
-fn options(database: &Database) -> PgConnectOptions {
+pub(crate) fn options(database: &Database) -> PgConnectOptions {
     let options = PgConnectOptions::new_without_pgpass()
         .host(&database.host)
         .port(database.port as u16)
@@ -49,6 +60,7 @@ fn options(database: &Database) -> PgConnectOptions {
             ("plan_cache_mode", "force_custom_plan"),
             ("jit", "off"),
         ])
+        .options(TEXT_FORMS)
         .disable_statement_logging();
     match &database.ca_certificate {
         Some(pem) => options.ssl_root_cert_from_pem(pem.clone().into_bytes()),
@@ -57,16 +69,16 @@ fn options(database: &Database) -> PgConnectOptions {
 }
 
 /// One connection. Unlike the pool, which retries until it times out, it says why it fails.
-pub(crate) async fn connect(database: &Database) -> Result<PgConnection, Trouble> {
-    let connecting = tokio::time::timeout(CONNECT_TIMEOUT, options(database).connect()).await;
+pub(crate) async fn connect(options: &PgConnectOptions) -> Result<PgConnection, Trouble> {
+    let connecting = tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await;
     Ok(connecting.map_err(|_| Trouble::no_answer())??)
 }
 
 /// Connects when it is first used.
-pub(crate) fn pool(database: &Database) -> PgPool {
+pub(crate) fn pool(options: PgConnectOptions, size: u32, wait: Duration) -> PgPool {
     PgPoolOptions::new()
-        .max_connections(database.pool_size.max(1))
-        .acquire_timeout(Duration::from_millis(database.pool_wait_ms))
+        .max_connections(size.max(1))
+        .acquire_timeout(wait)
         .test_before_acquire(false)
         .before_acquire(|connection, metadata| {
             Box::pin(async move {
@@ -76,7 +88,7 @@ pub(crate) fn pool(database: &Database) -> PgPool {
                 Ok(true)
             })
         })
-        .connect_lazy_with(options(database))
+        .connect_lazy_with(options)
 }
 
 /// Runs `work` on a pooled connection. One that falls silent is closed rather than given back.
@@ -93,4 +105,9 @@ pub(crate) async fn with_connection<T>(
         drop(connection.detach());
         Err(Trouble::no_answer())
     })
+}
+
+/// A name as SQL spells it.
+pub(crate) fn quote_identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
 }

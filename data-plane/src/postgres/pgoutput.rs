@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use belfry_proto::Action;
 use bytes::{Buf, Bytes};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -15,37 +16,146 @@ impl From<bytes::TryGetError> for Malformed {
     }
 }
 
-/// An inserted row, with its values as Postgres writes them in text.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Relation {
+    pub(crate) id: u32,
+    pub(crate) columns: Vec<Attribute>,
+}
+
+/// A column as it was when the change was written.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Attribute {
+    pub(crate) name: String,
+    pub(crate) type_id: u32,
+    pub(crate) modifier: i32,
+    /// Part of the replica identity.
+    pub(crate) is_identity: bool,
+}
+
+/// A value as Postgres writes it in text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Datum<'a> {
+    Null,
+    Text(&'a str),
+    /// The change does not carry it: unchanged TOAST, or outside the replica identity.
+    Absent,
+}
+
+/// One version of a row, in the order of its relation's columns.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Tuple {
+    text: String,
+    spans: Vec<Span>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Span {
+    Null,
+    Text(u32, u32),
+    Absent,
+}
+
+/// An insert, an update or a delete.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Row {
-    columns: Arc<[String]>,
-    values: Vec<Option<Bytes>>,
+    pub(crate) relation: Arc<Relation>,
+    pub(crate) action: Action,
+    pub(crate) new: Option<Tuple>,
+    /// An update has none if its replica identity stayed the same.
+    pub(crate) old: Option<Tuple>,
+    /// Under `REPLICA IDENTITY FULL`.
+    pub(crate) is_old_whole: bool,
+}
+
+impl<'a> Datum<'a> {
+    pub(crate) fn text(self) -> Option<&'a str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
+impl Tuple {
+    pub(crate) fn get(&self, index: usize) -> Datum<'_> {
+        match self.spans.get(index) {
+            Some(Span::Null) => Datum::Null,
+            Some(&Span::Text(start, end)) => Datum::Text(&self.text[start as usize..end as usize]),
+            Some(Span::Absent) | None => Datum::Absent,
+        }
+    }
+
+    fn parse(message: &mut Bytes, relation: &Relation, is_key: bool) -> Result<Self, Malformed> {
+        if usize::from(message.try_get_u16()?) != relation.columns.len() {
+            return Err(Malformed);
+        }
+        let mut text = String::with_capacity(message.len());
+        let mut spans = Vec::with_capacity(relation.columns.len());
+        for column in &relation.columns {
+            let span = match message.try_get_u8()? {
+                b'n' => Span::Null,
+                b'u' => Span::Absent,
+                b't' => {
+                    let (length, start) = (message.try_get_u32()? as usize, text.len() as u32);
+                    text += str::from_utf8(message.get(..length).ok_or(Malformed)?)
+                        .map_err(|_| Malformed)?;
+                    message.advance(length);
+                    Span::Text(start, text.len() as u32)
+                }
+                _ => return Err(Malformed),
+            };
+            // A key's other columns come as nulls.
+            let is_carried = !is_key || column.is_identity && span != Span::Null;
+            spans.push(if is_carried { span } else { Span::Absent });
+        }
+        Ok(Self { text, spans })
+    }
 }
 
 impl Row {
-    /// `None` for null, and for a column that the table lacks.
+    /// From the new version. `None` for null, and for a column that it lacks.
     pub(crate) fn get(&self, column: &str) -> Option<&str> {
-        let index = self.columns.iter().position(|name| name == column)?;
-        str::from_utf8(self.values.get(index)?.as_ref()?).ok()
+        let index = self.relation.columns.iter().position(|found| found.name == column)?;
+        self.new.as_ref()?.get(index).text()
+    }
+
+    /// The memory that it holds.
+    pub(crate) fn size(&self) -> usize {
+        let size = |tuple: &Tuple| tuple.text.capacity() + size_of_val(&*tuple.spans);
+        size_of::<Self>() + self.new.iter().chain(&self.old).map(size).sum::<usize>()
     }
 }
 
 #[derive(Default)]
 pub(super) struct Parser {
-    /// Column names, by relation.
-    relations: HashMap<u32, Arc<[String]>>,
+    relations: HashMap<u32, Arc<Relation>>,
 }
 
 impl Parser {
-    /// `None` for a message that inserts no row.
+    /// `None` for a message that changes no single row.
     pub(super) fn parse(&mut self, mut message: Bytes) -> Result<Option<Row>, Malformed> {
-        match message.try_get_u8()? {
-            b'R' => self.learn_relation(message).map(|()| None),
-            b'I' => self.insert(message).map(Some),
-            // Updates, deletes, truncations, types and origins.
-            b'U' | b'D' | b'T' | b'Y' | b'O' => Ok(None),
-            _ => Err(Malformed),
+        let action = match message.try_get_u8()? {
+            b'R' => return self.learn_relation(message).map(|()| None),
+            b'I' => Action::Insert,
+            b'U' => Action::Update,
+            b'D' => Action::Delete,
+            // Truncations, types and origins.
+            b'T' | b'Y' | b'O' => return Ok(None),
+            _ => return Err(Malformed),
+        };
+        let relation = self.relations.get(&message.try_get_u32()?).ok_or(Malformed)?.clone();
+        let mut row = Row { relation, action, new: None, old: None, is_old_whole: false };
+        let mut tag = message.try_get_u8()?;
+        if action != Action::Insert && matches!(tag, b'K' | b'O') {
+            row.is_old_whole = tag == b'O';
+            row.old = Some(Tuple::parse(&mut message, &row.relation, tag == b'K')?);
+            if action == Action::Delete {
+                return Ok(Some(row));
+            }
+            tag = message.try_get_u8()?;
         }
+        if tag != b'N' || action == Action::Delete {
+            return Err(Malformed);
+        }
+        row.new = Some(Tuple::parse(&mut message, &row.relation, false)?);
+        Ok(Some(row))
     }
 
     fn learn_relation(&mut self, mut message: Bytes) -> Result<(), Malformed> {
@@ -53,29 +163,16 @@ impl Parser {
         let (_schema, _table, _identity) =
             (name(&mut message)?, name(&mut message)?, message.try_get_u8()?);
         let columns = (0..message.try_get_u16()?).map(|_| {
-            let (_flags, name) = (message.try_get_u8()?, name(&mut message)?);
-            let _type_and_modifier = message.try_get_u64()?;
-            Ok(name)
+            Ok(Attribute {
+                is_identity: message.try_get_u8()? & 1 == 1,
+                name: name(&mut message)?,
+                type_id: message.try_get_u32()?,
+                modifier: message.try_get_i32()?,
+            })
         });
-        self.relations.insert(id, columns.collect::<Result<_, Malformed>>()?);
+        let columns = columns.collect::<Result<_, Malformed>>()?;
+        self.relations.insert(id, Arc::new(Relation { id, columns }));
         Ok(())
-    }
-
-    fn insert(&self, mut message: Bytes) -> Result<Row, Malformed> {
-        let columns = self.relations.get(&message.try_get_u32()?).ok_or(Malformed)?.clone();
-        if message.try_get_u8()? != b'N' || usize::from(message.try_get_u16()?) != columns.len() {
-            return Err(Malformed);
-        }
-        let mut value = || match message.try_get_u8()? {
-            b'n' => Ok(None),
-            b't' => match message.try_get_u32()? as usize {
-                length if length <= message.len() => Ok(Some(message.split_to(length))),
-                _ => Err(Malformed),
-            },
-            _ => Err(Malformed),
-        };
-        let values = columns.iter().map(|_| value()).collect::<Result<_, _>>()?;
-        Ok(Row { columns, values })
     }
 }
 
@@ -145,7 +242,7 @@ mod tests {
             let (mut parser, mut messages) = (Parser::default(), messages(&values));
             *at.get_mut(&mut messages[which]) = byte;
             for row in messages.into_iter().filter_map(|message| parser.parse(message.into()).ok()?) {
-                prop_assert_eq!(row.values.len(), row.columns.len());
+                prop_assert_eq!(row.new.unwrap().spans.len(), row.relation.columns.len());
             }
         }
     }

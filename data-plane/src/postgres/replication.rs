@@ -8,11 +8,11 @@ use pgwire_replication::{Lsn, ReplicationClient, ReplicationConfig, ReplicationE
 use tempfile::NamedTempFile;
 
 use super::pgoutput::Parser;
-use super::{Row, Trouble};
+use super::{Row, TEXT_FORMS, Trouble};
 
 /// Postgres pings a client that has been quiet for half its timeout, which shows that it lives.
-const SESSION_OPTIONS: &str =
-    "-c wal_sender_timeout=10s -c bytea_output=hex -c statement_timeout=0";
+const SESSION_OPTIONS: [(&str, &str); 2] =
+    [("wal_sender_timeout", "10s"), ("statement_timeout", "0")];
 
 /// How soon Postgres hears of a confirmed position. It is told this often under back-pressure too.
 const STATUS_INTERVAL: Duration = Duration::from_millis(250);
@@ -22,6 +22,9 @@ const IDLE_STATUS_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Messages that the client reads ahead.
 const READ_AHEAD: usize = 64;
+
+/// From the Unix epoch to 2000, when the stream's clock starts.
+const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
 
 /// The first event still to come: a commit's LSN, and a row's index in its transaction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,8 +43,15 @@ impl Position {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Commit {
+    pub(crate) xid: u32,
+    /// Since the Unix epoch, by the database's clock.
+    pub(crate) at_micros: i64,
+}
+
 pub(crate) enum Event {
-    Insert(Position, Row),
+    Row(Position, Commit, Row),
     /// Everything before this has been sent.
     Reached(Position),
     /// The server lives.
@@ -53,6 +63,7 @@ pub(crate) struct Replication {
     parser: Parser,
     /// The next row's, within a transaction.
     position: Option<Position>,
+    commit: Commit,
     /// The client crate takes a CA only as a file.
     _ca_file: Option<NamedTempFile>,
 }
@@ -62,6 +73,8 @@ pub(crate) struct System {
     pub(crate) id: String,
     pub(crate) timeline: u32,
     pub(crate) wal_end: u64,
+    /// In which the stream writes its timestamps.
+    pub(crate) time_zone: String,
 }
 
 impl Replication {
@@ -91,25 +104,35 @@ impl Replication {
             }
         };
         let Database { host, user, password, name, .. } = database;
+        let options = SESSION_OPTIONS
+            .iter()
+            .chain(&TEXT_FORMS)
+            .map(|(name, value)| format!("-c {name}={value}"));
         let config = ReplicationConfig::new(host, user, password, name, slot, publication)
             .with_port(database.port as u16)
             .with_tls(tls)
             .with_application_name(reader)
-            .with_options(SESSION_OPTIONS)
+            .with_options(options.collect::<Vec<_>>().join(" "))
             .with_status_interval(STATUS_INTERVAL)
             .with_wakeup_interval(IDLE_STATUS_INTERVAL)
             .with_buffer_size(READ_AHEAD);
         let client = ReplicationClient::connect_gated(config).await?;
-        let mut replication =
-            Self { client, parser: Parser::default(), position: None, _ca_file: ca_file };
-        let system =
-            tokio::time::timeout(super::CONNECT_TIMEOUT, replication.client.identify_system())
-                .await;
-        let system = system.map_err(|_| Trouble::no_answer())??;
-        Ok((
-            replication,
-            System { id: system.system_id, timeline: system.timeline, wal_end: system.xlogpos.0 },
-        ))
+        let (parser, commit) = Default::default();
+        let mut replication = Self { client, parser, position: None, commit, _ca_file: ca_file };
+        let system = tokio::time::timeout(super::CONNECT_TIMEOUT, replication.identify()).await;
+        Ok((replication, system.map_err(|_| Trouble::no_answer())??))
+    }
+
+    async fn identify(&mut self) -> Result<System, Trouble> {
+        let system = self.client.identify_system().await?;
+        let shown = self.client.simple_query("SHOW TimeZone").await?;
+        let time_zone = shown.into_iter().flatten().flatten().next().unwrap_or_default();
+        Ok(System {
+            id: system.system_id,
+            timeline: system.timeline,
+            wal_end: system.xlogpos.0,
+            time_zone: String::from_utf8_lossy(&time_zone).into(),
+        })
     }
 
     /// Waits for write transactions that are open. A temporary slot lasts as long as this connection.
@@ -134,7 +157,9 @@ impl Replication {
     pub(crate) async fn next(&mut self) -> Result<Event, Trouble> {
         let ended = || Trouble::new(Fault::Unavailable, "the replication stream has ended");
         Ok(match self.client.recv().await?.ok_or_else(ended)? {
-            ReplicationEvent::Begin { final_lsn, .. } => {
+            ReplicationEvent::Begin { final_lsn, xid, commit_time_micros } => {
+                let at_micros = commit_time_micros.saturating_add(POSTGRES_EPOCH_MICROS);
+                self.commit = Commit { xid, at_micros };
                 self.position = Some(Position::at(final_lsn.0));
                 Event::Alive
             }
@@ -145,7 +170,7 @@ impl Replication {
                     .map_err(|error| Trouble::new(Fault::Unavailable, error.to_string()))?;
                 match (row, &mut self.position) {
                     (Some(row), Some(position)) => {
-                        Event::Insert(std::mem::replace(position, position.next()), row)
+                        Event::Row(std::mem::replace(position, position.next()), self.commit, row)
                     }
                     _ => Event::Alive,
                 }

@@ -10,7 +10,10 @@ use super::Trouble;
 pub(crate) const PUBLICATION: &str = "supabase_realtime_messages_publication";
 
 /// In order. A release only adds to them.
-const MIGRATIONS: [&str; 1] = [include_str!("../../../migrations/0001_realtime.sql")];
+const MIGRATIONS: [&str; 2] = [
+    include_str!("../../../migrations/0001_realtime.sql"),
+    include_str!("../../../migrations/0002_changes.sql"),
+];
 
 /// The key is "belfry" in ASCII.
 const LOCK: &str = "select pg_advisory_xact_lock(108187749495417)";
@@ -70,11 +73,7 @@ const PUBLICATION_VERSION: &str = "
         select from pg_publication_tables t
         where t.pubname = p.pubname and not (t.schemaname = 'realtime' and t.tablename ~ '^messages(_|$)'))";
 
-/// Migrates, and makes the partitions that are due. Drops expired ones if `drops_expired`.
-pub(crate) async fn maintain(
-    connection: &mut PgConnection,
-    drops_expired: bool,
-) -> Result<(), Trouble> {
+pub(crate) async fn migrate(connection: &mut PgConnection) -> Result<(), Trouble> {
     let mut transaction = connection.begin().await?;
     transaction.execute(LOCK).await?;
     transaction.execute(CREATE_LEDGER).await?;
@@ -96,6 +95,16 @@ pub(crate) async fn maintain(
             .execute(&mut *transaction)
             .await?;
     }
+    Ok(transaction.commit().await?)
+}
+
+/// Migrates, and makes the partitions that are due. Drops expired ones if `drops_expired`.
+pub(crate) async fn maintain(
+    connection: &mut PgConnection,
+    drops_expired: bool,
+) -> Result<(), Trouble> {
+    let mut transaction = connection.begin().await?;
+    migrate(&mut transaction).await?;
     transaction.execute(CREATE_PARTITIONS).await?;
     if drops_expired {
         transaction.execute(DROP_PARTITIONS).await?;

@@ -4,10 +4,10 @@
 //! only a lower epoch or its own stale backend.
 
 use aws_lc_rs::digest;
-use belfry_proto::{Database, DatabaseFault as Fault, SlotMode};
+use belfry_proto::{Database, DatabaseFault as Fault, SlotMode, WorkerKind};
 use sqlx::PgConnection;
 
-use super::Trouble;
+use super::{Trouble, sqlstate};
 
 pub(crate) struct Slot {
     pub(crate) name: String,
@@ -21,12 +21,18 @@ pub(crate) struct Plan {
 
 impl Slot {
     /// Names are shared by all of a server's databases, and take fewer characters than a tenant's id.
-    pub(crate) fn for_connect(tenant: &str, database: &Database) -> Self {
+    pub(crate) fn of(kind: WorkerKind, tenant: &str, database: &Database) -> Self {
+        let kind = if kind == WorkerKind::Connect { "connect" } else { "changes" };
         let hash =
             digest::digest(&digest::SHA256, format!("{tenant}/{}", database.name).as_bytes());
         let readable: String =
             tenant.chars().take(32).map(|c| if c == '-' { '_' } else { c }).collect();
-        Self { name: format!("belfry_connect_{readable}_{}", hex::encode(&hash.as_ref()[..6])) }
+        Self { name: format!("belfry_{kind}_{readable}_{}", hex::encode(&hash.as_ref()[..6])) }
+    }
+
+    /// The slot is lost, or stands at WAL from before its publication, and will never pass it.
+    pub(crate) fn is_spoiled_by(trouble: &Trouble) -> bool {
+        trouble.is(sqlstate::NOT_IN_PREREQUISITE_STATE) || trouble.is(sqlstate::UNDEFINED_OBJECT)
     }
 
     pub(crate) fn reader_name(epoch: u64) -> String {

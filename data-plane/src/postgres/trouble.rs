@@ -16,7 +16,13 @@ pub(crate) mod sqlstate {
     pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
     pub(crate) const UNDEFINED_COLUMN: &str = "42703";
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";
+    pub(crate) const QUERY_CANCELED: &str = "57014";
+    pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub(crate) const NOT_IN_PREREQUISITE_STATE: &str = "55000";
+
+    pub(crate) fn is_timeout(code: &str) -> bool {
+        code == QUERY_CANCELED || code == LOCK_NOT_AVAILABLE
+    }
 }
 
 const CHECK_ADDRESS: &str = "check that it runs, and db_host and db_port";
@@ -35,7 +41,7 @@ impl Trouble {
         self.sqlstate.as_deref() == Some(sqlstate)
     }
 
-    fn from_server(code: &str, message: &str, hint: Option<&str>) -> Self {
+    pub(crate) fn from_server(code: &str, message: &str, hint: Option<&str>) -> Self {
         let (fault, fix) = match code {
             "28P01" => (Fault::Unavailable, Some("check db_user and db_password")),
             "28000" => (
@@ -54,7 +60,7 @@ impl Trouble {
                 Fault::Unavailable,
                 Some("drop a replication slot, or raise max_replication_slots"),
             ),
-            "57014" | "55P03" => {
+            _ if sqlstate::is_timeout(code) => {
                 (Fault::Canceled, Some("look for a slow policy, or a lock on realtime.messages"))
             }
             "23514" if message.contains("partition") => (Fault::MissingPartition, None),

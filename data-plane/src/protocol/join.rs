@@ -8,10 +8,12 @@ use std::time::Duration;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::{MAX_NAME_BYTES, Refusal, TOPIC_PREFIX};
+use super::{Bindings, MAX_NAME_BYTES, Refusal, TOPIC_PREFIX};
 
 /// Room for a hundred bindings with long `in` lists.
 const MAX_PAYLOAD_BYTES: usize = 1024 * 1024;
+
+const MAX_BINDINGS: usize = 1000;
 
 const MAX_REPLAY: i64 = 25;
 const DEFAULT_WAIT_MS: u64 = 15_000;
@@ -28,12 +30,9 @@ pub(crate) struct JoinRequest {
     pub(crate) presence: PresenceWish,
     /// `None` asks for a fresh one.
     pub(crate) presence_key: Option<String>,
-    /// Exactly as sent, since clients compare them with the reply.
-    pub(crate) bindings: Vec<Map<String, Value>>,
+    pub(crate) bindings: Bindings,
     /// How long to hold the reply for the bindings to go live.
     pub(crate) wait: Option<Duration>,
-    /// The first-generation protocol, in which the topic's name is the one binding.
-    pub(crate) is_legacy: bool,
     /// `None` leaves it to the socket's token.
     pub(crate) token: Option<String>,
 }
@@ -80,6 +79,9 @@ impl JoinRequest {
         } else {
             bindings(&config["postgres_changes"])?
         };
+        if bindings.len() > MAX_BINDINGS {
+            return Err(invalid("postgres_changes has over 1000 entries"));
+        }
         let (broadcast, options) = (&config["broadcast"], &config["postgres_changes_options"]);
         let is_set = |value| boolean(value) == Some(true);
         let wait_ms = options["timeout"].as_u64().filter(|&ms| ms > 0).unwrap_or(DEFAULT_WAIT_MS);
@@ -98,8 +100,7 @@ impl JoinRequest {
             presence_key: presence_key(&config["presence"]["key"])?,
             wait: (is_set(&options["wait"]) && !bindings.is_empty())
                 .then(|| Duration::from_millis(wait_ms.min(MAX_WAIT_MS))),
-            bindings,
-            is_legacy,
+            bindings: Bindings::new(bindings, is_legacy),
             token: token.filter(|token| !Self::is_opaque_key(token)).map(str::to_owned),
         })
     }
@@ -110,7 +111,8 @@ impl JoinRequest {
     }
 }
 
-fn boolean(value: &Value) -> Option<bool> {
+/// Clients also send the words as strings.
+pub(crate) fn boolean(value: &Value) -> Option<bool> {
     value.as_bool().or_else(|| value.as_str()?.to_ascii_lowercase().parse().ok())
 }
 

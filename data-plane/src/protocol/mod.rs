@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O. Payloads are validated and then passed on as the bytes they came as.
 
+mod bindings;
 mod broadcast;
 pub(crate) mod frame;
 mod inbound;
@@ -15,16 +16,28 @@ pub(crate) mod wire;
 
 use std::sync::Arc;
 
+use belfry_proto::Action;
+
+pub(crate) use bindings::Bindings;
 pub(crate) use broadcast::{Broadcast, BroadcastFault, Encoding};
 pub(crate) use inbound::{Inbound, Push};
-pub(crate) use join::{JoinRequest, PresenceWish, Replay};
+pub(crate) use join::{JoinRequest, PresenceWish, Replay, boolean};
 pub(crate) use outbound::{Address, Envelope, Reply};
-pub(crate) use reasons::{Close, Interruption, Refusal};
+pub(crate) use reasons::{Close, Interruption, Refusal, retry_words};
 
 pub(crate) const TOPIC_PREFIX: &str = "realtime:";
 
 /// Of a channel's name, and of a presence key.
 pub(crate) const MAX_NAME_BYTES: usize = 4096;
+
+/// As bindings and changes spell it.
+pub(crate) fn action_name(action: Action) -> &'static str {
+    match action {
+        Action::Insert => "INSERT",
+        Action::Update => "UPDATE",
+        Action::Delete => "DELETE",
+    }
+}
 
 /// The wire format that a socket asked for with `vsn`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

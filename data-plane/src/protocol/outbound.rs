@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Format, Ref, Topic, frame, json};
+use super::{Bindings, Format, Ref, Topic, frame, json};
 
 /// All of a message but its payload.
 #[derive(Clone, Copy)]
@@ -76,7 +76,7 @@ impl<'a> Envelope<'a> {
 pub(crate) enum Reply<'a> {
     Ok,
     /// Swift and Kotlin know a join's reply by the key `postgres_changes`, so only it has that key.
-    Joined,
+    Joined(&'a Bindings),
     Error,
     Reason(&'a str),
     /// Of a broadcast that was stored, with its id.
@@ -94,7 +94,10 @@ impl Reply<'_> {
         };
         match self {
             Self::Ok => envelope.frame(r#"{"status":"ok","response":{}}"#),
-            Self::Joined => envelope.frame(r#"{"status":"ok","response":{"postgres_changes":[]}}"#),
+            Self::Joined(bindings) => envelope.frame(&format!(
+                r#"{{"status":"ok","response":{{"postgres_changes":{}}}}}"#,
+                bindings.with_ids()
+            )),
             Self::Stored(id) => {
                 envelope.frame(&json!({"status": "ok", "response": {"id": id}}).to_string())
             }
@@ -141,21 +144,28 @@ impl Address {
 
     /// Tells why, then closes.
     pub(crate) fn end(&self, message: &str) -> Vec<u8> {
-        [self.push("system").frame(&self.system("error", message)), self.close()].concat()
+        [self.push("system").frame(&self.system("system", "error", message)), self.close()].concat()
     }
 
     /// Tells why, then fails the channel in the way that makes clients rejoin.
     pub(crate) fn interrupt(&self, message: &str) -> Vec<u8> {
         let error = self.last("phx_error").frame(&json!({"reason": message}).to_string());
-        [self.push("system").frame(&self.system("error", message)), error].concat()
+        [self.push("system").frame(&self.system("system", "error", message)), error].concat()
     }
 
     pub(crate) fn notice(&self, message: &str) -> Vec<u8> {
-        self.push("system").frame(&self.system("ok", message))
+        self.push("system").frame(&self.system("system", "ok", message))
+    }
+
+    /// The channel stays joined, also after an error.
+    pub(crate) fn changes_notice(&self, notice: Result<&str, &str>) -> Vec<u8> {
+        let (status, message) =
+            notice.map_or_else(|error| ("error", error), |message| ("ok", message));
+        self.push("system").frame(&self.system("postgres_changes", status, message))
     }
 
     pub(crate) fn disconnect_notice(&self) -> Vec<u8> {
-        self.shared("system").frame(&self.system("ok", "Server requested disconnect"))
+        self.shared("system").frame(&self.system("system", "ok", "Server requested disconnect"))
     }
 
     fn shared<'a>(&'a self, event: &'a str) -> Envelope<'a> {
@@ -166,9 +176,9 @@ impl Address {
         Envelope { join_ref: &self.join_ref, reference: &self.join_ref, ..self.shared(event) }
     }
 
-    fn system(&self, status: &str, message: &str) -> String {
+    fn system(&self, extension: &str, status: &str, message: &str) -> String {
         let channel = self.topic.name();
-        json!({"extension": "system", "status": status, "message": message, "channel": channel})
+        json!({"extension": extension, "status": status, "message": message, "channel": channel})
             .to_string()
     }
 }

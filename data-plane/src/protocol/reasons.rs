@@ -2,7 +2,9 @@
 //!
 //! Clients classify errors by these exact words.
 
-use belfry_proto::DatabaseFault;
+use std::time::Duration;
+
+use belfry_proto::{DatabaseFault, Gap, GapCause};
 use belfry_shared::jwt::TokenError;
 
 use super::frame;
@@ -35,10 +37,10 @@ pub(crate) enum Refusal {
     Database(DatabaseFault),
     #[error("Unauthorized: You do not have permissions to read from this Channel topic: {0}")]
     Unauthorized(String),
-    #[error(
-        "RealtimeDisabledForConfiguration: this version of Belfry does not serve Postgres Changes"
-    )]
-    NoPostgresChanges,
+    #[error("RealtimeDisabledForConfiguration: {0}")]
+    BadBinding(String),
+    #[error("PostgresChangesSubscribeTimeout: Timed out after {}ms waiting for the postgres_changes subscription", .0.as_millis())]
+    SubscribeTimeout(Duration),
     #[error("UnableToReplayMessages: {0}")]
     Replay(&'static str),
     #[error("TimeoutOnRpcCall: Node request timeout")]
@@ -66,7 +68,8 @@ impl Refusal {
             Self::StillLimited(cause) => cause.code(),
             Self::Database(fault) => join_words(*fault).0,
             Self::Unauthorized(_) => "Unauthorized",
-            Self::NoPostgresChanges => "RealtimeDisabledForConfiguration",
+            Self::BadBinding(_) => "RealtimeDisabledForConfiguration",
+            Self::SubscribeTimeout(_) => "PostgresChangesSubscribeTimeout",
             Self::Replay(_) => "UnableToReplayMessages",
             Self::TimedOut => "TimeoutOnRpcCall",
         }
@@ -108,6 +111,32 @@ fn recheck_words(fault: DatabaseFault) -> &'static str {
     }
 }
 
+/// The text with which a channel is told that its Postgres Changes are still being tried.
+pub(crate) fn retry_words(fault: DatabaseFault) -> String {
+    let cause = match fault {
+        DatabaseFault::Canceled | DatabaseFault::PoolExhausted => "Too many database timeouts",
+        _ => join_words(fault).1,
+    };
+    format!("Unable to subscribe to changes for now, and trying again: {cause}")
+}
+
+/// Names the SQLSTATE and never Postgres's message, which can quote a row.
+fn gap_words(cause: GapCause, sqlstate: &[u8]) -> String {
+    match cause {
+        GapCause::Stream => "the database's stream could not go on from where it stopped".into(),
+        GapCause::Publication => "the publication has changed".into(),
+        GapCause::Schema => {
+            "a column, a grant or the role is no longer what the subscription needs".into()
+        }
+        GapCause::Check => format!(
+            "a policy or a filter could not be evaluated (SQLSTATE {})",
+            sqlstate.escape_ascii()
+        ),
+        GapCause::VersionGone => "a row changed again before its policy could be checked".into(),
+        GapCause::Invisible => "a commit did not become visible in time".into(),
+    }
+}
+
 /// A cause that can pass. The channel is dropped, and its client is made to rejoin.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Interruption {
@@ -135,6 +164,21 @@ pub(crate) enum Interruption {
     ReplicationLate,
     #[error("{}", recheck_words(*.0))]
     Database(DatabaseFault),
+    #[error("Changes were missed: {}", gap_words(*cause, sqlstate))]
+    MissedChanges { cause: GapCause, sqlstate: [u8; 5] },
+    #[error("Changes may have been missed: the database's stream has stopped")]
+    ChangesSilent,
+    #[error("Changes may have been missed: they began to flow only after the channel had joined")]
+    ChangesLate,
+    #[error("The new token has other claims, and needs a new snapshot")]
+    SnapshotOutdated,
+}
+
+impl From<&Gap> for Interruption {
+    fn from(gap: &Gap) -> Self {
+        let sqlstate = gap.sqlstate.as_bytes().try_into().unwrap_or(*b"XX000");
+        Self::MissedChanges { cause: gap.cause(), sqlstate }
+    }
 }
 
 impl Interruption {
@@ -152,6 +196,17 @@ impl Interruption {
             Self::MissedFromDatabase => "MissedFromDatabase",
             Self::StreamSilent => "DatabaseStreamSilent",
             Self::ReplicationLate => "ReplicationConnectionTimeout",
+            Self::MissedChanges { cause, .. } => match cause {
+                GapCause::Stream => "ChangesMissed",
+                GapCause::Publication => "PublicationChanged",
+                GapCause::Schema => "SchemaChanged",
+                GapCause::Check => "ChangeCheckFailed",
+                GapCause::VersionGone => "RowVersionGone",
+                GapCause::Invisible => "CommitNotVisible",
+            },
+            Self::ChangesSilent => "ChangesSilent",
+            Self::ChangesLate => "ChangesLate",
+            Self::SnapshotOutdated => "SnapshotOutdated",
             Self::Database(fault) => join_words(fault).0,
         }
     }

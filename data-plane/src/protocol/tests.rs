@@ -130,9 +130,9 @@ fn join_config(case: &Value) -> Result<Value, Refusal> {
         "replication_ready": join.wants_replication_ready,
         "presence_enabled": join.presence == PresenceWish::Enabled,
         "presence_key": join.presence_key,
-        "postgres_changes": join.bindings,
+        "postgres_changes": join.bindings.as_sent().map(|(_, entry)| entry).collect::<Vec<_>>(),
         "wait_ms": join.wait.map(|wait| wait.as_millis()),
-        "legacy": join.is_legacy,
+        "legacy": join.bindings.is_legacy,
         "token": join.token,
     }))
 }

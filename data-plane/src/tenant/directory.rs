@@ -16,8 +16,10 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::Tenant;
+use crate::changes::Changes;
 use crate::connect::Connect;
 use crate::node::Node;
+use crate::worker::not_here;
 
 /// Names that may be awaited or remembered as unknown at once, since anyone can make them up.
 const MAX_UNKNOWN: usize = 10_000;
@@ -99,6 +101,11 @@ impl Directory {
         self.state.read().answer(id)
     }
 
+    /// For another node, which calls one of the tenant's workers here.
+    pub(crate) async fn find_for_worker(&self, id: &str) -> Result<Arc<Tenant>, tonic::Status> {
+        self.find(&id.parse().map_err(|_| not_here())?).await.map_err(|_| not_here())
+    }
+
     /// `None` if the answer is already there, or too many are awaited.
     pub(crate) fn ask(&self, id: &TenantId) -> Option<watch::Receiver<()>> {
         let mut state = self.state.write();
@@ -146,13 +153,14 @@ impl Directory {
         if known.is_none() && state.unknown.remove(&id).is_none() {
             return;
         }
-        let database = said.tenant.as_mut().and_then(|tenant| tenant.database.take());
+        let database = said.tenant.as_mut().and_then(|tenant| tenant.database.take()).map(Arc::new);
         let Some(config) = said.tenant.take().map(Into::into) else {
             state.known.remove(&id);
             state.unknown.insert(id, Unknown { awaited: None, ..Unknown::awaited() });
             if let Some(tenant) = known {
                 tenant.update(None);
                 Connect::update(&tenant, None, &said);
+                Changes::update(&tenant, None, &said);
             }
             return;
         };
@@ -170,7 +178,8 @@ impl Directory {
             }
         };
         tenant.port.set_routes(Some(&said.routes));
-        Connect::update(&tenant, database, &said);
+        Connect::update(&tenant, database.clone(), &said);
+        Changes::update(&tenant, database, &said);
         tenant.set_usage_elsewhere(said.usage_elsewhere.unwrap_or_default());
     }
 

@@ -16,6 +16,7 @@ use belfry_shared::tenant::{TenantId, TenantSettings};
 use parking_lot::{Mutex, RwLock};
 
 use crate::budget::Budget;
+use crate::changes::Changes;
 use crate::connect::Connect;
 use crate::hub::{Hub, Notice, Publication, Reader, ReaderId};
 use crate::mesh::Port;
@@ -33,6 +34,7 @@ pub(crate) struct Tenant {
     pub(crate) hub: Hub,
     pub(crate) port: Arc<Port>,
     pub(crate) connect: Connect,
+    pub(crate) changes: Changes,
     pub(crate) usage: Arc<Usage>,
     pub(crate) budget: Arc<Budget>,
     config: RwLock<Arc<Config>>,
@@ -85,6 +87,7 @@ impl Tenant {
             hub,
             port,
             connect: Connect::default(),
+            changes: Changes::default(),
             usage,
             budget,
             config,

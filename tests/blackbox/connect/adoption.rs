@@ -97,7 +97,15 @@ async fn an_old_database_gets_only_what_upstream_tolerates() {
 
 #[tokio::test]
 async fn a_current_database_gets_only_what_upstream_tolerates() {
-    is_adopted(81, &["column messages.skip_broadcast"]).await;
+    is_adopted(
+        81,
+        &[
+            "column messages.skip_broadcast",
+            "function belfry_judge",
+            "function belfry_row_security",
+        ],
+    )
+    .await;
 }
 
 #[tokio::test]

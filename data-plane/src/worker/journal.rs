@@ -4,29 +4,44 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use belfry_proto::{self as proto, EventBatch};
+use belfry_proto as proto;
 use belfry_shared::timings::Timings;
 use tokio::time::Instant;
 
 use crate::postgres::replication::Position;
-use crate::protocol::wire::{self, Message};
 
 /// At this size the stream is not read, and Postgres waits.
 const WINDOW_BYTES: usize = 4 * 1024 * 1024;
 const MAX_BATCH_BYTES: usize = 256 * 1024;
 
-pub(super) struct Journal {
+/// What a journal keeps. A clone is cheap.
+pub(crate) trait Entry: Clone {
+    fn cost(&self) -> usize;
+}
+
+/// All events from `from` up to `to`.
+pub(crate) struct Stretch<T> {
+    pub(crate) from: proto::Position,
+    pub(crate) to: proto::Position,
+    pub(crate) events: Vec<T>,
+}
+
+pub(crate) struct Journal<T> {
     /// `None` until the slot has been read.
     lineage: Option<u64>,
+    /// How often a stream began that did not go on from the last.
+    restarts: u64,
     /// It has every event from `floor` up to `head`.
     floor: Position,
     head: Position,
     /// Where the WAL ended when the stream began. An old slot's history is not for newcomers.
     present: Position,
-    events: VecDeque<(Position, Message)>,
+    events: VecDeque<(Position, T)>,
     bytes: usize,
     /// By node.
     followers: HashMap<u64, Follower>,
+    /// The worker itself needs all from here on.
+    pinned: Option<Position>,
 }
 
 struct Follower {
@@ -34,13 +49,15 @@ struct Follower {
     heard_at: Instant,
 }
 
-impl Journal {
+impl<T: Entry> Journal<T> {
     /// Keeps everything for `routes` until they have had their chance to say where they stand.
-    pub(super) fn new(routes: &[u64], now: Instant) -> Self {
+    pub(crate) fn new(routes: &[u64], now: Instant) -> Self {
         let awaited = |&node| (node, Follower { acked: Position::default(), heard_at: now });
         let (floor, head, present, events) = Default::default();
         Self {
             lineage: None,
+            restarts: 0,
+            pinned: None,
             floor,
             head,
             present,
@@ -50,30 +67,51 @@ impl Journal {
         }
     }
 
-    pub(super) fn floor(&self) -> Position {
+    pub(crate) fn floor(&self) -> Position {
         self.floor
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.bytes >= WINDOW_BYTES
+    }
+
+    /// Acknowledgements are needed soon, or the stream will have to wait.
+    pub(crate) fn is_filling(&self) -> bool {
+        self.bytes >= WINDOW_BYTES / 4
+    }
+
+    pub(crate) fn restarts(&self) -> u64 {
+        self.restarts
+    }
+
+    pub(crate) fn pin(&mut self, position: Position) {
+        self.pinned = Some(position);
+        self.trim();
+    }
+
+    pub(crate) fn forget(&mut self, node: u64) {
+        self.followers.remove(&node);
+        self.trim();
     }
 
     /// A stream begins at `start`. Unless it overlaps what is here, followers will see a gap. So they
     /// will if the WAL has gone back, as when a copy of the server was restored.
-    pub(super) fn begin(&mut self, lineage: u64, start: Position, present: Position) {
+    pub(crate) fn begin(&mut self, lineage: u64, start: Position, present: Position) {
         if self.lineage.replace(lineage) != Some(lineage)
             || start > self.head
             || present < self.head
         {
             (self.floor, self.head, self.bytes) = (start, start, 0);
             self.events.clear();
+            self.restarts += 1;
+            self.pinned = self.pinned.and(Some(start));
             self.followers.values_mut().for_each(|follower| follower.acked = start);
         }
         self.present = present;
     }
 
     /// Ignores an event that a restarted stream repeats. `message` is `None` for a row to skip.
-    pub(super) fn append(&mut self, position: Position, message: impl FnOnce() -> Option<Message>) {
+    pub(crate) fn append(&mut self, position: Position, message: impl FnOnce() -> Option<T>) {
         if position >= self.head {
             self.head = position.next();
             if let Some(message) = message() {
@@ -83,52 +121,63 @@ impl Journal {
         }
     }
 
-    pub(super) fn advance(&mut self, reached: Position) {
+    pub(crate) fn advance(&mut self, reached: Position) {
         self.head = self.head.max(reached);
         self.trim();
     }
 
-    pub(super) fn has_events_from(&self, cursor: &proto::Position) -> bool {
+    pub(crate) fn has_events_from(&self, cursor: &proto::Position) -> bool {
         self.own(cursor)
             .is_none_or(|cursor| self.events.back().is_some_and(|&(last, _)| last >= cursor))
     }
 
     /// What follows `cursor`, or the nearest thing to it. `None` until the slot has been read.
-    pub(super) fn read(
+    pub(crate) fn read(
         &mut self,
         node: u64,
         cursor: Option<&proto::Position>,
         now: Instant,
-    ) -> Option<EventBatch> {
-        let lineage = self.lineage?;
+    ) -> Option<Stretch<T>> {
         let from = match cursor {
             None => self.head.max(self.present),
             Some(cursor) => self.own(cursor).unwrap_or(self.floor).max(self.floor),
         };
+        let (events, to) = self.events_from(from, usize::MAX, MAX_BATCH_BYTES);
+        let stretch = Stretch { from: self.name(from)?, to: self.name(to)?, events };
         self.followers.entry(node).or_insert(Follower { acked: from, heard_at: now });
-        let (first, mut bytes) = (self.events.partition_point(|&(position, _)| position < from), 0);
-        let fits = |(_, message): &&(Position, Message)| {
-            let had_room = bytes < MAX_BATCH_BYTES;
-            bytes += message.cost();
-            had_room
-        };
-        let broadcasts =
-            wire::encode(self.events.range(first..).take_while(fits).map(|(_, message)| message));
-        let to = self
-            .events
-            .get(first + broadcasts.len())
-            .map_or(self.head.max(from), |&(next, _)| next);
-        let [from, to] =
-            [from, to].map(|Position { lsn, index }| Some(proto::Position { lineage, lsn, index }));
-        Some(EventBatch {
-            from,
-            to,
-            broadcasts,
-            others_wait: self.is_full() && self.followers.len() > 1,
-        })
+        Some(stretch)
     }
 
-    pub(super) fn handle_ack(
+    /// At most `count` events and about `max_bytes`, and the position that follows them.
+    pub(crate) fn events_from(
+        &self,
+        from: Position,
+        count: usize,
+        max_bytes: usize,
+    ) -> (Vec<T>, Position) {
+        let (first, mut bytes) = (self.events.partition_point(|&(position, _)| position < from), 0);
+        let fits = |event: &&T| {
+            let had_room = bytes < max_bytes;
+            bytes += event.cost();
+            had_room
+        };
+        let waiting = self.events.range(first..).map(|(_, event)| event);
+        let events: Vec<_> = waiting.take(count).take_while(fits).cloned().collect();
+        let next = self.events.get(first + events.len());
+        (events, next.map_or(self.head.max(from), |&(next, _)| next))
+    }
+
+    /// As other nodes know it. `None` until the slot has been read.
+    pub(crate) fn name(&self, Position { lsn, index }: Position) -> Option<proto::Position> {
+        Some(proto::Position { lineage: self.lineage?, lsn, index })
+    }
+
+    /// Other nodes wait for whichever holds the events back.
+    pub(crate) fn do_others_wait(&self) -> bool {
+        self.is_full() && self.followers.len() > 1
+    }
+
+    pub(crate) fn handle_ack(
         &mut self,
         node: u64,
         position: Option<&proto::Position>,
@@ -144,7 +193,7 @@ impl Journal {
     ///
     /// While that holds up nobody, a route gets time enough for a successor to take over, so that a
     /// worker that was cut off and replaced does not confirm events that no node has.
-    pub(super) fn handle_tick(&mut self, now: Instant, routes: &[u64], timings: &Timings) {
+    pub(crate) fn handle_tick(&mut self, now: Instant, routes: &[u64], timings: &Timings) {
         let is_full = self.is_full();
         self.followers.retain(|node, follower| {
             let patience = if routes.contains(node) && !is_full {
@@ -158,15 +207,19 @@ impl Journal {
     }
 
     /// `None` for a position in another lineage, or in WAL that this server does not have.
-    fn own(&self, position: &proto::Position) -> Option<Position> {
+    pub(crate) fn own(&self, position: &proto::Position) -> Option<Position> {
         let own = Position { lsn: position.lsn, index: position.index };
         (Some(position.lineage) == self.lineage && own <= self.head.max(self.present))
             .then_some(own)
     }
 
     fn trim(&mut self) {
-        let needed =
-            self.followers.values().map(|follower| follower.acked).fold(self.head, Position::min);
+        let needed = self
+            .followers
+            .values()
+            .map(|follower| follower.acked)
+            .chain(self.pinned)
+            .fold(self.head, Position::min);
         self.floor = self.floor.max(needed);
         while let Some((_, message)) =
             self.events.pop_front_if(|(position, _)| *position < self.floor)
@@ -181,19 +234,21 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::protocol::{Broadcast, Topic};
     use crate::testing::seeded;
+
+    /// Large enough for a batch to end within a transaction.
+    impl Entry for u64 {
+        fn cost(&self) -> usize {
+            200_000
+        }
+    }
 
     const ROWS: u64 = 3;
 
     /// Transaction `n` commits at LSN `10n`, ends at `10n + 5`, and has three rows.
-    fn stream(journal: &mut Journal, next: &mut Position) {
+    fn stream(journal: &mut Journal<u64>, next: &mut Position) {
         let (lsn, index) = (next.lsn.next_multiple_of(10), next.index);
-        // Large enough for a batch to end within a transaction.
-        let payload = format!("{}{:010}", " ".repeat(199_990), lsn / 10 * ROWS + index).into();
-        journal.append(Position { lsn, index }, || {
-            Some(Message { topic: Topic::named("t", true), broadcast: Broadcast::Text(payload) })
-        });
+        journal.append(Position { lsn, index }, || Some(lsn / 10 * ROWS + index));
         *next = if index + 1 < ROWS {
             Position { lsn, index: index + 1 }
         } else {
@@ -209,11 +264,12 @@ mod tests {
     {
         let (now, at) =
             (Instant::now(), |lineage, lsn| Some(proto::Position { lineage, lsn, index: 0 }));
-        let mut journal = Journal::new(&[], now);
-        assert_eq!(journal.read(1, None, now), None);
+        let mut journal = Journal::<u64>::new(&[], now);
+        assert!(journal.read(1, None, now).is_none());
         journal.begin(7, Position::at(50), Position::at(90));
-        let mut from =
-            |cursor: Option<proto::Position>| journal.read(1, cursor.as_ref(), now).unwrap().from;
+        let mut from = |cursor: Option<proto::Position>| {
+            Some(journal.read(1, cursor.as_ref(), now).unwrap().from)
+        };
         assert_eq!(
             [at(7, 60), at(7, 40), at(8, 60), None].map(&mut from),
             [at(7, 60), at(7, 50), at(7, 50), at(7, 90)]
@@ -231,8 +287,8 @@ mod tests {
         next = Position::at(20);
         journal.begin(7, next, next);
         stream(&mut journal, &mut next);
-        let batch = journal.read(1, cursor.as_ref(), now).unwrap();
-        assert_eq!((batch.from.unwrap().lsn, batch.broadcasts.len()), (20, 1));
+        let batch = journal.read(1, Some(&cursor), now).unwrap();
+        assert_eq!((batch.from.lsn, batch.events.len()), (20, 1));
     }
 
     proptest! {
@@ -259,10 +315,10 @@ mod tests {
                     3 | 4 => journal.handle_ack(node as u64, Some(position), now),
                     5..=7 => {
                         let batch = journal.read(node as u64, Some(position), now).unwrap();
-                        prop_assert_eq!(batch.from, Some(*position));
-                        *position = batch.to.unwrap();
-                        for broadcast in batch.broadcasts {
-                            prop_assert_eq!(str::from_utf8(&broadcast.payload[199_990..]).unwrap().parse(), Ok(*expected));
+                        prop_assert_eq!(batch.from, *position);
+                        *position = batch.to;
+                        for number in batch.events {
+                            prop_assert_eq!(number, *expected);
                             *expected += 1;
                         }
                         prop_assert_eq!(*expected, position.lsn.div_ceil(10) * ROWS + position.index);

@@ -1,0 +1,353 @@
+//! The worker's one SQL connection, on which Postgres is asked about rows.
+//!
+//! A question is a prepared statement that takes JSON and gives an array. It runs once per identity,
+//! in a read-only transaction that is rolled back. One that runs out of time is left to rest.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use belfry_proto::{Database, DatabaseFault as Fault};
+use belfry_shared::timings::Timings;
+use sqlx::postgres::{PgConnectOptions, PgDatabaseError};
+use sqlx::{AssertSqlSafe, Executor, PgConnection};
+use tokio::time::{Instant, timeout};
+
+use crate::postgres::{self, ANSWER_TIMEOUT, Trouble, sqlstate};
+
+/// The role under which a statement runs as the connection itself.
+pub(super) const OWN_ROLE: &str = "none";
+
+/// A call ends with the question that takes it past either of these.
+const MAX_CALL_QUESTIONS: usize = 1000;
+const MAX_CALL_BYTES: usize = 4 * 1024 * 1024;
+
+/// At this many, all are prepared afresh.
+const MAX_PREPARED: usize = 2000;
+
+/// All the calls for one statement and batch may take this many times `policy_check`.
+const CALLS_PER_BATCH: u32 = 3;
+
+/// A rest grows to this many times `policy_backoff`.
+const LONGEST_REST: u32 = 12;
+
+pub(in crate::changes) struct Court {
+    connection: PgConnection,
+    timings: Arc<Timings>,
+    time_zone: String,
+    prepared: HashSet<u64>,
+    /// By statement, for one asker or for all.
+    rests: HashMap<(u64, Option<u64>), Rest>,
+}
+
+struct Rest {
+    until: Instant,
+    span: Duration,
+    sqlstate: String,
+}
+
+pub(in crate::changes) enum Failure {
+    /// Postgres refuses what a subscriber or a policy brought. It concerns only them.
+    Rejected {
+        sqlstate: String,
+        message: String,
+    },
+    Database(Trouble),
+}
+
+/// A query for one array, whose parameter is `jsonb`.
+pub(super) struct Statement {
+    pub(super) sql: String,
+    pub(super) key: u64,
+}
+
+pub(super) struct Question<'a> {
+    pub(super) claims: &'a str,
+    pub(super) input: String,
+    /// Who rests if it runs out of time.
+    pub(super) asker: u64,
+}
+
+/// The array, or an SQLSTATE.
+pub(super) type Answer = Result<Array, String>;
+
+type Array = Vec<Option<String>>;
+
+/// The same for equal values within one process, and not to be guessed from outside it.
+pub(super) fn key_of(value: impl Hash) -> u64 {
+    static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    KEYS.hash_one(value)
+}
+
+/// For every connection that evaluates the tenant's expressions.
+pub(in crate::changes) fn connection_options(database: &Database) -> PgConnectOptions {
+    postgres::options(database)
+        .application_name("belfry changes")
+        .options([("search_path", "public,extensions")])
+}
+
+/// Gives up on a connection that has fallen silent.
+pub(in crate::changes) async fn answered<T>(
+    query: impl Future<Output = sqlx::Result<T>>,
+) -> Result<T, Failure> {
+    Ok(timeout(ANSWER_TIMEOUT, query).await.map_err(|_| Trouble::no_answer())??)
+}
+
+impl Statement {
+    /// Statements of different `scope`s share no plan. A plan can skip a check of its role's rights.
+    pub(super) fn new(sql: String, scope: impl Hash) -> Self {
+        Self { key: key_of((&sql, scope)), sql }
+    }
+
+    fn name(&self) -> String {
+        name_of(self.key)
+    }
+}
+
+fn name_of(key: u64) -> String {
+    format!("belfry_judge_{key}")
+}
+
+impl Court {
+    pub(in crate::changes) async fn open(
+        database: &Database,
+        timings: Arc<Timings>,
+    ) -> Result<Self, Trouble> {
+        let options = connection_options(database).options([
+            ("plan_cache_mode", "force_generic_plan".into()),
+            ("statement_timeout", timings.policy_check.as_millis().to_string()),
+            ("lock_timeout", (timings.policy_check / 2).as_millis().max(1).to_string()),
+        ]);
+        let (time_zone, prepared, rests) = Default::default();
+        Ok(Self {
+            connection: postgres::connect(&options).await?,
+            timings,
+            time_zone,
+            prepared,
+            rests,
+        })
+    }
+
+    pub(in crate::changes) fn connection(&mut self) -> &mut PgConnection {
+        &mut self.connection
+    }
+
+    pub(in crate::changes) fn time_zone(&self) -> &str {
+        &self.time_zone
+    }
+
+    pub(in crate::changes) async fn set_time_zone(&mut self, zone: &str) -> Result<(), Failure> {
+        if self.time_zone != zone {
+            let query = sqlx::query("select set_config('timezone', $1, false)").bind(zone);
+            answered(query.execute(&mut self.connection)).await?;
+            self.time_zone = zone.into();
+        }
+        Ok(())
+    }
+
+    pub(super) async fn run(&mut self, sql: &'static str) -> Result<(), Failure> {
+        answered(self.connection.execute(sql)).await.map(drop)
+    }
+
+    pub(super) async fn begin(&mut self) -> Result<(), Failure> {
+        self.run("begin isolation level repeatable read read only").await
+    }
+
+    /// Ends the transaction, unless `outcome` says that the connection is lost.
+    pub(super) async fn end<T>(&mut self, outcome: Result<T, Failure>) -> Result<T, Failure> {
+        if !matches!(outcome, Err(Failure::Database(_))) {
+            self.run("rollback").await?;
+        }
+        outcome
+    }
+
+    /// Within a transaction, runs `work` so that its errors, locks and settings leave no trace.
+    pub(super) async fn aside<T>(
+        &mut self,
+        work: impl AsyncFnOnce(&mut PgConnection) -> sqlx::Result<T>,
+    ) -> Result<T, Failure> {
+        self.run("savepoint aside").await?;
+        let outcome = answered(work(&mut self.connection)).await;
+        if !matches!(outcome, Err(Failure::Database(_))) {
+            self.run("rollback to aside").await?;
+        }
+        outcome
+    }
+
+    /// As the connection's own role, since the subscriber's may not use every schema that it names.
+    pub(super) async fn prepare(&mut self, statement: &Statement) -> Result<(), Failure> {
+        if self.prepared.len() >= MAX_PREPARED {
+            self.deallocate(self.prepared.iter().copied().collect()).await?;
+        }
+        if !self.prepared.contains(&statement.key) {
+            let sql = format!("prepare {}(jsonb) as {}", statement.name(), statement.sql);
+            self.aside(async |connection| connection.execute(AssertSqlSafe(sql)).await).await?;
+            self.prepared.insert(statement.key);
+        }
+        Ok(())
+    }
+
+    async fn deallocate(&mut self, keys: Vec<u64>) -> Result<(), Failure> {
+        let known = keys.into_iter().filter(|key| self.prepared.remove(key));
+        let sql: String = known.map(|key| format!("deallocate {};", name_of(key))).collect();
+        answered(self.connection.execute(AssertSqlSafe(sql))).await.map(drop)
+    }
+
+    /// Within a transaction. Gives an answer for each question.
+    pub(super) async fn ask(
+        &mut self,
+        role: &str,
+        statement: &Statement,
+        questions: &[Question<'_>],
+    ) -> Result<Vec<Answer>, Failure> {
+        let was_prepared = self.prepared.contains(&statement.key);
+        let answers = self.ask_all(role, statement, questions).await?;
+        // After DDL, Postgres parses the statement again as whichever role executes it.
+        if was_prepared && answers.iter().any(is_denied) {
+            self.deallocate(vec![statement.key]).await?;
+            return self.ask_all(role, statement, questions).await;
+        }
+        Ok(answers)
+    }
+
+    async fn ask_all(
+        &mut self,
+        role: &str,
+        statement: &Statement,
+        questions: &[Question<'_>],
+    ) -> Result<Vec<Answer>, Failure> {
+        let deadline = Instant::now() + self.timings.policy_check * CALLS_PER_BATCH;
+        let (mut answers, mut timeouts) = (Vec::with_capacity(questions.len()), 0);
+        while let Some(next) = questions.get(answers.len()) {
+            if let Some(sqlstate) = self.resting(statement.key, next.asker) {
+                answers.push(Err(sqlstate.to_owned()));
+                continue;
+            }
+            let mut bytes = 0;
+            let fits = |question: &&Question| {
+                let had_room = bytes < MAX_CALL_BYTES;
+                bytes += question.claims.len() + question.input.len();
+                had_room && self.resting(statement.key, question.asker).is_none()
+            };
+            let call: Vec<_> = questions[answers.len()..]
+                .iter()
+                .take(MAX_CALL_QUESTIONS)
+                .take_while(fits)
+                .collect();
+            let (called, culprit) = match self.prepare(statement).await {
+                Ok(()) => (self.call(role, statement, &call).await?, Some(())),
+                Err(Failure::Rejected { sqlstate, .. }) => (vec![Err(sqlstate); call.len()], None),
+                Err(failure) => return Err(failure),
+            };
+            // A call ends with the question that ran out of time. A second one speaks for all.
+            if let Some((question, Err(sqlstate))) = call.iter().zip(&called).next_back()
+                && sqlstate::is_timeout(sqlstate)
+            {
+                timeouts += 1;
+                self.rest(
+                    (statement.key, culprit.filter(|()| timeouts == 1).map(|()| question.asker)),
+                    sqlstate,
+                );
+            } else if Instant::now() > deadline && answers.len() + called.len() < questions.len() {
+                self.rest((statement.key, None), sqlstate::QUERY_CANCELED);
+            }
+            answers.extend(called);
+        }
+        Ok(answers)
+    }
+
+    /// Answers the first of `questions`, and as many more as it has time for.
+    async fn call(
+        &mut self,
+        role: &str,
+        statement: &Statement,
+        questions: &[&Question<'_>],
+    ) -> Result<Vec<Answer>, Failure> {
+        let (claims, inputs): (Vec<_>, Vec<_>) =
+            questions.iter().map(|question| (question.claims, question.input.as_str())).unzip();
+        let query = sqlx::query_as(
+            "select answer, failure from realtime.belfry_judge($1, $2, $3, $4) order by who",
+        );
+        let query = query.bind(role).bind(statement.name()).bind(claims).bind(inputs);
+        let rows: Vec<(Option<Array>, Option<String>)> =
+            answered(query.fetch_all(&mut self.connection)).await?;
+        if !(1..=questions.len()).contains(&rows.len()) {
+            return Err(Trouble::new(
+                Fault::Unavailable,
+                "realtime.belfry_judge is not Belfry's own",
+            )
+            .into());
+        }
+        Ok(rows
+            .into_iter()
+            .map(|(answer, failure)| failure.map_or(Ok(answer.unwrap_or_default()), Err))
+            .collect())
+    }
+
+    /// Why the statement is not to be run now, for this asker.
+    fn resting(&self, statement: u64, asker: u64) -> Option<&str> {
+        let mut rests =
+            [None, Some(asker)].into_iter().filter_map(|who| self.rests.get(&(statement, who)));
+        rests.find(|rest| rest.until > Instant::now()).map(|rest| rest.sqlstate.as_str())
+    }
+
+    fn rest(&mut self, who: (u64, Option<u64>), sqlstate: &str) {
+        let (now, first) = (Instant::now(), self.timings.policy_backoff);
+        self.rests.retain(|_, rest| now < rest.until + first * LONGEST_REST);
+        let span =
+            self.rests.get(&who).map_or(first, |last| (last.span * 2).min(first * LONGEST_REST));
+        self.rests.insert(who, Rest { until: now + span, span, sqlstate: sqlstate.into() });
+    }
+}
+
+pub(super) fn is_denied(answer: &Answer) -> bool {
+    answer.as_ref().is_err_and(|code| code == sqlstate::INSUFFICIENT_PRIVILEGE)
+}
+
+impl Failure {
+    /// Belfry's own refusal, under the code that Supabase Realtime's have.
+    pub(in crate::changes) fn invalid(message: impl Into<String>) -> Self {
+        Self::rejected("P0001", message)
+    }
+
+    pub(in crate::changes) fn rejected(sqlstate: &str, message: impl Into<String>) -> Self {
+        Self::Rejected { sqlstate: sqlstate.into(), message: message.into() }
+    }
+}
+
+impl From<Trouble> for Failure {
+    fn from(trouble: Trouble) -> Self {
+        Self::Database(trouble)
+    }
+}
+
+/// For statements that are the worker's own, and nobody else's fault.
+impl From<Failure> for Trouble {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Database(trouble) => trouble,
+            Failure::Rejected { sqlstate, message } => Self::from_server(&sqlstate, &message, None),
+        }
+    }
+}
+
+impl From<sqlx::Error> for Failure {
+    fn from(error: sqlx::Error) -> Self {
+        let said =
+            error.as_database_error().and_then(|error| error.try_downcast_ref::<PgDatabaseError>());
+        let message = said.map(|said| {
+            [said.message()].into_iter().chain(said.detail()).collect::<Vec<_>>().join("\n\n")
+        });
+        let trouble = Trouble::from(error);
+        // The schema `realtime` has been dropped. A new connection migrates again.
+        let lacks_schema = trouble.is("3F000")
+            || trouble.is("42883") && trouble.message.contains("realtime.belfry_");
+        match (trouble.fault, &trouble.sqlstate, message) {
+            (Fault::Policy | Fault::Canceled, Some(sqlstate), Some(message)) if !lacks_schema => {
+                Self::rejected(sqlstate, message)
+            }
+            _ => Self::Database(trouble),
+        }
+    }
+}

@@ -1,0 +1,368 @@
+//! One batch of changes, for one table and role: who gets each, and in what form.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use belfry_proto::{self as proto, Action, Database, GapCause};
+
+use super::court::{Court, Failure};
+use super::derived::{self, Generated};
+use super::image::{Image, Layout, Versions};
+use super::index::Slot;
+use super::policy::Policy;
+use super::record::Writer;
+use super::table::Table;
+use super::targets::{Target, Targets};
+use super::test::{Findings, Inquiry};
+use super::verdicts::{Case, Judge, Verdict};
+use super::{Audiences, Change, Delivery, Gaps, audiences};
+
+pub(super) struct Pass<'a> {
+    pub(super) database: &'a Database,
+    pub(super) table: &'a Table,
+    pub(super) role: &'a str,
+    /// The guard's stamp.
+    pub(super) scope: &'a str,
+    pub(super) policy: &'a Policy,
+    pub(super) generated: &'a [Generated],
+    pub(super) targets: &'a Targets,
+    /// Only the targets of this round are served.
+    pub(super) round: Option<u64>,
+    pub(super) now_micros: i64,
+}
+
+/// The targets that each version of a change may concern, by their filters.
+#[derive(Default)]
+struct Concerned {
+    new: Vec<Slot>,
+    old: Vec<Slot>,
+    /// Those that get a delete whatever the policies say, since they learn only its key.
+    by_key: Vec<Slot>,
+}
+
+/// What a target is sent of a change.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Telling {
+    /// A delete, for a row that has left the target's view. It precedes the row's new key.
+    Left,
+    Whole,
+    OldKeyAlone,
+}
+
+type Tellings = Vec<(Slot, Telling)>;
+
+/// Those that are sent the same JSON.
+struct Group {
+    telling: Telling,
+    example: Slot,
+    audiences: Audiences,
+}
+
+impl Pass<'_> {
+    pub(super) async fn run(
+        &self,
+        court: &mut Court,
+        changes: &[&Change],
+        gaps: &mut Gaps,
+    ) -> Result<Vec<Delivery>, Failure> {
+        let mut versions = self.versions(changes);
+        let whole = versions.iter_mut().flat_map(|each| {
+            each.new.iter_mut().chain(each.old.as_mut().filter(|_| each.is_old_whole))
+        });
+        let mut whole: Vec<_> = whole.collect();
+        for column in self.generated {
+            column.fill(court, &mut whole).await?;
+        }
+        let tellings = self.decide(court, changes, &versions, gaps).await?;
+        let sent = versions.iter_mut().zip(&tellings).filter(|(_, tellings)| !tellings.is_empty());
+        let mut sent: Vec<_> =
+            sent.flat_map(|(each, _)| each.new.iter_mut().chain(&mut each.old)).collect();
+        for column in self
+            .table
+            .columns
+            .iter()
+            .filter(|column| column.is_readable && column.needs_conversion())
+        {
+            derived::convert(court, column, &mut sent).await?;
+        }
+        Ok(self.write(changes, &versions, &tellings))
+    }
+
+    fn versions<'a>(&self, changes: &[&'a Change]) -> Vec<Versions<'a>> {
+        let mut layouts = HashMap::new();
+        let versions = changes.iter().map(|change| {
+            let relation = &change.row.relation;
+            let layout = layouts
+                .entry(Arc::as_ptr(relation))
+                .or_insert_with(|| Layout::new(self.table, relation));
+            layout.versions(self.table, &change.row)
+        });
+        versions.collect()
+    }
+
+    async fn decide(
+        &self,
+        court: &mut Court,
+        changes: &[&Change],
+        versions: &[Versions<'_>],
+        gaps: &mut Gaps,
+    ) -> Result<Vec<Tellings>, Failure> {
+        let mut inquiry = Inquiry::default();
+        let concerned = changes
+            .iter()
+            .zip(versions)
+            .map(|(change, each)| self.candidates(change, each, &mut inquiry, gaps));
+        let mut concerned: Vec<_> = concerned.collect();
+        let findings = inquiry.ask(court).await?;
+        let mut cases = Vec::new();
+        for ((change, each), concerned) in changes.iter().zip(versions).zip(&mut concerned) {
+            self.apply_filters(each, concerned, &findings, gaps);
+            self.open_cases(change, each, concerned, &mut cases);
+        }
+        if let Some(rule) = self.policy.rule() {
+            let Self { table, role, scope, targets, .. } = *self;
+            Judge { court, table, role, scope, targets, gaps }.decide(rule, &mut cases).await?;
+        }
+        let mut cases = cases.iter();
+        let tellings =
+            changes.iter().zip(versions).zip(&concerned).map(|((change, each), concerned)| {
+                let [new, old] =
+                    [&each.new, &each.old].map(|image| image.as_ref().and_then(|_| cases.next()));
+                self.tellings(change.row.action, each, concerned, [new, old], gaps)
+            });
+        Ok(tellings.collect())
+    }
+
+    /// From the indexes. What Postgres must evaluate of their filters goes into `inquiry`.
+    fn candidates<'a>(
+        &'a self,
+        change: &Change,
+        each: &'a Versions,
+        inquiry: &mut Inquiry<'a>,
+        gaps: &mut Gaps,
+    ) -> Concerned {
+        let action = change.row.action;
+        let mut find =
+            |image: Option<&'a Image>, by_owner: bool, wants: &dyn Fn(&Target) -> bool| {
+                let Some(image) = image else { return Vec::new() };
+                let mut slots = self.targets.find(image, by_owner);
+                slots.retain(|&slot| {
+                    let target = &self.targets[slot];
+                    let is_candidate = target.awaits(change, self.round)
+                        && wants(target)
+                        && !(by_owner && target.ownership.covers(image) == Some(false));
+                    if let Some(test) =
+                        target.test.as_ref().filter(|test| is_candidate && test.needs_postgres)
+                    {
+                        inquiry.add(test, image);
+                    }
+                    is_candidate
+                });
+                slots
+            };
+        let may_leave = |target: &Target| action == Action::Update && target.binding.wants_leaves;
+        let new = find(each.new.as_ref(), true, &|target| {
+            target.binding.wants(action) || may_leave(target)
+        });
+        let old = match action {
+            Action::Delete => {
+                find(each.old.as_ref(), self.database.deletes_respect_policies, &|target| {
+                    target.binding.wants(action)
+                })
+            }
+            Action::Update if self.targets.has_leavers() => {
+                find(each.old.as_ref(), true, &may_leave)
+            }
+            _ => Vec::new(),
+        };
+        if action != Action::Insert && !each.is_old_whole && self.targets.has_leavers() {
+            let blind = self.targets.iter().filter(|(_, target)| {
+                target.binding.wants_leaves && target.awaits(change, self.round)
+            });
+            blind.for_each(|(_, target)| gaps.add(target.recipient, GapCause::Schema, ""));
+        }
+        Concerned { new, old, by_key: Vec::new() }
+    }
+
+    fn apply_filters(
+        &self,
+        each: &Versions,
+        concerned: &mut Concerned,
+        findings: &Findings,
+        gaps: &mut Gaps,
+    ) {
+        let mut keep_passing = |slots: &mut Vec<Slot>, image: &Image| {
+            // Neighbours often have the same filter.
+            let mut last = None;
+            slots.retain(|&slot| {
+                let target = &self.targets[slot];
+                let Some(test) = &target.test else { return true };
+                last = last
+                    .filter(|&(key, _)| key == test.key)
+                    .or_else(|| Some((test.key, test.passes(image, findings))));
+                last.is_some_and(|(_, passes)| {
+                    passes.inspect_err(|sqlstate| {
+                        gaps.add(target.recipient, GapCause::Check, sqlstate)
+                    }) == Ok(true)
+                })
+            });
+        };
+        each.new.iter().for_each(|new| keep_passing(&mut concerned.new, new));
+        each.old.iter().for_each(|old| keep_passing(&mut concerned.old, old));
+        if let (None, Some(old)) = (&each.new, &each.old)
+            && self.table.is_judged
+            && !self.database.deletes_respect_policies
+        {
+            concerned.by_key.clone_from(&concerned.old);
+            keep_passing(&mut concerned.by_key, &old.key_alone(self.table));
+            concerned.old.retain(|slot| concerned.by_key.binary_search(slot).is_err());
+        }
+    }
+
+    /// One for each version that the change has.
+    fn open_cases<'a>(
+        &self,
+        change: &Change,
+        each: &'a Versions,
+        concerned: &Concerned,
+        cases: &mut Vec<Case<'a>>,
+    ) {
+        let first = match self.policy {
+            Policy::AdmitsAll => Verdict::Admitted,
+            Policy::AdmitsNone => Verdict::Hidden,
+            Policy::Asked(_) => Verdict::Unsure,
+        };
+        let age_micros =
+            self.now_micros.saturating_sub(change.commit.at_micros).max(0).unsigned_abs();
+        let is_stale = age_micros >= self.database.policy_lag_ms.saturating_mul(1000);
+        let case = |image, is_new, slots: &[Slot]| Case {
+            image,
+            is_new,
+            is_stale,
+            verdicts: slots.iter().map(|&slot| (slot, first)).collect(),
+        };
+        cases.extend(each.new.as_ref().map(|new| case(new, true, &concerned.new)));
+        if let Some(old) = &each.old {
+            let mut slots = concerned.old.clone();
+            if each.is_old_revealing && first == Verdict::Unsure {
+                slots.extend(&concerned.new);
+                slots.sort();
+                slots.dedup();
+            }
+            cases.push(case(old, false, &slots));
+        }
+    }
+
+    fn tellings(
+        &self,
+        action: Action,
+        each: &Versions,
+        concerned: &Concerned,
+        [new, old]: [Option<&Case>; 2],
+        gaps: &mut Gaps,
+    ) -> Tellings {
+        let verdict =
+            |case: Option<&Case>, slot| case.map_or(Verdict::Hidden, |case| case.verdict(slot));
+        let (mut tellings, is_old_judged) =
+            (Tellings::new(), each.is_old_revealing && self.policy.rule().is_some());
+        for &(slot, _) in new
+            .iter()
+            .flat_map(|case| &case.verdicts)
+            .filter(|(_, verdict)| *verdict == Verdict::Admitted)
+        {
+            if self.targets[slot].binding.wants(action) {
+                let hides_old = is_old_judged && verdict(old, slot) != Verdict::Admitted;
+                tellings
+                    .push((slot, if hides_old { Telling::OldKeyAlone } else { Telling::Whole }));
+            }
+        }
+        let keeps_key = each.new.as_ref().zip(each.old.as_ref()).is_some_and(|(new, old)| {
+            self.table.key().all(|column| new.get(column.number) == old.get(column.number))
+        });
+        let deleted =
+            if self.table.has_row_security { Telling::OldKeyAlone } else { Telling::Whole };
+        for &slot in concerned
+            .old
+            .iter()
+            .filter(|&&slot| !(keeps_key && verdict(new, slot) == Verdict::Admitted))
+        {
+            let target = &self.targets[slot];
+            match verdict(old, slot) {
+                Verdict::Admitted => tellings
+                    .push((slot, if action == Action::Delete { deleted } else { Telling::Left })),
+                // These count on hearing of every row that they could see. Others know that they may not.
+                Verdict::Unsure
+                    if target.binding.wants_leaves || self.database.deletes_respect_policies =>
+                {
+                    gaps.add(target.recipient, GapCause::VersionGone, "");
+                }
+                _ => {}
+            }
+        }
+        tellings.extend(concerned.by_key.iter().map(|&slot| (slot, deleted)));
+        tellings
+    }
+
+    fn write(
+        &self,
+        changes: &[&Change],
+        versions: &[Versions],
+        tellings: &[Tellings],
+    ) -> Vec<Delivery> {
+        let (mut writers, mut deliveries) = (HashMap::new(), Vec::new());
+        let (mut last, mut groups) = (&Tellings::new(), Vec::new());
+        for ((change, each), tellings) in
+            changes.iter().zip(versions).zip(tellings).filter(|(_, tellings)| !tellings.is_empty())
+        {
+            // A large audience mostly stays the same, and is then worked out and sent only once.
+            if std::mem::replace(&mut last, tellings) != tellings {
+                groups = self.groups(tellings);
+            }
+            for Group { telling, example, audiences } in &groups {
+                let target = &self.targets[*example];
+                let writer = writers.entry(target.form).or_insert_with(|| {
+                    Writer::new(
+                        self.table,
+                        &target.binding.form,
+                        self.database.max_record_bytes as usize,
+                    )
+                });
+                let written = self.write_one(writer, change, each, *telling);
+                deliveries.push(Delivery {
+                    position: change.position,
+                    change: written,
+                    audiences: audiences.clone(),
+                });
+            }
+        }
+        deliveries
+    }
+
+    fn write_one(
+        &self,
+        writer: &Writer,
+        change: &Change,
+        each: &Versions,
+        telling: Telling,
+    ) -> proto::Change {
+        let (action, at) = (change.row.action, change.commit.at_micros);
+        let key = || each.old.as_ref().map(|old| old.key_alone(self.table));
+        match telling {
+            Telling::Whole => writer.write(action, at, each.new.as_ref(), each.old.as_ref()),
+            Telling::OldKeyAlone => writer.write(action, at, each.new.as_ref(), key().as_ref()),
+            Telling::Left => writer.write(Action::Delete, at, None, key().as_ref()),
+        }
+    }
+
+    fn groups(&self, tellings: &Tellings) -> Vec<Group> {
+        let kind = |&(slot, telling): &(Slot, Telling)| (telling, self.targets[slot].form);
+        let mut tellings = tellings.clone();
+        tellings.sort_unstable_by_key(|telling| (kind(telling), self.targets[telling.0].recipient));
+        let group = |alike: &[(Slot, Telling)]| Group {
+            telling: alike[0].1,
+            example: alike[0].0,
+            audiences: audiences(alike.iter().map(|&(slot, _)| self.targets[slot].recipient)),
+        };
+        tellings.chunk_by(|one, other| kind(one) == kind(other)).map(group).collect()
+    }
+}

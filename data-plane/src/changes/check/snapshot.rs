@@ -1,0 +1,149 @@
+//! A binding's snapshot: the rows that a real `SELECT` as its subscriber returns, as inserts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_proto::{self as proto, Action, Database};
+use futures_util::TryStreamExt;
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
+
+use super::court::Failure;
+use super::image::Image;
+use super::record::Writer;
+use super::table::{Table, text_of};
+use super::targets::Target;
+use super::test::Test;
+use crate::changes::binding::Binding;
+use crate::postgres::Visibility;
+
+/// It is held in memory until it is whole, on the worker and then on the subscriber's node.
+const MAX_SNAPSHOT_BYTES: usize = 32 * 1024 * 1024;
+
+/// Between two tries, while a commit that the stream has passed is not visible yet.
+const VISIBILITY_RETRY: Duration = Duration::from_millis(5);
+
+const BECOME_SUBSCRIBER: &str = "
+    select pg_current_snapshot()::text, (pg_current_wal_insert_lsn() - '0/0')::int8,
+           (extract(epoch from now()) * 1000000)::int8,
+           set_config('timezone', $3, true) || set_config('request.jwt.claims', $2, true) || set_config('role', rolname, true)
+    from pg_roles where rolname::text = $1 and not rolsuper and rolname <> session_user";
+
+/// All that taking it needs, so that it can run beside the stream.
+pub(in crate::changes) struct SnapshotQuery {
+    table: Arc<Table>,
+    role: Arc<str>,
+    claims: Arc<str>,
+    binding: Arc<Binding>,
+    test: Option<Arc<Test>>,
+}
+
+pub(in crate::changes) struct Snapshot {
+    pub(in crate::changes) rows: Vec<proto::Change>,
+    /// The commits that it includes. All of them lie before `seen_before`.
+    pub(in crate::changes) seen: Visibility,
+    pub(in crate::changes) seen_before: u64,
+}
+
+/// The SQLSTATE of a limit that is exceeded. Another try would meet it again.
+pub(in crate::changes) const TOO_LARGE: &str = "54000";
+
+impl SnapshotQuery {
+    pub(super) fn new(table: Arc<Table>, role: Arc<str>, target: &Target) -> Self {
+        Self {
+            table,
+            role,
+            claims: target.claims.clone(),
+            binding: target.binding.clone(),
+            test: target.test.clone(),
+        }
+    }
+
+    /// It includes the commits `passed`, which the binding will not get from the stream.
+    pub(in crate::changes) async fn take(
+        &self,
+        connection: &mut PgConnection,
+        database: &Database,
+        time_zone: &str,
+        passed: &[u32],
+    ) -> Result<Snapshot, Failure> {
+        loop {
+            let mut transaction =
+                connection.begin_with("begin isolation level repeatable read read only").await?;
+            let query = sqlx::query_as(BECOME_SUBSCRIBER)
+                .bind(&*self.role)
+                .bind(&*self.claims)
+                .bind(time_zone);
+            let found: Option<(String, i64, i64, String)> =
+                query.fetch_optional(&mut *transaction).await?;
+            let (snapshot, seen_before, now_micros, _) =
+                found.ok_or_else(|| Failure::invalid("the role may not be used"))?;
+            let seen = Visibility::read(&snapshot)?;
+            if passed.iter().all(|&xid| seen.sees(xid)) {
+                let rows = self.select(&mut transaction, database, now_micros).await?;
+                return Ok(Snapshot { rows, seen, seen_before: seen_before.unsigned_abs() });
+            }
+            transaction.rollback().await?;
+            tokio::time::sleep(VISIBILITY_RETRY).await;
+        }
+    }
+
+    async fn select(
+        &self,
+        connection: &mut PgConnection,
+        database: &Database,
+        now_micros: i64,
+    ) -> Result<Vec<proto::Change>, Failure> {
+        let writer =
+            Writer::new(&self.table, &self.binding.form, database.max_record_bytes as usize);
+        let values: Vec<_> = writer.columns().map(|column| text_of(&column.sql_name())).collect();
+        let jsons = writer.columns().map(|column| {
+            if column.is_converted {
+                format!("to_jsonb({})::text", column.sql_name())
+            } else {
+                "null".into()
+            }
+        });
+        let key: Vec<_> = self.table.key().map(|column| column.sql_name()).collect();
+        let (condition, operands) =
+            self.test.as_ref().map_or(("true".into(), 0.into()), |test| test.sql());
+        let sql = format!(
+            "select array[{}] as belfry_values, array[{}]::text[] as belfry_jsons from {} where {condition} order by {} limit $2",
+            values.join(", "),
+            jsons.collect::<Vec<_>>().join(", "),
+            self.table.sql_name(),
+            key.join(", "),
+        );
+        let limit = database.snapshot_max_rows;
+        // Not kept prepared: a plan can skip a check of the next role's rights.
+        let query = sqlx::query_as(AssertSqlSafe(sql))
+            .persistent(false)
+            .bind(operands.to_string())
+            .bind(limit as i64 + 1);
+        let (mut found, mut rows, mut bytes) = (query.fetch(connection), Vec::new(), 0);
+        while let Some((values, jsons)) = found.try_next().await? {
+            let (values, jsons): (Vec<Option<String>>, Vec<Option<String>>) = (values, jsons);
+            let mut image = Image::empty(&self.table);
+            for (column, (value, json)) in writer.columns().zip(values.into_iter().zip(jsons)) {
+                image.set(column.number, value);
+                image.set_json(column.number, json);
+            }
+            let row = writer.write(Action::Insert, now_micros, Some(&image), None);
+            bytes += row.data.len();
+            rows.push(row);
+            if rows.len() as u64 > limit {
+                return Err(Failure::rejected(
+                    TOO_LARGE,
+                    format!(
+                        "the snapshot has over {limit} rows; narrow the filter, or raise snapshot_max_rows"
+                    ),
+                ));
+            } else if bytes > MAX_SNAPSHOT_BYTES {
+                return Err(Failure::rejected(
+                    TOO_LARGE,
+                    "the snapshot is over 32 MiB; narrow the filter, or select fewer columns",
+                ));
+            }
+        }
+        Ok(rows)
+    }
+}

@@ -1,0 +1,54 @@
+-- What a check of table $1 for role $2 rests on, in one snapshot. The stamp differs whenever the
+-- table's columns, the role's rights or the policies may have changed. It is null if the table or
+-- the role has gone, or the role may no longer be used.
+select
+  pg_current_snapshot()::text as snapshot,
+  (extract(epoch from clock_timestamp()) * 1000000)::int8 as now_micros,
+  (
+    select concat_ws(
+      ' ', c.xmin, c.oid::regclass, r.oid,
+      realtime.belfry_row_security(r.rolname, c.oid),
+      array(
+        select has_schema_privilege(r.oid, n.oid, 'usage')
+        from pg_namespace n where n.nspname in ('public', 'extensions') order by n.nspname
+      ),
+      has_schema_privilege(r.oid, c.relnamespace, 'usage'),
+      array(
+        select (a.attnum, a.xmin, has_column_privilege(r.oid, c.oid, a.attnum, 'select'))
+        from pg_attribute a where a.attrelid = c.oid and a.attnum > 0 and not a.attisdropped
+      ),
+      array(select i.indkey::text from pg_index i where i.indrelid = c.oid and i.indisprimary),
+      case when c.relkind = 'p' then array(
+        with recursive tree (oid) as (
+          select c.oid union all select inhrelid from tree join pg_inherits on inhparent = tree.oid
+        )
+        select distinct relreplident from tree join pg_class using (oid) where relkind = 'r' order by 1
+      ) end,
+      array(
+        -- A policy's text names what it uses, so a new name matters too.
+        select concat(p.oid, '/', p.xmin, array(
+          select concat(
+            pg_describe_object(d.refclassid, d.refobjid, d.refobjsubid),
+            (select (f.xmin, has_function_privilege(r.oid, f.oid, 'execute'))
+             from pg_proc f where d.refclassid = 'pg_proc'::regclass and f.oid = d.refobjid)
+          )
+          from pg_depend d where d.classid = 'pg_policy'::regclass and d.objid = p.oid
+        ))
+        from pg_policy p
+        where p.polrelid = c.oid and p.polcmd in ('r', '*')
+          and exists (select from unnest(p.polroles) named where named = 0 or pg_has_role(r.oid, named, 'usage'))
+      )
+    )
+    from pg_class c, pg_roles r
+    where c.oid = $1::int8::oid and r.rolname = $2::text::name and not r.rolsuper and r.rolname <> session_user
+  ) as stamp,
+  -- Of the functions $3, which others may have inlined.
+  (select coalesce(sum(xmin::text::int8), 0)::int8 from pg_proc where oid = any($3::int8[]::oid[])) as helpers_stamp,
+  -- If $4: a function that is wrongly IMMUTABLE would keep one identity's answer in a generic plan,
+  -- also from the policy of another table that this one's reads.
+  $4 and exists (
+    select from pg_depend d
+    where d.classid = 'pg_policy'::regclass and d.refclassid = 'pg_proc'::regclass and (
+      select f.provolatile = 'i' and f.probin is null from pg_proc f where f.oid = d.refobjid
+    )
+  ) as needs_custom_plans

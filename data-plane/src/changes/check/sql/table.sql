@@ -1,0 +1,63 @@
+-- Table $1 as role $2 sees it. It runs under an empty search_path, so that names come qualified.
+select json_build_object(
+  'id', c.oid::int8,
+  'schema', n.nspname,
+  'name', c.relname,
+  'is_partitioned', c.relkind = 'p',
+  'has_row_security', c.relrowsecurity,
+  'is_judged', realtime.belfry_row_security($2, c.oid),
+  'logs_old_rows', (
+    with recursive tree (oid) as (
+      select c.oid union all select inhrelid from tree join pg_inherits on inhparent = tree.oid and c.relkind = 'p'
+    )
+    select coalesce(bool_and(relreplident = 'f'), true) from tree join pg_class using (oid) where relkind = 'r'
+  ),
+  'columns', array(
+    select json_build_object(
+      'number', a.attnum,
+      'name', a.attname,
+      'type_id', a.atttypid::int8,
+      'modifier', a.atttypmod,
+      'type_name', t.typname,
+      'full_type', format_type(a.atttypid, a.atttypmod),
+      'base_type', format_type(base.oid, -1),
+      'base_id', base.oid::int8,
+      'is_string', base.typcategory = 'S',
+      'is_enum', base.typtype = 'e',
+      'item_id', coalesce(item.oid, base.oid)::int8,
+      'delimiter', item.typdelim,
+      'is_converted', coalesce(item.typtype, base.typtype) = 'c' or item.typcategory is not distinct from 'A' or exists (
+        select from pg_cast
+        where castsource = coalesce(item.oid, base.oid) and castsource >= 16384
+          and casttarget = 'json'::regtype and castmethod = 'f'
+      ),
+      'collation', nullif(a.attcollation, 0)::regcollation::text,
+      'is_deterministic', coalesce((select collisdeterministic from pg_collation where oid = a.attcollation), true),
+      'is_key', exists (
+        select from pg_index i
+        where i.indrelid = c.oid and i.indisprimary and a.attnum = any((i.indkey::int2[])[0:i.indnkeyatts - 1])
+      ),
+      'is_readable', has_schema_privilege($2::name, n.oid, 'usage') and has_column_privilege($2::name, c.oid, a.attnum, 'select'),
+      'is_generated', a.attgenerated <> ''
+    )
+    from pg_attribute a
+    join pg_type t on t.oid = a.atttypid
+    cross join lateral (
+      with recursive under as (
+        select t.* union all select b.* from under join pg_type b on b.oid = under.typbasetype
+      )
+      select * from under where typtype <> 'd'
+    ) base
+    left join lateral (
+      with recursive under as (
+        select * from pg_type where oid = base.typelem and base.typcategory = 'A'
+        union all select b.* from under join pg_type b on b.oid = under.typbasetype
+      )
+      select * from under where typtype <> 'd'
+    ) item on true
+    where a.attrelid = c.oid and a.attnum > 0 and not a.attisdropped
+    order by a.attnum
+  )
+)::text
+from pg_class c join pg_namespace n on n.oid = c.relnamespace
+where c.oid = $1::int8::oid

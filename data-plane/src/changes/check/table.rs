@@ -1,0 +1,234 @@
+//! A table as one role sees it, and the guard that says whether that is still so.
+
+use serde::Deserialize;
+use sqlx::{Executor, PgConnection};
+
+use super::court::{Court, Failure, answered};
+use crate::postgres::json::Shape;
+use crate::postgres::{Visibility, quote_identifier};
+
+/// The ids of built-in types, which are the same in every Postgres.
+pub(super) mod types {
+    pub(crate) const BOOL: u32 = 16;
+    pub(crate) const BYTEA: u32 = 17;
+    pub(crate) const INT8: u32 = 20;
+    pub(crate) const INT2: u32 = 21;
+    pub(crate) const INT4: u32 = 23;
+    pub(crate) const TEXT: u32 = 25;
+    pub(crate) const JSON: u32 = 114;
+    pub(crate) const FLOAT4: u32 = 700;
+    pub(crate) const FLOAT8: u32 = 701;
+    pub(crate) const TEXT_ARRAY: u32 = 1009;
+    pub(crate) const VARCHAR: u32 = 1043;
+    pub(crate) const TIMESTAMP: u32 = 1114;
+    pub(crate) const TIMESTAMPTZ: u32 = 1184;
+    pub(crate) const NUMERIC: u32 = 1700;
+    pub(crate) const UUID: u32 = 2950;
+    pub(crate) const JSONB: u32 = 3802;
+    /// Of anything that a user or an extension has made.
+    pub(crate) const FIRST_OWN: u32 = 16384;
+}
+
+#[derive(Deserialize)]
+pub(super) struct Table {
+    pub(super) id: u32,
+    pub(super) schema: String,
+    pub(super) name: String,
+    pub(super) is_partitioned: bool,
+    pub(super) has_row_security: bool,
+    /// Its policies apply to the role.
+    pub(super) is_judged: bool,
+    /// It has `REPLICA IDENTITY FULL`, or all its partitions do.
+    pub(super) logs_old_rows: bool,
+    pub(super) columns: Vec<Column>,
+}
+
+#[derive(Clone, Deserialize)]
+pub(super) struct Column {
+    /// Its `attnum`, which outlasts other columns.
+    pub(super) number: usize,
+    pub(super) name: String,
+    pub(super) type_id: u32,
+    pub(super) modifier: i32,
+    /// As clients are told it.
+    pub(super) type_name: String,
+    full_type: String,
+    /// In SQL, without domains and without a modifier that would cut a value short.
+    pub(super) base_type: String,
+    pub(super) base_id: u32,
+    pub(super) is_string: bool,
+    pub(super) is_enum: bool,
+    /// The base type of its items if it is an array, and else its own.
+    pub(super) item_id: u32,
+    /// Between an array's items.
+    pub(super) delimiter: Option<char>,
+    /// It is a composite, or has a cast to `json` of its own.
+    pub(super) is_converted: bool,
+    collation: Option<String>,
+    is_deterministic: bool,
+    pub(super) is_key: bool,
+    pub(super) is_readable: bool,
+    pub(super) is_generated: bool,
+}
+
+pub(super) struct Guard {
+    pub(super) visibility: Visibility,
+    /// By the database's clock, since the Unix epoch.
+    pub(super) now_micros: i64,
+    pub(super) stamp: Option<String>,
+    pub(super) helpers_stamp: i64,
+    pub(super) needs_custom_plans: bool,
+}
+
+impl Guard {
+    /// The first statement of a transaction, and so its snapshot. `sql/guard.sql` says what the
+    /// last two arguments are for.
+    pub(super) async fn read(
+        court: &mut Court,
+        table: u32,
+        role: &str,
+        helpers: &[i64],
+        is_impure: bool,
+    ) -> Result<Self, Failure> {
+        let query = sqlx::query_as(include_str!("sql/guard.sql"))
+            .bind(i64::from(table))
+            .bind(role)
+            .bind(helpers)
+            .bind(is_impure);
+        let (snapshot, now_micros, stamp, helpers_stamp, needs_custom_plans): (String, _, _, _, _) =
+            answered(query.fetch_one(court.connection())).await?;
+        Ok(Self {
+            visibility: Visibility::read(&snapshot)?,
+            now_micros,
+            stamp,
+            helpers_stamp,
+            needs_custom_plans,
+        })
+    }
+}
+
+/// From here to the end of an [`Court::aside`], Postgres writes every name with its schema.
+pub(super) async fn qualify_names(connection: &mut PgConnection) -> sqlx::Result<()> {
+    connection.execute("set local search_path = ''").await.map(drop)
+}
+
+impl Table {
+    pub(super) async fn read(court: &mut Court, id: u32, role: &str) -> Result<Self, Failure> {
+        court
+            .aside(async |connection| {
+                qualify_names(connection).await?;
+                let query = sqlx::query_scalar(include_str!("sql/table.sql"))
+                    .bind(i64::from(id))
+                    .bind(role);
+                let json: String = query.fetch_one(connection).await?;
+                serde_json::from_str(&json).map_err(|error| sqlx::Error::Decode(error.into()))
+            })
+            .await
+    }
+
+    pub(super) fn sql_name(&self) -> String {
+        format!("{}.{}", quote_identifier(&self.schema), quote_identifier(&self.name))
+    }
+
+    pub(super) fn column(&self, number: usize) -> Option<&Column> {
+        self.columns
+            .binary_search_by_key(&number, |column| column.number)
+            .ok()
+            .map(|index| &self.columns[index])
+    }
+
+    /// One that the role may not select is as good as absent.
+    pub(super) fn readable(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name && column.is_readable)
+    }
+
+    pub(super) fn key(&self) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(|column| column.is_key)
+    }
+
+    /// Whether the role may know which rows there are.
+    pub(super) fn is_key_readable(&self) -> bool {
+        self.key().all(|column| column.is_readable)
+            && self.columns.iter().any(|column| column.is_readable)
+    }
+
+    /// A `FROM` clause that has the JSON tuples in `$1` stand in for the table, with these columns.
+    /// `belfry_n` numbers them.
+    pub(super) fn stand_in<'a>(&self, columns: impl Iterator<Item = &'a Column>) -> String {
+        let values = columns.enumerate().map(|(index, column)| {
+            format!(
+                "{} as {}",
+                column.cast(&format!("belfry_v ->> {index}"), &column.full_type),
+                column.sql_name()
+            )
+        });
+        let (values, name) = (values.collect::<Vec<_>>().join(", "), quote_identifier(&self.name));
+        format!("from {TUPLES}, lateral (select {values}) as {name}")
+    }
+}
+
+pub(super) const TUPLES: &str =
+    "jsonb_array_elements($1) with ordinality as belfry_in (belfry_v, belfry_n)";
+
+impl Column {
+    pub(super) fn sql_name(&self) -> String {
+        quote_identifier(&self.name)
+    }
+
+    /// The SQL that reads `text` as a value of this column, for comparing.
+    pub(super) fn value_of(&self, text: &str) -> String {
+        self.cast(text, &self.base_type)
+    }
+
+    /// The SQL that gives the text which the stream would carry, if `value` were stored here.
+    pub(super) fn text_when_stored(&self, value: &str) -> String {
+        text_of(&format!("({value})::{}", self.full_type))
+    }
+
+    fn cast(&self, text: &str, to: &str) -> String {
+        let collation = self.collation.as_ref().map(|name| format!(" collate {name}"));
+        format!("(({text})::{to}{})", collation.unwrap_or_default())
+    }
+
+    /// Whether a filter that was checked against `before` means the same here, and may still be used.
+    pub(super) fn compares_like(&self, before: &Self) -> bool {
+        self.is_readable
+            && (&self.name, &self.base_type, &self.collation)
+                == (&before.name, &before.base_type, &before.collation)
+    }
+
+    pub(super) fn is_integer(&self) -> bool {
+        matches!(self.base_id, types::INT2 | types::INT4 | types::INT8)
+    }
+
+    /// Two values are equal exactly if their texts are.
+    pub(super) fn has_plain_equality(&self) -> bool {
+        let is_text = matches!(self.base_id, types::TEXT | types::VARCHAR) && self.is_deterministic;
+        is_text
+            || self.is_integer()
+            || self.is_enum
+            || matches!(self.base_id, types::BOOL | types::UUID)
+    }
+
+    /// Only Postgres can say what its JSON is. For `json`, that drops repeated keys.
+    pub(super) fn needs_conversion(&self) -> bool {
+        self.is_converted || self.item_id == types::JSON
+    }
+
+    pub(super) fn shape(&self) -> Shape {
+        use types::*;
+        match self.item_id {
+            BOOL => Shape::Boolean,
+            INT2 | INT4 | INT8 | FLOAT4 | FLOAT8 | NUMERIC => Shape::Number,
+            JSON | JSONB => Shape::Json,
+            TIMESTAMP | TIMESTAMPTZ => Shape::Timestamp,
+            BYTEA => Shape::Bytes,
+            _ => Shape::Text,
+        }
+    }
+}
+
+/// The SQL for a value's text as the stream writes it, which a cast to `text` does not always give.
+pub(super) fn text_of(value: &str) -> String {
+    format!(r#"(case when num_nulls({value}) = 0 then concat({value}) end collate "C")"#)
+}

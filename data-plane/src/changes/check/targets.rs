@@ -1,0 +1,238 @@
+//! The bindings on one table under one role, indexed by their filters and by whose rows they may see.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use slab::Slab;
+use tokio::time::Instant;
+
+use super::court::{Court, Failure, Question, key_of};
+use super::image::Image;
+use super::index::{Index, Key, Slot};
+use super::policy::OwnerQuery;
+use super::subject::Subject;
+use super::test::Test;
+use super::{Change, Recipient};
+use crate::changes::binding::Binding;
+use crate::postgres::replication::Position;
+use crate::postgres::{Datum, Visibility};
+
+/// One binding, on one of its tables.
+pub(in crate::changes) struct Target {
+    pub(super) recipient: Recipient,
+    pub(super) binding: Arc<Binding>,
+    pub(super) claims: Arc<str>,
+    /// The same for equal claims, and for equal forms.
+    pub(super) identity: u64,
+    pub(super) form: u64,
+    pub(super) test: Option<Arc<Test>>,
+    /// `None` while it waits for its snapshot.
+    pub(super) start: Option<Start>,
+    pub(super) ownership: Ownership,
+    /// When it was last sent a change that only says what is wrong with the table.
+    pub(super) refused_at: Option<Instant>,
+}
+
+/// Which changes a binding is to get.
+#[derive(Clone)]
+pub(in crate::changes) struct Start {
+    pub(in crate::changes) from: Position,
+    /// Commits that this sees came before the binding. All of them lie before `seen_before`.
+    pub(in crate::changes) seen: Arc<Visibility>,
+    pub(in crate::changes) seen_before: u64,
+    /// Those that start behind the others catch up together, under one number.
+    pub(in crate::changes) round: u64,
+}
+
+/// What the owner index knows of an identity.
+#[derive(Clone, PartialEq)]
+pub(super) enum Ownership {
+    Uncomputed,
+    /// It could not be computed, so the policy is asked about every row.
+    Unknown,
+    AnyRow,
+    Rows(Vec<Key>),
+}
+
+#[derive(Default)]
+pub(super) struct Targets {
+    slots: Slab<Target>,
+    by_filter: Index,
+    by_owner: Index,
+    has_uncomputed: bool,
+    leavers: usize,
+}
+
+impl Target {
+    pub(super) fn new(
+        recipient: Recipient,
+        binding: Arc<Binding>,
+        claims: Arc<str>,
+        test: Option<Test>,
+        start: Option<Start>,
+    ) -> Self {
+        let (identity, form, test) = (key_of(&claims), key_of(&binding.form), test.map(Arc::new));
+        Self {
+            recipient,
+            binding,
+            claims,
+            identity,
+            form,
+            test,
+            start,
+            ownership: Ownership::Uncomputed,
+            refused_at: None,
+        }
+    }
+
+    /// `round` is there while only those that lag are served.
+    pub(super) fn awaits(&self, change: &Change, round: Option<u64>) -> bool {
+        self.start.as_ref().is_some_and(|start| {
+            change.position >= start.from
+                && round.is_none_or(|round| round == start.round)
+                && (change.position.lsn >= start.seen_before || !start.seen.sees(change.commit.xid))
+        })
+    }
+
+    fn filter_keys(&self) -> Option<Vec<Key>> {
+        self.test.as_ref()?.keys()
+    }
+}
+
+impl Ownership {
+    /// `None` if it cannot be told from the index.
+    pub(super) fn covers(&self, image: &Image) -> Option<bool> {
+        let Self::Rows(keys) = self else { return (*self == Self::AnyRow).then_some(true) };
+        let mut values = keys.iter().map(|(subject, value)| (image.current(subject.column), value));
+        if values.clone().any(|(found, value)| found == Datum::Text(value)) {
+            return Some(true);
+        }
+        values.all(|(found, _)| found != Datum::Absent).then_some(false)
+    }
+
+    fn keys(&self) -> Option<&[Key]> {
+        if let Self::Rows(keys) = self { Some(keys) } else { None }
+    }
+}
+
+impl std::ops::Index<Slot> for Targets {
+    type Output = Target;
+
+    fn index(&self, slot: Slot) -> &Target {
+        &self.slots[slot as usize]
+    }
+}
+
+impl std::ops::IndexMut<Slot> for Targets {
+    fn index_mut(&mut self, slot: Slot) -> &mut Target {
+        &mut self.slots[slot as usize]
+    }
+}
+
+impl Targets {
+    pub(super) fn insert(&mut self, target: Target) -> Slot {
+        let slot = self.slots.vacant_key() as Slot;
+        self.by_filter.insert(slot, target.filter_keys().as_deref());
+        self.by_owner.insert(slot, None);
+        self.has_uncomputed = true;
+        self.leavers += usize::from(target.binding.wants_leaves);
+        self.slots.insert(target);
+        slot
+    }
+
+    pub(super) fn remove(&mut self, slot: Slot) {
+        let target = self.slots.remove(slot as usize);
+        self.by_filter.remove(slot, target.filter_keys().as_deref());
+        self.by_owner.remove(slot, target.ownership.keys());
+        self.leavers -= usize::from(target.binding.wants_leaves);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    pub(super) fn has_leavers(&self) -> bool {
+        self.leavers > 0
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Slot, &Target)> {
+        self.slots.iter().map(|(slot, target)| (slot as Slot, target))
+    }
+
+    /// About the most that one change can concern. A delete is not held to its owners.
+    pub(super) fn breadth(&self, by_owner: bool) -> usize {
+        self.by_filter.breadth().min(if by_owner { self.by_owner.breadth() } else { usize::MAX })
+    }
+
+    /// Those that the image may concern, in order, from whichever index leaves fewer.
+    pub(super) fn find(&self, image: &Image, by_owner: bool) -> Vec<Slot> {
+        let owners =
+            (by_owner && self.by_owner.can_judge(image)).then(|| self.by_owner.find(image));
+        let choices = [self.by_filter.find(image)].into_iter().chain(owners);
+        let lists = choices
+            .min_by_key(|lists| lists.iter().map(|slots| slots.len()).sum::<usize>())
+            .unwrap_or_default();
+        let mut slots = lists.concat();
+        if lists.len() > 1 {
+            slots.sort();
+            slots.dedup();
+        }
+        slots
+    }
+
+    /// For policies that have changed.
+    pub(super) fn forget_owners(&mut self) {
+        (self.by_owner, self.has_uncomputed) = (Index::default(), true);
+        for (slot, target) in &mut self.slots {
+            target.ownership = Ownership::Uncomputed;
+            self.by_owner.insert(slot as Slot, None);
+        }
+    }
+
+    pub(super) async fn compute_owners(
+        &mut self,
+        court: &mut Court,
+        role: &str,
+        query: &OwnerQuery,
+    ) -> Result<(), Failure> {
+        if !self.has_uncomputed {
+            return Ok(());
+        }
+        let mut identities: HashMap<u64, Vec<Slot>> = HashMap::new();
+        for (slot, target) in
+            self.iter().filter(|(_, target)| target.ownership == Ownership::Uncomputed)
+        {
+            identities.entry(target.identity).or_default().push(slot);
+        }
+        let questions = identities.iter().map(|(&asker, slots)| Question {
+            claims: &self[slots[0]].claims,
+            input: "null".into(),
+            asker,
+        });
+        let questions: Vec<_> = questions.collect();
+        let answers = court.ask(role, &query.statement, &questions).await?;
+        for (slots, answer) in identities.into_values().zip(answers) {
+            let values = answer.ok().filter(|values| values.len() == query.columns.len());
+            let ownership = values.map_or(Ownership::Unknown, |values| ownership(query, values));
+            for slot in slots {
+                self.by_owner.remove(slot, None);
+                self.by_owner.insert(slot, ownership.keys());
+                self[slot].ownership = ownership.clone();
+            }
+        }
+        self.has_uncomputed = false;
+        Ok(())
+    }
+}
+
+fn ownership(query: &OwnerQuery, values: Vec<Option<String>>) -> Ownership {
+    let mut keys = Vec::new();
+    for (column, value) in query.columns.iter().zip(values) {
+        match (column, value) {
+            (None, Some(truth)) if truth == "t" => return Ownership::AnyRow,
+            (&Some(column), Some(value)) => keys.push((Subject::of_column(column), value.into())),
+            _ => {}
+        }
+    }
+    Ownership::Rows(keys)
+}

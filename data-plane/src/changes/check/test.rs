@@ -1,0 +1,197 @@
+//! A whole filter, checked against a table, and its evaluation over a batch of images.
+
+use std::collections::HashMap;
+
+use indexmap::{IndexMap, IndexSet};
+use serde_json::{Value, json};
+
+use super::condition::{Comparison, Way};
+use super::court::{Court, Failure, OWN_ROLE, Question, Statement, key_of};
+use super::image::Image;
+use super::index::Key;
+use super::table::Table;
+use crate::changes::filter::{Filter, Tree};
+use crate::postgres::Datum;
+
+pub(super) struct Test {
+    /// Over the indexes of `comparisons`.
+    tree: Tree<usize>,
+    comparisons: Vec<Comparison>,
+    /// The same for equal filters.
+    pub(super) key: u64,
+    pub(super) needs_postgres: bool,
+}
+
+/// What Postgres is to be asked for the comparisons that only it can evaluate, once each.
+#[derive(Default)]
+pub(super) struct Inquiry<'a>(IndexMap<u64, (&'a Comparison, &'a Statement, Values<'a>)>);
+
+type Values<'a> = IndexSet<Option<&'a str>>;
+
+/// By comparison, the truth for each value. The error is an SQLSTATE.
+pub(super) struct Findings<'a>(HashMap<u64, Result<Truths<'a>, String>>);
+
+type Truths<'a> = HashMap<Option<&'a str>, Option<bool>>;
+
+impl Test {
+    pub(super) async fn resolve(
+        court: &mut Court,
+        table: &Table,
+        filter: &Filter,
+    ) -> Result<Self, Failure> {
+        let mut comparisons = Vec::new();
+        for condition in filter.leaves() {
+            comparisons.push(Comparison::resolve(court, table, condition).await?);
+        }
+        let mut numbers = 0..;
+        Ok(Self {
+            tree: filter.map(&mut |_| numbers.next().unwrap_or_default()),
+            key: key_of(format!("{filter:?}")),
+            needs_postgres: comparisons
+                .iter()
+                .any(|comparison| matches!(comparison.way, Way::Postgres { .. })),
+            comparisons,
+        })
+    }
+
+    /// Whether its columns are still there, of the same types, and selectable.
+    pub(super) fn fits(&self, table: &Table) -> bool {
+        self.comparisons.iter().all(|Comparison { column, .. }| {
+            table.column(column.number).is_some_and(|now| now.compares_like(column))
+        })
+    }
+
+    /// The error is the SQLSTATE with which Postgres failed to evaluate it.
+    pub(super) fn passes<'a>(
+        &self,
+        image: &Image,
+        findings: &'a Findings,
+    ) -> Result<bool, &'a str> {
+        let mut failure = None;
+        let truth = evaluate(&self.tree, &mut |index| {
+            self.comparisons[index].evaluate(image, |key, value| {
+                let truths = findings
+                    .0
+                    .get(&key)?
+                    .as_ref()
+                    .map_err(|sqlstate| failure = Some(sqlstate.as_str()))
+                    .ok()?;
+                *truths.get(&value)?
+            })
+        });
+        failure.map_or(Ok(truth == Some(true)), Err)
+    }
+
+    /// Values of which a row that passes has one, if the filter comes down to that.
+    pub(super) fn keys(&self) -> Option<Vec<Key>> {
+        self.keys_of(&self.tree)
+    }
+
+    fn keys_of(&self, tree: &Tree<usize>) -> Option<Vec<Key>> {
+        match tree {
+            &Tree::Leaf(index) => {
+                let comparison = &self.comparisons[index];
+                Some(
+                    comparison
+                        .required_values()?
+                        .map(|value| (comparison.subject.clone(), value.into()))
+                        .collect(),
+                )
+            }
+            Tree::Group { is_negated: true, .. } => None,
+            Tree::Group { is_or: true, parts, .. } => parts
+                .iter()
+                .map(|part| self.keys_of(part))
+                .collect::<Option<Vec<_>>>()
+                .map(|keys| keys.concat()),
+            // A longer value, such as an id, is likely to be rarer than a flag or a status.
+            Tree::Group { parts, .. } => {
+                let shortest = |keys: &Vec<Key>| {
+                    keys.iter().map(|(_, value)| value.len()).min().unwrap_or(usize::MAX)
+                };
+                parts.iter().filter_map(|part| self.keys_of(part)).max_by_key(shortest)
+            }
+        }
+    }
+
+    /// A condition on the table's own columns, and the JSON that it takes as `$1`.
+    pub(super) fn sql(&self) -> (String, Value) {
+        (self.sql_of(&self.tree), self.comparisons.iter().map(Comparison::operands).collect())
+    }
+
+    fn sql_of(&self, tree: &Tree<usize>) -> String {
+        match tree {
+            &Tree::Leaf(index) => {
+                let Comparison { column, .. } = &self.comparisons[index];
+                let value = format!("{}::{}", column.sql_name(), column.base_type);
+                self.comparisons[index].sql(&value, &format!("$1::jsonb -> {index}"))
+            }
+            Tree::Group { is_or, is_negated, parts } => {
+                let parts: Vec<_> = parts.iter().map(|part| self.sql_of(part)).collect();
+                format!(
+                    "({}({}))",
+                    if *is_negated { "not " } else { "" },
+                    parts.join(if *is_or { " or " } else { " and " })
+                )
+            }
+        }
+    }
+}
+
+fn evaluate(tree: &Tree<usize>, leaf: &mut impl FnMut(usize) -> Option<bool>) -> Option<bool> {
+    let (is_or, is_negated, parts) = match *tree {
+        Tree::Leaf(index) => return leaf(index),
+        Tree::Group { is_or, is_negated, ref parts } => (is_or, is_negated, parts),
+    };
+    let mut truth = Some(!is_or);
+    for part in parts {
+        match evaluate(part, leaf) {
+            Some(decisive) if decisive == is_or => return Some(is_or != is_negated),
+            Some(_) => {}
+            None => truth = None,
+        }
+    }
+    truth.map(|truth| truth != is_negated)
+}
+
+impl<'a> Inquiry<'a> {
+    pub(super) fn add(&mut self, test: &'a Test, image: &'a Image) {
+        for comparison in &test.comparisons {
+            let value = image.get(comparison.column.number);
+            if let Way::Postgres { statement, key } = &comparison.way
+                && value != Datum::Absent
+            {
+                self.0
+                    .entry(*key)
+                    .or_insert_with(|| (comparison, statement, IndexSet::new()))
+                    .2
+                    .insert(value.text());
+            }
+        }
+    }
+
+    /// One call serves all the comparisons that differ only in their operands.
+    pub(super) async fn ask(mut self, court: &mut Court) -> Result<Findings<'a>, Failure> {
+        self.0.sort_by_cached_key(|_, (_, statement, _)| statement.key);
+        let (wanted, mut findings): (Vec<_>, _) = (self.0.into_iter().collect(), HashMap::new());
+        for alike in wanted.chunk_by(|(_, one), (_, other)| one.1.key == other.1.key) {
+            let questions = alike.iter().map(|(key, (comparison, _, values))| Question {
+                claims: "",
+                input: json!([comparison.operands(), Vec::from_iter(values)]).to_string(),
+                asker: *key,
+            });
+            let questions: Vec<_> = questions.collect();
+            for ((key, (.., values)), answer) in
+                alike.iter().zip(court.ask(OWN_ROLE, alike[0].1.1, &questions).await?)
+            {
+                let truths = answer
+                    .map(|truths| truths.into_iter().map(|truth| truth.map(|text| text == "true")));
+                findings.insert(
+                    *key,
+                    truths.map(|truths| values.iter().copied().zip(truths).collect()),
+                );
+            }
+        }
+        Ok(Findings(findings))
+    }
+}

@@ -1,0 +1,345 @@
+//! One table under one role: what is known of it, who watches it, and the guard before each use.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_proto::{Action, Database, GapCause};
+use tokio::time::{Instant, sleep};
+
+use super::court::{Court, Failure, answered};
+use super::derived::Generated;
+use super::index::Slot;
+use super::pass::Pass;
+use super::policy::Policy;
+use super::snapshot::SnapshotQuery;
+use super::table::{Guard, Table};
+use super::targets::{Start, Target, Targets};
+use super::test::Test;
+use super::{Change, Delivery, Gaps, Recipient, audiences, record};
+use crate::changes::binding::Binding;
+use crate::postgres::{Trouble, sqlstate};
+
+/// A binding hears this often at most that a table's changes cannot be sent, so that it cannot count
+/// the writes.
+const REFUSAL_INTERVAL: Duration = Duration::from_secs(60);
+
+/// The wait for a commit to become visible doubles from the first to the second.
+const VISIBILITY_RETRY: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(100)];
+
+/// A candidate that a policy is asked about costs about this many that it is not.
+const COST_OF_ASKING: usize = 10;
+
+pub(in crate::changes) struct View {
+    table_id: u32,
+    role: Arc<str>,
+    /// The table, and the guard's stamp when it was read.
+    known: Option<(Arc<Table>, String)>,
+    /// Read with the first change, since that waits for locks.
+    rules: Option<(Policy, Vec<Generated>)>,
+    targets: Targets,
+}
+
+/// A binding that suits the table.
+pub(in crate::changes) struct Accepted(Option<Test>);
+
+/// The changes of one table.
+#[derive(Clone, Copy)]
+pub(in crate::changes) struct Batch<'a> {
+    pub(in crate::changes) database: &'a Database,
+    pub(in crate::changes) changes: &'a [&'a Change],
+    /// Only the targets of this round are served.
+    pub(in crate::changes) round: Option<u64>,
+    /// For the commits to become visible.
+    pub(in crate::changes) visible_by: Instant,
+}
+
+/// Refuses a role under which the policies would not be the token's own.
+pub(in crate::changes) async fn check_role(court: &mut Court, role: &str) -> Result<(), Failure> {
+    let query = "select rolsuper or rolname = session_user, pg_has_role(oid, 'member') from pg_roles where rolname::text = $1";
+    match answered(sqlx::query_as(query).bind(role).fetch_optional(court.connection())).await? {
+        None => Err(Failure::rejected(
+            sqlstate::UNDEFINED_OBJECT,
+            format!("role \"{role}\" does not exist"),
+        )),
+        Some((true, _)) => Err(Failure::invalid(format!(
+            "role \"{role}\" is a superuser or the server's own, and gets no changes"
+        ))),
+        Some((_, false)) => Err(Failure::rejected(
+            sqlstate::INSUFFICIENT_PRIVILEGE,
+            format!("permission denied to set role \"{role}\""),
+        )),
+        Some((false, true)) => Ok(()),
+    }
+}
+
+impl View {
+    pub(in crate::changes) fn new(table_id: u32, role: Arc<str>) -> Self {
+        Self { table_id, role, known: None, rules: None, targets: Targets::default() }
+    }
+
+    pub(in crate::changes) fn is_empty(&self) -> bool {
+        self.targets.is_empty()
+    }
+
+    /// About how much work one change can make.
+    pub(in crate::changes) fn cost(&self, action: Action) -> usize {
+        let is_open = matches!(self.rules, Some((Policy::AdmitsAll | Policy::AdmitsNone, _)));
+        let asked = self.targets.breadth(true) * if is_open { 1 } else { COST_OF_ASKING };
+        asked.max(self.targets.breadth(action != Action::Delete))
+    }
+
+    /// Reads the table again if it has changed.
+    pub(in crate::changes) async fn refresh(
+        &mut self,
+        court: &mut Court,
+        gaps: &mut Gaps,
+    ) -> Result<(), Failure> {
+        court.begin().await?;
+        let outcome = async {
+            let guard = self.guard(court).await?;
+            self.learn(court, &guard, gaps).await.map(drop)
+        };
+        let outcome = outcome.await;
+        court.end(outcome).await
+    }
+
+    /// After a [`Self::refresh`], if the binding needs columns.
+    pub(in crate::changes) async fn accept(
+        &self,
+        court: &mut Court,
+        binding: &Binding,
+    ) -> Result<Accepted, Failure> {
+        let Some((table, _)) = self.known.as_ref().filter(|_| binding.needs_columns()) else {
+            return Ok(Accepted(None));
+        };
+        check_needs(table, binding)?;
+        let test = match &binding.filter {
+            Some(filter) => Some(Test::resolve(court, table, filter).await?),
+            None => None,
+        };
+        match binding.form.select.iter().flatten().find(|name| table.readable(name).is_none()) {
+            Some(name) => Err(Failure::invalid(format!("invalid column for select {name}"))),
+            None => Ok(Accepted(test)),
+        }
+    }
+
+    pub(in crate::changes) fn insert(
+        &mut self,
+        recipient: Recipient,
+        binding: Arc<Binding>,
+        claims: Arc<str>,
+        accepted: Accepted,
+        start: Option<Start>,
+    ) -> Slot {
+        self.targets.insert(Target::new(recipient, binding, claims, accepted.0, start))
+    }
+
+    pub(in crate::changes) fn remove(&mut self, slot: Slot) {
+        self.targets.remove(slot);
+    }
+
+    pub(in crate::changes) fn snapshot_query(&self, slot: Slot) -> Option<SnapshotQuery> {
+        Some(SnapshotQuery::new(
+            self.known.as_ref()?.0.clone(),
+            self.role.clone(),
+            &self.targets[slot],
+        ))
+    }
+
+    /// For a target that has had its snapshot.
+    pub(in crate::changes) fn set_start(&mut self, slot: Slot, start: Start) {
+        self.targets[slot].start = Some(start);
+    }
+
+    pub(in crate::changes) fn end_all(&self, cause: GapCause, gaps: &mut Gaps) {
+        self.targets.iter().for_each(|(_, target)| gaps.add(target.recipient, cause, ""));
+    }
+
+    /// What cannot be judged is a gap for those concerned. Only a lost database is an error.
+    pub(in crate::changes) async fn judge(
+        &mut self,
+        court: &mut Court,
+        batch: &Batch<'_>,
+        gaps: &mut Gaps,
+    ) -> Result<Vec<Delivery>, Trouble> {
+        let [mut pause, longest] = VISIBILITY_RETRY;
+        let (cause, sqlstate) = loop {
+            court.begin().await?;
+            let outcome = self.judge_if_visible(court, batch, gaps).await;
+            match court.end(outcome).await {
+                Ok(Some(deliveries)) => return Ok(deliveries),
+                Ok(None) if Instant::now() < batch.visible_by => sleep(pause).await,
+                Ok(None) => break (GapCause::Invisible, String::new()),
+                Err(Failure::Rejected { sqlstate, .. }) if sqlstate == GONE => {
+                    break (GapCause::Schema, sqlstate);
+                }
+                Err(Failure::Rejected { sqlstate, .. }) => break (GapCause::Check, sqlstate),
+                Err(Failure::Database(trouble)) => return Err(trouble),
+            }
+            pause = longest.min(pause * 2);
+        };
+        let awaits_any =
+            |target: &Target| batch.changes.iter().any(|change| target.awaits(change, batch.round));
+        for (_, target) in self.targets.iter().filter(|(_, target)| awaits_any(target)) {
+            gaps.add(target.recipient, cause, &sqlstate);
+        }
+        Ok(Vec::new())
+    }
+
+    async fn judge_if_visible(
+        &mut self,
+        court: &mut Court,
+        batch: &Batch<'_>,
+        gaps: &mut Gaps,
+    ) -> Result<Option<Vec<Delivery>>, Failure> {
+        let guard = self.guard(court).await?;
+        if !batch.changes.iter().all(|change| guard.visibility.sees(change.commit.xid)) {
+            return Ok(None);
+        }
+        let (table, scope) = self.learn(court, &guard, gaps).await?;
+        let (mut deliveries, changes) = self.refuse_unsendable(&table, batch);
+        if changes.is_empty() {
+            return Ok(Some(deliveries));
+        }
+        let (policy, generated) = match &mut self.rules {
+            Some(rules) => rules,
+            unread => unread.insert((
+                Policy::read(court, &table, &self.role, scope).await?,
+                Generated::read_all(court, &table, scope).await?,
+            )),
+        };
+        if let Some(rule) = policy.rule() {
+            if let Some(query) = &rule.owners {
+                self.targets.compute_owners(court, &self.role, query).await?;
+            }
+            if rule.needs_custom_plans || guard.needs_custom_plans && !rule.is_pure {
+                court.run("set local plan_cache_mode = force_custom_plan").await?;
+            }
+        }
+        let (Batch { database, round, .. }, now_micros) = (*batch, guard.now_micros);
+        let (role, targets) = (&*self.role, &self.targets);
+        let pass = Pass {
+            database,
+            table: &table,
+            role,
+            scope,
+            policy,
+            generated,
+            targets,
+            round,
+            now_micros,
+        };
+        deliveries.extend(pass.run(court, &changes, gaps).await?);
+        Ok(Some(deliveries))
+    }
+
+    async fn guard(&self, court: &mut Court) -> Result<Guard, Failure> {
+        let rule = self.rules.as_ref().and_then(|(policy, _)| policy.rule());
+        let may_be_impure = self.rules.is_none() || rule.is_some_and(|rule| !rule.is_pure);
+        Guard::read(
+            court,
+            self.table_id,
+            &self.role,
+            rule.map_or(&[], |rule| &rule.helpers),
+            may_be_impure,
+        )
+        .await
+    }
+
+    /// Gives the table and its stamp. Forgets whatever the guard no longer vouches for.
+    async fn learn<'a>(
+        &mut self,
+        court: &mut Court,
+        guard: &'a Guard,
+        gaps: &mut Gaps,
+    ) -> Result<(Arc<Table>, &'a str), Failure> {
+        let stamp = guard
+            .stamp
+            .as_deref()
+            .ok_or_else(|| Failure::rejected(GONE, "the table or the role is gone"))?;
+        let rule = self.rules.as_ref().and_then(|(policy, _)| policy.rule());
+        if let Some((table, known)) = &self.known
+            && known == stamp
+            && rule.is_none_or(|rule| rule.helpers_stamp == guard.helpers_stamp)
+        {
+            return Ok((table.clone(), stamp));
+        }
+        let table = Arc::new(Table::read(court, self.table_id, &self.role).await?);
+        for (_, target) in self.targets.iter() {
+            if target.test.as_ref().is_some_and(|test| !test.fits(&table))
+                || check_needs(&table, &target.binding).is_err()
+            {
+                gaps.add(target.recipient, GapCause::Schema, "");
+            }
+        }
+        self.targets.forget_owners();
+        (self.known, self.rules) = (Some((table.clone(), stamp.into())), None);
+        Ok((table, stamp))
+    }
+
+    /// Answers inserts and updates that nobody of this role can be sent, and gives the other changes.
+    fn refuse_unsendable<'a>(
+        &mut self,
+        table: &Table,
+        batch: &Batch<'a>,
+    ) -> (Vec<Delivery>, Vec<&'a Change>) {
+        let error = match (table.key().next(), table.is_key_readable()) {
+            (None, _) => record::NO_KEY,
+            (_, false) => record::UNAUTHORIZED,
+            _ => return (Vec::new(), batch.changes.to_vec()),
+        };
+        let (deletes, others): (Vec<&Change>, Vec<_>) =
+            batch.changes.iter().partition(|change| change.row.action == Action::Delete);
+        let mut refusals = Vec::new();
+        for change in [Action::Insert, Action::Update]
+            .iter()
+            .filter_map(|&action| others.iter().rfind(|change| change.row.action == action))
+        {
+            let is_due = |target: &Target| {
+                target.binding.wants(change.row.action)
+                    && target.awaits(change, batch.round)
+                    && target.refused_at.is_none_or(|at| at.elapsed() >= REFUSAL_INTERVAL)
+            };
+            let mut due: Vec<_> = self
+                .targets
+                .iter()
+                .filter(|(_, target)| is_due(target))
+                .map(|(slot, target)| (target.recipient, slot))
+                .collect();
+            due.sort_unstable();
+            due.iter().for_each(|&(_, slot)| self.targets[slot].refused_at = Some(Instant::now()));
+            refusals.push(Delivery {
+                position: change.position,
+                change: record::refusal(table, change.row.action, error),
+                audiences: audiences(due.into_iter().map(|(recipient, _)| recipient)),
+            });
+        }
+        (refusals, if table.is_key_readable() { deletes } else { Vec::new() })
+    }
+}
+
+/// The SQLSTATE of a table that does not exist.
+const GONE: &str = "42P01";
+
+/// What `snapshot` and `leave` ask of a table.
+fn check_needs(table: &Table, binding: &Binding) -> Result<(), Failure> {
+    let (option, name) =
+        (if binding.wants_snapshot { "snapshot" } else { "leave" }, || table.sql_name());
+    let fault = if !binding.wants_snapshot && !binding.wants_leaves {
+        return Ok(());
+    } else if table.key().next().is_none() {
+        format!("`{option}` needs a primary key, and {} has none", name())
+    } else if !table.is_key_readable() {
+        format!("`{option}` needs the role to have select on the primary key of {}", name())
+    } else if binding.wants_leaves && !table.logs_old_rows {
+        let partitions =
+            if table.is_partitioned { ", and the same for each partition" } else { "" };
+        format!(
+            "`leave` needs the old rows in the WAL: alter table {} replica identity full{partitions}",
+            name()
+        )
+    } else {
+        return Ok(());
+    };
+    Err(Failure::invalid(fault))
+}

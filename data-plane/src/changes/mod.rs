@@ -1,0 +1,162 @@
+//! Postgres Changes: a tenant's tables, as each subscriber's own `SELECT` would show them.
+//!
+//! Every node keeps its channels' subscriptions in a `roster`, and its `follower` states them to the
+//! tenant's one `worker`. That reads the WAL, has `check` decide who may see what, and sends each
+//! node only its own subscribers' changes.
+
+mod binding;
+mod check;
+mod filter;
+mod follower;
+mod roster;
+mod service;
+mod worker;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use belfry_proto::{self as proto, Database, WorkerKind};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::hub::Subscription;
+use crate::protocol::{Bindings, Interruption};
+use crate::tenant::Tenant;
+use crate::worker::Post;
+use roster::Roster;
+use worker::Worker;
+
+pub(crate) use roster::Progress;
+pub(crate) use service::ChangesService;
+
+pub(crate) struct Changes {
+    post: Post<Worker>,
+    roster: Mutex<Roster>,
+    /// Whether the roster has any subscription.
+    demand: watch::Sender<bool>,
+    /// The roster has something to tell the worker.
+    has_news: Notify,
+    /// Stops the follower when the tenant goes, or loses its database.
+    follower: Mutex<Option<DropGuard>>,
+}
+
+/// A channel's hold on its subscription, which ends with it.
+pub(crate) struct Watch {
+    tenant: Arc<Tenant>,
+    key: u64,
+    pub(crate) bindings: Arc<Bindings>,
+    pub(crate) progress: watch::Receiver<Progress>,
+}
+
+impl Default for Changes {
+    fn default() -> Self {
+        Self {
+            post: Post::new(WorkerKind::Changes),
+            roster: Mutex::default(),
+            demand: watch::Sender::default(),
+            has_news: Notify::new(),
+            follower: Mutex::default(),
+        }
+    }
+}
+
+impl Changes {
+    /// Takes the control plane's word. `database` is `None` for a tenant that has none, or is deleted.
+    pub(crate) fn update(
+        tenant: &Arc<Tenant>,
+        database: Option<Arc<Database>>,
+        state: &proto::TenantState,
+    ) {
+        let changes = &tenant.changes;
+        let mut follower = changes.follower.lock();
+        if database.is_none() {
+            *follower = None;
+            let ended = changes.edit(|roster| roster.remove_if(|_| true));
+            tenant.hub.report_missed(ended, Interruption::ChangesSilent);
+        } else if follower.is_none() {
+            let stop = CancellationToken::new();
+            let following = follower::follow(Arc::downgrade(tenant));
+            tenant.node.tasks.spawn(stop.clone().run_until_cancelled_owned(following));
+            *follower = Some(stop.drop_guard());
+        }
+        changes.post.update(tenant, database, state, Worker::start);
+    }
+
+    /// The bindings of this node's channels.
+    pub(crate) fn bindings(&self) -> usize {
+        self.roster.lock().bindings()
+    }
+
+    /// The bytes of WAL that the slot holds, if the worker runs here.
+    pub(crate) fn retained_wal(&self) -> Option<u64> {
+        self.post.local().map(|worker| worker.term.retained_wal.load(Ordering::Relaxed))
+    }
+
+    /// Why the worker cannot work, if it runs here.
+    pub(crate) fn trouble(&self) -> Option<String> {
+        Some(self.post.local()?.trouble()?.to_string())
+    }
+
+    /// Resolves once no worker has been placed for `span`.
+    pub(crate) async fn until_vacant_for(&self, span: Duration) {
+        until_steady(&self.post.placement, span, |placement| placement.worker.is_none()).await;
+    }
+
+    fn edit<T>(&self, edit: impl FnOnce(&mut Roster) -> T) -> T {
+        let mut roster = self.roster.lock();
+        let (outcome, is_needed) = (edit(&mut roster), !roster.is_empty());
+        self.demand.send_if_modified(|demand| std::mem::replace(demand, is_needed) != is_needed);
+        self.has_news.notify_one();
+        outcome
+    }
+}
+
+impl Watch {
+    /// What it is told and sent goes to `subscription` through the hub, which must be listening.
+    pub(crate) fn start(
+        tenant: Arc<Tenant>,
+        subscription: Subscription,
+        bindings: Arc<Bindings>,
+        claims: String,
+    ) -> Self {
+        let (key, progress) =
+            tenant.changes.edit(|roster| roster.insert(subscription, bindings.clone(), claims));
+        Self { tenant, key, bindings, progress }
+    }
+
+    /// No change that this node has not had yet is judged under the old claims.
+    pub(crate) fn renew(&mut self, claims: String) {
+        self.key = self.tenant.changes.edit(|roster| roster.renew(self.key, claims));
+    }
+
+    /// Hands it to a rejoin, unless that asks for something else or the subscription has ended.
+    pub(crate) fn move_to(
+        self,
+        subscription: &Subscription,
+        bindings: &Bindings,
+        claims: &str,
+    ) -> Option<Self> {
+        let Tenant { changes, hub, .. } = &*self.tenant;
+        let is_same = *self.bindings == *bindings && !bindings.has_snapshot();
+        let has_moved =
+            is_same && changes.roster.lock().move_to(self.key, subscription, claims, hub);
+        has_moved.then_some(self)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.tenant.changes.edit(|roster| roster.remove(self.key));
+    }
+}
+
+/// Resolves once `holds` has been true for `span` on end.
+async fn until_steady<T>(value: &watch::Sender<T>, span: Duration, holds: impl Fn(&T) -> bool) {
+    let mut value = value.subscribe();
+    while value.wait_for(&holds).await.is_ok()
+        && timeout(span, value.wait_for(|now| !holds(now))).await.is_ok()
+    {}
+}

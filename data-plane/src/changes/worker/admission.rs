@@ -1,0 +1,306 @@
+//! Turns a node's subscriptions into targets, and keeps them on the tables that their bindings cover.
+//!
+//! All that needs the database comes first, so that losing it halfway leaves nothing half done.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_proto::{self as proto, GapCause, Outcome};
+use serde_json::Value;
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use super::engine::Engine;
+use super::registry::{Bound, Identity, Subscriber};
+use crate::changes::binding::Binding;
+use crate::changes::check::{
+    Accepted, Court, Failure, Recipient, Start, SubscriptionId, check_role,
+};
+use crate::postgres::replication::Position;
+use crate::postgres::{Trouble, Visibility, sqlstate};
+
+/// Subscriptions are admitted for this long at a time, between two batches of changes.
+const TURN: Duration = Duration::from_millis(50);
+
+/// What has been asked of the database in this turn, and need not be again.
+#[derive(Default)]
+struct Turn {
+    /// With the SQLSTATE and the message of a refusal.
+    roles: HashMap<Arc<str>, Option<(String, String)>>,
+    views: HashSet<(u32, Arc<str>)>,
+}
+
+/// The tables that a binding is to have, and its acceptance by those that are new to it. The error is
+/// final, and for the client.
+type Plan = Result<(Vec<u32>, Vec<(u32, Accepted)>), String>;
+
+impl Engine {
+    /// `fresh` is the start of a binding that has had no change yet.
+    pub(super) async fn admit_waiting(
+        &mut self,
+        court: &mut Court,
+        fresh: &Start,
+    ) -> Result<(), Trouble> {
+        let (mut turn, ends_at) = (Turn::default(), Instant::now() + TURN);
+        while let Some(&id) = self.queue.front()
+            && Instant::now() < ends_at
+        {
+            if let Some(subscription) = self.waiting.get(&id).cloned() {
+                // An app's first fetch could miss a commit that the stream has passed already.
+                if !self.unseen.is_empty() && !has_start(&subscription) {
+                    break;
+                }
+                self.admit(court, &mut turn, id, subscription, fresh).await?;
+            }
+            self.waiting.remove(&id);
+            self.queue.pop_front();
+        }
+        Ok(())
+    }
+
+    async fn admit(
+        &mut self,
+        court: &mut Court,
+        turn: &mut Turn,
+        id: SubscriptionId,
+        subscription: proto::Subscription,
+        fresh: &Start,
+    ) -> Result<(), Trouble> {
+        let claims: Value = serde_json::from_str(&subscription.claims).unwrap_or_default();
+        let identity = Identity {
+            role: claims["role"].as_str().unwrap_or_default().into(),
+            claims: subscription.claims.into(),
+        };
+        let (mut outcomes, mut planned) = (Vec::new(), Vec::new());
+        let deadline = Instant::now() + self.worker.term.timings().policy_check;
+        for proto::Binding { id: number, entry, start: stated } in subscription.bindings {
+            let binding = match Binding::parse(&serde_json::from_str(&entry).unwrap_or_default()) {
+                Ok(binding) => Arc::new(binding),
+                Err(error) => {
+                    outcomes.push(failed(number, error));
+                    continue;
+                }
+            };
+            let start = match stated.as_ref().map(|stated| self.resume(stated, &binding)) {
+                Some(Ok(start)) => Some(start),
+                Some(Err(cause)) => {
+                    self.outgoing.gaps.end(id, cause, "");
+                    return Ok(());
+                }
+                None => (!binding.wants_snapshot).then(|| fresh.clone()),
+            };
+            let bound = Bound {
+                id: number,
+                binding,
+                start,
+                targets: Default::default(),
+                listed_as: Uuid::new_v4(),
+            };
+            planned.push((self.plan(court, turn, &identity, &bound, deadline).await?, bound));
+        }
+        let mut bindings = Vec::new();
+        for (plan, mut bound) in planned {
+            let is_final = plan.is_err();
+            outcomes.push(self.apply(id, &identity, &mut bound, plan));
+            self.catch_up_from(bound.start.as_ref().map(|start| start.from));
+            bindings.extend((!is_final).then_some(bound));
+        }
+        self.registry.subscribers.insert(id, Subscriber { identity, bindings });
+        self.outgoing.reports.push((id, outcomes));
+        Ok(())
+    }
+
+    /// Where a binding goes on that has been served before, if it can.
+    fn resume(&self, stated: &proto::Start, binding: &Binding) -> Result<Start, GapCause> {
+        let tables = self.publication.covered_by(binding, std::iter::empty());
+        if self.publication.fingerprint(tables.into_iter()) != stated.tables {
+            return Err(GapCause::Publication);
+        }
+        let journal = self.worker.term.journal.lock();
+        let from = stated
+            .position
+            .and_then(|position| journal.own(&position))
+            .filter(|&from| from >= journal.floor());
+        Ok(Start {
+            from: from.ok_or(GapCause::Stream)?,
+            seen: Visibility::read(&stated.snapshot).map_err(|_| GapCause::Stream)?.into(),
+            seen_before: stated.seen_before,
+            round: self.round,
+        })
+    }
+
+    /// After the publication has changed.
+    pub(super) async fn rebind_all(&mut self, court: &mut Court) -> Result<(), Trouble> {
+        let (mut turn, ids): (_, Vec<_>) =
+            (Turn::default(), self.registry.subscribers.keys().copied().collect());
+        for id in ids {
+            let Some(mut subscriber) = self.registry.subscribers.remove(&id) else { continue };
+            let outcome = self.rebind(court, &mut turn, id, &mut subscriber).await;
+            self.registry.subscribers.insert(id, subscriber);
+            outcome?;
+        }
+        Ok(())
+    }
+
+    async fn rebind(
+        &mut self,
+        court: &mut Court,
+        turn: &mut Turn,
+        id: SubscriptionId,
+        subscriber: &mut Subscriber,
+    ) -> Result<(), Trouble> {
+        let (Subscriber { identity, bindings }, mut plans) = (subscriber, Vec::new());
+        let deadline = Instant::now() + self.worker.term.timings().policy_check;
+        for bound in bindings.iter() {
+            plans.push(self.plan(court, turn, identity, bound, deadline).await?);
+        }
+        let (mut plans, mut outcomes) = (plans.into_iter(), Vec::new());
+        bindings.retain_mut(|bound| {
+            let is_news = |plan: &Plan| {
+                !plan.as_ref().is_ok_and(|(tables, _)| tables.iter().eq(bound.targets.keys()))
+            };
+            let Some(plan) = plans.next().filter(is_news) else { return true };
+            // Its table was made anew, or its list of rows can no longer be kept true.
+            let has_other_table = !bound.binding.is_wildcard()
+                && plan.as_ref().is_ok_and(|(tables, _)| !tables.is_empty());
+            if !bound.targets.is_empty() && (has_other_table || bound.binding.wants_snapshot) {
+                self.outgoing.gaps.end(id, GapCause::Publication, "");
+            }
+            let is_final = plan.is_err();
+            outcomes.push(self.apply(id, identity, bound, plan));
+            !is_final
+        });
+        self.outgoing.reports.extend((!outcomes.is_empty()).then_some((id, outcomes)));
+        Ok(())
+    }
+
+    async fn plan(
+        &mut self,
+        court: &mut Court,
+        turn: &mut Turn,
+        identity: &Identity,
+        bound: &Bound,
+        deadline: Instant,
+    ) -> Result<Plan, Trouble> {
+        let tables = self.publication.covered_by(&bound.binding, bound.targets.keys().copied());
+        let mut accepted = Vec::new();
+        for &table in tables.iter().filter(|table| !bound.targets.contains_key(table)) {
+            let outcome = if Instant::now() < deadline {
+                self.accept(court, turn, table, &identity.role, &bound.binding).await
+            } else {
+                Err(Failure::rejected(
+                    sqlstate::QUERY_CANCELED,
+                    "the channel's bindings take too long to check",
+                ))
+            };
+            match outcome {
+                Ok(acceptance) => accepted.push((table, acceptance)),
+                Err(Failure::Rejected { sqlstate, message }) => {
+                    return Ok(Err(bound.binding.exception(&sqlstate, &message)));
+                }
+                Err(Failure::Database(trouble)) => return Err(trouble),
+            }
+        }
+        Ok(Ok((tables, accepted)))
+    }
+
+    async fn accept(
+        &mut self,
+        court: &mut Court,
+        turn: &mut Turn,
+        table: u32,
+        role: &Arc<str>,
+        binding: &Binding,
+    ) -> Result<Accepted, Failure> {
+        if !turn.roles.contains_key(role) {
+            let refusal = match check_role(court, role).await {
+                Err(Failure::Rejected { sqlstate, message })
+                    if !sqlstate::is_timeout(&sqlstate) =>
+                {
+                    Some((sqlstate, message))
+                }
+                checked => checked.map(|()| None).map_err(Trouble::from)?,
+            };
+            turn.roles.insert(role.clone(), refusal);
+        }
+        if let Some(Some((sqlstate, message))) = turn.roles.get(role) {
+            return Err(Failure::rejected(sqlstate, message));
+        }
+        let view = self.registry.views.open(table, role);
+        if binding.needs_columns() && !turn.views.contains(&(table, role.clone())) {
+            match view.refresh(court, &mut self.outgoing.gaps).await {
+                Err(Failure::Rejected { sqlstate, message }) if sqlstate::is_timeout(&sqlstate) => {
+                    return Err(Trouble::from_server(&sqlstate, &message, None).into());
+                }
+                refreshed => refreshed?,
+            }
+            turn.views.insert((table, role.clone()));
+        }
+        view.accept(court, binding).await
+    }
+
+    fn apply(
+        &mut self,
+        subscription: SubscriptionId,
+        identity: &Identity,
+        bound: &mut Bound,
+        plan: Plan,
+    ) -> Outcome {
+        let (listing, recipient) =
+            (&self.worker.listing, Recipient { subscription, binding: bound.id });
+        let stays =
+            |table| plan.as_ref().is_ok_and(|(tables, _)| tables.binary_search(&table).is_ok());
+        self.registry.views.unbind(bound, &identity.role, listing, |table| !stays(table));
+        let accepted = match plan {
+            Ok((tables, _)) if tables.is_empty() => {
+                return failed(bound.id, bound.binding.no_table());
+            }
+            Ok((_, accepted)) => accepted,
+            Err(error) => return failed(bound.id, error),
+        };
+        for (table, acceptance) in accepted {
+            let view = self.registry.views.open(table, &identity.role);
+            let slot = view.insert(
+                recipient,
+                bound.binding.clone(),
+                identity.claims.clone(),
+                acceptance,
+                bound.start.clone(),
+            );
+            bound.targets.insert(table, slot);
+            listing.insert(bound.listed_as, table, bound.binding.clone(), identity.claims.clone());
+        }
+        if bound.start.is_none() {
+            self.snapshots.queue.push_back(recipient);
+        }
+        let tables = self.publication.fingerprint(bound.targets.keys().copied());
+        Outcome {
+            binding: bound.id,
+            start: bound.start.as_ref().map(|start| self.stated(start, tables)),
+            ..Outcome::default()
+        }
+    }
+
+    /// As its node is to restate it.
+    pub(super) fn stated(&self, start: &Start, tables: u64) -> proto::Start {
+        proto::Start {
+            position: self.name(start.from),
+            snapshot: start.seen.to_string(),
+            seen_before: start.seen_before,
+            tables,
+        }
+    }
+
+    pub(super) fn catch_up_from(&mut self, from: Option<Position>) {
+        self.behind = from.filter(|&from| from < self.cursor).into_iter().chain(self.behind).min();
+    }
+}
+
+pub(super) fn has_start(subscription: &proto::Subscription) -> bool {
+    subscription.bindings.iter().any(|binding| binding.start.is_some())
+}
+
+pub(super) fn failed(binding: u32, error: String) -> Outcome {
+    Outcome { binding, error: Some(error), ..Outcome::default() }
+}

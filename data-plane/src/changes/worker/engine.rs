@@ -1,0 +1,414 @@
+//! The worker's one loop of decisions: it takes in subscriptions, and has the journal checked for them
+//! in batches, in commit order.
+//!
+//! A batch is whatever has arrived during the last one, so batches grow with the load and no timer
+//! adds delay. Subscriptions that start behind the cursor are served alone until they have caught up.
+
+use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use belfry_proto::{self as proto, GapCause};
+use indexmap::IndexMap;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Worker;
+use super::admission::has_start;
+use super::outgoing::Outgoing;
+use super::publication::Publication;
+use super::registry::Registry;
+use super::snapshots::Snapshots;
+use super::stream::{Source, Wanted};
+use crate::changes::check::{Batch, Change, Court, Delivery, Start, SubscriptionId};
+use crate::postgres::replication::Position;
+use crate::postgres::{Relation, Trouble, Visibility, schema, with_connection};
+use crate::worker::{Backoff, Status};
+
+/// A batch ends with the change that takes it past any of these. The cost is in candidates.
+const MAX_BATCH_CHANGES: usize = 1000;
+const MAX_BATCH_BYTES: usize = 1024 * 1024;
+const MAX_BATCH_COST: usize = 2_000_000;
+
+/// With this many commits that nobody has seen to be visible, the engine looks.
+const MAX_UNSEEN: usize = 10_000;
+
+/// Between two looks, while a subscription or a new table waits for a commit to become visible.
+const VISIBILITY_RETRY: Duration = Duration::from_millis(5);
+
+pub(super) struct Engine {
+    pub(super) worker: Arc<Worker>,
+    pub(super) registry: Registry,
+    /// Subscriptions that are yet to be admitted, and their order.
+    pub(super) waiting: HashMap<SubscriptionId, proto::Subscription>,
+    pub(super) queue: VecDeque<SubscriptionId>,
+    pub(super) snapshots: Snapshots,
+    pub(super) outgoing: Outgoing,
+
+    pub(super) publication: Publication,
+    is_rebind_due: bool,
+    look_at: Instant,
+    /// As the stream last described each table. It does so anew after any DDL.
+    relations: HashMap<u32, Arc<Relation>>,
+    /// The `synchronous_standby_names` under which the reader was taken for a standby.
+    standby_names: Option<String>,
+
+    source: Option<Source>,
+    /// The journal's, when the engine last looked.
+    restarts: u64,
+    lineage: Option<u64>,
+    /// All before it has been checked.
+    pub(super) cursor: Position,
+    /// Where the targets of `round` are, while they catch up with the cursor.
+    pub(super) behind: Option<Position>,
+    pub(super) round: u64,
+    /// Commits before the cursor that may not be visible yet.
+    pub(super) unseen: Vec<u32>,
+    /// Whether the journal still keeps everything, for nodes that have yet to find this worker.
+    awaits_nodes: bool,
+}
+
+impl Engine {
+    pub(super) fn new(worker: Arc<Worker>) -> Self {
+        Self {
+            worker,
+            registry: Registry::default(),
+            waiting: HashMap::new(),
+            queue: VecDeque::new(),
+            snapshots: Snapshots::default(),
+            outgoing: Outgoing::default(),
+            publication: Publication::default(),
+            is_rebind_due: false,
+            look_at: Instant::now(),
+            relations: HashMap::new(),
+            standby_names: None,
+            source: None,
+            restarts: 0,
+            lineage: None,
+            cursor: Position::default(),
+            behind: None,
+            round: 0,
+            unseen: Vec::new(),
+            awaits_nodes: true,
+        }
+    }
+
+    pub(super) async fn run(mut self) -> Infallible {
+        let (worker, mut backoff) = (self.worker.clone(), Backoff::default());
+        loop {
+            let tried_at = Instant::now();
+            let Err(trouble) = self.work(&worker).await;
+            Status::Failing(trouble).announce(
+                &worker.engine_status,
+                &worker.term.tenant.id,
+                "cannot check Postgres Changes",
+            );
+            self.take_requests();
+            self.flush(&[], self.position());
+            sleep(backoff.after(tried_at)).await;
+        }
+    }
+
+    async fn work(&mut self, worker: &Worker) -> Result<Infallible, Trouble> {
+        let term = &worker.term;
+        let mut court =
+            Court::open(&term.database, term.tenant.node.settings.timings.clone()).await?;
+        with_connection(&term.pool, schema::migrate).await?;
+        worker.listing.rewrite();
+        self.look_at = Instant::now();
+        let mut source = worker.source.subscribe();
+        loop {
+            let appended = term.appended.notified();
+            let now_streamed = source.borrow_and_update().clone();
+            if self.source != now_streamed {
+                (self.source, self.look_at) = (now_streamed, Instant::now());
+            }
+            let again_at = self.take_turn(&mut court).await?;
+            Status::Working.announce(
+                &worker.engine_status,
+                &term.tenant.id,
+                "checking Postgres Changes again",
+            );
+            if again_at <= Instant::now() {
+                tokio::task::coop::consume_budget().await;
+                continue;
+            }
+            tokio::select! {
+                () = appended => {}
+                () = worker.has_news.notified() => {}
+                () = self.snapshots.finished() => {}
+                _ = source.changed() => {}
+                () = sleep_until(again_at) => {}
+            }
+        }
+    }
+
+    /// Returns when the next turn is due, if nothing comes sooner.
+    async fn take_turn(&mut self, court: &mut Court) -> Result<Instant, Trouble> {
+        self.take_requests();
+        self.follow_restart();
+        if let Some(source) = &self.source {
+            court.set_time_zone(&source.time_zone).await?;
+        }
+        let has_newcomers = !self.waiting.is_empty() && self.can_admit();
+        let is_look_due =
+            has_newcomers || self.look_at <= Instant::now() || self.unseen.len() >= MAX_UNSEEN;
+        let fresh = if is_look_due { Some(self.look(court).await?) } else { None };
+        if self.can_admit() {
+            self.round += 1;
+            self.is_rebind_due |= self.publication.forget_left(self.cursor.lsn);
+            if self.is_rebind_due {
+                self.rebind_all(court).await?;
+                self.is_rebind_due = false;
+            }
+            if let Some(fresh) = fresh {
+                self.admit_waiting(court, &Start { round: self.round, ..fresh }).await?;
+                self.registry.views.forget_unwatched();
+            }
+            self.tend_snapshots(court.time_zone());
+        }
+        self.flush(&[], self.position());
+        let has_worked = self.has_room() && self.check_batch(court).await?;
+        Ok(match (has_worked, !self.waiting.is_empty() && self.can_admit()) {
+            (true, _) => Instant::now(),
+            (_, true) => Instant::now() + VISIBILITY_RETRY * u32::from(!self.unseen.is_empty()),
+            _ => self.look_at,
+        })
+    }
+
+    /// No subscription is reported before its changes can flow. Without a publication all are refused.
+    fn can_admit(&self) -> bool {
+        let streamed = self.source.as_ref().map(|source| source.publication);
+        self.behind.is_none()
+            && streamed == self.publication.id
+            && self.worker.wanted.borrow().is_some()
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        !self.worker.links.lock().iter().any(|link| link.is_full())
+    }
+
+    fn take_requests(&mut self) {
+        let worker = self.worker.clone();
+        let mut links = worker.links.lock();
+        let closed: Vec<_> = links.extract_if(.., |link| link.closed.is_cancelled()).collect();
+        for link in links.iter().chain(&closed) {
+            let requests = link.take_requests();
+            for subscription in requests.subscribe {
+                let id = SubscriptionId { link: link.id, key: subscription.key };
+                // Those that have a position hold the journal back until they are admitted.
+                if has_start(&subscription) {
+                    self.queue.push_front(id)
+                } else {
+                    self.queue.push_back(id)
+                }
+                self.waiting.insert(id, subscription);
+            }
+            requests
+                .unsubscribe
+                .into_iter()
+                .for_each(|key| self.remove(SubscriptionId { link: link.id, key }));
+        }
+        for link in closed {
+            let waiting = self.waiting.keys().copied().filter(|id| id.link == link.id);
+            let ended: Vec<_> = waiting.chain(self.registry.of_link(link.id)).collect();
+            // Otherwise the journal keeps the node's place for a while.
+            if ended.is_empty() && links.iter().all(|other| other.node != link.node) {
+                worker.term.journal.lock().forget(link.node);
+            }
+            ended.into_iter().for_each(|id| self.remove(id));
+        }
+        if self.queue.len() > 2 * self.waiting.len() {
+            self.queue.retain(|id| self.waiting.contains_key(id));
+        }
+    }
+
+    fn remove(&mut self, id: SubscriptionId) {
+        self.waiting.remove(&id);
+        self.registry.remove(id, &self.worker.listing);
+    }
+
+    /// If the stream has begun somewhere else than it stopped, everyone has a gap.
+    fn follow_restart(&mut self) {
+        let journal = self.worker.term.journal.lock();
+        if std::mem::replace(&mut self.restarts, journal.restarts()) != journal.restarts() {
+            self.lineage = journal.name(journal.floor()).map(|position| position.lineage);
+            (self.cursor, self.behind) = (journal.floor(), None);
+            self.unseen.clear();
+            self.snapshots = Snapshots::default();
+            self.registry.served().for_each(|id| self.outgoing.gaps.end(id, GapCause::Stream, ""));
+            self.registry.restart_unserved(self.cursor);
+        }
+    }
+
+    /// Reads the publication. Returns the start for bindings that are made now.
+    async fn look(&mut self, court: &mut Court) -> Result<Start, Trouble> {
+        let term = &self.worker.term;
+        let mut look = self
+            .publication
+            .look(court.connection(), &term.database.publication, &term.slot.name)
+            .await?;
+        let seen = Visibility::read(&look.snapshot)?;
+        self.look_at = Instant::now() + term.timings().publication_check;
+        self.unseen.retain(|&xid| !seen.sees(xid));
+        term.retained_wal.store(look.retained_wal, Ordering::Relaxed);
+
+        if look.publication != self.publication.id {
+            self.registry
+                .served()
+                .for_each(|id| self.outgoing.gaps.end(id, GapCause::Publication, ""));
+            self.relations.clear();
+        }
+        if let Some(renewed) = self.publication.update(&mut look) {
+            for table in renewed {
+                self.registry
+                    .views
+                    .of_table(table)
+                    .for_each(|view| view.end_all(GapCause::Publication, &mut self.outgoing.gaps));
+            }
+            self.is_rebind_due = true;
+        }
+        let would_be_standby =
+            look.is_standby || self.standby_names.as_ref() == Some(&look.standby_names);
+        self.standby_names = would_be_standby.then_some(look.standby_names);
+        let wanted = Some(Wanted { publication: look.publication, would_be_standby });
+        self.worker.wanted.send_if_modified(|known| std::mem::replace(known, wanted) != wanted);
+        Ok(Start {
+            from: self.cursor,
+            seen: seen.into(),
+            seen_before: look.wal_inserted,
+            round: self.round,
+        })
+    }
+
+    /// False if there was nothing to do.
+    async fn check_batch(&mut self, court: &mut Court) -> Result<bool, Trouble> {
+        let (worker, from) = (self.worker.clone(), self.position());
+        let (mut changes, mut to) = {
+            let journal = worker.term.journal.lock();
+            if journal.restarts() != self.restarts {
+                return Ok(true);
+            }
+            journal.events_from(from, MAX_BATCH_CHANGES, MAX_BATCH_BYTES)
+        };
+        if self.behind.is_some() {
+            to = to.min(self.cursor);
+            changes.retain(|change| change.position < to);
+        } else if self.meet_new_relations(court, &changes).await? {
+            return Ok(true);
+        }
+
+        let (mut by_table, mut cost): (IndexMap<u32, Vec<&Change>>, usize) = Default::default();
+        for change in &changes {
+            if cost >= MAX_BATCH_COST {
+                to = change.position;
+                break;
+            }
+            for table in self.publication.lineage(change.row.relation.id) {
+                cost += self
+                    .registry
+                    .views
+                    .of_table(table)
+                    .map(|view| view.cost(change.row.action))
+                    .sum::<usize>();
+                by_table.entry(table).or_default().push(change);
+            }
+        }
+        let (database, round) = (&*worker.term.database, self.behind.map(|_| self.round));
+        let (visible_by, mut deliveries) =
+            (Instant::now() + worker.term.timings().commit_visible, Vec::new());
+        for (table, changes) in &by_table {
+            for view in self.registry.views.of_table(*table).filter(|view| !view.is_empty()) {
+                let batch = Batch { database, changes, round, visible_by };
+                deliveries.extend(view.judge(court, &batch, &mut self.outgoing.gaps).await?);
+            }
+        }
+        deliveries.sort_by_key(|delivery| delivery.position);
+
+        if self.behind.is_some() {
+            self.behind = Some(to).filter(|&to| to < self.cursor);
+        } else {
+            self.cursor = to;
+            self.unseen.extend(
+                changes
+                    .chunk_by(|one, other| one.commit.xid == other.commit.xid)
+                    .map(|alike| alike[0].commit.xid),
+            );
+        }
+        self.flush(&deliveries, from);
+        Ok(to != from)
+    }
+
+    /// Looks at the publication if a table is new or has had DDL, so that it takes effect with the
+    /// first change. True if it has looked.
+    async fn meet_new_relations(
+        &mut self,
+        court: &mut Court,
+        changes: &[Arc<Change>],
+    ) -> Result<bool, Trouble> {
+        let latest: HashMap<_, _> = changes
+            .chunk_by(|one, other| Arc::ptr_eq(&one.row.relation, &other.row.relation))
+            .map(|alike| (alike[0].row.relation.id, &alike[0]))
+            .collect();
+        let is_new = |change: &&Arc<Change>| {
+            self.relations
+                .get(&change.row.relation.id)
+                .is_none_or(|known| !Arc::ptr_eq(known, &change.row.relation))
+        };
+        let new: Vec<_> = latest.into_values().filter(is_new).collect();
+        if new.is_empty() {
+            return Ok(false);
+        }
+        // The DDL may be in the change's own transaction.
+        let deadline = Instant::now() + self.worker.term.timings().heartbeat;
+        loop {
+            let seen = self.look(court).await?.seen;
+            if new.iter().all(|change| seen.sees(change.commit.xid)) || Instant::now() >= deadline {
+                break;
+            }
+            sleep(VISIBILITY_RETRY).await;
+        }
+        self.relations.extend(
+            new.into_iter().map(|change| (change.row.relation.id, change.row.relation.clone())),
+        );
+        Ok(true)
+    }
+
+    /// All who are served have had everything before this.
+    fn position(&self) -> Position {
+        self.behind.unwrap_or(self.cursor)
+    }
+
+    pub(super) fn name(&self, Position { lsn, index }: Position) -> Option<proto::Position> {
+        Some(proto::Position { lineage: self.lineage?, lsn, index })
+    }
+
+    /// Sends what there is to tell, with `deliveries`, which are all those since `from`.
+    fn flush(&mut self, deliveries: &[Delivery], from: Position) {
+        let (outgoing, to) = (std::mem::take(&mut self.outgoing), self.position());
+        outgoing.gaps.0.keys().for_each(|&id| self.remove(id));
+        let mut batches =
+            outgoing.into_batches(deliveries, [from, to], |position| self.name(position));
+        let is_filling = self.release_journal();
+        for link in self.worker.links.lock().iter() {
+            link.send(batches.remove(&link.id).unwrap_or_default(), self.name(to), is_filling);
+        }
+    }
+
+    /// Lets go of what the engine has done with. True if the journal needs acknowledgements soon.
+    fn release_journal(&mut self) -> bool {
+        let (term, timings) = (&self.worker.term, self.worker.term.timings());
+        let mut journal = term.journal.lock();
+        if let Some(source) = &self.source {
+            let patience =
+                if journal.is_full() { timings.peer_wait } else { timings.stream_silent };
+            self.awaits_nodes &= source.resumed_at.is_some_and(|at| at.elapsed() < patience);
+        }
+        if !self.awaits_nodes && journal.restarts() == self.restarts {
+            journal.pin(self.snapshots.held_from.unwrap_or(self.cursor).min(self.position()));
+            term.trimmed.notify_one();
+        }
+        journal.is_filling()
+    }
+}

@@ -1,0 +1,189 @@
+//! The worker's end of one node's stream: what that has asked for, and what it is yet to be sent.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_proto::{self as proto, ChangeBatch, ChangesRequest};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::Worker;
+
+/// No more changes are checked while a node has not found room for this much.
+const WINDOW_BYTES: u64 = 4 * 1024 * 1024;
+
+pub(super) struct Link {
+    pub(super) id: u64,
+    pub(super) node: u64,
+    pub(super) closed: CancellationToken,
+    state: Mutex<State>,
+    has_output: Notify,
+}
+
+struct State {
+    requests: Requests,
+    batches: VecDeque<ChangeBatch>,
+    /// It holds once `batches` have been sent.
+    watermark: Option<proto::Position>,
+    is_watermark_due: bool,
+    /// The costs of all batches so far, and of those that the node has handled.
+    queued: u64,
+    handled: u64,
+    heard_at: Instant,
+}
+
+/// A key is subscribed before it is unsubscribed, and never again. So these are bounded by the node's
+/// channels, as long as they are taken.
+#[derive(Default)]
+pub(super) struct Requests {
+    pub(super) subscribe: Vec<proto::Subscription>,
+    pub(super) unsubscribe: Vec<u64>,
+}
+
+impl Link {
+    pub(super) fn take_requests(&self) -> Requests {
+        std::mem::take(&mut self.state.lock().requests)
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        let state = self.state.lock();
+        state.queued.saturating_sub(state.handled) >= WINDOW_BYTES
+    }
+
+    /// Without batches, the watermark waits for the next heartbeat unless it `is_urgent`.
+    pub(super) fn send(
+        &self,
+        batches: Vec<ChangeBatch>,
+        watermark: Option<proto::Position>,
+        is_urgent: bool,
+    ) {
+        let mut state = self.state.lock();
+        let has_moved = std::mem::replace(&mut state.watermark, watermark) != watermark;
+        state.is_watermark_due =
+            batches.is_empty() && (state.is_watermark_due || is_urgent && has_moved);
+        for mut batch in batches {
+            batch.cost = batch.encoded_len() as u64;
+            state.queued += batch.cost;
+            state.batches.push_back(batch);
+        }
+        if state.is_watermark_due || !state.batches.is_empty() {
+            self.has_output.notify_one();
+        }
+    }
+
+    pub(super) fn close_if_silent(&self, now: Instant, patience: Duration) {
+        if now.saturating_duration_since(self.state.lock().heard_at) >= patience {
+            self.closed.cancel();
+        }
+    }
+}
+
+/// The task's side of a link, which closes it when dropped.
+struct Conversation {
+    worker: Arc<Worker>,
+    link: Arc<Link>,
+    requests: BoxStream<'static, ChangesRequest>,
+    heartbeat_at: Instant,
+    _closing: DropGuard,
+}
+
+impl Worker {
+    /// The batches for one node. They end with the worker, or with `requests`.
+    pub(in crate::changes) fn follow(
+        self: Arc<Self>,
+        first: ChangesRequest,
+        requests: BoxStream<'static, ChangesRequest>,
+    ) -> BoxStream<'static, ChangeBatch> {
+        let (now, closed) = (Instant::now(), self.term.stopped.child_token());
+        let state = State {
+            requests: Requests::default(),
+            batches: VecDeque::new(),
+            watermark: None,
+            is_watermark_due: false,
+            queued: 0,
+            handled: 0,
+            heard_at: now,
+        };
+        let link = Arc::new(Link {
+            id: rand::random(),
+            node: first.follower,
+            closed: closed.clone(),
+            state: state.into(),
+            has_output: Notify::new(),
+        });
+        let mut links = self.links.lock();
+        links.iter().filter(|old| old.node == link.node).for_each(|old| old.closed.cancel());
+        links.push(link.clone());
+        drop(links);
+        let conversation = Conversation {
+            worker: self,
+            link,
+            requests,
+            heartbeat_at: now,
+            _closing: closed.drop_guard(),
+        };
+        conversation.handle_request(first);
+        let next = |mut conversation: Conversation| async {
+            Some((conversation.next_batch().await?, conversation))
+        };
+        stream::unfold(conversation, next).boxed()
+    }
+}
+
+impl Conversation {
+    async fn next_batch(&mut self) -> Option<ChangeBatch> {
+        loop {
+            // A node that is behind is always sent something, and its requests count too.
+            while let Some(request) = self.requests.next().now_or_never() {
+                self.handle_request(request?);
+            }
+            if let Some(batch) = self.due_batch().filter(|_| !self.link.closed.is_cancelled()) {
+                self.heartbeat_at = Instant::now() + self.worker.term.timings().heartbeat;
+                let others_wait = self.link.is_full() && self.worker.links.lock().len() > 1;
+                return Some(ChangeBatch { others_wait, ..batch });
+            }
+            tokio::select! {
+                biased;
+                () = self.link.closed.cancelled() => return None,
+                request = self.requests.next() => self.handle_request(request?),
+                () = self.link.has_output.notified() => {}
+                () = sleep_until(self.heartbeat_at) => {}
+            }
+        }
+    }
+
+    fn due_batch(&self) -> Option<ChangeBatch> {
+        let mut state = self.link.state.lock();
+        if let Some(batch) = state.batches.pop_front() {
+            return Some(batch);
+        }
+        (std::mem::take(&mut state.is_watermark_due) || self.heartbeat_at <= Instant::now()).then(
+            || ChangeBatch {
+                to: state.watermark.filter(|_| self.worker.is_flowing()),
+                fault: self.worker.trouble().map(|trouble| trouble.fault.into()),
+                ..ChangeBatch::default()
+            },
+        )
+    }
+
+    fn handle_request(
+        &self,
+        ChangesRequest { position, handled, subscribe, unsubscribe, .. }: ChangesRequest,
+    ) {
+        self.worker.term.handle_ack(self.link.node, position.as_ref());
+        let has_news = self.link.is_full() || !subscribe.is_empty() || !unsubscribe.is_empty();
+        let mut state = self.link.state.lock();
+        (state.handled, state.heard_at) = (handled, Instant::now());
+        state.requests.subscribe.extend(subscribe);
+        state.requests.unsubscribe.extend(unsubscribe);
+        if has_news {
+            self.worker.has_news.notify_one();
+        }
+    }
+}

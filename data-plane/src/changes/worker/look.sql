@@ -1,0 +1,63 @@
+-- All that the worker watches, in one statement so that an idle one costs little: the publication $1
+-- with its tables, unless their digest is still $2, and the slot $3. It locks no table, as the view
+-- pg_publication_tables would.
+with recursive /* before 15 */
+publication as (select * from pg_publication where pubname = $1::text::name),
+named (oid, entry) as (
+  select r.prrelid, r.oid from pg_publication_rel r join publication p on p.oid = r.prpubid
+  union all
+  select c.oid, coalesce(n.oid, p.oid)
+  from publication p
+  left join pg_publication_namespace n on n.pnpubid = p.oid
+  cross join lateral (
+    select oid from pg_class
+    where (p.puballtables or n.oid is not null) and (p.puballtables or relnamespace = n.pnnspid)
+      and relkind in ('r', 'p') and relpersistence = 'p' and oid >= 16384
+    offset 0
+  ) c
+),
+published (oid, entry) as (
+  select * from named
+  union
+  select inhrelid, entry from published join pg_inherits on inhparent = published.oid
+  where (select relispartition from pg_class where oid = inhrelid)
+),
+with_parents (oid, entry) as (
+  select * from published
+  union
+  select inhparent, null from with_parents join pg_inherits on inhrelid = with_parents.oid
+  where (select relispartition from pg_class where oid = inhrelid)
+),
+tables (list) as (
+  select coalesce(json_agg((
+    select json_build_object(
+      'id', c.oid::int8,
+      'schema', (select nspname from pg_namespace where oid = c.relnamespace),
+      'name', c.relname,
+      'is_partitioned', c.relkind = 'p',
+      'parent', (select inhparent::int8 from pg_inherits where inhrelid = c.oid and c.relispartition),
+      'entry', found.entry
+    )
+    from pg_class c where c.oid = found.oid
+  ) order by found.oid), '[]')::text
+  from (select oid, min(entry::int8) as entry from with_parents group by oid) found
+),
+digest (digest) as (select encode(sha256(convert_to(list, 'UTF8')), 'hex') from tables)
+select json_build_object(
+  'snapshot', pg_current_snapshot()::text,
+  'wal_inserted', pg_current_wal_insert_lsn() - '0/0',
+  'wal_flushed', pg_current_wal_flush_lsn() - '0/0',
+  'publication', (select oid::int8 from publication),
+  'is_via_root', coalesce((select pubviaroot from publication), false),
+  'digest', digest,
+  'tables', case when digest <> $2 then list::json end,
+  'retained_wal', coalesce((
+    select greatest(pg_current_wal_lsn() - restart_lsn, 0) from pg_replication_slots where slot_name = $3::text::name
+  ), 0),
+  'standby_names', current_setting('synchronous_standby_names'),
+  'is_standby', current_setting('synchronous_standby_names') <> '' and exists (
+    select from pg_replication_slots join pg_stat_replication on pid = active_pid
+    where slot_name = $3::text::name and sync_state in ('sync', 'quorum')
+  )
+)::text
+from tables, digest

@@ -1,0 +1,129 @@
+//! The Changes worker: the one reader of a tenant's publication in the whole cluster.
+//!
+//! Its `stream` reads the slot into a journal. Its `engine` takes the nodes' subscriptions from their
+//! `link`s, has each batch of the journal checked, and sends the outcome back over them. A change
+//! stays in the journal, and unconfirmed, until every node has acknowledged it, so a subscription
+//! that comes back with an earlier position is served from there.
+
+mod admission;
+mod engine;
+mod link;
+mod listing;
+mod outgoing;
+mod publication;
+mod registry;
+mod snapshots;
+mod stream;
+
+use std::sync::Arc;
+
+use belfry_proto::{Database, WorkerKind};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::check::{Change, connection_options};
+use crate::postgres::replication::Position;
+use crate::postgres::{self, Trouble};
+use crate::tenant::Tenant;
+use crate::worker::{Entry, Journal, Status, Term};
+use engine::Engine;
+use link::Link;
+use listing::Listing;
+use stream::{Source, Wanted};
+
+/// Beside the engine's own connection: one for a snapshot, and one for all else.
+const POOL_SIZE: u32 = 2;
+
+pub(super) struct Worker {
+    pub(super) term: Term<Arc<Change>>,
+    links: Mutex<Vec<Arc<Link>>>,
+    /// A link has something for the engine, or has room again.
+    has_news: Notify,
+    engine_status: watch::Sender<Status>,
+    stream_status: watch::Sender<Status>,
+    /// What the engine has found there is to stream. `None` until it has looked.
+    wanted: watch::Sender<Option<Wanted>>,
+    /// What is being streamed.
+    source: watch::Sender<Option<Source>>,
+    listing: Listing,
+}
+
+impl Entry for Arc<Change> {
+    fn cost(&self) -> usize {
+        size_of::<Change>() + self.row.size()
+    }
+}
+
+impl Worker {
+    pub(super) fn start(tenant: Arc<Tenant>, epoch: u64, database: Arc<Database>) -> Arc<Self> {
+        let mut journal = Journal::new(&[], Instant::now());
+        journal.pin(Position::default());
+        let pool = postgres::pool(
+            connection_options(&database),
+            POOL_SIZE,
+            tenant.node.settings.timings.database_call,
+        );
+        let worker = Arc::new(Self {
+            term: Term::new(WorkerKind::Changes, tenant, epoch, database, pool, journal),
+            links: Mutex::default(),
+            has_news: Notify::new(),
+            engine_status: watch::Sender::new(Status::Starting),
+            stream_status: watch::Sender::new(Status::Starting),
+            wanted: watch::Sender::default(),
+            source: watch::Sender::default(),
+            listing: Listing::default(),
+        });
+        worker.term.tenant.node.workers.spawn(worker.clone().run());
+        worker
+    }
+
+    pub(super) fn trouble(&self) -> Option<Trouble> {
+        [&self.engine_status, &self.stream_status]
+            .into_iter()
+            .find_map(|status| status.borrow().trouble().cloned())
+    }
+
+    fn is_flowing(&self) -> bool {
+        *self.engine_status.borrow() == Status::Working && self.source.borrow().is_some()
+    }
+
+    async fn run(self: Arc<Self>) {
+        let work = async {
+            // Tasks of their own, so that reading, checking and listing go on side by side.
+            let (mut parts, [reader, lister]) = (JoinSet::new(), [self.clone(), self.clone()]);
+            parts.spawn(Engine::new(self.clone()).run());
+            parts.spawn(async move { reader.keep_streaming().await });
+            parts.spawn(async move { lister.listing.keep_true(&lister.term).await });
+            tokio::select! {
+                () = self.until_idle() => {}
+                _ = parts.join_next() => tracing::error!(tenant = %self.term.tenant.id, "a part of the Changes worker has failed"),
+            }
+            parts.shutdown().await;
+        };
+        self.term.serve(&self.term.tenant.changes.post, work).await;
+    }
+
+    /// Also keeps the time of the links and the journal. While the control plane is away, nobody
+    /// could start another worker.
+    async fn until_idle(&self) {
+        let (Term { tenant, journal, trimmed, .. }, timings) = (&self.term, self.term.timings());
+        let mut used_at = Instant::now();
+        while used_at.elapsed() < timings.worker_idle {
+            sleep(timings.heartbeat).await;
+            let now = Instant::now();
+            journal.lock().handle_tick(now, &tenant.changes.post.routes(), timings);
+            trimmed.notify_one();
+            let links = self.links.lock().clone();
+            links.iter().for_each(|link| link.close_if_silent(now, timings.feed_drop));
+            self.has_news.notify_one();
+            if !links.is_empty() || tenant.node.leader.borrow().is_none() {
+                used_at = now;
+            }
+            if self.is_flowing() {
+                self.term.mark_ready(&tenant.changes.post).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The subscriptions that the worker serves, and the views that their bindings are targets of.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use super::listing::Listing;
+use crate::changes::binding::Binding;
+use crate::changes::check::{Recipient, Slot, Start, SubscriptionId, View};
+use crate::postgres::replication::Position;
+
+#[derive(Default)]
+pub(super) struct Registry {
+    pub(super) subscribers: BTreeMap<SubscriptionId, Subscriber>,
+    pub(super) views: Views,
+}
+
+/// By table, and then by role.
+#[derive(Default)]
+pub(super) struct Views(HashMap<u32, HashMap<Arc<str>, View>>);
+
+pub(super) struct Subscriber {
+    pub(super) identity: Identity,
+    /// Without those that have failed for good.
+    pub(super) bindings: Vec<Bound>,
+}
+
+#[derive(Clone)]
+pub(super) struct Identity {
+    pub(super) role: Arc<str>,
+    /// A JSON object.
+    pub(super) claims: Arc<str>,
+}
+
+pub(super) struct Bound {
+    pub(super) id: u32,
+    pub(super) binding: Arc<Binding>,
+    /// `None` until it has had its snapshot.
+    pub(super) start: Option<Start>,
+    /// By table. It waits for a table while there is none.
+    pub(super) targets: BTreeMap<u32, Slot>,
+    /// Its `subscription_id` in `realtime.subscription`.
+    pub(super) listed_as: Uuid,
+}
+
+impl Views {
+    pub(super) fn of_table(&mut self, table: u32) -> impl Iterator<Item = &mut View> {
+        self.0.get_mut(&table).into_iter().flat_map(HashMap::values_mut)
+    }
+
+    /// One that nobody watches lasts until [`Self::forget_unwatched`].
+    pub(super) fn open(&mut self, table: u32, role: &Arc<str>) -> &mut View {
+        self.0
+            .entry(table)
+            .or_default()
+            .entry(role.clone())
+            .or_insert_with(|| View::new(table, role.clone()))
+    }
+
+    pub(super) fn forget_unwatched(&mut self) {
+        self.0.retain(|_, views| {
+            views.retain(|_, view| !view.is_empty());
+            !views.is_empty()
+        });
+    }
+
+    /// Takes the binding off the tables that `goes` picks.
+    pub(super) fn unbind(
+        &mut self,
+        bound: &mut Bound,
+        role: &Arc<str>,
+        listing: &Listing,
+        goes: impl Fn(u32) -> bool,
+    ) {
+        for (table, slot) in bound.targets.extract_if(.., |&table, _| goes(table)) {
+            self.open(table, role).remove(slot);
+            listing.remove(bound.listed_as, table);
+        }
+    }
+}
+
+impl Registry {
+    pub(super) fn remove(&mut self, id: SubscriptionId, listing: &Listing) {
+        let Some(Subscriber { identity, mut bindings }) = self.subscribers.remove(&id) else {
+            return;
+        };
+        bindings
+            .iter_mut()
+            .for_each(|bound| self.views.unbind(bound, &identity.role, listing, |_| true));
+    }
+
+    /// For a binding that has failed for good.
+    pub(super) fn remove_binding(&mut self, recipient: Recipient, listing: &Listing) {
+        let Some(subscriber) = self.subscribers.get_mut(&recipient.subscription) else { return };
+        for mut bound in subscriber.bindings.extract_if(.., |bound| bound.id == recipient.binding) {
+            self.views.unbind(&mut bound, &subscriber.identity.role, listing, |_| true);
+        }
+    }
+
+    /// For a stream that begins anew: bindings that wait for a table will start there.
+    pub(super) fn restart_unserved(&mut self, from: Position) {
+        let bindings =
+            self.subscribers.values_mut().flat_map(|subscriber| &mut subscriber.bindings);
+        for start in bindings.filter_map(|bound| bound.start.as_mut()) {
+            *start = Start { from, seen_before: 0, ..start.clone() };
+        }
+    }
+
+    pub(super) fn of_link(&self, link: u64) -> Vec<SubscriptionId> {
+        let all = SubscriptionId { link, key: 0 }..=SubscriptionId { link, key: u64::MAX };
+        self.subscribers.range(all).map(|(&id, _)| id).collect()
+    }
+
+    /// Those that have been promised any changes.
+    pub(super) fn served(&self) -> impl Iterator<Item = SubscriptionId> {
+        let is_served = |subscriber: &Subscriber| {
+            subscriber.bindings.iter().any(|bound| !bound.targets.is_empty())
+        };
+        self.subscribers
+            .iter()
+            .filter(move |(_, subscriber)| is_served(subscriber))
+            .map(|(&id, _)| id)
+    }
+
+    /// A binding that has one table, with its view and its slot there.
+    pub(super) fn target(&mut self, recipient: Recipient) -> Option<(&mut Bound, &mut View, Slot)> {
+        let subscriber = self.subscribers.get_mut(&recipient.subscription)?;
+        let bound = subscriber.bindings.iter_mut().find(|bound| bound.id == recipient.binding)?;
+        let (&table, &slot) = bound.targets.first_key_value()?;
+        Some((bound, self.views.open(table, &subscriber.identity.role), slot))
+    }
+}

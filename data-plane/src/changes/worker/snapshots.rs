@@ -1,0 +1,141 @@
+//! Takes bindings' snapshots in turn, on a connection beside the stream.
+//!
+//! The journal is held from before a snapshot begins. Its binding then starts there, and skips the
+//! commits that the snapshot has seen, which leaves no gap and no overlap.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_proto::{GapCause, Outcome};
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use super::Worker;
+use super::admission::failed;
+use super::engine::Engine;
+use crate::changes::check::{Failure, Recipient, Snapshot, SnapshotQuery, Start, TOO_LARGE};
+use crate::postgres::replication::Position;
+use crate::postgres::with_connection;
+
+/// Snapshots are taken in groups, each of which ends with the one that passes any of these.
+const MAX_GROUP: usize = 64;
+const MAX_GROUP_ROWS: usize = 10_000;
+const MAX_GROUP_TIME: Duration = Duration::from_millis(100);
+
+/// `None` for one that the group did not get to.
+type Taken = Vec<(Recipient, Option<Result<Snapshot, Failure>>)>;
+
+#[derive(Default)]
+pub(super) struct Snapshots {
+    pub(super) queue: VecDeque<Recipient>,
+    /// Where the stream stood when the group under way began.
+    pub(super) held_from: Option<Position>,
+    running: JoinSet<Taken>,
+    taken: Option<Taken>,
+}
+
+impl Snapshots {
+    /// Cancel-safe.
+    pub(super) async fn finished(&mut self) {
+        match self.running.join_next().await {
+            Some(joined) => self.taken = Some(joined.unwrap_or_default()),
+            None => std::future::pending().await,
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn tend_snapshots(&mut self, time_zone: &str) {
+        let joined = self.snapshots.running.try_join_next().map(Result::unwrap_or_default);
+        if let Some(taken) = self.snapshots.taken.take().or(joined)
+            && let Some(from) = self.snapshots.held_from.take()
+        {
+            for (recipient, snapshot) in taken.into_iter().rev() {
+                match snapshot {
+                    Some(snapshot) => self.finish_snapshot(recipient, snapshot, from),
+                    None => self.snapshots.queue.push_front(recipient),
+                }
+            }
+        }
+        if self.snapshots.held_from.is_some() || !self.has_room() {
+            return;
+        }
+        let due = std::iter::from_fn(|| self.snapshots.queue.pop_front()).filter_map(|recipient| {
+            let (_, view, slot) =
+                self.registry.target(recipient).filter(|(bound, ..)| bound.start.is_none())?;
+            Some((recipient, view.snapshot_query(slot)?))
+        });
+        let group: Vec<_> = due.take(MAX_GROUP).collect();
+        if !group.is_empty() {
+            self.snapshots.held_from = Some(self.cursor);
+            self.snapshots.running.spawn(take_group(
+                self.worker.clone(),
+                group,
+                time_zone.into(),
+                self.unseen.clone(),
+            ));
+        }
+    }
+
+    fn finish_snapshot(
+        &mut self,
+        recipient: Recipient,
+        snapshot: Result<Snapshot, Failure>,
+        from: Position,
+    ) {
+        let (id, round) = (recipient.subscription, self.round);
+        let Some((bound, view, slot)) = self.registry.target(recipient) else { return };
+        let outcome = match snapshot {
+            Ok(Snapshot { rows, seen, seen_before }) => {
+                let start = Start { from, seen: seen.into(), seen_before, round };
+                view.set_start(slot, start.clone());
+                bound.start = Some(start.clone());
+                let tables = self.publication.fingerprint(bound.targets.keys().copied());
+                self.catch_up_from(Some(from));
+                self.outgoing.snapshots.push((recipient, rows));
+                Outcome {
+                    binding: recipient.binding,
+                    error: None,
+                    start: Some(self.stated(&start, tables)),
+                    completes_snapshot: true,
+                }
+            }
+            Err(Failure::Rejected { sqlstate, message }) if sqlstate == TOO_LARGE => {
+                let error = bound.binding.exception(&sqlstate, &message);
+                self.registry.remove_binding(recipient, &self.worker.listing);
+                failed(recipient.binding, error)
+            }
+            Err(Failure::Rejected { sqlstate, .. }) => {
+                return self.outgoing.gaps.end(id, GapCause::Check, &sqlstate);
+            }
+            Err(Failure::Database(_)) => {
+                return self.outgoing.gaps.end(id, GapCause::Stream, "");
+            }
+        };
+        self.outgoing.reports.push((id, vec![outcome]));
+    }
+}
+
+async fn take_group(
+    worker: Arc<Worker>,
+    group: Vec<(Recipient, SnapshotQuery)>,
+    time_zone: String,
+    passed: Vec<u32>,
+) -> Taken {
+    let (term, ends_at) = (&worker.term, Instant::now() + MAX_GROUP_TIME);
+    let (mut taken, mut rows) = (Taken::new(), 0);
+    for (recipient, query) in group {
+        if !taken.is_empty() && (rows >= MAX_GROUP_ROWS || Instant::now() >= ends_at) {
+            taken.push((recipient, None));
+            continue;
+        }
+        let taking = with_connection(&term.pool, async |connection| {
+            Ok(query.take(connection, &term.database, &time_zone, &passed).await)
+        });
+        let snapshot = taking.await.unwrap_or_else(|trouble| Err(trouble.into()));
+        rows += snapshot.as_ref().map_or(0, |snapshot| snapshot.rows.len());
+        taken.push((recipient, Some(snapshot)));
+    }
+    taken
+}

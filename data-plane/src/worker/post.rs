@@ -1,0 +1,99 @@
+//! Where one of a tenant's workers runs, as any node knows it.
+
+use std::sync::Arc;
+
+use belfry_proto::{self as proto, Database, WorkerClaim, WorkerKind};
+use tokio::sync::watch;
+use tonic::Status;
+
+use crate::tenant::Tenant;
+
+pub(crate) struct Post<W> {
+    pub(super) kind: WorkerKind,
+    pub(crate) placement: watch::Sender<Placement>,
+    /// The worker and its epoch, while it runs on this node.
+    local: watch::Sender<Option<(u64, Arc<W>)>>,
+}
+
+/// What the control plane last said.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Placement {
+    pub(crate) database: Option<Arc<Database>>,
+    pub(crate) worker: Option<proto::Worker>,
+    pub(crate) routes: Vec<u64>,
+}
+
+pub(crate) fn not_here() -> Status {
+    Status::failed_precondition("that worker does not run on this node")
+}
+
+impl Placement {
+    pub(crate) fn has_moved_from(&self, epoch: u64) -> bool {
+        self.worker.is_none_or(|worker| worker.epoch != epoch)
+    }
+}
+
+impl<W> Post<W> {
+    pub(crate) fn new(kind: WorkerKind) -> Self {
+        Self { kind, placement: watch::Sender::default(), local: watch::Sender::default() }
+    }
+
+    /// Takes the control plane's word, and calls `start` if that names this node anew. A worker that
+    /// it replaces sees the placement, and stops by itself.
+    pub(crate) fn update(
+        &self,
+        tenant: &Arc<Tenant>,
+        database: Option<Arc<Database>>,
+        state: &proto::TenantState,
+        start: impl FnOnce(Arc<Tenant>, u64, Arc<Database>) -> Arc<W>,
+    ) {
+        let worker = state.workers.iter().find(|worker| worker.kind() == self.kind).copied();
+        let placement =
+            Placement { database: database.clone(), worker, routes: state.routes.clone() };
+        self.placement.send_if_modified(|known| std::mem::replace(known, placement) != *known);
+        if let Some((proto::Worker { node, epoch, .. }, database)) = worker.zip(database)
+            && node == tenant.node.mesh.own.incarnation
+            && self.local_at(epoch).is_none()
+        {
+            self.local.send_replace(Some((epoch, start(tenant.clone(), epoch, database))));
+        }
+    }
+
+    pub(crate) fn has_database(&self) -> bool {
+        self.placement.borrow().database.is_some()
+    }
+
+    pub(crate) fn routes(&self) -> Vec<u64> {
+        self.placement.borrow().routes.clone()
+    }
+
+    pub(crate) fn local(&self) -> Option<Arc<W>> {
+        self.local.borrow().clone().map(|(_, worker)| worker)
+    }
+
+    pub(crate) fn local_at(&self, epoch: u64) -> Option<Arc<W>> {
+        self.local.borrow().clone().filter(|(own, _)| *own == epoch).map(|(_, worker)| worker)
+    }
+
+    /// For another node, which may have heard of the placement a moment before this one.
+    pub(crate) async fn started(&self, epoch: u64, tenant: &Tenant) -> Result<Arc<W>, Status> {
+        let mut local = self.local.subscribe();
+        let started = local.wait_for(|local| local.as_ref().is_some_and(|(own, _)| *own >= epoch));
+        let _ = tokio::time::timeout(tenant.node.settings.timings.heartbeat, started).await;
+        self.local_at(epoch).ok_or_else(not_here)
+    }
+
+    /// The answer comes on the session, in its order among the tenant's other changes.
+    pub(crate) async fn claim(&self, tenant: &Tenant) {
+        let claim = WorkerClaim {
+            tenant: tenant.id.to_string(),
+            kind: self.kind.into(),
+            claimant: tenant.node.settings.name.clone(),
+        };
+        tenant.node.ask_leader(async |mut leader| leader.claim_worker(claim).await).await;
+    }
+
+    pub(super) fn forget(&self, epoch: u64) {
+        self.local.send_if_modified(|local| local.take_if(|(own, _)| *own == epoch).is_some());
+    }
+}
