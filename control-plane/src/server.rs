@@ -126,7 +126,7 @@ impl ControlPlane {
             report_failure.send_replace(Some(life.await));
         }));
 
-        let admin = admin::routers(&member, config.admin_guard);
+        let admin = admin::routers(&member, config.admin_guard, &stop, &tasks);
         let control = ControlService { member: member.clone(), tasks: tasks.clone() };
         let services = Routes::default()
             .add_service(

@@ -2,13 +2,14 @@
 //! holds one in clear.
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
-use aws_lc_rs::hkdf;
+use aws_lc_rs::{hkdf, hmac};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use belfry_shared::tenant::TenantId;
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 /// Base64 of a nonce, then AES-256-GCM's ciphertext and tag.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,6 +26,7 @@ pub(crate) struct Unopenable(TenantId);
 pub(crate) struct Vault {
     key: RandomizedNonceKey,
     fingerprint: KeyFingerprint,
+    operator_key: hmac::Key,
 }
 
 impl Vault {
@@ -43,7 +45,14 @@ impl Vault {
             key: RandomizedNonceKey::new(&AES_256_GCM, &derive(b"tenant secrets"))
                 .expect("AES-256 takes 32 bytes"),
             fingerprint: KeyFingerprint(hex::encode(derive(b"fingerprint"))),
+            operator_key: hmac::Key::new(hmac::HMAC_SHA256, &derive(b"operator tokens")),
         }
+    }
+
+    /// Signs the tokens that operators mint for a tenant. The tenant's own secret does not, since
+    /// that would also open the project's other services to whoever has an admin token.
+    pub(crate) fn operator_secret(&self, tenant: Uuid) -> String {
+        hex::encode(hmac::sign(&self.operator_key, tenant.as_bytes()))
     }
 
     pub(crate) fn fingerprint(&self) -> &KeyFingerprint {

@@ -1,5 +1,6 @@
 //! Starts, drains and stops a node.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,6 +31,8 @@ const SHED_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Config {
     pub settings: Settings,
+    /// Of the listener that [`DataPlane::serve`] will be given.
+    pub listens_at: SocketAddr,
     /// `None` for a node that is alone, and so has nowhere to send its clients when it stops.
     pub peers: Option<PeerConfig>,
     /// The members' gRPC listeners.
@@ -67,12 +70,14 @@ pub struct DataPlane {
 
 impl DataPlane {
     pub fn start(config: Config) -> Self {
-        let Config { settings, peers, control_plane, trust, metrics } = config;
+        let Config { settings, listens_at, peers, control_plane, trust, metrics } = config;
+        let address = peers.as_ref().map(|peers| peers.advertised.to_string()).unwrap_or_default();
         let own = belfry_proto::Node {
             name: settings.name.clone(),
             incarnation: rand::random(),
             region: settings.region.clone(),
-            address: peers.as_ref().map(|peers| peers.advertised.to_string()).unwrap_or_default(),
+            client_address: client_address(listens_at, &address),
+            address,
             ..Default::default()
         };
         let timings = settings.timings.clone();
@@ -208,5 +213,31 @@ async fn keep_time(node: Arc<Node>, directory: Arc<Directory>) {
     loop {
         ticks.tick().await;
         directory.handle_tick(Instant::now());
+    }
+}
+
+/// A listener on every interface is reached at the host that other nodes use.
+fn client_address(bound: SocketAddr, for_peers: &str) -> String {
+    if !bound.ip().is_unspecified() {
+        return bound.to_string();
+    }
+    let host = for_peers.rsplit_once(':').map_or("localhost", |(host, _)| host);
+    format!("{host}:{}", bound.port())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_on_every_interface_takes_the_host_that_is_advertised_to_peers() {
+        for (bound, for_peers, expected) in [
+            ("10.0.0.1:4000", "a.internal:4003", "10.0.0.1:4000"),
+            ("0.0.0.0:4000", "a.internal:4003", "a.internal:4000"),
+            ("[::]:4000", "[fd00::1]:4003", "[fd00::1]:4000"),
+            ("0.0.0.0:4000", "", "localhost:4000"),
+        ] {
+            assert_eq!(client_address(bound.parse().unwrap(), for_peers), expected);
+        }
     }
 }

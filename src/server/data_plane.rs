@@ -63,6 +63,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
             &flags.region,
             flags.default_tenant,
         ),
+        listens_at: listener.local_addr()?,
         peers: Some(PeerConfig {
             listener: peer_listener,
             advertised,

@@ -2,7 +2,7 @@
 //!
 //! The two talk over the same gRPC services as in a cluster, so there is one code path.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use belfry_control_plane::ControlPlane;
@@ -82,12 +82,14 @@ impl PlaneFlags {
     pub(super) fn start_node(
         &self,
         wiring: Wiring,
+        listens_at: SocketAddr,
         name: &str,
         region: &str,
         default_tenant: &TenantId,
     ) -> DataPlane {
         DataPlane::start(belfry_data_plane::Config {
             settings: self.node.settings(&self.common, name, region, Some(default_tenant.clone())),
+            listens_at,
             peers: None,
             control_plane: vec![wiring.member],
             trust: wiring.trust,

@@ -34,6 +34,10 @@ pub(super) fn reserve(address: SocketAddr, flag: &str) -> anyhow::Result<Reserve
 }
 
 impl Reserved {
+    pub(super) fn address(&self) -> std::io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
     pub(super) fn listen(self) -> anyhow::Result<TcpListener> {
         self.socket.listen(BACKLOG).context(self.complaint)
     }

@@ -7,6 +7,7 @@
 mod support;
 
 mod admin_access;
+mod admin_console;
 mod admin_effects;
 mod admin_tenants;
 mod back_pressure;

@@ -14,12 +14,13 @@ use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::activity::rounded;
 use super::openapi::{Errors, MemberRequest, Message};
 use super::view::Data;
 use super::{Answer, read_json, tenants};
 use crate::member::{Member, WriteError};
 use crate::raft::Seat;
-use crate::state::{Command, NodeState, Outcome, WorkerKind};
+use crate::state::{ClusterState, Command, NodeState, Outcome, WorkerKind};
 
 pub(super) const STATUS_PATH: &str = "/api/cluster";
 
@@ -53,6 +54,8 @@ struct ClusterNode {
     name: String,
     region: String,
     address: String,
+    /// Where members reach its listener for clients. Null until it has told this leader.
+    client_address: Option<String>,
     state: NodeState,
     /// The share of its CPU that it used in the last five minutes.
     load: f64,
@@ -61,7 +64,7 @@ struct ClusterNode {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Placement {
+pub(super) struct Placement {
     connect: Option<PlacedWorker>,
     changes: Option<PlacedWorker>,
     /// The nodes that hold the tenant's clients.
@@ -100,8 +103,11 @@ async fn status(State(member): State<Arc<Member>>) -> Json<Data<Cluster>> {
             name: node.id.name.clone(),
             region: node.region.clone(),
             address: node.address.clone(),
+            client_address: pulse
+                .and_then(|_| vitals.as_ref()?.client_address(&node.id))
+                .map(Into::into),
             state: node.state,
-            load: pulse.map_or(0.0, |pulse| (pulse.load * 1000.0).round() / 1000.0),
+            load: pulse.map_or(0.0, |pulse| rounded(pulse.load)),
             connections: pulse.and(connections.get(node.id.name.as_str()).copied()).unwrap_or(0),
         }
     });
@@ -166,15 +172,20 @@ async fn placement(
     Path(id): Path<String>,
 ) -> Answer<Json<Data<Placement>>> {
     let tenant = tenants::find(&member, &id).await?;
-    let (state, id) = (member.replica.state(), tenant.id.as_str());
-    let [connect, changes] = [WorkerKind::Connect, WorkerKind::Changes].map(|kind| {
-        let worker = state.worker(id, kind)?;
-        Some(PlacedWorker {
-            node: worker.node.name.clone(),
-            epoch: worker.epoch,
-            ready: worker.is_ready,
-        })
-    });
-    let routes = state.routes(id).map(|node| node.name.clone()).collect();
-    Ok(Json(Data { data: Placement { connect, changes, routes } }))
+    Ok(Json(Data { data: Placement::of(tenant.id.as_str(), &member.replica.state()) }))
+}
+
+impl Placement {
+    pub(super) fn of(tenant: &str, state: &ClusterState) -> Self {
+        let [connect, changes] = [WorkerKind::Connect, WorkerKind::Changes].map(|kind| {
+            let worker = state.worker(tenant, kind)?;
+            Some(PlacedWorker {
+                node: worker.node.name.clone(),
+                epoch: worker.epoch,
+                ready: worker.is_ready,
+            })
+        });
+        let routes = state.routes(tenant).map(|node| node.name.clone()).collect();
+        Self { connect, changes, routes }
+    }
 }

@@ -1,11 +1,16 @@
 //! The admin API. Any member checks the token, and the leader answers.
 
+mod activity;
 mod backup;
 mod cluster;
+mod console;
 mod database;
 mod forward;
 mod openapi;
+mod relay;
+mod search;
 mod tenants;
+mod token;
 mod view;
 
 use std::sync::Arc;
@@ -20,6 +25,8 @@ use axum::{Json, Router};
 use belfry_shared::http::{Failure, read_body};
 use belfry_shared::jwt::BearerGuard;
 use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::member::{Member, WriteError};
@@ -34,11 +41,19 @@ pub(crate) struct Routers {
     pub(crate) for_members: Router,
 }
 
-pub(crate) fn routers(member: &Arc<Member>, guard: BearerGuard) -> Routers {
+pub(crate) fn routers(
+    member: &Arc<Member>,
+    guard: BearerGuard,
+    stop: &CancellationToken,
+    tasks: &TaskTracker,
+) -> Routers {
     let (routes, document) = OpenApiRouter::with_openapi(openapi::base())
         .merge(tenants::routes())
         .merge(database::routes())
         .merge(cluster::routes())
+        .merge(activity::routes())
+        .merge(search::routes())
+        .merge(token::routes())
         .merge(backup::routes())
         .with_state(member.clone())
         .split_for_parts();
@@ -48,6 +63,8 @@ pub(crate) fn routers(member: &Arc<Member>, guard: BearerGuard) -> Routers {
         .route_layer(middleware::from_fn_with_state(forwarder, forward::to_leader))
         .route_layer(middleware::from_fn_with_state(Arc::new(guard), admit_operators))
         .route("/api/openapi", get(Json(document)));
+    let relay = relay::router(member, for_operators.clone(), stop, tasks);
+    let for_operators = for_operators.merge(relay).merge(console::router());
     Routers { for_operators, for_members: routes }
 }
 

@@ -76,8 +76,16 @@ impl Member {
         }
         tokio::select! {
             never = self.keep_the_roll(&term) => never,
+            never = self.keep_history(&term) => never,
             never = self.keep_workers_home(&term) => never,
             never = self.keep_idle_databases() => never,
+        }
+    }
+
+    async fn keep_history(&self, term: &Term) -> Infallible {
+        loop {
+            sleep(self.settings.timings.rate_tick).await;
+            term.vitals.lock().take_samples(Instant::now());
         }
     }
 

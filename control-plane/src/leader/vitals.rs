@@ -1,6 +1,6 @@
 //! What nodes' heartbeats have told this leader: who is alive, how loaded, and each tenant's usage.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use belfry_proto::Usage;
@@ -9,11 +9,18 @@ use tokio::time::Instant;
 
 use crate::state::NodeId;
 
+/// A quarter of an hour, at one every `rate_tick`.
+const MAX_SAMPLES: usize = 180;
+
 pub(crate) struct Vitals {
     /// No silence counts from before this.
     grace_from: Instant,
     /// By name.
     nodes: HashMap<String, Pulse>,
+    /// By name, where the node has said.
+    client_addresses: HashMap<String, String>,
+    /// By name, oldest first. It runs on across a node's restarts.
+    history: HashMap<String, VecDeque<Sample>>,
     /// By tenant, then by the session that reported it.
     usage: HashMap<TenantId, HashMap<u64, Usage>>,
 }
@@ -28,9 +35,22 @@ pub(crate) struct Pulse {
     pub(crate) uptime: Duration,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Sample {
+    pub(crate) at: Instant,
+    pub(crate) load: f64,
+    pub(crate) connections: u64,
+}
+
 impl Vitals {
     pub(super) fn new(now: Instant) -> Self {
-        Self { grace_from: now, nodes: HashMap::new(), usage: HashMap::new() }
+        Self {
+            grace_from: now,
+            nodes: HashMap::new(),
+            client_addresses: HashMap::new(),
+            history: HashMap::new(),
+            usage: HashMap::new(),
+        }
     }
 
     pub(super) fn grant_grace(&mut self, now: Instant) {
@@ -47,6 +67,37 @@ impl Vitals {
 
     pub(super) fn forget(&mut self, node: &NodeId) {
         self.nodes.remove(&node.name);
+        self.client_addresses.remove(&node.name);
+        self.history.remove(&node.name);
+    }
+
+    pub(crate) fn set_client_address(&mut self, node: &NodeId, address: String) {
+        self.client_addresses.insert(node.name.clone(), address);
+    }
+
+    pub(crate) fn client_address(&self, node: &NodeId) -> Option<&str> {
+        self.client_addresses.get(&node.name).map(String::as_str).filter(|said| !said.is_empty())
+    }
+
+    /// Of the nodes that have a session, so that an outage shows as a gap.
+    pub(super) fn take_samples(&mut self, at: Instant) {
+        let connections = self.connections();
+        let heard = self.nodes.iter().filter(|(_, pulse)| pulse.session.is_some());
+        let samples = heard.map(|(name, pulse)| {
+            let connections = connections.get(name.as_str()).copied().unwrap_or(0);
+            (name.clone(), Sample { at, load: pulse.load, connections })
+        });
+        for (name, sample) in samples.collect::<Vec<_>>() {
+            let history = self.history.entry(name).or_default();
+            if history.len() == MAX_SAMPLES {
+                history.pop_front();
+            }
+            history.push_back(sample);
+        }
+    }
+
+    pub(crate) fn history(&self, node: &NodeId) -> impl Iterator<Item = &Sample> {
+        self.history.get(&node.name).into_iter().flatten()
     }
 
     /// False if another process has a session under the node's name, and was heard within `patience`.
@@ -119,13 +170,16 @@ impl Vitals {
     pub(crate) fn usage_elsewhere(&self, tenant: &TenantId, session: u64) -> Usage {
         let others =
             self.usage.get(tenant).into_iter().flatten().filter(|&(&other, _)| other != session);
-        others.fold(Usage::default(), |sum, (_, usage)| Usage {
-            connections: sum.connections.saturating_add(usage.connections),
-            events_per_second: sum.events_per_second + usage.events_per_second,
-            joins_per_second: sum.joins_per_second + usage.joins_per_second,
-            presence_events_per_second: sum.presence_events_per_second
-                + usage.presence_events_per_second,
-        })
+        sum(others.map(|(_, usage)| usage))
+    }
+
+    pub(crate) fn usage(&self, tenant: &TenantId) -> Usage {
+        sum(self.usage.get(tenant).into_iter().flat_map(HashMap::values))
+    }
+
+    /// Of every tenant that has any.
+    pub(crate) fn usages(&self) -> HashMap<TenantId, Usage> {
+        self.usage.iter().map(|(tenant, usage)| (tenant.clone(), sum(usage.values()))).collect()
     }
 
     /// Sockets that have joined a channel, by the name of their node.
@@ -139,4 +193,14 @@ impl Vitals {
             .filter_map(|(name, pulse)| Some((name.as_str(), *by_session.get(&pulse.session?)?)))
             .collect()
     }
+}
+
+fn sum<'a>(usages: impl Iterator<Item = &'a Usage>) -> Usage {
+    usages.fold(Usage::default(), |sum, usage| Usage {
+        connections: sum.connections.saturating_add(usage.connections),
+        events_per_second: sum.events_per_second + usage.events_per_second,
+        joins_per_second: sum.joins_per_second + usage.joins_per_second,
+        presence_events_per_second: sum.presence_events_per_second
+            + usage.presence_events_per_second,
+    })
 }

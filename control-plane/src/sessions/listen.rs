@@ -22,7 +22,8 @@ impl Session {
         term: Arc<Term>,
         hello: proto::Node,
     ) -> Result<Self, Status> {
-        let proto::Node { name, incarnation, region, address, cluster_id, .. } = hello;
+        let proto::Node { name, incarnation, region, address, client_address, cluster_id, .. } =
+            hello;
         let (own, restored_from) =
             (member.identity.read().cluster_id, member.replica.state().restored_from);
         if cluster_id.is_some() && cluster_id != own && cluster_id != restored_from {
@@ -47,6 +48,7 @@ impl Session {
             let refusal = format!("another running node is named {}; change --name", node.name);
             return Err(Status::already_exists(refusal));
         }
+        term.vitals.lock().set_client_address(&node, client_address);
         let session = Self {
             id,
             node: node.clone(),

@@ -61,11 +61,11 @@ impl Session {
         let usage_elsewhere = Some(self.term.vitals.lock().usage_elsewhere(id, self.id));
         let state = self.member.replica.state();
         let tenant =
-            state.tenants.get(id).map(|record| record.open(&self.member.vault)).transpose()?;
+            state.tenants.get(id).map(|record| record.to_proto(&self.member.vault)).transpose()?;
         let worker = |kind| Some(state.worker(id.as_str(), kind)?.to_proto(kind));
         Ok(proto::TenantState {
             id: id.to_string(),
-            tenant: tenant.map(Into::into),
+            tenant,
             routes: state.routes(id.as_str()).map(|node| node.incarnation).collect(),
             usage_elsewhere,
             workers: [WorkerKind::Connect, WorkerKind::Changes]
@@ -96,7 +96,7 @@ impl From<&NodeRecord> for proto::Node {
             region: node.region.clone(),
             address: node.address.clone(),
             state: state.into(),
-            cluster_id: None,
+            ..Self::default()
         }
     }
 }

@@ -65,6 +65,20 @@ impl TenantRecord {
     pub(crate) fn open(&self, vault: &Vault) -> Result<OpenTenant, Unopenable> {
         Ok(OpenTenant { secrets: vault.open(&self.id, &self.secrets)?, record: self.clone() })
     }
+
+    /// For a node, with its secrets in clear.
+    pub(crate) fn to_proto(&self, vault: &Vault) -> Result<proto::Tenant, Unopenable> {
+        let tenant = self.open(vault)?;
+        Ok(proto::Tenant {
+            database: tenant.database(),
+            jwt_secret: tenant.secrets.jwt_secret,
+            jwt_jwks: tenant.secrets.jwt_jwks.map(|jwks| jwks.to_string()),
+            jwt_jwks_url: tenant.secrets.jwt_jwks_url,
+            operator_secret: Some(vault.operator_secret(self.uuid)),
+            settings: Some((&self.settings).into()),
+            sockets_generation: self.sockets_generation,
+        })
+    }
 }
 
 impl OpenTenant {
@@ -109,20 +123,6 @@ impl OpenTenant {
             secrets: vault.seal(&self.record.id, &self.secrets),
             revision: rand::random(),
             ..self.record
-        }
-    }
-}
-
-impl From<OpenTenant> for proto::Tenant {
-    fn from(tenant: OpenTenant) -> Self {
-        let (database, OpenTenant { record, secrets }) = (tenant.database(), tenant);
-        Self {
-            database,
-            jwt_secret: secrets.jwt_secret,
-            jwt_jwks: secrets.jwt_jwks.map(|jwks| jwks.to_string()),
-            jwt_jwks_url: secrets.jwt_jwks_url,
-            settings: Some((&record.settings).into()),
-            sockets_generation: record.sockets_generation,
         }
     }
 }

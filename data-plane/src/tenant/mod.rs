@@ -63,7 +63,8 @@ impl From<proto::Tenant> for Config {
         let jwks = jwks.or(tenant.jwt_jwks_url.as_ref().map(|_| serde_json::json!({"keys": []})));
         Self {
             settings: tenant.settings.map(Into::into).unwrap_or_default(),
-            keyring: Keyring::new(tenant.jwt_secret.as_deref(), jwks.as_ref()),
+            keyring: Keyring::new(tenant.jwt_secret.as_deref(), jwks.as_ref())
+                .with_operator(tenant.operator_secret.as_deref()),
             jwks_url: tenant.jwt_jwks_url,
             sockets_generation: tenant.sockets_generation,
         }

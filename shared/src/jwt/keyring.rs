@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::TokenError;
+use super::{OPERATOR_KID, TokenError};
 
 /// Well above the few kilobytes of a token with many custom claims.
 const MAX_TOKEN_BYTES: usize = 64 * 1024;
@@ -17,6 +17,7 @@ const MAX_TOKEN_BYTES: usize = 64 * 1024;
 pub struct Keyring {
     secret: Option<DecodingKey>,
     jwks: Option<Vec<NamedKey>>,
+    operator: Option<DecodingKey>,
 }
 
 struct NamedKey {
@@ -40,7 +41,14 @@ impl Keyring {
             jwks: jwks
                 .and_then(|jwks| jwks["keys"].as_array())
                 .map(|keys| keys.iter().filter_map(NamedKey::from_jwk).collect()),
+            operator: None,
         }
+    }
+
+    /// Also admits what [`sign_as_operator`](super::sign_as_operator) signs with `secret`.
+    pub fn with_operator(self, secret: Option<&str>) -> Self {
+        let operator = secret.and_then(|secret| DecodingKey::from_secret(secret.as_bytes()).ok());
+        Self { operator, ..self }
     }
 
     /// Returns the claims of a token that one of the keys signed, without judging them.
@@ -77,6 +85,9 @@ impl Keyring {
         family: AlgorithmFamily,
         kid: Option<String>,
     ) -> Result<&DecodingKey, TokenError> {
+        if family == AlgorithmFamily::Hmac && kid.as_deref() == Some(OPERATOR_KID) {
+            return self.operator.as_ref().ok_or(TokenError::NoSigner);
+        }
         let secret = self.secret.as_ref().filter(|_| family == AlgorithmFamily::Hmac);
         let (Some(jwks), Some(kid)) = (&self.jwks, kid) else {
             return secret.ok_or(TokenError::NoSigner);

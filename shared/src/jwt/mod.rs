@@ -23,6 +23,9 @@ pub use keyring::Keyring;
 /// For a key set. It has room for some hundreds of RSA keys.
 pub const MAX_JWKS_BYTES: usize = 256 * 1024;
 
+/// In the header of a token that the admin API has minted.
+const OPERATOR_KID: &str = "belfry-operator";
+
 /// Why a token was refused. Clients tell these apart by their exact text.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum TokenError {
@@ -48,8 +51,24 @@ pub struct SignError(#[from] jsonwebtoken::errors::Error);
 
 /// Signs `claims` with HS256.
 pub fn sign(claims: &serde_json::Value, secret: &SecretString) -> Result<String, SignError> {
+    sign_with(&Header::default(), claims, secret)
+}
+
+/// The same, for a keyring that has `secret` from [`Keyring::with_operator`].
+pub fn sign_as_operator(
+    claims: &serde_json::Value,
+    secret: &SecretString,
+) -> Result<String, SignError> {
+    sign_with(&Header { kid: Some(OPERATOR_KID.into()), ..Header::default() }, claims, secret)
+}
+
+fn sign_with(
+    header: &Header,
+    claims: &serde_json::Value,
+    secret: &SecretString,
+) -> Result<String, SignError> {
     let key = EncodingKey::from_secret(secret.expose_secret().as_bytes())?;
-    Ok(jsonwebtoken::encode(&Header::default(), claims, &key)?)
+    Ok(jsonwebtoken::encode(header, claims, &key)?)
 }
 
 /// The claims of a token that has been verified, as the JSON that its issuer wrote.

@@ -97,7 +97,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     }
     control_plane.seed_tenant(&tenant, fields, lifted_limits()).await?;
 
-    let mut node = flags.planes.start_node(wiring, "dev", "local", &tenant);
+    let mut node = flags.planes.start_node(wiring, listener.local_addr()?, "dev", "local", &tenant);
     node.serve(listener, None);
     let serving = async {
         node.ready().await?;
@@ -170,7 +170,7 @@ fn describe(secrets: &DevSecrets, url: String, admin_url: String) -> anyhow::Res
 }
 
 fn welcome(info: &DevInfo, flags: &Flags) {
-    let DevInfo { url, admin_url, anon_key, .. } = info;
+    let DevInfo { url, admin_url, admin_token, anon_key, .. } = info;
     let snippet = include_str!("snippet.mjs").replace("{url}", url).replace("{key}", anon_key);
     let file = flags.dir.join(DevInfo::FILE);
     let database = match &info.db_url {
@@ -191,6 +191,7 @@ fn welcome(info: &DevInfo, flags: &Flags) {
   URL         {url}
   Anon key    {anon_key}
   Admin API   {admin_url}
+  Console     {admin_url}/#token={admin_token}
   Database    {database}
   Other keys  {}
 

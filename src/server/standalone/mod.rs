@@ -62,15 +62,13 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         seed.plant(&member).await?;
     }
 
-    let tenant = flags.seed.tenant();
-    let mut node = flags.planes.start_node(wiring, NODE_NAME, &flags.region, tenant);
+    let (tenant, address) = (flags.seed.tenant(), port.address()?);
+    let mut node = flags.planes.start_node(wiring, address, NODE_NAME, &flags.region, tenant);
     let serving = async {
         node.ready().await?;
         // Before the port opens, so that whoever waits for it can create policies at once.
         prepare_database(&member, seed.as_ref()).await;
-        let listener = port.listen()?;
-        let address = listener.local_addr()?;
-        node.serve(listener, Some(member.admin_routes()));
+        node.serve(port.listen()?, Some(member.admin_routes()));
         process::log_capacity(open_files);
         tracing::info!(%address, %tenant, "Belfry is ready");
         Err(member.failed().await.into())

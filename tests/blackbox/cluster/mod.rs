@@ -15,6 +15,7 @@ mod limits;
 mod members;
 mod partitions;
 mod presence;
+mod relay;
 mod starting;
 mod trust;
 mod workers;

@@ -19,6 +19,9 @@ const SECRETS = {
 };
 
 export class Cluster {
+  adminUrl;
+  adminToken;
+
   #directory;
   #grpc;
   #processes = [];
@@ -39,7 +42,8 @@ export class Cluster {
     const [, grpc, admin] = await member.logs(/grpc=(\S+) admin=(\S+)\n/);
     this.#grpc = grpc;
     const token = `${execFileSync(binary(), ["token", "--admin"], { env: SECRETS })}`.trim();
-    const response = await fetch(`http://${admin}/api/tenants/shop`, {
+    [this.adminUrl, this.adminToken] = [`http://${admin}`, token];
+    const response = await fetch(`${this.adminUrl}/api/tenants/shop`, {
       method: "PUT",
       headers: {
         authorization: `Bearer ${token}`,

@@ -1,0 +1,167 @@
+// Which channel to join, as whom, and which table to watch.
+
+import { api, cleanToken } from "../api.js";
+import { h, update } from "../ui/dom.js";
+import { Invalid, field, newId, options, readObject, required } from "../ui/forms.js";
+
+/** @import { Target } from "./channel.js" */
+
+const ROLES = ["anon", "authenticated", "service_role"];
+const SUGGESTIONS = 20;
+
+export class JoinForm {
+  /** These are kept in the address. Claims and tokens are not, since links are passed around. */
+  #linked = {
+    tenant: h("input"),
+    channel: h("input", { placeholder: "lobby" }),
+    private: h("input", { type: "checkbox" }),
+    role: h("input", { value: "anon" }),
+    sub: h("input", { placeholder: "None" }),
+    table: h("input", { placeholder: "public.todos" }),
+    filter: h("input", { placeholder: "id=eq.7" }),
+    snapshot: h("input", { type: "checkbox" }),
+    leave: h("input", { type: "checkbox" }),
+  };
+  #claims = h("textarea", { rows: 2, placeholder: '{ "team": 7 }' });
+  #token = h("input", { type: "password" });
+  #node = h("select", {}, options([["", "Any that is up"]]));
+  #tenants = h("datalist", { id: newId() });
+
+  /** @param {URLSearchParams} query */
+  constructor(query) {
+    const inputs = this.#linked;
+    for (const [name, input] of Object.entries(inputs)) {
+      if (input.type === "checkbox") input.checked = query.has(name);
+      else input.value = query.get(name) ?? input.value;
+    }
+    const roles = h("datalist", { id: newId() }, options(ROLES.map((role) => [role, ""])));
+    inputs.role.setAttribute("list", roles.id);
+    inputs.tenant.setAttribute("list", this.#tenants.id);
+    inputs.tenant.oninput = () => this.#suggestTenants();
+    this.#token.oninput = () => {
+      for (const unused of [inputs.role, inputs.sub, this.#claims])
+        unused.disabled = this.#token.value !== "";
+    };
+
+    /** @type {(title: string, ...fields: Element[]) => Element} */
+    const group = (title, ...fields) =>
+      h("fieldset", {}, h("legend", {}, title), h("div", { class: "stack" }, fields));
+    this.fields = [
+      field("Tenant", inputs.tenant),
+      field("Channel", inputs.channel),
+      field("Private", inputs.private),
+      group("Join as", field("Role", inputs.role), field("User id", inputs.sub)),
+      group(
+        "Postgres Changes (optional)",
+        field("Table", inputs.table),
+        field("Filter", inputs.filter),
+      ),
+      h(
+        "details",
+        { open: inputs.snapshot.checked || inputs.leave.checked },
+        h("summary", {}, "More options"),
+        h(
+          "div",
+          { class: "stack" },
+          field("Start with a snapshot", inputs.snapshot),
+          field("Tell of rows that leave", inputs.leave),
+          field("More claims", this.#claims),
+          field("A user's own token", this.#token, "In place of the role, the id and the claims."),
+          field("Node", this.#node),
+        ),
+      ),
+      roles,
+      this.#tenants,
+    ];
+    this.#suggestTenants().then((only) => (inputs.tenant.value ||= only ?? ""));
+    this.#offerNodes();
+  }
+
+  /** For the address. */
+  query() {
+    /** @param {HTMLInputElement} input */
+    const text = (input) =>
+      input.type === "checkbox" ? (input.checked ? "true" : "") : input.value.trim();
+    return Object.fromEntries(
+      Object.entries(this.#linked).map(([name, input]) => [name, text(input)]),
+    );
+  }
+
+  /** This and the next three throw `Invalid` where the form lacks something. @returns {Target} */
+  target() {
+    const { table, filter, snapshot, leave, sub } = this.#linked;
+    const [identity, name] = [this.identity(), this.name()];
+    const bindings = [];
+    if (table.value.trim() || filter.value.trim()) {
+      const watched = this.watched();
+      const [schema, ...rest] = watched.table.split(".");
+      const asked = { snapshot: snapshot.checked || undefined, leave: leave.checked || undefined };
+      bindings.push({
+        event: "*",
+        schema,
+        table: rest.join("."),
+        filter: watched.filter,
+        ...asked,
+      });
+    }
+    const config = {
+      private: this.#linked.private.checked,
+      broadcast: { self: true, ack: true },
+      presence: { enabled: true, key: sub.value.trim() || "console" },
+      postgres_changes: bindings,
+    };
+    return { ...identity, name, config, node: this.#node.value };
+  }
+
+  /** @returns {Pick<Target, "tenant" | "token">} */
+  identity() {
+    const { role, sub } = this.#linked;
+    const tenant = required(this.#linked.tenant, "Name the tenant.");
+    const own = cleanToken(this.#token.value);
+    const claims = !own && {
+      role: required(role, "Name a role, such as anon."),
+      sub: sub.value.trim() || undefined,
+      ...readObject(this.#claims),
+    };
+    const mint = async () => {
+      const minted = await api.mintToken(tenant, claims || {}).catch((error) => {
+        throw error.status === 404 ? new Error(`No tenant has the id “${tenant}”.`) : error;
+      });
+      return minted.token;
+    };
+    return { tenant, token: own ? async () => own : mint };
+  }
+
+  name() {
+    return required(this.#linked.channel, "Name the channel.").replace(/^realtime:/, "");
+  }
+
+  watched() {
+    const table = required(this.#linked.table, "Name the table.");
+    if (table.startsWith(".") || table.endsWith(".")) {
+      throw new Invalid([this.#linked.table, "Write it as schema.table."]);
+    }
+    return {
+      table: table.includes(".") ? table : `public.${table}`,
+      filter: this.#linked.filter.value.trim() || undefined,
+    };
+  }
+
+  /** Resolves with the tenant, if just one matches. A failure shows when joining. */
+  async #suggestTenants() {
+    const search = this.#linked.tenant.value;
+    const found = await api.findTenants({ search, limit: `${SUGGESTIONS}` }).catch(() => undefined);
+    if (!found || search !== this.#linked.tenant.value) return;
+    update(
+      this.#tenants,
+      options(found.tenants.map(({ external_id: id, name }) => [id, name === id ? "" : name])),
+    );
+    return found.total === 1 ? found.tenants[0].external_id : undefined;
+  }
+
+  async #offerNodes() {
+    const cluster = await api.cluster().catch(() => undefined);
+    const up = cluster?.nodes.filter(({ state }) => state === "up") ?? [];
+    this.#node.append(...options(up.map(({ name, region }) => [name, `${name} (${region})`])));
+  }
+}

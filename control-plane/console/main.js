@@ -1,0 +1,134 @@
+// The frame around the pages, and the choice of page.
+
+import { current, href, takeToken } from "./address.js";
+import { api, session } from "./api.js";
+import { showCluster } from "./cluster/page.js";
+import { showInspector } from "./inspector/page.js";
+import { showSignIn } from "./sign-in.js";
+import { showTenantForm } from "./tenants/form.js";
+import { showTenants } from "./tenants/list.js";
+import { showTenant } from "./tenants/page.js";
+import { h, page } from "./ui/dom.js";
+import { icon } from "./ui/icons.js";
+import { brand, empty, failure, loading, messageOf, pageHead } from "./ui/parts.js";
+
+/** @import { Visit } from "./address.js" */
+/** @import { Tenant } from "./api.js" */
+
+const THEME_KEY = "belfry.theme";
+const SECTIONS = /** @type {const} */ ([
+  ["cluster", "Cluster"],
+  ["tenants", "Tenants"],
+  ["inspector", "Inspector"],
+]);
+
+let visiting = new AbortController();
+
+/** @param {string} [complaint] Why the user is signed out */
+async function show(complaint) {
+  visiting.abort();
+  visiting = new AbortController();
+  const { signal } = visiting;
+
+  const linked = takeToken();
+  if (linked !== undefined) {
+    session.signOut();
+    await session.signIn(linked).catch((error) => (complaint = messageOf(error)));
+    if (signal.aborted) return;
+  }
+  if (!session.token) return showSignIn(complaint, show);
+
+  const { path, query } = current();
+  const main = h("main", { tabindex: -1 });
+  const isFirstPage = !document.querySelector("main");
+  page.replaceChildren(topBar(path), main);
+  scrollTo(0, 0);
+  if (!isFirstPage) main.focus({ preventScroll: true });
+  await showPage(path, { main, query, signal });
+}
+
+/** @param {string} path @param {Visit} visit */
+function showPage(path, visit) {
+  const [, id, edit] = path.match(/^tenants\/([\w-]+)(\/edit)?$/) ?? [];
+  if (id) return withTenant(id, visit, edit ? showTenantForm : showTenant);
+  switch (path) {
+    case "":
+    case "cluster":
+      return showCluster(visit);
+    case "tenants":
+      return showTenants(visit);
+    case "new-tenant":
+      return showTenantForm(visit);
+    case "inspector":
+      return showInspector(visit);
+    default:
+      return showMissing(visit, "No such page", "cluster", "Show the cluster");
+  }
+}
+
+/** @param {string} id @param {Visit} visit @param {(visit: Visit, tenant: Tenant) => void} showIt */
+async function withTenant(id, visit, showIt) {
+  visit.main.append(loading());
+  const tenant = await api.tenant(id).catch((error) => {
+    if (visit.signal.aborted) return;
+    if (error.status === 404)
+      return showMissing(visit, "No such tenant", "tenants", "Find a tenant");
+    const retry = h("button", { onclick: () => show() }, "Try again");
+    visit.main.replaceChildren(pageHead(id), failure(error, retry));
+  });
+  if (!tenant || visit.signal.aborted) return;
+  visit.main.replaceChildren();
+  showIt(visit, tenant);
+}
+
+/** @param {Visit} visit @param {string} title @param {string} path @param {string} action */
+function showMissing({ main }, title, path, action) {
+  const link = h("a", { class: "button", href: href(path) }, action);
+  const body = empty("search", "Nothing is at this address", "It may have been deleted.", link);
+  main.replaceChildren(pageHead(title), h("div", { class: "card" }, body));
+}
+
+/** @param {string} path */
+function topBar(path) {
+  const section = path === "new-tenant" ? "tenants" : path.split("/")[0] || "cluster";
+  const links = SECTIONS.map(([name, label]) =>
+    h("a", { href: href(name), "aria-current": name === section && "page" }, icon(name), label),
+  );
+  /** @type {(name: "theme" | "exit", label: string, onclick: () => void) => Element} */
+  const tool = (name, label, onclick) =>
+    h("button", { class: "quiet square", title: label, "aria-label": label, onclick }, icon(name));
+  return h(
+    "header",
+    { class: "top" },
+    brand(),
+    h("nav", { "aria-label": "Sections" }, links),
+    h(
+      "div",
+      { class: "row tight" },
+      tool("theme", "Switch between light and dark", switchTheme),
+      tool("exit", "Sign out", () => signOut()),
+    ),
+  );
+}
+
+function switchTheme() {
+  const { dataset } = document.documentElement;
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  const next = (dataset.theme || system) === "dark" ? "light" : "dark";
+  // Back on the system's theme, the console follows the system again.
+  dataset.theme = next === system ? "" : next;
+  localStorage.setItem(THEME_KEY, dataset.theme);
+}
+
+/** @param {string} [complaint] */
+function signOut(complaint) {
+  session.signOut();
+  show(complaint);
+}
+
+document.documentElement.dataset.theme = localStorage.getItem(THEME_KEY) ?? "";
+session.addEventListener("refused", () =>
+  signOut("Your token is no longer accepted. Sign in again."),
+);
+addEventListener("hashchange", () => show());
+show();

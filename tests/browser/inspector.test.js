@@ -1,0 +1,133 @@
+// The inspector, beside another window of itself and stock clients.
+
+import assert from "node:assert/strict";
+import { describe, test } from "node:test";
+
+import { Database } from "../js/support/database.js";
+import { sign } from "../js/support/token.js";
+import { MARKUP, assertPresentable, fill, press, shows } from "./support/browser.js";
+import { choose, inspect, join, lines, state } from "./support/inspector.js";
+import { useDev } from "./support/suite.js";
+
+describe("the inspector", () => {
+  const { server, connect, open } = useDev({ postgres: true });
+  const alert = (page) => page.getByRole("alert");
+
+  test("two windows hear and see each other, with markup as text", async () => {
+    const [ann, bob] = await Promise.all([
+      inspect(open, { Channel: MARKUP, "User id": MARKUP }),
+      inspect(open, { Channel: MARKUP, "User id": "bob" }),
+    ]);
+    await shows(ann.locator(".watch h2"), MARKUP);
+
+    const payload = `{"text":${JSON.stringify(MARKUP)},"id":9007199254740993}`;
+    await fill(ann, { Event: MARKUP, Payload: payload });
+    await ann.keyboard.press("Control+Enter");
+    await shows(lines(bob, "broadcast"), `${MARKUP} ${payload}`);
+    await lines(bob, "broadcast").click();
+    await shows(bob.locator(".feed pre"), /"text": "<img .*"id": 9007199254740993/);
+
+    await Promise.all([ann, bob].map((page) => choose(page, "Tool", "Presence")));
+    const present = bob.getByRole("list", { name: "Present" }).getByRole("listitem");
+    for (const mood of ["calm", MARKUP]) {
+      await fill(ann, { State: JSON.stringify({ mood }) });
+      await press(ann, "Track");
+      await shows(present, `${MARKUP} ${JSON.stringify({ mood })}`);
+    }
+    await assertPresentable(bob);
+    await press(ann, "Untrack");
+    await shows(present, "Nobody is tracked.");
+    const diffs = ["left", "changed", "joined"].map((verb) => `diff ${MARKUP} ${verb}`);
+    await shows(lines(bob, "presence"), ...diffs, "state Nobody");
+
+    await press(ann, "Track");
+    await shows(present, /mood/);
+    await ann.getByRole("link", { name: "Cluster" }).click();
+    await shows(present, "Nobody is tracked.");
+  });
+
+  test("talks with supabase-js, and shows raw bytes and odd shapes", async () => {
+    const page = await inspect(open, { Channel: "room" });
+    const ann = await connect().room("room").join();
+    await press(page, "Send");
+    await ann.user.until("the console's broadcast", () => ann.payloads.length);
+    assert.deepEqual(ann.payloads, [{ from: "the console" }]);
+
+    await press(page, "Clear");
+    await ann.send("json", { n: 1 });
+    await ann.send("raw", new Uint8Array([0, 255, 16]).buffer);
+    await ann.channel.send({ type: "broadcast", event: { toString: 1 } });
+    await shows(
+      lines(page, "broadcast"),
+      '{"toString":1}',
+      'raw "3 B of raw bytes: 00 ff 10"',
+      'json {"n":1}',
+    );
+
+    await fill(page, { Payload: "{oops" });
+    await press(page, "Send");
+    await shows(page.locator(".fault:not(:empty)"), /^This is not JSON/);
+    await press(page, "Leave");
+    await press(page, "Send");
+    await shows(alert(page), "Join a channel first.");
+  });
+
+  test("keeps the last of a flood, and holds still while paused", async () => {
+    const page = await inspect(open, { Channel: "flood" });
+    const ann = await connect().room("flood").join();
+    const tally = page.locator(".watch .pager");
+    await shows(tally, "2 messages");
+    await press(page, "Pause");
+    for (let n = 1; n <= 3000; n++) ann.send("tick", { n });
+    await shows(tally, /^3,002 messages, .* Paused$/);
+    await shows(lines(page, "broadcast"));
+
+    await press(page, "Resume");
+    await shows(lines(page, "broadcast").first(), 'tick {"n":3000}');
+    assert.equal(await lines(page, "broadcast").count(), 200);
+    await choose(page, "Kind", "System");
+    await shows(page.locator(".feed .line"), "joined Through the node dev");
+  });
+
+  test("says why it cannot join, and rejoins after a close", async () => {
+    const page = await open("inspector?tenant=none");
+    await press(page, "Join");
+    await shows(page.locator(".fault:not(:empty)"), "Name the channel.");
+    await join(page, { Channel: "room" });
+    await shows(alert(page), "No tenant has the id “none”.");
+
+    await page.getByText("More options").click();
+    await join(page, { Tenant: "dev", "A user's own token": sign("another secret") });
+    await shows(alert(page), "Failed to validate JWT signature");
+    const token = sign(server.jwtSecret);
+    await join(page, { "A user's own token": token });
+    await shows(state(page), "Joined");
+    assert.ok(!page.url().includes(token));
+
+    await server.configure({ suspend: true });
+    await shows(page.locator(".watch .notice"), "Realtime was disabled for this tenant");
+    await server.configure({ suspend: false });
+    await shows(state(page), "Joined");
+  });
+
+  test("joins a private channel as the role, the user and the claims given", async (context) => {
+    const database = await Database.open(server.dbUrl);
+    context.after(() => database.close());
+    await database.becomesTrue("to_regclass('realtime.messages') is not null");
+    await database.query(`create policy team on realtime.messages for select to authenticated
+      using (auth.jwt() ->> 'sub' = 'ann' and auth.jwt() ->> 'team' = realtime.topic())`);
+
+    const page = await open("inspector?tenant=dev&channel=red&private=true");
+    await page.getByText("More options").click();
+    await join(page, {
+      Role: "authenticated",
+      "User id": "ann",
+      "More claims": '{"team": "blue"}',
+    });
+    await shows(alert(page), /^Unauthorized: You do not have permissions/);
+    await join(page, { "More claims": '{"team": "red"}' });
+    await shows(state(page), "Joined");
+    await press(page, "Send");
+    await shows(alert(page), "The server refused it: unauthorized");
+  });
+});
