@@ -53,7 +53,7 @@ describe("tenants", () => {
     await shows(
       faults(page),
       /^Id must be a host label/,
-      "Give a secret or a key set.",
+      "Give a secret, a key set or its address.",
       "Events a second is invalid.",
       "Port is invalid.",
       ...["Database name", "Region", "User", "Password"].map((label) => `${label} can't be blank.`),

@@ -280,7 +280,7 @@ function byField(error, own, database) {
       ?.slice(name.length + 1);
     if (!fault) return [];
     const sentence = fault.startsWith("either")
-      ? "Give a secret or a key set."
+      ? "Give a secret, a key set or its address."
       : `${label} ${fault}.`;
     return [/** @type {[Control, string]} */ ([control, sentence])];
   });

@@ -12,7 +12,7 @@ import { until } from "./wait.js";
 
 const ANY_PORT = "127.0.0.1:0";
 const TENANT_SECRET = "the-tenants-secret";
-const SECRETS = {
+export const SECRETS = {
   API_JWT_SECRET: "the-admin-secret",
   BELFRY_CLUSTER_SECRET: "the-cluster-secret-which-is-long-enough",
   BELFRY_ENCRYPTION_KEY: "the-encryption-key-which-is-long-enough",
@@ -33,7 +33,7 @@ export class Cluster {
   /** `fields` are the tenant's. */
   async start(fields = {}) {
     this.#directory = await mkdtemp(join(tmpdir(), "belfry-js-"));
-    const member = this.#spawn("control-plane", {
+    const member = this.spawn("control-plane", {
       id: "1",
       "data-dir": this.#directory,
       listen: ANY_PORT,
@@ -56,7 +56,7 @@ export class Cluster {
 
   /** Resolves with a ready node, which a `User` takes for its server. */
   async addNode(name, region = "local") {
-    const node = this.#spawn("data-plane", {
+    const node = this.spawn("data-plane", {
       name,
       region,
       listen: ANY_PORT,
@@ -73,7 +73,8 @@ export class Cluster {
     await rm(this.#directory, { recursive: true, force: true });
   }
 
-  #spawn(command, flags) {
+  /** Any server, with the cluster's secrets. It ends with the cluster. */
+  spawn(command, flags) {
     const args = Object.entries(flags).flatMap(([name, value]) => [`--${name}`, value]);
     const child = spawn(binary(), [command, ...args], { env: SECRETS });
     process.on("exit", () => child.kill("SIGKILL"));
