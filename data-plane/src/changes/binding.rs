@@ -92,12 +92,14 @@ impl Binding {
             && fits(&self.table, table)
     }
 
+    /// Its app keeps a list of rows from the events alone.
+    pub(super) fn keeps_list(&self) -> bool {
+        self.wants_snapshot || self.wants_leaves
+    }
+
     /// Whether it can be refused for what a table has or lacks.
     pub(super) fn needs_columns(&self) -> bool {
-        self.filter.is_some()
-            || self.form.select.is_some()
-            || self.wants_snapshot
-            || self.wants_leaves
+        self.filter.is_some() || self.form.select.is_some() || self.keeps_list()
     }
 
     pub(super) fn no_table(&self) -> String {

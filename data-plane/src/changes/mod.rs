@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use belfry_proto::{self as proto, Database, WorkerKind};
 use parking_lot::Mutex;
+use serde_json::{Map, Value};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -132,6 +133,12 @@ impl Watch {
         self.key = self.tenant.changes.edit(|roster| roster.renew(self.key, claims));
     }
 
+    /// For a join that is answered early: its channel is sent nothing of what is served, since it is
+    /// about to be interrupted. False if the report has come after all.
+    pub(crate) fn hold_for_rejoin(&self) -> bool {
+        self.tenant.changes.roster.lock().hold(self.key)
+    }
+
     /// Hands it to a rejoin, unless that asks for something else or the subscription has ended.
     pub(crate) fn move_to(
         self,
@@ -151,6 +158,13 @@ impl Drop for Watch {
     fn drop(&mut self) {
         self.tenant.changes.edit(|roster| roster.remove(self.key));
     }
+}
+
+/// Without the times and ids in which two tokens of one user differ.
+pub(crate) fn lasting_claims(claims: &str) -> Map<String, Value> {
+    let mut claims: Map<_, _> = serde_json::from_str(claims).unwrap_or_default();
+    claims.retain(|name, _| !["exp", "iat", "nbf", "jti", "session_id"].contains(&name.as_str()));
+    claims
 }
 
 /// Resolves once `holds` has been true for `span` on end.

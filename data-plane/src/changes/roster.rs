@@ -51,6 +51,8 @@ struct Entry {
     /// By binding.
     standings: Vec<(u32, Standing)>,
     progress: watch::Sender<Progress>,
+    /// Nothing goes to its channel, which is to rejoin first.
+    is_held: bool,
 }
 
 #[derive(Default)]
@@ -83,7 +85,17 @@ impl Roster {
     ) -> (u64, watch::Receiver<Progress>) {
         let (progress, receiver) = watch::channel(Progress::Waiting);
         let standings = bindings.distinct().map(|(id, _)| (id, Standing::default())).collect();
-        (self.list(Entry { subscription, bindings, claims, standings, progress }), receiver)
+        (
+            self.list(Entry {
+                subscription,
+                bindings,
+                claims,
+                standings,
+                progress,
+                is_held: false,
+            }),
+            receiver,
+        )
     }
 
     /// Gives the subscription a new key, so that what is on its way under the old one is dropped. The
@@ -98,6 +110,14 @@ impl Roster {
         self.list(Entry { claims, ..entry })
     }
 
+    /// False if it has ended, or has been reported.
+    pub(super) fn hold(&mut self, key: u64) -> bool {
+        self.entries.get_mut(&key).is_some_and(|entry| {
+            entry.is_held = !matches!(*entry.progress.borrow(), Progress::Reported { .. });
+            entry.is_held
+        })
+    }
+
     /// False if it has ended, or has other claims.
     pub(super) fn move_to(
         &mut self,
@@ -109,7 +129,7 @@ impl Roster {
         let Some(entry) = self.entries.get_mut(&key).filter(|entry| entry.claims == claims) else {
             return false;
         };
-        entry.subscription = subscription.clone();
+        (entry.subscription, entry.is_held) = (subscription.clone(), false);
         hub.dispatch(
             entry
                 .notices(entry.standings.iter().filter_map(|(_, standing)| standing.told.as_ref())),
@@ -207,7 +227,7 @@ impl Roster {
         let mut ids = &audience.bindings[..];
         let recipient = |keys: &[u64]| {
             let ids = ids.split_off(..keys.len())?;
-            Some(self.entries.get(&keys[0])?.recipient(ids))
+            Some(self.entries.get(&keys[0]).filter(|entry| !entry.is_held)?.recipient(ids))
         };
         audience.subscriptions.chunk_by(u64::eq).filter_map(recipient).collect()
     }
@@ -270,6 +290,22 @@ impl Entry {
                 completes_snapshot.then(|| (binding, std::mem::take(&mut standing.snapshot))),
             );
         }
+        let mut told = self.standings.iter().filter_map(|(_, standing)| standing.told.as_ref());
+        let serves_any = told.clone().any(Result::is_ok);
+        let first_error = told.find_map(|outcome| outcome.clone().err());
+        self.is_held &= serves_any;
+        if !self.is_held {
+            self.tell(&news, snapshots, hub);
+        }
+        self.progress.send_replace(Progress::Reported { serves_any, first_error });
+    }
+
+    fn tell(
+        &self,
+        news: &[Result<(), String>],
+        snapshots: Vec<(u32, Vec<proto::Change>)>,
+        hub: &Hub,
+    ) {
         hub.dispatch(self.notices(news.iter()));
         for (id, rows) in snapshots {
             let marker = self.subscription.address.changes_notice(Ok(SNAPSHOT_COMPLETE));
@@ -279,11 +315,6 @@ impl Entry {
                     .map(|content| Dispatch { audience: [self.recipient(&[id])].into(), content }),
             );
         }
-        let mut told = self.standings.iter().filter_map(|(_, standing)| standing.told.as_ref());
-        self.progress.send_replace(Progress::Reported {
-            serves_any: told.clone().any(Result::is_ok),
-            first_error: told.find_map(|outcome| outcome.clone().err()),
-        });
     }
 
     /// Each error, and then one ok for all that are served.

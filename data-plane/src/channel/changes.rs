@@ -8,19 +8,15 @@ use std::time::Duration;
 
 use belfry_proto::DatabaseFault;
 use belfry_shared::jwt::claims_json;
-use serde_json::{Map, Value};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Session;
 use super::waits::Purpose;
-use crate::changes::{Progress, Watch};
+use crate::changes::{Progress, Watch, lasting_claims};
 use crate::hub::Subscription;
 use crate::protocol::{Address, Bindings, Interruption, Refusal, retry_words};
 use crate::tenant::Tenant;
-
-/// Claims that differ between two tokens of one user, and say nothing of what the user may see.
-const TIMES_AND_IDS: [&str; 5] = ["exp", "iat", "nbf", "jti", "session_id"];
 
 /// What a join asks of Postgres Changes.
 pub(super) struct Wish {
@@ -54,7 +50,9 @@ impl Wish {
                 Err(Refusal::BadBinding(error))
             }
             (Err(_), Some(wait)) => Err(Refusal::SubscribeTimeout(wait)),
-            (reported, _) => Ok(Subscribed { watch, is_late: reported.is_err() }),
+            (reported, _) => {
+                Ok(Subscribed { is_late: reported.is_err() && watch.hold_for_rejoin(), watch })
+            }
         }
     }
 }
@@ -95,12 +93,12 @@ impl Session {
     pub(super) fn renew_changes(&mut self, topic: &str, old: &str) {
         let Some(channel) = self.channels.get_mut(topic) else { return };
         let Some(watch) = &mut channel.changes else { return };
-        if watch.bindings.has_snapshot()
-            && lasting_claims(old) != lasting_claims(&channel.token.text)
-        {
+        let [old, new] =
+            [old, &channel.token.text].map(|token| claims_json(token).unwrap_or_default());
+        if watch.bindings.has_snapshot() && lasting_claims(&old) != lasting_claims(&new) {
             self.interrupt(topic, Interruption::SnapshotOutdated);
         } else {
-            watch.renew(claims_json(&channel.token.text).unwrap_or_default());
+            watch.renew(new);
         }
     }
 }
@@ -115,10 +113,4 @@ async fn until(
     holds: fn(&Progress) -> bool,
 ) -> Option<Progress> {
     progress.wait_for(holds).await.ok().map(|progress| progress.clone())
-}
-
-fn lasting_claims(token: &str) -> Option<Map<String, Value>> {
-    let mut claims: Map<_, _> = serde_json::from_str(&claims_json(token)?).ok()?;
-    claims.retain(|name, _| !TIMES_AND_IDS.contains(&name.as_str()));
-    Some(claims)
 }

@@ -55,7 +55,7 @@ enum Span {
     Absent,
 }
 
-/// An insert, an update or a delete.
+/// An insert, an update or a delete. A truncation is a delete with no version at all.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Row {
     pub(crate) relation: Arc<Relation>,
@@ -116,6 +116,10 @@ impl Row {
         self.new.as_ref()?.get(index).text()
     }
 
+    pub(crate) fn is_truncation(&self) -> bool {
+        self.new.is_none() && self.old.is_none()
+    }
+
     /// The memory that it holds.
     pub(crate) fn size(&self) -> usize {
         let size = |tuple: &Tuple| tuple.text.capacity() + size_of_val(&*tuple.spans);
@@ -126,6 +130,8 @@ impl Row {
 #[derive(Default)]
 pub(super) struct Parser {
     relations: HashMap<u32, Arc<Relation>>,
+    /// One message truncates any number of tables.
+    truncated: Vec<Arc<Relation>>,
 }
 
 impl Parser {
@@ -136,8 +142,9 @@ impl Parser {
             b'I' => Action::Insert,
             b'U' => Action::Update,
             b'D' => Action::Delete,
-            // Truncations, types and origins.
-            b'T' | b'Y' | b'O' => return Ok(None),
+            b'T' => return self.learn_truncation(message).map(|()| None),
+            // Types and origins.
+            b'Y' | b'O' => return Ok(None),
             _ => return Err(Malformed),
         };
         let relation = self.relations.get(&message.try_get_u32()?).ok_or(Malformed)?.clone();
@@ -156,6 +163,20 @@ impl Parser {
         }
         row.new = Some(Tuple::parse(&mut message, &row.relation, false)?);
         Ok(Some(row))
+    }
+
+    /// Those of the last message, one at a time.
+    pub(super) fn next_truncation(&mut self) -> Option<Row> {
+        let relation = self.truncated.pop()?;
+        Some(Row { relation, action: Action::Delete, new: None, old: None, is_old_whole: false })
+    }
+
+    fn learn_truncation(&mut self, mut message: Bytes) -> Result<(), Malformed> {
+        let (count, _options) = (message.try_get_u32()?, message.try_get_u8()?);
+        let tables = (0..count)
+            .map(|_| self.relations.get(&message.try_get_u32()?).cloned().ok_or(Malformed));
+        self.truncated = tables.collect::<Result<_, _>>()?;
+        Ok(())
     }
 
     fn learn_relation(&mut self, mut message: Bytes) -> Result<(), Malformed> {

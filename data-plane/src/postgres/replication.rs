@@ -155,6 +155,9 @@ impl Replication {
 
     /// Cancel-safe.
     pub(crate) async fn next(&mut self) -> Result<Event, Trouble> {
+        if let Some(truncation) = self.parser.next_truncation() {
+            return Ok(self.number(truncation));
+        }
         let ended = || Trouble::new(Fault::Unavailable, "the replication stream has ended");
         Ok(match self.client.recv().await?.ok_or_else(ended)? {
             ReplicationEvent::Begin { final_lsn, xid, commit_time_micros } => {
@@ -168,12 +171,7 @@ impl Replication {
                     .parser
                     .parse(data)
                     .map_err(|error| Trouble::new(Fault::Unavailable, error.to_string()))?;
-                match (row, &mut self.position) {
-                    (Some(row), Some(position)) => {
-                        Event::Row(std::mem::replace(position, position.next()), self.commit, row)
-                    }
-                    _ => Event::Alive,
-                }
+                row.map_or(Event::Alive, |row| self.number(row))
             }
             ReplicationEvent::Commit { end_lsn, .. } => {
                 self.position = None;
@@ -185,6 +183,11 @@ impl Replication {
             }
             _ => Event::Alive,
         })
+    }
+
+    fn number(&mut self, row: Row) -> Event {
+        let Some(position) = &mut self.position else { return Event::Alive };
+        Event::Row(std::mem::replace(position, position.next()), self.commit, row)
     }
 
     /// Lets Postgres forget all before `position`. A transaction that it lies within is kept whole.

@@ -133,6 +133,7 @@ fn gap_words(cause: GapCause, sqlstate: &[u8]) -> String {
             sqlstate.escape_ascii()
         ),
         GapCause::VersionGone => "a row changed again before its policy could be checked".into(),
+        GapCause::Truncated => "the table was truncated".into(),
         GapCause::Invisible => "a commit did not become visible in time".into(),
     }
 }
@@ -203,6 +204,7 @@ impl Interruption {
                 GapCause::Check => "ChangeCheckFailed",
                 GapCause::VersionGone => "RowVersionGone",
                 GapCause::Invisible => "CommitNotVisible",
+                GapCause::Truncated => "TableTruncated",
             },
             Self::ChangesSilent => "ChangesSilent",
             Self::ChangesLate => "ChangesLate",

@@ -90,6 +90,8 @@ async fn an_old_database_gets_only_what_upstream_tolerates() {
     let additions = [
         "column messages.binary_payload",
         "column messages.skip_broadcast",
+        "function belfry_judge",
+        "function belfry_row_security",
         "function send_binary",
     ];
     is_adopted(65, &additions).await;

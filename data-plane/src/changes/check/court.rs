@@ -218,7 +218,7 @@ impl Court {
         questions: &[Question<'_>],
     ) -> Result<Vec<Answer>, Failure> {
         let deadline = Instant::now() + self.timings.policy_check * CALLS_PER_BATCH;
-        let (mut answers, mut timeouts) = (Vec::with_capacity(questions.len()), 0);
+        let mut answers = Vec::with_capacity(questions.len());
         while let Some(next) = questions.get(answers.len()) {
             if let Some(sqlstate) = self.resting(statement.key, next.asker) {
                 answers.push(Err(sqlstate.to_owned()));
@@ -235,20 +235,20 @@ impl Court {
                 .take(MAX_CALL_QUESTIONS)
                 .take_while(fits)
                 .collect();
-            let (called, culprit) = match self.prepare(statement).await {
-                Ok(()) => (self.call(role, statement, &call).await?, Some(())),
-                Err(Failure::Rejected { sqlstate, .. }) => (vec![Err(sqlstate); call.len()], None),
+            let called = match self.prepare(statement).await {
+                Ok(()) => self.call(role, statement, &call).await?,
+                Err(Failure::Rejected { sqlstate, .. }) => vec![Err(sqlstate); call.len()],
                 Err(failure) => return Err(failure),
             };
-            // A call ends with the question that ran out of time. A second one speaks for all.
+            // A call ends with the question that ran out of time. A second asker's speaks for all.
             if let Some((question, Err(sqlstate))) = call.iter().zip(&called).next_back()
                 && sqlstate::is_timeout(sqlstate)
             {
-                timeouts += 1;
-                self.rest(
-                    (statement.key, culprit.filter(|()| timeouts == 1).map(|()| question.asker)),
-                    sqlstate,
-                );
+                let is_first = !self
+                    .rests
+                    .iter()
+                    .any(|(who, rest)| who.0 == statement.key && rest.until > Instant::now());
+                self.rest((statement.key, is_first.then_some(question.asker)), sqlstate);
             } else if Instant::now() > deadline && answers.len() + called.len() < questions.len() {
                 self.rest((statement.key, None), sqlstate::QUERY_CANCELED);
             }

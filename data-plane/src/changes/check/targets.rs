@@ -14,6 +14,7 @@ use super::subject::Subject;
 use super::test::Test;
 use super::{Change, Recipient};
 use crate::changes::binding::Binding;
+use crate::changes::lasting_claims;
 use crate::postgres::replication::Position;
 use crate::postgres::{Datum, Visibility};
 
@@ -25,6 +26,8 @@ pub(in crate::changes) struct Target {
     /// The same for equal claims, and for equal forms.
     pub(super) identity: u64,
     pub(super) form: u64,
+    /// The same under its user's next token.
+    pub(super) user: u64,
     pub(super) test: Option<Arc<Test>>,
     /// `None` while it waits for its snapshot.
     pub(super) start: Option<Start>,
@@ -73,6 +76,7 @@ impl Target {
     ) -> Self {
         let (identity, form, test) = (key_of(&claims), key_of(&binding.form), test.map(Arc::new));
         Self {
+            user: key_of(lasting_claims(&claims)),
             recipient,
             binding,
             claims,
@@ -92,6 +96,10 @@ impl Target {
                 && round.is_none_or(|round| round == start.round)
                 && (change.position.lsn >= start.seen_before || !start.seen.sees(change.commit.xid))
         })
+    }
+
+    pub(super) fn question(&self, input: String) -> Question<'_> {
+        Question { claims: &self.claims, input, asker: self.user }
     }
 
     fn filter_keys(&self) -> Option<Vec<Key>> {
@@ -204,11 +212,7 @@ impl Targets {
         {
             identities.entry(target.identity).or_default().push(slot);
         }
-        let questions = identities.iter().map(|(&asker, slots)| Question {
-            claims: &self[slots[0]].claims,
-            input: "null".into(),
-            asker,
-        });
+        let questions = identities.values().map(|slots| self[slots[0]].question("null".into()));
         let questions: Vec<_> = questions.collect();
         let answers = court.ask(role, &query.statement, &questions).await?;
         for (slots, answer) in identities.into_values().zip(answers) {

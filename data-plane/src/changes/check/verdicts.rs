@@ -14,7 +14,7 @@ use super::image::Image;
 use super::index::Slot;
 use super::policy::Rule;
 use super::table::{Column, TUPLES, Table, text_of};
-use super::targets::Targets;
+use super::targets::{Target, Targets};
 use super::{Gaps, Recipient};
 use crate::postgres::Datum;
 
@@ -65,7 +65,8 @@ struct Hearing<'a> {
 }
 
 struct Asker<'a> {
-    claims: &'a str,
+    /// One of that identity. `None` is the connection itself.
+    target: Option<&'a Target>,
     asked: Vec<usize>,
     /// Sorted. The error is an SQLSTATE.
     admitted: Result<Vec<usize>, String>,
@@ -76,10 +77,10 @@ impl<'a> Hearing<'a> {
         self.tuples.insert_full(tuple).0
     }
 
-    fn add(&mut self, identity: u64, claims: &'a str, tuple: usize) {
+    fn add(&mut self, identity: u64, target: Option<&'a Target>, tuple: usize) {
         self.askers
             .entry(identity)
-            .or_insert_with(|| Asker { claims, asked: Vec::new(), admitted: Ok(Vec::new()) })
+            .or_insert_with(|| Asker { target, asked: Vec::new(), admitted: Ok(Vec::new()) })
             .asked
             .push(tuple);
     }
@@ -92,16 +93,16 @@ impl<'a> Hearing<'a> {
         statement: &Statement,
     ) -> Result<bool, Failure> {
         let mut questions = Vec::new();
-        for (&identity, asker) in &mut self.askers {
+        for asker in self.askers.values_mut() {
             asker.asked.sort_unstable();
             asker.asked.dedup();
             for chunk in asker.asked.chunks(TUPLES_PER_QUESTION) {
                 let tuples: Vec<_> =
                     chunk.iter().map(|&tuple| self.tuples[tuple].as_str()).collect();
-                questions.push(Question {
-                    claims: asker.claims,
-                    input: format!("[{}]", tuples.join(",")),
-                    asker: identity,
+                let input = format!("[{}]", tuples.join(","));
+                questions.push(match asker.target {
+                    Some(target) => target.question(input),
+                    None => Question { claims: "", input, asker: 0 },
                 });
             }
         }
@@ -181,7 +182,7 @@ impl Judge<'_> {
                 .flatten()
                 .map(|tuple| hearing.number(tuple));
             for (slot, tuple) in case.unsure().zip(tuple.iter().cycle()) {
-                hearing.add(identity(slot), &self.targets[slot].claims, *tuple);
+                hearing.add(identity(slot), Some(&self.targets[slot]), *tuple);
             }
             tuples.push(tuple);
         }
@@ -234,7 +235,7 @@ impl Judge<'_> {
         for case in &cases {
             let tuple = as_subscriber.number(probe_tuple(case.image, &readable));
             case.unsure().for_each(|slot| {
-                as_subscriber.add(self.targets[slot].identity, &self.targets[slot].claims, tuple)
+                as_subscriber.add(self.targets[slot].identity, Some(&self.targets[slot]), tuple)
             });
             tuples.push(tuple);
         }
@@ -260,7 +261,7 @@ impl Judge<'_> {
             }
             if !missed_by.is_empty() {
                 let tuple = as_itself.number(probe_tuple(case.image, &all));
-                as_itself.add(0, "", tuple);
+                as_itself.add(0, None, tuple);
                 missed.entry(tuple).or_default().extend(missed_by);
             }
         }

@@ -197,7 +197,9 @@ impl View {
             return Ok(None);
         }
         let (table, scope) = self.learn(court, &guard, gaps).await?;
-        let (mut deliveries, changes) = self.refuse_unsendable(&table, batch);
+        let changes = &self.without_truncations(batch, gaps);
+        let (mut deliveries, changes) =
+            self.refuse_unsendable(&table, &Batch { changes, ..*batch });
         if changes.is_empty() {
             return Ok(Some(deliveries));
         }
@@ -277,6 +279,19 @@ impl View {
         Ok((table, stamp))
     }
 
+    /// A truncation sends nothing. Bindings that keep a list of rows must fetch it again.
+    fn without_truncations<'a>(&self, batch: &Batch<'a>, gaps: &mut Gaps) -> Vec<&'a Change> {
+        let (truncations, others): (Vec<&Change>, _) =
+            batch.changes.iter().partition(|change| change.row.is_truncation());
+        for truncation in truncations {
+            let outdated = self.targets.iter().filter(|(_, target)| {
+                target.binding.keeps_list() && target.awaits(truncation, batch.round)
+            });
+            outdated.for_each(|(_, target)| gaps.add(target.recipient, GapCause::Truncated, ""));
+        }
+        others
+    }
+
     /// Answers inserts and updates that nobody of this role can be sent, and gives the other changes.
     fn refuse_unsendable<'a>(
         &mut self,
@@ -325,7 +340,7 @@ const GONE: &str = "42P01";
 fn check_needs(table: &Table, binding: &Binding) -> Result<(), Failure> {
     let (option, name) =
         (if binding.wants_snapshot { "snapshot" } else { "leave" }, || table.sql_name());
-    let fault = if !binding.wants_snapshot && !binding.wants_leaves {
+    let fault = if !binding.keeps_list() {
         return Ok(());
     } else if table.key().next().is_none() {
         format!("`{option}` needs a primary key, and {} has none", name())
