@@ -80,9 +80,14 @@ async fn is_adopted(ledger_rows: u32, additions: &[&str]) {
     replays(&[1, 2, 3, 4]).await;
     expect_only_added(&postgres, &before, &["column messages.expires_at"]).await;
 
-    let owners = "select string_agg(distinct proowner::regrole::text, ',') from pg_proc
-                  where pronamespace = 'realtime'::regnamespace";
-    assert_eq!(postgres.text(owners).await, "supabase_realtime_admin");
+    // A lesser role must not be able to replace what the worker itself calls.
+    for (is_belfrys, owner) in [(false, "supabase_realtime_admin"), (true, "postgres")] {
+        let owners = format!(
+            "select string_agg(distinct proowner::regrole::text, ',') from pg_proc
+             where pronamespace = 'realtime'::regnamespace and (proname ~ '^belfry_') = {is_belfrys}"
+        );
+        assert_eq!(postgres.text(&owners).await, owner);
+    }
 }
 
 #[tokio::test]
