@@ -35,6 +35,8 @@ async fn refusals_come_in_order() {
     nobody.anonymous(Method::GET, "/socket/websocket?vsn=3.0.0").ask().await.assert_empty(403);
     let lost = nobody.anonymous(Method::GET, "/socket/websocket").ask().await;
     lost.assert_json(404, error("Tenant not found"));
+    assert_eq!(lost.header("x-tenant-looked-up"), Some("nobody, dev"));
+    assert!(dev.process.log().contains("nobody, dev"));
 
     let ask = async |query: &str| {
         shop.anonymous(Method::GET, &format!("/socket/websocket?{query}")).ask().await

@@ -37,7 +37,10 @@ async fn the_tenant_is_checked_then_the_token_then_suspension() {
     let ping = shop.anonymous(Method::GET, "/api/ping").ask().await;
     ping.assert_json(200, json!({"message": "Success"}));
     shop.anonymous(Method::HEAD, "/api/ping").ask().await.assert_empty(200);
-    nobody.anonymous(Method::GET, "/api/ping").ask().await.assert_status(401);
+    for request in [nobody.anonymous(Method::GET, "/api/ping"), nobody.post(ROUTES[0])] {
+        let lost = request.ask().await;
+        assert_eq!(lost.assert_status(401).header("x-tenant-looked-up"), Some("nobody, dev"));
+    }
 }
 
 #[tokio::test]

@@ -10,7 +10,7 @@ use belfry_shared::http::Failure;
 use belfry_shared::jwt::bearer_token;
 use serde_json::json;
 
-use super::{host, too_many};
+use super::{host, too_many, without_tenant};
 use crate::tenant::{Count, Directory, LookupError, Rate, Tenant};
 
 pub(super) const RATE_HEADERS: [HeaderName; 3] = [
@@ -24,7 +24,7 @@ pub(super) async fn ping(State(directory): State<Arc<Directory>>, headers: Heade
         Ok(tenant) => {
             with_rates(&tenant, check_rate(&tenant).map(|()| Json(json!({"message": "Success"}))))
         }
-        Err(failure) => failure.into_response(),
+        Err(failure) => without_tenant(&directory, &headers, failure),
     }
 }
 
@@ -36,7 +36,7 @@ pub(super) async fn guarded<Answer: Future<Output = Result<StatusCode, Failure>>
 ) -> Response {
     let tenant = match find_tenant(directory, headers).await {
         Ok(tenant) => tenant,
-        Err(failure) => return failure.into_response(),
+        Err(failure) => return without_tenant(directory, headers, failure),
     };
     if let Some(fetched) = token(headers).and_then(|token| tenant.fetch_key_of(token)) {
         fetched.await;

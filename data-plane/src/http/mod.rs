@@ -12,6 +12,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use belfry_shared::http::{Failure, MAX_BODY_BYTES, read_body_while};
 use tower_http::cors::{AllowHeaders, Any, CorsLayer};
@@ -53,6 +54,18 @@ pub(crate) fn router(directory: Arc<Directory>) -> Router {
 
 pub(crate) fn host(headers: &HeaderMap) -> Option<&str> {
     headers.get(header::HOST)?.to_str().ok()
+}
+
+/// The refusal of a host whose tenant cannot be had. Clients match on its body, so the tenant that
+/// was looked up goes into a header.
+pub(crate) fn without_tenant(
+    directory: &Directory,
+    headers: &HeaderMap,
+    refusal: Failure,
+) -> Response {
+    let looked_up = directory.looked_up_for(host(headers));
+    tracing::warn!(looked_up, "cannot find the tenant of a request's host");
+    ([("x-tenant-looked-up", looked_up)], refusal).into_response()
 }
 
 pub(crate) fn query_value<'a>(uri: &'a Uri, name: &str) -> Option<Cow<'a, str>> {

@@ -14,7 +14,7 @@ use tungstenite::handshake::server::create_response_with_body;
 
 use super::{Admission, Socket};
 use crate::channel::Token;
-use crate::http::{headers_json, host, query_value};
+use crate::http::{headers_json, host, query_value, without_tenant};
 use crate::protocol::Format;
 use crate::tenant::{Directory, LookupError, Rate};
 
@@ -32,6 +32,9 @@ pub(crate) async fn handshake(
     let apikey = query_value(request.uri(), "apikey");
     let admission = match admit(&directory, request.headers(), apikey.as_deref(), format).await {
         Ok(admission) => admission,
+        Err(failure) if failure.status == StatusCode::NOT_FOUND => {
+            return without_tenant(&directory, request.headers(), failure);
+        }
         Err(failure) => return failure.into_response(),
     };
     let Ok(response) = create_response_with_body(&request, Body::empty) else {

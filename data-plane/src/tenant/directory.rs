@@ -89,6 +89,14 @@ impl Directory {
         }
     }
 
+    /// The ids that `for_host` tries, in order and separated by commas.
+    pub(crate) fn looked_up_for(&self, host: Option<&str>) -> String {
+        let named = host.and_then(tenant_named_by);
+        let default =
+            self.node.settings.default_tenant.as_ref().filter(|&id| named.as_ref() != Some(id));
+        named.iter().chain(default).map(TenantId::as_str).collect::<Vec<_>>().join(", ")
+    }
+
     pub(crate) async fn find(&self, id: &TenantId) -> Lookup {
         let answer = self.state.read().answer(id);
         if !matches!(answer, Err(LookupError::Unavailable)) {

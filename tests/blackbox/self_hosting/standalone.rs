@@ -1,13 +1,17 @@
 //! The one port of `belfry standalone`: what it serves, to whom, and from when.
 
+use std::io::ErrorKind;
 use std::net::Ipv6Addr;
 
 use reqwest::Method;
+use rustix::process::Signal;
 use serde_json::json;
+use tokio::net::{TcpListener, TcpStream};
 
 use super::stack::{SEEDED, Stack, Standalone, key};
+use crate::cluster::support::Site;
 use crate::connect::support::{Postgres, until_delivered};
-use crate::support::{Ask, Metrics, Tenant, get, note, run};
+use crate::support::{Ask, Metrics, Process, Tenant, get, note, run};
 
 #[tokio::test]
 async fn the_database_is_ready_for_policies_and_messages_once_the_port_answers() {
@@ -25,6 +29,24 @@ async fn the_database_is_ready_for_policies_and_messages_once_the_port_answers()
     until_delivered(&server.tenant, &postgres).await;
     server.stop().await;
     assert_eq!(postgres.text("select count(*) from pg_replication_slots").await, "0");
+}
+
+#[tokio::test]
+async fn the_port_stays_closed_while_the_database_is_tried_and_a_signal_still_stops_it() {
+    let (stack, (site, _reservation)) = (Stack::without_database(), Site::reserve());
+    let silent = TcpListener::bind(site.database()).await.unwrap();
+    let mut command = stack.command();
+    command.envs([("DB_HOST", site.0.to_string()), ("BELFRY_HOST", site.0.to_string())]);
+    let mut process = Process::spawn(command.env("PORT", site.clients("a").port().to_string()));
+    let _attempt = tokio::select! {
+        attempt = silent.accept() => attempt.unwrap(),
+        outcome = process.outcome() => panic!("{outcome:?}"),
+    };
+    let refusal = TcpStream::connect(site.clients("a")).await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
+    process.signal(Signal::TERM);
+    let outcome = process.outcome().await;
+    assert!(outcome.status.success() && !outcome.stderr.contains("is ready"), "{outcome:?}");
 }
 
 #[tokio::test]
