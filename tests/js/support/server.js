@@ -26,13 +26,15 @@ export class Server {
   /** Standard error, over all restarts. */
   log = "";
 
+  #binary;
   #timings;
   #hasPostgres;
   #child;
   #info;
 
   /** `timings` shortens the server's durations: milliseconds by name. */
-  constructor(timings = {}, { postgres = false } = {}) {
+  constructor(timings = {}, { postgres = false, binary = process.env.BELFRY_TEST_BINARY } = {}) {
+    this.#binary = binary;
     this.#hasPostgres = postgres;
     this.#timings = Object.entries(timings).map(([name, millis]) => `${name}=${millis}`);
   }
@@ -77,7 +79,7 @@ export class Server {
   }
 
   async #launch(port) {
-    const binary = process.env.BELFRY_TEST_BINARY;
+    const binary = this.#binary;
     assert.ok(binary, "Set BELFRY_TEST_BINARY to the absolute path of belfry, or use tests/run");
     const readyFile = join(this.directory, ".belfry", "dev.json");
     await rm(readyFile, { force: true });
