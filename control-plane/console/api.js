@@ -22,8 +22,7 @@
  *   & Record<string, unknown>} Tenant
  *
  * @typedef {{ code: string, severity: "fault" | "advice", message: string, fix: string | null }} Finding
- * @typedef {{ name: string, active: boolean, retained_bytes: number | null,
- *   lag_bytes: number | null }} Slot
+ * @typedef {{ name: string, active: boolean, retained_bytes: number, lag_bytes: number }} Slot
  * @typedef {{ findings: Finding[], slots: Slot[] }} Diagnosis
  * @typedef {{ step: string, status: "ok" | "stops" | "note", message: string, fix: string | null }} Step
  * @typedef {{ arrives: boolean, steps: Step[] }} Explanation
@@ -33,7 +32,7 @@
 const TOKEN_KEY = "belfry.token";
 
 /** Above the longest that the API waits for a leader and then for a database. */
-const TIMEOUT_MS = 45_000;
+const TIMEOUT_MS = 60_000;
 
 export class ApiError extends Error {
   /**

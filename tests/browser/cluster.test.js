@@ -29,11 +29,11 @@ describe("the cluster's page", () => {
     await placement.getByLabel("Node").selectOption("b");
     await shows(placement, /No tenant is active/);
 
-    // The history is the leader's, so a window that opens later has it too.
+    // Two connections are drawn at 800. A window that opens later has the leader's history too.
     const chart = page.getByRole("figure").filter({ hasText: "Connections" });
-    await chart.locator(".line[d*='800']").waitFor({ state: "attached" });
+    await chart.locator(".line[d*=' 800L']").waitFor({ state: "attached" });
     const inspector = await open();
-    await inspector.locator(".chart .line[d*='800']").first().waitFor({ state: "attached" });
+    await inspector.locator(".chart .line[d*=' 800L']").first().waitFor({ state: "attached" });
     await chart.locator("svg").hover();
     await shows(chart.locator("figcaption"), /^Connections \d\d:\d\d:\d\d \d$/);
     await assertPresentable(page);

@@ -3,14 +3,13 @@
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
 
-import { Database } from "../js/support/database.js";
 import { sign } from "../js/support/token.js";
 import { MARKUP, assertPresentable, fill, press, shows } from "./support/browser.js";
 import { choose, inspect, join, lines, state } from "./support/inspector.js";
 import { useDev } from "./support/suite.js";
 
 describe("the inspector", () => {
-  const { server, connect, open } = useDev({ postgres: true });
+  const { server, connect, open, sql } = useDev({ postgres: true });
   const alert = (page) => page.getByRole("alert");
 
   test("two windows hear and see each other, with markup as text", async () => {
@@ -110,17 +109,13 @@ describe("the inspector", () => {
     await shows(state(page), "Joined");
   });
 
-  test("joins a private channel as the role, the user and the claims given", async (context) => {
-    const database = await Database.open(server.dbUrl);
-    context.after(() => database.close());
-    await database.becomesTrue("to_regclass('realtime.messages') is not null");
-    await database.query(`create policy team on realtime.messages for select to authenticated
+  test("joins a private channel as the role, the user and the claims given", async () => {
+    await sql(`create policy team on realtime.messages for select to authenticated
       using (auth.jwt() ->> 'sub' = 'ann' and auth.jwt() ->> 'team' = realtime.topic())`);
 
     const page = await open("inspector?tenant=dev&channel=red&private=true");
     await page.getByText("More options").click();
     await join(page, {
-      Role: "authenticated",
       "User id": "ann",
       "More claims": '{"team": "blue"}',
     });
@@ -129,5 +124,35 @@ describe("the inspector", () => {
     await shows(state(page), "Joined");
     await press(page, "Send");
     await shows(alert(page), "The server refused it: unauthorized");
+  });
+
+  test("two inspectors each get the changes that their user may see", async () => {
+    await sql(`
+      create table notes (id bigint primary key, owner text, body text);
+      alter table notes enable row level security, replica identity full;
+      create policy own on notes to authenticated using (owner = auth.jwt() ->> 'sub');
+      alter publication supabase_realtime add table notes`);
+    const [ann, bob] = await Promise.all(
+      ["ann", "bob"].map((user) =>
+        inspect(open, { Channel: "notes", "User id": user, Table: "notes" }),
+      ),
+    );
+    await sql("insert into notes values (1, 'ann', $1), (2, 'bob', 'hello')", MARKUP);
+    await shows(lines(bob, "change"), /^INSERT public\.notes .*"body":"hello"/);
+    await shows(lines(ann, "change"), /^INSERT public\.notes .*"body":"<img src=x onerror/);
+
+    await bob.getByText("More options").click();
+    await join(bob, {
+      Filter: "id=gt.1",
+      "Start with a snapshot": true,
+      "Tell of rows that leave": true,
+    });
+    await shows(lines(bob, "system").first(), "ok Snapshot complete");
+    await sql("update notes set owner = 'cat' where id = 2");
+    await shows(lines(bob, "change"), 'DELETE public.notes {"id":2}', /^INSERT .*hello/);
+
+    await join(ann, { Filter: "nothing=eq.1" });
+    await shows(alert(ann), /invalid column for filter/);
+    await shows(state(ann), "Joined");
   });
 });

@@ -15,7 +15,7 @@ export class JoinForm {
     tenant: h("input"),
     channel: h("input", { placeholder: "lobby" }),
     private: h("input", { type: "checkbox" }),
-    role: h("input", { value: "anon" }),
+    role: h("input"),
     sub: h("input", { placeholder: "None" }),
     table: h("input", { placeholder: "public.todos" }),
     filter: h("input", { placeholder: "id=eq.7" }),
@@ -32,11 +32,16 @@ export class JoinForm {
     const inputs = this.#linked;
     for (const [name, input] of Object.entries(inputs)) {
       if (input.type === "checkbox") input.checked = query.has(name);
-      else input.value = query.get(name) ?? input.value;
+      else input.value = query.get(name) ?? "";
     }
     const roles = h("datalist", { id: newId() }, options(ROLES.map((role) => [role, ""])));
     inputs.role.setAttribute("list", roles.id);
     inputs.tenant.setAttribute("list", this.#tenants.id);
+    // As with `belfry token`.
+    const implyRole = () =>
+      (inputs.role.placeholder = inputs.sub.value.trim() ? "authenticated" : "anon");
+    inputs.sub.oninput = implyRole;
+    implyRole();
     inputs.tenant.oninput = () => this.#suggestTenants();
     this.#token.oninput = () => {
       for (const unused of [inputs.role, inputs.sub, this.#claims])
@@ -89,20 +94,13 @@ export class JoinForm {
 
   /** This and the next three throw `Invalid` where the form lacks something. @returns {Target} */
   target() {
-    const { table, filter, snapshot, leave, sub } = this.#linked;
+    const { table, filter, sub } = this.#linked;
     const [identity, name] = [this.identity(), this.name()];
     const bindings = [];
     if (table.value.trim() || filter.value.trim()) {
       const watched = this.watched();
       const [schema, ...rest] = watched.table.split(".");
-      const asked = { snapshot: snapshot.checked || undefined, leave: leave.checked || undefined };
-      bindings.push({
-        event: "*",
-        schema,
-        table: rest.join("."),
-        filter: watched.filter,
-        ...asked,
-      });
+      bindings.push({ ...watched, event: "*", schema, table: rest.join(".") });
     }
     const config = {
       private: this.#linked.private.checked,
@@ -119,7 +117,7 @@ export class JoinForm {
     const tenant = required(this.#linked.tenant, "Name the tenant.");
     const own = cleanToken(this.#token.value);
     const claims = !own && {
-      role: required(role, "Name a role, such as anon."),
+      role: role.value.trim() || role.placeholder,
       sub: sub.value.trim() || undefined,
       ...readObject(this.#claims),
     };
@@ -144,6 +142,8 @@ export class JoinForm {
     return {
       table: table.includes(".") ? table : `public.${table}`,
       filter: this.#linked.filter.value.trim() || undefined,
+      snapshot: this.#linked.snapshot.checked || undefined,
+      leave: this.#linked.leave.checked || undefined,
     };
   }
 

@@ -84,7 +84,7 @@ function slotTable(slots) {
       {},
       h("th", { scope: "row" }, h("code", {}, name)),
       h("td", {}, active ? badge("good", "Streaming") : badge("warn", "No reader")),
-      [lag_bytes, retained_bytes].map((count) => h("td", {}, count === null ? "–" : bytes(count))),
+      [lag_bytes, retained_bytes].map((count) => h("td", {}, bytes(count))),
     ),
   );
   return table("Slots", ["Slot", "State", "Lag", "WAL held"], h("tbody", {}, rows));

@@ -122,7 +122,11 @@ export function meter(gauge) {
  * @param {{ message: string, fix: string | null }} remark
  */
 export function remark(tone, title, { message, fix }) {
-  const body = [h("div", { class: "row" }, title), h("p", {}, message), fix && copyable(fix)];
+  // A fix is SQL if it ends with a semicolon, and else a sentence.
+  const cure = fix?.endsWith(";")
+    ? copyable(fix)
+    : fix && h("p", { class: "fix" }, h("strong", {}, "Fix: "), fix);
+  const body = [h("div", { class: "row" }, title), h("p", {}, message), cure];
   return h("li", { class: `remark ${tone}` }, icon(tone), h("div", {}, body));
 }
 

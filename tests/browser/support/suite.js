@@ -2,6 +2,7 @@
 
 import { after, afterEach, before } from "node:test";
 
+import { Database } from "../../js/support/database.js";
 import { Server } from "../../js/support/server.js";
 import { User } from "../../js/support/user.js";
 import { until } from "../../js/support/wait.js";
@@ -32,7 +33,11 @@ export function useDev({ postgres = false } = {}) {
     return (await until("the console's link", printed, () => server.stdout))[1];
   };
   const open = async (place, options) => goTo(await browser.open(await link(), options), place);
-  return { server, browser, connect, link, open };
+  const sql = async (...query) => {
+    const database = await Database.open(server.dbUrl);
+    return database.query(...query).finally(() => database.close());
+  };
+  return { server, browser, connect, link, open, sql };
 }
 
 /** Once a signed-in link has done its work. */
