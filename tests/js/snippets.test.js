@@ -27,8 +27,8 @@ async function linesPrintedBy(program, server) {
   return stdout.trimEnd().split("\n").sort();
 }
 
-describe("two clients greet each other", () => {
-  scenario("in the snippet that belfry dev prints", async ({ server }) => {
+describe("a first program", () => {
+  scenario("from belfry dev has two clients greet each other", async ({ server }) => {
     // The welcome ends with an empty line, after the call that ends the program.
     const [program] = await until(
       "the snippet",
@@ -39,11 +39,17 @@ describe("two clients greet each other", () => {
     assert.deepEqual(await linesPrintedBy(program, server), GREETINGS);
   });
 
-  scenario("in the README's snippet", async ({ server }) => {
-    const readme = await readFile(new URL("../../README.md", import.meta.url), "utf8");
-    const block = readme.match(/^```js\n(.*?)^```$/ms);
-    assert.ok(block, "README.md has no js block");
+  scenario(
+    "from the README shows the row that a policy allows",
+    { postgres: true },
+    async ({ server }) => {
+      const readme = await readFile(new URL("../../README.md", import.meta.url), "utf8");
+      const block = readme.match(/^```js\n(.*?)^```$/ms);
+      assert.ok(block, "README.md has no js block");
 
-    assert.deepEqual(await linesPrintedBy(block[1], server), GREETINGS);
-  });
+      const lines = await linesPrintedBy(block[1], server);
+
+      assert.deepEqual(lines, ["INSERT { id: 2, task: 'ring the bell', shared: true }"]);
+    },
+  );
 });

@@ -9,7 +9,7 @@ import { User } from "./user.js";
 const TIMEOUT_MS = 120_000;
 
 /**
- * `scenario(name, [{ timings, tenant }], body)`, where `tenant` holds settings to apply first.
+ * `scenario(name, [{ timings, tenant, postgres }], body)`. `tenant` holds settings to apply first.
  * `body` gets the `server` and these, whose results are cleaned up afterwards:
  *
  * - `connect(options)`: a new `User`
@@ -18,10 +18,10 @@ const TIMEOUT_MS = 120_000;
  */
 export function scenario(name, ...rest) {
   const body = rest.pop();
-  const [{ timings, tenant } = {}] = rest;
+  const [{ timings, tenant, postgres } = {}] = rest;
 
   test(name, { timeout: TIMEOUT_MS }, async (context) => {
-    const server = new Server(timings);
+    const server = new Server(timings, { postgres });
     const opened = [];
     const keep = (resource) => {
       opened.push(resource);
