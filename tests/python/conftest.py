@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 import pytest
+from psycopg import AsyncConnection
 from realtime import AsyncRealtimeClient
 
 from support.server import Server
@@ -14,8 +15,8 @@ os.environ["no_proxy"] = "127.0.0.1"
 
 
 @pytest.fixture
-async def server(tmp_path: Path) -> AsyncIterator[Server]:
-    server = Server(tmp_path)
+async def server(tmp_path: Path, request: pytest.FixtureRequest) -> AsyncIterator[Server]:
+    server = Server(tmp_path, has_postgres="database" in request.fixturenames)
     try:
         await server.start()
         yield server
@@ -25,6 +26,13 @@ async def server(tmp_path: Path) -> AsyncIterator[Server]:
         finally:
             # pytest shows this only for a test that failed.
             print(f"The server's log:\n{server.log}")
+
+
+@pytest.fixture
+async def database(server: Server) -> AsyncIterator[AsyncConnection]:
+    """The tenant's, as its owner. Only a test that asks for it has one."""
+    async with await AsyncConnection.connect(server.db_url, autocommit=True) as connection:
+        yield connection
 
 
 @pytest.fixture

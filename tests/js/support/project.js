@@ -4,6 +4,8 @@ import { randomUUID } from "node:crypto";
 import { after, before, test } from "node:test";
 
 import { Database } from "./database.js";
+import { Feed } from "./feed.js";
+import { Link } from "./link.js";
 import { Server } from "./server.js";
 import { sign } from "./token.js";
 import { User } from "./user.js";
@@ -29,6 +31,8 @@ const TENANT = {
  * - `room(token, config, options)`: a new client's `Room` on the topic, private and with acks
  * - `join(permissions, config, options)`: a new user's subscribed `room`
  * - `listen(config, options)`: a member's `room`, once broadcasts from the database reach it
+ * - `feed(bindings, { claims, config, ...options })`: a new user's `Feed`, not yet subscribed
+ * - `link()`: a `Link` to the server, whose `url` a user can be given
  * - `openDatabase()`: one more connection
  */
 export function project() {
@@ -37,7 +41,10 @@ export function project() {
   before(async () => {
     await server.start();
     const database = await Database.open(server.dbUrl);
-    await database.installPolicies().finally(() => database.close());
+    await database
+      .installPolicies()
+      .then(() => Feed.prepare(database))
+      .finally(() => database.close());
   });
   after(() => server.stop());
 
@@ -85,7 +92,12 @@ async function toolsFor(server, opened) {
     await listener.until("the stream", () => listener.notices.includes(STREAM_READY));
     return listener;
   };
-  return { server, topic, database, openDatabase, token, room, join, listen };
+  const feed = (bindings, { claims, config, ...options } = {}) => {
+    const token = sign(server.jwtSecret, undefined, claims);
+    return new Feed(keep(new User(server, { token, ...options })), database, bindings, config);
+  };
+  const link = async () => keep(await Link.open(server.url));
+  return { server, topic, database, openDatabase, token, room, join, listen, feed, link };
 }
 
 /** Why a join is refused that no policy allows. */

@@ -13,7 +13,8 @@ from support.wait import until
 
 
 class Server:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *, has_postgres: bool) -> None:
+        self._has_postgres = has_postgres
         self._directory = directory / "belfry"
         self._log = directory / "server.log"
         self._log.touch()
@@ -34,6 +35,12 @@ class Server:
         return self._info["jwt_secret"]
 
     @property
+    def db_url(self) -> str:
+        """A superuser's URL for the private Postgres."""
+        assert self._info["db_url"], "Install a Postgres server, or use tests/run"
+        return self._info["db_url"]
+
+    @property
     def log(self) -> str:
         """Both output streams, over all restarts."""
         return self._log.read_text()
@@ -50,7 +57,7 @@ class Server:
             process = self._process = await asyncio.create_subprocess_exec(
                 binary,
                 *("dev", "--dir", self._directory, "--port", str(port), "--admin-port", "0"),
-                "--no-postgres",
+                *self._postgres_flags(),
                 stdout=log,
                 stderr=log,
                 # Every flag also reads a variable, so the caller's environment stays out.
@@ -85,6 +92,12 @@ class Server:
 
     async def reload_tenant(self) -> None:
         await self._call_on_tenant("POST", "/reload", None)
+
+    def _postgres_flags(self) -> list[str]:
+        if not self._has_postgres:
+            return ["--no-postgres"]
+        programs = os.environ.get("BELFRY_PG_BIN")
+        return ["--pg-bin", programs] if programs else []
 
     async def _call_on_tenant(self, method: str, path: str, body: object) -> None:
         url = f"{self._info['admin_url']}/api/tenants/{self._info['tenant']}{path}"
