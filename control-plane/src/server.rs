@@ -225,12 +225,12 @@ async fn live(member: Arc<Member>, own: Seat, others: Vec<Seat>) -> Error {
 }
 
 fn readiness(member: &Member) -> Result<(), &'static str> {
-    let raft_id = member.identity.read().raft_id;
+    let (raft_id, members) = (member.identity.read().raft_id, member.replica.membership());
     if member.leader().is_none() {
         Err("no leader is known")
-    } else if member.replica.membership().voter_ids().all(|voter| voter != raft_id) {
+    } else if members.voter_ids().all(|voter| voter != raft_id) {
         Err("this member does not vote")
-    } else if !votes_in_every_quorum(member.replica.membership().membership(), raft_id) {
+    } else if !votes_in_every_quorum(members.membership(), raft_id) {
         Err("a change of members is under way")
     } else {
         Ok(())

@@ -15,13 +15,16 @@ use super::engine::Engine;
 use super::registry::{Bound, Identity, Subscriber};
 use crate::changes::binding::Binding;
 use crate::changes::check::{
-    Accepted, Court, Failure, Recipient, Start, SubscriptionId, check_role,
+    Accepted, Court, Failure, Recipient, Start, SubscriptionId, TOO_LARGE, check_role,
 };
 use crate::postgres::replication::Position;
 use crate::postgres::{Trouble, Visibility, sqlstate};
 
 /// Subscriptions are admitted for this long at a time, between two batches of changes.
 const TURN: Duration = Duration::from_millis(50);
+
+/// Pairs of a binding and a table, in all. Each takes about half a kilobyte.
+const MAX_TARGETS: usize = 2_000_000;
 
 /// What has been asked of the database in this turn, and need not be again.
 #[derive(Default)]
@@ -186,13 +189,15 @@ impl Engine {
         let tables = self.publication.covered_by(&bound.binding, bound.targets.keys().copied());
         let mut accepted = Vec::new();
         for &table in tables.iter().filter(|table| !bound.targets.contains_key(table)) {
-            let outcome = if Instant::now() < deadline {
-                self.accept(court, turn, table, &identity.role, &bound.binding).await
-            } else {
+            let outcome = if self.worker.listing.rows() >= MAX_TARGETS {
+                Err(Failure::rejected(TOO_LARGE, "the project has too many subscriptions"))
+            } else if Instant::now() >= deadline {
                 Err(Failure::rejected(
                     sqlstate::QUERY_CANCELED,
                     "the channel's bindings take too long to check",
                 ))
+            } else {
+                self.accept(court, turn, table, &identity.role, &bound.binding).await
             };
             match outcome {
                 Ok(acceptance) => accepted.push((table, acceptance)),

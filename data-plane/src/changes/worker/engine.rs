@@ -23,7 +23,7 @@ use super::snapshots::Snapshots;
 use super::stream::{Source, Wanted};
 use crate::changes::check::{Batch, Change, Court, Delivery, Start, SubscriptionId};
 use crate::postgres::replication::Position;
-use crate::postgres::{Relation, Trouble, Visibility, schema, with_connection};
+use crate::postgres::{Relation, Trouble, Visibility, schema, sqlstate, with_connection};
 use crate::worker::{Backoff, Status};
 
 /// A batch ends with the change that takes it past any of these. The cost is in candidates.
@@ -99,6 +99,10 @@ impl Engine {
         loop {
             let tried_at = Instant::now();
             let Err(trouble) = self.work(&worker).await;
+            // Postgres does not finish shutting down while a reader has not confirmed all that it sent.
+            if trouble.is(sqlstate::CANNOT_CONNECT_NOW) {
+                worker.wanted.send_if_modified(|wanted| wanted.take().is_some());
+            }
             Status::Failing(trouble).announce(
                 &worker.engine_status,
                 &worker.term.tenant.id,

@@ -65,6 +65,10 @@ impl Listing {
         });
     }
 
+    pub(super) fn rows(&self) -> usize {
+        self.state.lock().rows.len()
+    }
+
     pub(super) fn rewrite(&self) {
         self.edit(|state| state.is_unknown = true);
     }

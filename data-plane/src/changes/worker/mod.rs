@@ -43,7 +43,7 @@ pub(super) struct Worker {
     has_news: Notify,
     engine_status: watch::Sender<Status>,
     stream_status: watch::Sender<Status>,
-    /// What the engine has found there is to stream. `None` until it has looked.
+    /// What the engine has found there is to stream. `None` until it has looked, and while Postgres stops.
     wanted: watch::Sender<Option<Wanted>>,
     /// What is being streamed.
     source: watch::Sender<Option<Source>>,
