@@ -48,7 +48,7 @@ pub(super) enum Operator {
     Overlaps,
 }
 
-/// Each with its name in a filter, and in SQL.
+/// Each with its name in a filter, and the SQL operator that it rests on.
 const OPERATORS: [(Operator, &str, &str); 16] = [
     (Operator::Eq, "eq", "="),
     (Operator::Neq, "neq", "<>"),
@@ -56,13 +56,13 @@ const OPERATORS: [(Operator, &str, &str); 16] = [
     (Operator::Lte, "lte", "<="),
     (Operator::Gt, "gt", ">"),
     (Operator::Gte, "gte", ">="),
-    (Operator::In, "in", "in"),
-    (Operator::Like, "like", "like"),
-    (Operator::Ilike, "ilike", "ilike"),
+    (Operator::In, "in", "="),
+    (Operator::Like, "like", "~~"),
+    (Operator::Ilike, "ilike", "~~*"),
     (Operator::Is, "is", "is"),
     (Operator::Match, "match", "~"),
     (Operator::Imatch, "imatch", "~*"),
-    (Operator::IsDistinct, "isdistinct", "is distinct from"),
+    (Operator::IsDistinct, "isdistinct", "="),
     (Operator::Contains, "cs", "@>"),
     (Operator::ContainedIn, "cd", "<@"),
     (Operator::Overlaps, "ov", "&&"),

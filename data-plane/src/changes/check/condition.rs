@@ -177,15 +177,19 @@ impl Comparison {
     fn comparing(&self, subject: &str, operands: &str) -> String {
         let is_text_pattern = self.operator.is_pattern() && self.column.base_id != types::BYTEA;
         let read_as = if is_text_pattern { "text" } else { &self.compared_as };
+        let (operator, operand) = (
+            self.column.operator(self.operator.sql()),
+            format!("(select ({operands} -> 0 ->> 0)::{read_as})"),
+        );
         let test = match (&self.way, self.operator) {
             (Way::Is(None), _) => format!("num_nulls({subject}) = 1"),
             (Way::Is(Some(wanted)), _) => format!("{subject} is {}", *wanted == "t"),
             (_, Operator::In) => format!(
-                "{subject} = any (select item::{read_as} from jsonb_array_elements_text({operands} -> 0) item)"
+                "{subject} {operator} any (select item::{read_as} from jsonb_array_elements_text({operands} -> 0) item)"
             ),
-            (_, operator) => {
-                format!("{subject} {} (select ({operands} -> 0 ->> 0)::{read_as})", operator.sql())
-            }
+            // The operand is never null.
+            (_, Operator::IsDistinct) => format!("({subject} {operator} {operand}) is not true"),
+            _ => format!("{subject} {operator} {operand}"),
         };
         format!("({}({test}))", if self.is_negated { "not " } else { "" })
     }

@@ -38,7 +38,7 @@ pub(super) struct Table {
     pub(super) has_row_security: bool,
     /// Its policies apply to the role.
     pub(super) is_judged: bool,
-    /// It has `REPLICA IDENTITY FULL`, or all its partitions do.
+    /// It has `REPLICA IDENTITY FULL`, and so do all its partitions.
     pub(super) logs_old_rows: bool,
     pub(super) columns: Vec<Column>,
 }
@@ -56,6 +56,9 @@ pub(super) struct Column {
     /// In SQL, without domains and without a modifier that would cut a value short.
     pub(super) base_type: String,
     pub(super) base_id: u32,
+    /// In SQL, and the operators on the type that are in it.
+    type_schema: String,
+    own_operators: Vec<String>,
     pub(super) is_string: bool,
     pub(super) is_enum: bool,
     /// The base type of its items if it is an array, and else its own.
@@ -183,6 +186,12 @@ impl Column {
     /// The SQL that gives the text which the stream would carry, if `value` were stored here.
     pub(super) fn text_when_stored(&self, value: &str) -> String {
         text_of(&format!("({value})::{}", self.full_type))
+    }
+
+    /// The SQL for an operator on its values. Off the `search_path`, a bare `=` on `citext` is `text`'s.
+    pub(super) fn operator(&self, name: &str) -> String {
+        let is_own = self.own_operators.iter().any(|own| own == name);
+        if is_own { format!("operator({}.{name})", self.type_schema) } else { name.into() }
     }
 
     fn cast(&self, text: &str, to: &str) -> String {

@@ -307,7 +307,12 @@ fn probe_statement(table: &Table, columns: &[&Column], scope: &str) -> Statement
             (format!("belfry_live.{}", column.sql_name()), format!("belfry_v ->> {index}"));
         let is_same = format!("{} is not distinct from {given}", text_of(&live));
         if column.is_key {
-            format!("{live}::{} = {} and {is_same}", column.base_type, column.value_of(&given))
+            format!(
+                "{live}::{} {} {} and {is_same}",
+                column.base_type,
+                column.operator("="),
+                column.value_of(&given)
+            )
         } else {
             format!("(belfry_v -> {index} = 'false' or {is_same})")
         }

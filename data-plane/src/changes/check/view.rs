@@ -55,7 +55,11 @@ pub(in crate::changes) struct Batch<'a> {
 
 /// Refuses a role under which the policies would not be the token's own.
 pub(in crate::changes) async fn check_role(court: &mut Court, role: &str) -> Result<(), Failure> {
-    let query = "select rolsuper or rolname = session_user, pg_has_role(oid, 'member') from pg_roles where rolname::text = $1";
+    // From Postgres 16 on, a member may lack the right to set the role.
+    let query = "
+        select rolsuper or rolname = session_user,
+               pg_has_role(oid, case when current_setting('server_version_num')::int < 160000 then 'member' else 'set' end)
+        from pg_roles where rolname::text = $1";
     match answered(sqlx::query_as(query).bind(role).fetch_optional(court.connection())).await? {
         None => Err(Failure::rejected(
             sqlstate::UNDEFINED_OBJECT,

@@ -10,7 +10,7 @@ select json_build_object(
     with recursive tree (oid) as (
       select c.oid union all select inhrelid from tree join pg_inherits on inhparent = tree.oid and c.relkind = 'p'
     )
-    select coalesce(bool_and(relreplident = 'f'), true) from tree join pg_class using (oid) where relkind = 'r'
+    select coalesce(bool_and(relreplident = 'f'), true) from tree join pg_class using (oid) where relkind = 'r' or oid = c.oid
   ),
   'columns', array(
     select json_build_object(
@@ -22,6 +22,10 @@ select json_build_object(
       'full_type', format_type(a.atttypid, a.atttypmod),
       'base_type', format_type(base.oid, -1),
       'base_id', base.oid::int8,
+      'type_schema', base.typnamespace::regnamespace::text,
+      'own_operators', array(
+        select oprname from pg_operator where base.oid >= 16384 and oprleft = base.oid and oprnamespace = base.typnamespace
+      ),
       'is_string', base.typcategory = 'S',
       'is_enum', base.typtype = 'e',
       'item_id', coalesce(item.oid, base.oid)::int8,
