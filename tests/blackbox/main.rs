@@ -14,6 +14,8 @@ mod back_pressure;
 mod backlog;
 mod broadcast;
 #[cfg(target_os = "linux")]
+mod changes;
+#[cfg(target_os = "linux")]
 mod cluster;
 mod commands;
 #[cfg(target_os = "linux")]

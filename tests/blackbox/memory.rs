@@ -2,18 +2,11 @@
 
 use serde_json::json;
 
-use crate::support::{BYTES, Dev, Frame, Process, Socket, numbered};
+use crate::support::{BYTES, Dev, Frame, Socket, numbered};
 
 const MB: usize = 1_000_000;
 const SIZE: usize = 100_000;
 const COUNT: usize = 300 * MB / SIZE;
-
-/// In bytes. `VmRSS` is what is resident now, and `VmHWM` the most that ever was.
-fn memory(process: &Process, field: &str) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * 1024
-}
 
 #[tokio::test]
 async fn a_reader_that_stalls_through_300_mb_is_closed_and_costs_the_others_nothing() {
@@ -22,7 +15,7 @@ async fn a_reader_that_stalls_through_300_mb_is_closed_and_costs_the_others_noth
     let ann = dev.tenant.joined("room", json!({})).await;
     let bob = dev.tenant.joined("room", json!({})).await;
     let mut publisher = dev.tenant.joined("room", json!({})).await;
-    let before = memory(&dev.process, "VmRSS");
+    let before = dev.process.memory("VmRSS");
 
     let publishing = async {
         for number in 0..COUNT {
@@ -39,7 +32,7 @@ async fn a_reader_that_stalls_through_300_mb_is_closed_and_costs_the_others_noth
     };
     tokio::join!(publishing, reading(ann), reading(bob));
 
-    let growth = memory(&dev.process, "VmHWM") - before;
+    let growth = dev.process.memory("VmHWM") - before;
     println!("the server grew by {} MB", growth / MB);
     assert!(growth < 100 * MB);
 

@@ -14,8 +14,12 @@ pub(crate) fn note(text: &str) -> Value {
 }
 
 impl Socket {
-    /// The error is the reason for the refusal.
-    pub(crate) async fn try_join(&mut self, name: &str, payload: Value) -> Result<(), String> {
+    /// Returns the reply's response, or the reason for the refusal.
+    pub(crate) async fn ask_to_join(
+        &mut self,
+        name: &str,
+        payload: Value,
+    ) -> Result<Value, String> {
         let join_ref = self.new_ref();
         self.send(json!([join_ref, join_ref, topic(name), "phx_join", payload])).await;
         let reply = self.payload_of(json!([join_ref, join_ref, topic(name), "phx_reply"])).await;
@@ -23,8 +27,14 @@ impl Socket {
             assert_eq!(reply, json!({"status": "error", "response": {"reason": reason}}));
             return Err(reason.into());
         }
-        assert_eq!(reply, json!({"status": "ok", "response": {"postgres_changes": []}}));
+        assert_eq!(reply, json!({"status": "ok", "response": reply["response"]}));
         self.join_refs.insert(name.into(), join_ref);
+        Ok(reply["response"].clone())
+    }
+
+    /// For a channel without bindings. The error is the reason for the refusal.
+    pub(crate) async fn try_join(&mut self, name: &str, payload: Value) -> Result<(), String> {
+        assert_eq!(self.ask_to_join(name, payload).await?, json!({"postgres_changes": []}));
         Ok(())
     }
 

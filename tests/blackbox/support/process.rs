@@ -71,6 +71,14 @@ impl Process {
         kill_process(Pid::from_raw(self.id().cast_signed()).unwrap(), signal).unwrap();
     }
 
+    /// In bytes, from `/proc`. `VmRSS` is what is resident now, and `VmHWM` the most that ever was.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn memory(&self, field: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * 1024
+    }
+
     pub(crate) async fn outcome(&mut self) -> Outcome {
         let exit = async || self.child.try_wait().unwrap().ok_or("it running");
         let status = eventually("the process to end", exit).await;

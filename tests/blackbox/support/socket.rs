@@ -19,7 +19,7 @@ pub(crate) struct Socket {
     format: Format,
     last_ref: u64,
     /// Of the latest join, by channel name.
-    pub(super) join_refs: HashMap<String, String>,
+    pub(crate) join_refs: HashMap<String, String>,
 }
 
 impl Socket {
@@ -79,6 +79,26 @@ impl Socket {
 
     pub(crate) async fn next(&mut self) -> Frame {
         self.next_for("a frame").await
+    }
+
+    /// The next frame, which is text, as the server wrote it: parsing is slow, and rounds numbers.
+    pub(crate) async fn next_text(&mut self, what: &str) -> String {
+        let skipping_pings = async {
+            loop {
+                match self.stream.next().await {
+                    Some(Ok(Message::Text(text))) => return text.as_str().into(),
+                    Some(Ok(Message::Ping(_))) => {}
+                    other => panic!("expected {what}, but got {other:?}"),
+                }
+            }
+        };
+        within(what, skipping_pings).await
+    }
+
+    /// `frame` has this join ref, ref, topic and event, in the socket's format.
+    pub(crate) fn is_addressed(&self, frame: &Frame, mut envelope: Value) -> bool {
+        envelope.as_array_mut().unwrap().push(frame.payload().clone());
+        *frame == Frame::Text(self.format.inbound(&envelope))
     }
 
     /// The next frame is exactly this message.

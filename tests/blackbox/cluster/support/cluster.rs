@@ -187,6 +187,11 @@ impl Cluster {
         self.stop(process, signal).await;
     }
 
+    /// For a signal that does not end it.
+    pub(crate) fn signal_node(&mut self, name: &str, signal: Signal) {
+        self.nodes.get_mut(name).unwrap().signal(signal);
+    }
+
     async fn stop(&mut self, mut process: Process, signal: Signal) {
         process.signal(signal);
         let status = process.outcome().await.status;

@@ -6,6 +6,7 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Executor, PgConnection};
 use super::ROOM;
 use crate::support::eventually;
 
+#[derive(Clone)]
 pub(crate) struct Database {
     pub(crate) url: String,
 }

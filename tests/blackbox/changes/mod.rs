@@ -1,0 +1,22 @@
+//! Postgres Changes, on real Postgres. Cases that leave the server as they found it share one.
+
+mod support;
+
+mod bad_policies;
+mod bindings;
+mod caching;
+mod floods;
+mod guard;
+mod moves;
+mod partitions;
+mod probe;
+mod protocol;
+mod publications;
+mod records;
+mod report;
+mod roles;
+mod slots;
+mod starting;
+mod values;
+mod versions;
+mod visibility;

@@ -1,0 +1,160 @@
+//! A Postgres that is set up as an app's is, and a Belfry with a tenant on it.
+
+use std::ops::Deref;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use super::{Subscriber, all_of};
+use crate::connect::support::{Database, Postgres, Project};
+use crate::support::Format;
+
+/// Two users. In SQL they are `ann()` and `bob()`.
+pub(crate) const ANN: &str = "aaaaaaaa-0000-4000-8000-000000000001";
+pub(crate) const BOB: &str = "bbbbbbbb-0000-4000-8000-000000000002";
+
+/// Quick to look at a publication, and patient with a loaded machine.
+pub(crate) const TIMINGS: &str =
+    "publication_check=250,gap_spread=100,subscribe_wait=20000,policy_check=20000";
+
+/// So that `Stage::unseen` alarms nobody.
+const PATIENCE: &str = "node_down=60000,stream_silent=60000";
+
+pub(crate) fn anon() -> Value {
+    json!({"role": "anon"})
+}
+
+pub(crate) fn user(id: &str) -> Value {
+    json!({"role": "authenticated", "sub": id})
+}
+
+/// Gives it `auth`, the marks and a publication. Returns it as a superuser other than Belfry's.
+pub(crate) async fn furnish(postgres: &Postgres) -> Database {
+    // Tests connect for every statement, and SCRAM is slow in a debug build.
+    let rules = "host all tester 127.0.0.0/8 password\nhost all all 127.0.0.0/8 scram-sha-256\n";
+    postgres.write("data/pg_hba.conf", rules);
+    let project = include_str!("project.sql");
+    postgres
+        .run(&format!(
+            "{project}
+             create function ann() returns uuid language sql immutable return '{ANN}'::uuid;
+             create function bob() returns uuid language sql immutable return '{BOB}'::uuid;
+             select pg_reload_conf()"
+        ))
+        .await;
+    Database::at(&format!("postgres://tester:tester@{}/postgres", postgres.address))
+}
+
+/// Runs cases, each an `async fn(&Stage)`, one after the other, and names all that failed.
+macro_rules! on_one_stage {
+    ($stage:expr; $($case:ident),+ $(,)?) => {{
+        use futures_util::FutureExt;
+        let (stage, mut failed) = (Box::pin($stage).await, Vec::new());
+        $(
+            let case = std::panic::AssertUnwindSafe(Box::pin($case(&stage)));
+            if case.catch_unwind().await.is_err() {
+                eprintln!("that was the case {}", stringify!($case));
+                failed.push(stringify!($case));
+            }
+        )+
+        assert!(failed.is_empty(), "these cases failed: {failed:?}");
+    }};
+}
+pub(crate) use on_one_stage;
+
+/// Stands for its database.
+pub(crate) struct Stage {
+    pub(crate) project: Project,
+    pub(crate) postgres: Postgres,
+    database: Database,
+}
+
+impl Stage {
+    pub(crate) async fn start() -> Self {
+        Self::with(json!({}), "").await
+    }
+
+    /// `settings` are changes to those of the tenant's database.
+    pub(crate) async fn with(settings: Value, timings: &str) -> Self {
+        Self::on(Postgres::start().await, settings, timings).await
+    }
+
+    pub(crate) async fn on(postgres: Postgres, settings: Value, timings: &str) -> Self {
+        let database = furnish(&postgres).await;
+        let timings = format!("{TIMINGS},{PATIENCE},{timings}");
+        let project = Project::start(postgres.fields(settings), &timings).await;
+        Self { project, postgres, database }
+    }
+
+    /// Makes a published table that both API roles may select from.
+    pub(crate) async fn table(&self, name: &str, columns: &str) {
+        self.run(&format!(
+            "create table {name} ({columns});
+             grant select on {name} to anon, authenticated;
+             alter publication supabase_realtime add table {name}"
+        ))
+        .await;
+    }
+
+    /// Turns row security on, with one policy named `readers`.
+    pub(crate) async fn protect(&self, table: &str, policy: &str) {
+        self.run(&format!(
+            "alter table {table} enable row level security;
+             create policy readers on {table} for select using ({policy})"
+        ))
+        .await;
+    }
+
+    /// A `table` of `id`, `owner` and `body`, under this policy.
+    pub(crate) async fn owned_table(&self, name: &str, policy: &str) {
+        self.table(name, "id int primary key, owner uuid, body text").await;
+        self.protect(name, policy).await;
+    }
+
+    /// It has not joined yet.
+    pub(crate) async fn client(&self, claims: Value, bindings: &[Value]) -> Subscriber {
+        let tenant = &self.project.tenant;
+        Box::pin(Subscriber::connect(tenant, self, Format::V2, claims, bindings)).await
+    }
+
+    pub(crate) async fn subscribe(&self, claims: Value, bindings: &[Value]) -> Subscriber {
+        let mut subscriber = self.client(claims, bindings).await;
+        Box::pin(subscriber.join()).await;
+        subscriber
+    }
+
+    /// Subscribes to every change of a table.
+    pub(crate) async fn watch(&self, claims: Value, table: &str) -> Subscriber {
+        self.subscribe(claims, &[all_of(table)]).await
+    }
+
+    pub(crate) async fn ann_and_bob(&self, table: &str) -> (Subscriber, Subscriber) {
+        (self.watch(user(ANN), table).await, self.watch(user(BOB), table).await)
+    }
+
+    /// The one error that a binding gets.
+    pub(crate) async fn error_of(&self, claims: Value, binding: Value) -> String {
+        let mut client = self.client(claims, std::slice::from_ref(&binding)).await;
+        let mut errors = client.join_with_errors().await;
+        assert_eq!(errors.len(), 1, "{binding} got {errors:?}");
+        errors.remove(0)
+    }
+
+    /// Commits each while Belfry is frozen, so that it checks the first only after the last.
+    pub(crate) async fn unseen(&self, transactions: &[&str]) {
+        let belfry = Pid::from_raw(self.project.dev.process.id().cast_signed()).unwrap();
+        kill_process(belfry, Signal::STOP).unwrap();
+        for transaction in transactions {
+            self.run(transaction).await;
+        }
+        kill_process(belfry, Signal::CONT).unwrap();
+    }
+}
+
+impl Deref for Stage {
+    type Target = Database;
+
+    fn deref(&self) -> &Database {
+        &self.database
+    }
+}
