@@ -120,12 +120,17 @@ function samplesOf({ nodes }) {
   return nodes.flatMap(({ history }) => history).sort((one, other) => one.at - other.at);
 }
 
-/** @param {Series["points"]} points @param {Activity} activity @returns {Series} */
-function seriesOf(points, { now, interval, nodes }) {
-  const oldest = Math.min(now, ...nodes.map(({ history }) => history.at(0)?.at ?? now));
-  const minutes = Math.max(Math.round((now - oldest) / MINUTE_MS), 1);
+/** Further apart than this, a sample between two is missing. @param {Activity} activity */
+function gapOf({ interval }) {
+  return interval * 1.9;
+}
+
+/** Over whole minutes. @param {Series["points"]} points @param {Activity} activity @returns {Series} */
+function seriesOf(points, activity) {
+  const { now } = activity;
+  const minutes = Math.max(Math.round((now - (points.at(0)?.at ?? now)) / MINUTE_MS), 1);
   const from = now - minutes * MINUTE_MS;
-  return { points: points.filter(({ at }) => at >= from), gap: interval * 1.9, from, to: now };
+  return { points: points.filter(({ at }) => at >= from), gap: gapOf(activity), from, to: now };
 }
 
 /**
@@ -146,10 +151,12 @@ function nodeTable({ nodes }, activity, drain) {
   const isLast = nodes.filter(({ state }) => state === "up").length === 1;
   // One scale for all nodes, so that their lines can be compared.
   const tops = { load: LEAST_LOAD, connections: 1 };
-  for (const { load, connections } of samplesOf(activity)) {
+  const samples = samplesOf(activity);
+  for (const { load, connections } of samples) {
     tops.load = Math.max(tops.load, load);
     tops.connections = Math.max(tops.connections, connections);
   }
+  const from = (samples.at(0)?.at ?? activity.now) - 1;
 
   /** @param {ClusterNode} node */
   const row = (node) => {
@@ -157,7 +164,10 @@ function nodeTable({ nodes }, activity, drain) {
     /** @type {(measure: "load" | "connections", figure: string) => Element} */
     const trend = (measure, figure) => {
       const points = history.map((sample) => ({ at: sample.at, value: sample[measure] }));
-      const line = sparkline(seriesOf(points, activity), tops[measure]);
+      const line = sparkline(
+        { points, gap: gapOf(activity), from, to: activity.now },
+        tops[measure],
+      );
       return h("div", { class: "trend" }, h("span", {}, figure), line);
     };
     const button = {

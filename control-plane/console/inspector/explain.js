@@ -6,6 +6,7 @@ import { Invalid, field, form } from "../ui/forms.js";
 import { notice, remark } from "../ui/parts.js";
 
 /** @import { JoinForm } from "./join-form.js" */
+/** @typedef {keyof typeof VERDICTS} Subject */
 
 const TONES = /** @type {const} */ ({ ok: "good", note: "info", stops: "bad" });
 
@@ -21,12 +22,15 @@ const VERDICTS = {
 export function explainForm(joinForm) {
   const row = h("textarea", { rows: 2, placeholder: "id=7" });
   const answer = h("div", { class: "stack" });
-  const ofChannel = h("button", {}, "Private channel");
+  const buttons = {
+    change: h("button", { class: "primary" }, "A change"),
+    channel: h("button", {}, "Private channel"),
+  };
 
   /** @param {SubmitEvent} event */
   async function explain({ submitter }) {
     update(answer);
-    const subject = submitter === ofChannel ? "channel" : "change";
+    const subject = submitter === buttons.channel ? "channel" : "change";
     const { tenant, token } = joinForm.identity();
     const question =
       subject === "channel"
@@ -51,9 +55,16 @@ export function explainForm(joinForm) {
       "Follows a change to the table, or a join of the channel, as the user in the form.",
     ),
     field("Row", row, "Optional. One column=value a line, to try the policies on a stored row."),
-    h("div", { class: "row" }, h("button", { class: "primary" }, "A change"), ofChannel),
+    h("div", { class: "row" }, buttons.change, buttons.channel),
   );
-  return h("div", { class: "stack" }, asking, answer);
+  return {
+    element: h("div", { class: "stack" }, asking, answer),
+    /** @param {Subject} subject */
+    ask(subject) {
+      buttons[subject].focus();
+      asking.requestSubmit(buttons[subject]);
+    },
+  };
 }
 
 /** @param {HTMLTextAreaElement} control */

@@ -14,6 +14,7 @@ import { sendForm } from "./send.js";
 /** @import { Visit } from "../address.js" */
 /** @import { Content } from "../ui/dom.js" */
 /** @import { State } from "./channel.js" */
+/** @import { Subject } from "./explain.js" */
 
 const STATES = /** @type {const} */ ({
   left: ["plain", "Not joined"],
@@ -41,13 +42,30 @@ export function showInspector({ main, query, signal }) {
   ];
   const leave = h("button", { class: "small", onclick: () => channel?.leave() }, "Leave");
 
+  const explain = explainForm(joinForm);
+  const toolCard = tools({
+    send: ["Send", sendForm(joined)],
+    presence: [["Presence", presence.count], presence.element],
+    explain: ["Explain", explain.element],
+  });
+
+  /** @param {Subject} subject */
+  function whyButton(subject) {
+    const onclick = () => {
+      toolCard.querySelector("input[value=explain]")?.dispatchEvent(new MouseEvent("click"));
+      explain.ask(subject);
+    };
+    return h("button", { class: "small", onclick }, "Why?");
+  }
+
   /** @param {State} next @param {string} detail */
   function onState(next, detail) {
     state = next;
     const [tone, label] = STATES[state];
     const isBad = state === "refused" || state === "rejoining";
     update(status, badge(tone, label));
-    update(trouble, isBad && notice(state === "refused" ? "bad" : "warn", detail));
+    const why = detail.startsWith("Unauthorized") && whyButton("channel");
+    update(trouble, isBad && notice(state === "refused" ? "bad" : "warn", detail, why));
     leave.hidden = state === "left" || state === "refused";
     presence.clear();
     if (detail) feed.add({ kind: "system", title: state, preview: detail, isBad });
@@ -58,8 +76,10 @@ export function showInspector({ main, query, signal }) {
     if (event === "presence_state") presence.apply(payload);
     if (event === "presence_diff") presence.apply(payload.joins, payload.leaves);
     // The channel stays joined after a bad binding, which is how it comes to look fine and be empty.
-    if (event === "system" && payload.status === "error")
-      update(trouble, notice("bad", payload.message));
+    if (event === "system") {
+      const why = payload.extension === "postgres_changes" && whyButton("change");
+      update(trouble, payload.status === "error" && notice("bad", payload.message, why));
+    }
     feed.add(noteOf(event, payload));
   }
 
@@ -93,11 +113,7 @@ export function showInspector({ main, query, signal }) {
         trouble,
         feed.element,
       ),
-      tools({
-        send: ["Send", sendForm(joined)],
-        presence: [["Presence", presence.count], presence.element],
-        explain: ["Explain", explainForm(joinForm)],
-      }),
+      toolCard,
     ),
   );
 }
