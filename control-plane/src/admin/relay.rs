@@ -4,6 +4,7 @@
 //! for the tenant and no other origin in the console's content security policy.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
@@ -24,6 +25,9 @@ use crate::member::Member;
 
 /// On one member.
 const MAX_SOCKETS: usize = 64;
+
+/// So that a socket whose browser has stopped reading gives its place back.
+const MAX_LIFE: Duration = Duration::from_secs(3_600);
 
 /// A browser can set no header on a WebSocket, but offers subprotocols: this one, then its token.
 const BEARER_PROTOCOL: &str = "belfry.bearer";
@@ -144,10 +148,10 @@ impl Relay {
             if let (Ok(operator), Ok(mut node)) = tokio::join!(upgrade, answer.upgrade()) {
                 let (mut from_operator, mut to_operator) = tokio::io::split(TokioIo::new(operator));
                 let (mut from_node, mut to_node) = tokio::io::split(&mut node);
-                // Either end ends both, or a vanished browser would keep its place for ever.
                 tokio::select! {
                     _ = tokio::io::copy(&mut from_operator, &mut to_node) => {}
                     _ = tokio::io::copy(&mut from_node, &mut to_operator) => {}
+                    () = tokio::time::sleep(MAX_LIFE) => {}
                 }
             }
         }));
