@@ -17,7 +17,7 @@ use crate::protocol::{Envelope, Format, Topic};
 /// As for a run of broadcasts.
 const MAX_RUN_BYTES: usize = 64 * 1024;
 
-/// Channels that can share no frame each get a copy of a run, so a large audience gets short runs.
+/// Channels that can share no frame each get a copy of a run, so many of those get short runs.
 const MAX_COPIED_BYTES: usize = 16 * 1024 * 1024;
 
 /// A change of this size is not copied: only the start of its frame differs between channels.
@@ -73,8 +73,8 @@ impl Dispatch {
                 return Step { credit: self.cost(), copies: 0, is_last: true };
             }
         };
-        let (limit, mut bytes) =
-            (MAX_RUN_BYTES.min(MAX_COPIED_BYTES / self.audience.len().max(1)), 0);
+        let copies = self.audience.chunk_by(Recipient::shares_frames).count();
+        let (limit, mut bytes) = (MAX_RUN_BYTES.min(MAX_COPIED_BYTES / copies.max(1)), 0);
         let fits = |change: &&Change| {
             bytes += cost(change);
             bytes <= limit && change.data.len() < MIN_SHARED_BYTES
@@ -104,11 +104,13 @@ impl Dispatch {
             return alone.send(rooms, None, outlets.share(alone.frames(run)), outlets);
         }
         let mut encoded = HashMap::new();
-        for recipient in &*self.audience {
-            let address = &recipient.subscription.address;
-            let frames = encoded.entry((address.format, &address.topic.path, &recipient.ids));
-            let frames: &Bytes = frames.or_insert_with(|| outlets.share(recipient.frames(run)));
-            recipient.send(rooms, None, frames.clone(), outlets);
+        for alike in self.audience.chunk_by(Recipient::shares_frames) {
+            let frames = encoded
+                .entry(alike[0].form())
+                .or_insert_with(|| outlets.share(alike[0].frames(run)));
+            alike
+                .iter()
+                .for_each(|recipient| recipient.send(rooms, None, Bytes::clone(frames), outlets));
         }
     }
 
@@ -128,6 +130,16 @@ impl Dispatch {
 }
 
 impl Recipient {
+    /// All that its frames depend on.
+    fn form(&self) -> (Format, &str, Option<&[u32]>) {
+        let address = &self.subscription.address;
+        (address.format, &address.topic.path, self.ids.as_deref())
+    }
+
+    fn shares_frames(&self, other: &Self) -> bool {
+        self.form() == other.form()
+    }
+
     fn envelope(&self, change: &Change) -> Envelope<'_> {
         let event = if self.ids.is_some() {
             "postgres_changes"

@@ -73,7 +73,12 @@ impl Pass<'_> {
         for column in self.generated {
             column.fill(court, &mut whole).await?;
         }
-        let tellings = self.decide(court, changes, &versions, gaps).await?;
+        let kinds = self.kinds(changes);
+        let firsts = (0..changes.len()).filter(|&at| at == 0 || kinds[at] != kinds[at - 1]);
+        let (examples, their_versions): (Vec<_>, Vec<_>) =
+            firsts.map(|at| (changes[at], &versions[at])).unzip();
+        let decided = self.decide(court, &examples, &their_versions, gaps).await?;
+        let tellings: Vec<_> = kinds.into_iter().map(|kind| &decided[kind]).collect();
         let sent = versions.iter_mut().zip(&tellings).filter(|(_, tellings)| !tellings.is_empty());
         let mut sent: Vec<_> =
             sent.flat_map(|(each, _)| each.new.iter_mut().chain(&mut each.old)).collect();
@@ -86,6 +91,21 @@ impl Pass<'_> {
             derived::convert(court, column, &mut sent).await?;
         }
         Ok(self.write(changes, &versions, &tellings))
+    }
+
+    /// Numbers the changes so that neighbours share a number if they must reach the same targets: when
+    /// no policy, filter or start can tell them apart. One then stands for all.
+    fn kinds(&self, changes: &[&Change]) -> Vec<usize> {
+        let takes_all = |target: &Target| {
+            target.test.is_none()
+                && !target.binding.wants_leaves
+                && changes.first().is_some_and(|first| target.awaits_all_from(first))
+        };
+        let is_uniform = matches!(self.policy, Policy::AdmitsAll)
+            && self.round.is_none()
+            && self.targets.iter().all(|(_, target)| takes_all(target));
+        let alike = changes.chunk_by(|one, other| is_uniform && one.row.action == other.row.action);
+        alike.enumerate().flat_map(|(kind, alike)| std::iter::repeat_n(kind, alike.len())).collect()
     }
 
     fn versions<'a>(&self, changes: &[&'a Change]) -> Vec<Versions<'a>> {
@@ -104,7 +124,7 @@ impl Pass<'_> {
         &self,
         court: &mut Court,
         changes: &[&Change],
-        versions: &[Versions<'_>],
+        versions: &[&Versions<'_>],
         gaps: &mut Gaps,
     ) -> Result<Vec<Tellings>, Failure> {
         let mut inquiry = Inquiry::default();
@@ -307,7 +327,7 @@ impl Pass<'_> {
         &self,
         changes: &[&Change],
         versions: &[Versions],
-        tellings: &[Tellings],
+        tellings: &[&Tellings],
     ) -> Vec<Delivery> {
         let (mut writers, mut deliveries) = (HashMap::new(), Vec::new());
         let (mut last, mut groups) = (&Tellings::new(), Vec::new());
@@ -315,7 +335,8 @@ impl Pass<'_> {
             changes.iter().zip(versions).zip(tellings).filter(|(_, tellings)| !tellings.is_empty())
         {
             // A large audience mostly stays the same, and is then worked out and sent only once.
-            if std::mem::replace(&mut last, tellings) != tellings {
+            let before = std::mem::replace(&mut last, *tellings);
+            if !std::ptr::eq(before, last) && before != last {
                 groups = self.groups(tellings);
             }
             for Group { telling, example, audiences } in &groups {

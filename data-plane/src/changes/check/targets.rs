@@ -98,6 +98,12 @@ impl Target {
         })
     }
 
+    pub(super) fn awaits_all_from(&self, change: &Change) -> bool {
+        self.start.as_ref().is_some_and(|start| {
+            change.position >= start.from && change.position.lsn >= start.seen_before
+        })
+    }
+
     pub(super) fn question(&self, input: String) -> Question<'_> {
         Question { claims: &self.claims, input, asker: self.user }
     }
