@@ -16,6 +16,7 @@ pub(crate) mod sqlstate {
     pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
     pub(crate) const UNDEFINED_COLUMN: &str = "42703";
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";
+    pub(crate) const SERIALIZATION_FAILURE: &str = "40001";
     pub(crate) const CANNOT_CONNECT_NOW: &str = "57P03";
     pub(crate) const QUERY_CANCELED: &str = "57014";
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";

@@ -23,7 +23,7 @@ pub(super) struct Comparison {
     pub(super) subject: Subject,
     /// As it was when the filter was checked.
     pub(super) column: Column,
-    operator: Operator,
+    pub(super) operator: Operator,
     is_negated: bool,
     /// The SQL type that both sides have.
     compared_as: String,
@@ -109,10 +109,8 @@ impl Comparison {
             comparison.try_in_postgres(court).await?;
             let test = comparison.sql(&column.value_of("belfry_v"), "$1 -> 0");
             let values = "jsonb_array_elements_text($1 -> 1) with ordinality as belfry_in (belfry_v, belfry_n)";
-            let statement = Statement::new(
-                format!("select array_agg({test}::text order by belfry_n) from {values}"),
-                (),
-            );
+            let sql = format!("select array_agg({test}::text order by belfry_n) from {values}");
+            let statement = Statement { is_clients: true, ..Statement::new(sql, ()) };
             comparison.way =
                 Way::Postgres { key: key_of((statement.key, comparison.operands())), statement };
         }
@@ -271,7 +269,10 @@ impl Comparison {
         let sql =
             format!("select count({test}) from jsonb_array_elements_text($1::jsonb -> 0) own");
         let query = sqlx::query(AssertSqlSafe(sql)).bind(self.operands().to_string());
-        match answered(query.execute(court.connection())).await {
+        court.begin().await?;
+        court.hurry().await?;
+        let tried = answered(query.execute(court.connection())).await;
+        match court.end(tried).await {
             Err(Failure::Rejected { sqlstate, message })
                 if sqlstate == INVALID_REGULAR_EXPRESSION =>
             {

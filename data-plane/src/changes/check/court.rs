@@ -4,6 +4,7 @@
 //! in a read-only transaction that is rolled back. One that runs out of time is left to rest.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -28,6 +29,18 @@ const MAX_PREPARED: usize = 2000;
 
 /// All the calls for one statement and batch may take this many times `policy_check`.
 const CALLS_PER_BATCH: u32 = 3;
+
+/// A client's pattern gets this part of `policy_check`.
+const PATTERN_SHARE: u32 = 10;
+
+/// Whether a table that the transaction has read was rewritten or replaced after its snapshot was
+/// taken, as by a migration whose lock it waited for. Such a table looks empty.
+const HAS_READ_REWRITTEN: &str = "
+    select exists (
+      select from pg_locks l left join pg_class c on c.oid = l.relation
+      where l.pid = pg_backend_pid() and l.relation >= 16384
+        and (c.oid is null or c.relfilenode <> pg_relation_filenode(c.oid))
+    )";
 
 /// A rest grows to this many times `policy_backoff`.
 const LONGEST_REST: u32 = 12;
@@ -60,11 +73,14 @@ pub(in crate::changes) enum Failure {
 pub(super) struct Statement {
     pub(super) sql: String,
     pub(super) key: u64,
+    /// Its cost lies in what each client has asked, so one's slowness says nothing of another's.
+    pub(super) is_clients: bool,
 }
 
-pub(super) struct Question<'a> {
+/// The input is written out only for its call, since many may hold the same large row.
+pub(super) struct Question<'a, Input = String> {
     pub(super) claims: &'a str,
-    pub(super) input: String,
+    pub(super) input: Input,
     /// Who rests if it runs out of time.
     pub(super) asker: u64,
 }
@@ -94,10 +110,14 @@ pub(in crate::changes) async fn answered<T>(
     Ok(timeout(ANSWER_TIMEOUT, query).await.map_err(|_| Trouble::no_answer())??)
 }
 
+pub(super) async fn has_read_rewritten(connection: &mut PgConnection) -> Result<bool, Failure> {
+    answered(sqlx::query_scalar(HAS_READ_REWRITTEN).fetch_one(connection)).await
+}
+
 impl Statement {
     /// Statements of different `scope`s share no plan. A plan can skip a check of its role's rights.
     pub(super) fn new(sql: String, scope: impl Hash) -> Self {
-        Self { key: key_of((&sql, scope)), sql }
+        Self { key: key_of((&sql, scope)), sql, is_clients: false }
     }
 
     fn name(&self) -> String {
@@ -150,6 +170,13 @@ impl Court {
         answered(self.connection.execute(sql)).await.map(drop)
     }
 
+    /// For the rest of the transaction, since clients choose their patterns.
+    pub(super) async fn hurry(&mut self) -> Result<(), Failure> {
+        let millis = (self.timings.policy_check / PATTERN_SHARE).as_millis().max(1).to_string();
+        let query = sqlx::query("select set_config('statement_timeout', $1, true)").bind(millis);
+        answered(query.execute(&mut self.connection)).await.map(drop)
+    }
+
     pub(super) async fn begin(&mut self) -> Result<(), Failure> {
         self.run("begin isolation level repeatable read read only").await
     }
@@ -199,7 +226,7 @@ impl Court {
         &mut self,
         role: &str,
         statement: &Statement,
-        questions: &[Question<'_>],
+        questions: &[Question<'_, impl Display>],
     ) -> Result<Vec<Answer>, Failure> {
         let was_prepared = self.prepared.contains(&statement.key);
         let answers = self.ask_all(role, statement, questions).await?;
@@ -215,26 +242,27 @@ impl Court {
         &mut self,
         role: &str,
         statement: &Statement,
-        questions: &[Question<'_>],
+        questions: &[Question<'_, impl Display>],
     ) -> Result<Vec<Answer>, Failure> {
         let deadline = Instant::now() + self.timings.policy_check * CALLS_PER_BATCH;
         let mut answers = Vec::with_capacity(questions.len());
         while let Some(next) = questions.get(answers.len()) {
-            if let Some(sqlstate) = self.resting(statement.key, next.asker) {
+            let is_overdue = (Instant::now() > deadline).then_some(sqlstate::QUERY_CANCELED);
+            if let Some(sqlstate) = self.resting(statement.key, next.asker).or(is_overdue) {
                 answers.push(Err(sqlstate.to_owned()));
                 continue;
             }
-            let mut bytes = 0;
-            let fits = |question: &&Question| {
-                let had_room = bytes < MAX_CALL_BYTES;
-                bytes += question.claims.len() + question.input.len();
-                had_room && self.resting(statement.key, question.asker).is_none()
-            };
-            let call: Vec<_> = questions[answers.len()..]
-                .iter()
-                .take(MAX_CALL_QUESTIONS)
-                .take_while(fits)
-                .collect();
+            let (mut call, mut bytes) = (Vec::new(), 0);
+            for Question { claims, input, asker } in
+                questions[answers.len()..].iter().take(MAX_CALL_QUESTIONS)
+            {
+                if bytes >= MAX_CALL_BYTES || self.resting(statement.key, *asker).is_some() {
+                    break;
+                }
+                let input = input.to_string();
+                bytes += claims.len() + input.len();
+                call.push(Question { claims, input, asker: *asker });
+            }
             let called = match self.prepare(statement).await {
                 Ok(()) => self.call(role, statement, &call).await?,
                 Err(Failure::Rejected { sqlstate, .. }) => vec![Err(sqlstate); call.len()],
@@ -248,8 +276,14 @@ impl Court {
                     .rests
                     .iter()
                     .any(|(who, rest)| who.0 == statement.key && rest.until > Instant::now());
-                self.rest((statement.key, is_first.then_some(question.asker)), sqlstate);
-            } else if Instant::now() > deadline && answers.len() + called.len() < questions.len() {
+                self.rest(
+                    (statement.key, (is_first || statement.is_clients).then_some(question.asker)),
+                    sqlstate,
+                );
+            } else if !statement.is_clients
+                && Instant::now() > deadline
+                && answers.len() + called.len() < questions.len()
+            {
                 self.rest((statement.key, None), sqlstate::QUERY_CANCELED);
             }
             answers.extend(called);
@@ -262,7 +296,7 @@ impl Court {
         &mut self,
         role: &str,
         statement: &Statement,
-        questions: &[&Question<'_>],
+        questions: &[Question<'_>],
     ) -> Result<Vec<Answer>, Failure> {
         let (claims, inputs): (Vec<_>, Vec<_>) =
             questions.iter().map(|question| (question.claims, question.input.as_str())).unzip();

@@ -75,6 +75,15 @@ impl Gaps {
         self.end(recipient.subscription, cause, sqlstate);
     }
 
+    fn end_audiences(&mut self, audiences: &Audiences, cause: GapCause, sqlstate: &str) {
+        for (link, audience) in audiences.iter() {
+            audience
+                .subscriptions
+                .iter()
+                .for_each(|&key| self.end(SubscriptionId { link: *link, key }, cause, sqlstate));
+        }
+    }
+
     pub(super) fn end(&mut self, id: SubscriptionId, cause: GapCause, sqlstate: &str) {
         self.0.entry(id).or_insert_with(|| proto::Gap {
             subscription: id.key,

@@ -1,5 +1,7 @@
 //! One batch of changes, for one table and role: who gets each, and in what form.
 
+use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -15,7 +17,10 @@ use super::table::Table;
 use super::targets::{Target, Targets};
 use super::test::{Findings, Inquiry};
 use super::verdicts::{Case, Judge, Verdict};
-use super::{Audiences, Change, Delivery, Gaps, audiences};
+use super::{Audiences, Change, Delivery, Gaps, TOO_LARGE, audiences};
+
+/// All the forms of one change. It takes many different `select` lists on a large row to reach this.
+const MAX_CHANGE_BYTES: usize = 16 * 1024 * 1024;
 
 pub(super) struct Pass<'a> {
     pub(super) database: &'a Database,
@@ -38,6 +43,13 @@ struct Concerned {
     old: Vec<Slot>,
     /// Those that get a delete whatever the policies say, since they learn only its key.
     by_key: Vec<Slot>,
+}
+
+/// What of a change a filter is tried on.
+enum Part {
+    New,
+    Old,
+    Key,
 }
 
 /// What a target is sent of a change.
@@ -90,7 +102,7 @@ impl Pass<'_> {
         {
             derived::convert(court, column, &mut sent).await?;
         }
-        Ok(self.write(changes, &versions, &tellings))
+        Ok(self.write(changes, &versions, &tellings, gaps))
     }
 
     /// Numbers the changes so that neighbours share a number if they must reach the same targets: when
@@ -143,14 +155,92 @@ impl Pass<'_> {
             let Self { table, role, scope, targets, .. } = *self;
             Judge { court, table, role, scope, targets, gaps }.decide(rule, &mut cases).await?;
         }
-        let mut cases = cases.iter();
-        let tellings =
-            changes.iter().zip(versions).zip(&concerned).map(|((change, each), concerned)| {
-                let [new, old] =
-                    [&each.new, &each.old].map(|image| image.as_ref().and_then(|_| cases.next()));
-                self.tellings(change.row.action, each, concerned, [new, old], gaps)
-            });
+        let mut cases = cases.into_iter();
+        let mut cases: Vec<_> = versions
+            .iter()
+            .map(|each| {
+                [&each.new, &each.old].map(|image| image.as_ref().and_then(|_| cases.next()))
+            })
+            .collect();
+        self.apply_patterns(court, &mut concerned, &mut cases, gaps).await?;
+        let tellings = changes.iter().zip(versions).zip(concerned.iter().zip(&cases)).map(
+            |((change, each), (concerned, cases))| {
+                self.tellings(
+                    change.row.action,
+                    each,
+                    concerned,
+                    cases.each_ref().map(Option::as_ref),
+                    gaps,
+                )
+            },
+        );
         Ok(tellings.collect())
+    }
+
+    fn tells_deletes_by_key(&self) -> bool {
+        self.table.is_judged && !self.database.deletes_respect_policies
+    }
+
+    /// The filters that have a pattern, on only what their targets have been admitted to.
+    async fn apply_patterns(
+        &self,
+        court: &mut Court,
+        concerned: &mut [Concerned],
+        cases: &mut [[Option<Case<'_>>; 2]],
+        gaps: &mut Gaps,
+    ) -> Result<(), Failure> {
+        let pattern_of =
+            |slot: Slot| self.targets[slot].test.as_deref().filter(|test| test.has_pattern);
+        let mut trials = Vec::new();
+        for (at, (concerned, [new, old])) in concerned.iter().zip(&*cases).enumerate() {
+            for (case, slots) in [(new, &concerned.new), (old, &concerned.old)] {
+                let Some(case) = case else { continue };
+                for (slot, test) in slots.iter().filter_map(|&slot| Some((slot, pattern_of(slot)?)))
+                {
+                    if case.verdict(slot) == Verdict::Admitted {
+                        trials.push((
+                            at,
+                            if case.is_new { Part::New } else { Part::Old },
+                            slot,
+                            test,
+                            Cow::Borrowed(case.image),
+                        ));
+                    } else if new.is_none() && self.tells_deletes_by_key() {
+                        trials.push((
+                            at,
+                            Part::Key,
+                            slot,
+                            test,
+                            Cow::Owned(case.image.key_alone(self.table)),
+                        ));
+                    }
+                }
+            }
+        }
+        if trials.is_empty() {
+            return Ok(());
+        }
+        let mut inquiry = Inquiry::default();
+        trials.iter().for_each(|(.., test, image)| inquiry.add(test, image));
+        court.hurry().await?;
+        let findings = inquiry.ask(court).await?;
+        court.run("set local statement_timeout = default").await?;
+        for (at, part, slot, test, image) in &trials {
+            let passes = test.passes(image, &findings).unwrap_or_else(|sqlstate| {
+                gaps.add(self.targets[*slot].recipient, GapCause::Check, sqlstate);
+                false
+            });
+            match (part, passes, &mut cases[*at][0]) {
+                (Part::New, false, Some(new)) => new.hide_from(*slot),
+                (Part::Old, false, _) => concerned[*at].old.retain(|own| own != slot),
+                (Part::Key, true, _) => {
+                    concerned[*at].old.retain(|own| own != slot);
+                    concerned[*at].by_key.push(*slot);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// From the indexes. What Postgres must evaluate of their filters goes into `inquiry`.
@@ -171,8 +261,10 @@ impl Pass<'_> {
                     let is_candidate = target.awaits(change, self.round)
                         && wants(target)
                         && !(by_owner && target.ownership.covers(image) == Some(false));
-                    if let Some(test) =
-                        target.test.as_ref().filter(|test| is_candidate && test.needs_postgres)
+                    if let Some(test) = target
+                        .test
+                        .as_ref()
+                        .filter(|test| is_candidate && test.needs_postgres && !test.has_pattern)
                     {
                         inquiry.add(test, image);
                     }
@@ -211,12 +303,15 @@ impl Pass<'_> {
         findings: &Findings,
         gaps: &mut Gaps,
     ) {
-        let mut keep_passing = |slots: &mut Vec<Slot>, image: &Image| {
+        let mut keep_passing = |slots: &mut Vec<Slot>, image: &Image, if_pattern: bool| {
             // Neighbours often have the same filter.
             let mut last = None;
             slots.retain(|&slot| {
                 let target = &self.targets[slot];
                 let Some(test) = &target.test else { return true };
+                if test.has_pattern {
+                    return if_pattern;
+                }
                 last = last
                     .filter(|&(key, _)| key == test.key)
                     .or_else(|| Some((test.key, test.passes(image, findings))));
@@ -227,14 +322,13 @@ impl Pass<'_> {
                 })
             });
         };
-        each.new.iter().for_each(|new| keep_passing(&mut concerned.new, new));
-        each.old.iter().for_each(|old| keep_passing(&mut concerned.old, old));
+        each.new.iter().for_each(|new| keep_passing(&mut concerned.new, new, true));
+        each.old.iter().for_each(|old| keep_passing(&mut concerned.old, old, true));
         if let (None, Some(old)) = (&each.new, &each.old)
-            && self.table.is_judged
-            && !self.database.deletes_respect_policies
+            && self.tells_deletes_by_key()
         {
             concerned.by_key.clone_from(&concerned.old);
-            keep_passing(&mut concerned.by_key, &old.key_alone(self.table));
+            keep_passing(&mut concerned.by_key, &old.key_alone(self.table), false);
             concerned.old.retain(|slot| concerned.by_key.binary_search(slot).is_err());
         }
     }
@@ -328,6 +422,7 @@ impl Pass<'_> {
         changes: &[&Change],
         versions: &[Versions],
         tellings: &[&Tellings],
+        gaps: &mut Gaps,
     ) -> Vec<Delivery> {
         let (mut writers, mut deliveries) = (HashMap::new(), Vec::new());
         let (mut last, mut groups) = (&Tellings::new(), Vec::new());
@@ -339,7 +434,12 @@ impl Pass<'_> {
             if !std::ptr::eq(before, last) && before != last {
                 groups = self.groups(tellings);
             }
+            let mut bytes = 0;
             for Group { telling, example, audiences } in &groups {
+                if bytes >= MAX_CHANGE_BYTES {
+                    gaps.end_audiences(audiences, GapCause::Check, TOO_LARGE);
+                    continue;
+                }
                 let target = &self.targets[*example];
                 let writer = writers.entry(target.form).or_insert_with(|| {
                     Writer::new(
@@ -349,6 +449,7 @@ impl Pass<'_> {
                     )
                 });
                 let written = self.write_one(writer, change, each, *telling);
+                bytes += written.data.len();
                 deliveries.push(Delivery {
                     position: change.position,
                     change: written,
@@ -384,6 +485,9 @@ impl Pass<'_> {
             example: alike[0].0,
             audiences: audiences(alike.iter().map(|&(slot, _)| self.targets[slot].recipient)),
         };
-        tellings.chunk_by(|one, other| kind(one) == kind(other)).map(group).collect()
+        let mut alike: Vec<_> = tellings.chunk_by(|one, other| kind(one) == kind(other)).collect();
+        // The rarest forms go last, and are the ones left out if there are too many.
+        alike.sort_by_key(|alike| (alike[0].1, Reverse(alike.len())));
+        alike.into_iter().map(group).collect()
     }
 }

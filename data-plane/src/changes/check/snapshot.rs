@@ -7,7 +7,7 @@ use belfry_proto::{self as proto, Action, Database};
 use futures_util::TryStreamExt;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 
-use super::court::Failure;
+use super::court::{Failure, has_read_rewritten};
 use super::image::Image;
 use super::record::Writer;
 use super::table::{Table, text_of};
@@ -80,7 +80,9 @@ impl SnapshotQuery {
             let seen = Visibility::read(&snapshot)?;
             if passed.iter().all(|&xid| seen.sees(xid)) {
                 let rows = self.select(&mut transaction, database, now_micros).await?;
-                return Ok(Snapshot { rows, seen, seen_before: seen_before.unsigned_abs() });
+                if !has_read_rewritten(&mut transaction).await? {
+                    return Ok(Snapshot { rows, seen, seen_before: seen_before.unsigned_abs() });
+                }
             }
             transaction.rollback().await?;
             tokio::time::sleep(VISIBILITY_RETRY).await;

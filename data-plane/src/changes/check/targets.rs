@@ -64,6 +64,8 @@ pub(super) struct Targets {
     by_owner: Index,
     has_uncomputed: bool,
     leavers: usize,
+    /// How many have each form.
+    forms: HashMap<u64, usize>,
 }
 
 impl Target {
@@ -74,7 +76,11 @@ impl Target {
         test: Option<Test>,
         start: Option<Start>,
     ) -> Self {
-        let (identity, form, test) = (key_of(&claims), key_of(&binding.form), test.map(Arc::new));
+        let (identity, form, test) = (
+            key_of(&claims),
+            key_of(&binding.form),
+            test.map(|test| Arc::new(test.asked_by(key_of(recipient.subscription)))),
+        );
         Self {
             user: key_of(lasting_claims(&claims)),
             recipient,
@@ -104,7 +110,7 @@ impl Target {
         })
     }
 
-    pub(super) fn question(&self, input: String) -> Question<'_> {
+    pub(super) fn question<Input>(&self, input: Input) -> Question<'_, Input> {
         Question { claims: &self.claims, input, asker: self.user }
     }
 
@@ -150,6 +156,7 @@ impl Targets {
         self.by_owner.insert(slot, None);
         self.has_uncomputed = true;
         self.leavers += usize::from(target.binding.wants_leaves);
+        *self.forms.entry(target.form).or_default() += 1;
         self.slots.insert(target);
         slot
     }
@@ -159,10 +166,17 @@ impl Targets {
         self.by_filter.remove(slot, target.filter_keys().as_deref());
         self.by_owner.remove(slot, target.ownership.keys());
         self.leavers -= usize::from(target.binding.wants_leaves);
+        if let Some(others @ 1..) = self.forms.remove(&target.form).map(|count| count - 1) {
+            self.forms.insert(target.form, others);
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.slots.is_empty()
+    }
+
+    pub(super) fn forms(&self) -> usize {
+        self.forms.len()
     }
 
     pub(super) fn has_leavers(&self) -> bool {
@@ -218,7 +232,7 @@ impl Targets {
         {
             identities.entry(target.identity).or_default().push(slot);
         }
-        let questions = identities.values().map(|slots| self[slots[0]].question("null".into()));
+        let questions = identities.values().map(|slots| self[slots[0]].question("null"));
         let questions: Vec<_> = questions.collect();
         let answers = court.ask(role, &query.statement, &questions).await?;
         for (slots, answer) in identities.into_values().zip(answers) {

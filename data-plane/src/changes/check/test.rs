@@ -1,6 +1,7 @@
 //! A whole filter, checked against a table, and its evaluation over a batch of images.
 
 use std::collections::HashMap;
+use std::fmt;
 
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
@@ -20,13 +21,29 @@ pub(super) struct Test {
     /// The same for equal filters.
     pub(super) key: u64,
     pub(super) needs_postgres: bool,
+    /// A pattern can be made to fail on chosen values, so it must never see a hidden row.
+    pub(super) has_pattern: bool,
+    /// Who rests if it runs out of time.
+    asker: u64,
 }
 
 /// What Postgres is to be asked for the comparisons that only it can evaluate, once each.
 #[derive(Default)]
-pub(super) struct Inquiry<'a>(IndexMap<u64, (&'a Comparison, &'a Statement, Values<'a>)>);
+pub(super) struct Inquiry<'a>(IndexMap<u64, Wanted<'a>>);
 
-type Values<'a> = IndexSet<Option<&'a str>>;
+struct Wanted<'a> {
+    comparison: &'a Comparison,
+    statement: &'a Statement,
+    asker: u64,
+    values: IndexSet<Option<&'a str>>,
+}
+
+/// As its statement's input.
+impl fmt::Display for Wanted<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        json!([self.comparison.operands(), Vec::from_iter(&self.values)]).fmt(formatter)
+    }
+}
 
 /// By comparison, the truth for each value. The error is an SQLSTATE.
 pub(super) struct Findings<'a>(HashMap<u64, Result<Truths<'a>, String>>);
@@ -50,8 +67,14 @@ impl Test {
             needs_postgres: comparisons
                 .iter()
                 .any(|comparison| matches!(comparison.way, Way::Postgres { .. })),
+            has_pattern: comparisons.iter().any(|comparison| comparison.operator.is_pattern()),
+            asker: 0,
             comparisons,
         })
+    }
+
+    pub(super) fn asked_by(self, asker: u64) -> Self {
+        Self { asker, ..self }
     }
 
     /// Whether its columns are still there, of the same types, and selectable.
@@ -161,29 +184,31 @@ impl<'a> Inquiry<'a> {
             if let Way::Postgres { statement, key } = &comparison.way
                 && value != Datum::Absent
             {
-                self.0
-                    .entry(*key)
-                    .or_insert_with(|| (comparison, statement, IndexSet::new()))
-                    .2
-                    .insert(value.text());
+                let (asker, values) = (test.asker, IndexSet::new());
+                let wanted =
+                    self.0.entry(*key).or_insert(Wanted { comparison, statement, asker, values });
+                wanted.values.insert(value.text());
+                // One that several have is none of theirs in particular.
+                if wanted.asker != asker {
+                    wanted.asker = *key;
+                }
             }
         }
     }
 
     /// One call serves all the comparisons that differ only in their operands.
     pub(super) async fn ask(mut self, court: &mut Court) -> Result<Findings<'a>, Failure> {
-        self.0.sort_by_cached_key(|_, (_, statement, _)| statement.key);
+        self.0.sort_by_cached_key(|_, wanted| wanted.statement.key);
         let (wanted, mut findings): (Vec<_>, _) = (self.0.into_iter().collect(), HashMap::new());
-        for alike in wanted.chunk_by(|(_, one), (_, other)| one.1.key == other.1.key) {
-            let questions = alike.iter().map(|(key, (comparison, _, values))| Question {
-                claims: "",
-                input: json!([comparison.operands(), Vec::from_iter(values)]).to_string(),
-                asker: *key,
-            });
-            let questions: Vec<_> = questions.collect();
-            for ((key, (.., values)), answer) in
-                alike.iter().zip(court.ask(OWN_ROLE, alike[0].1.1, &questions).await?)
-            {
+        for alike in
+            wanted.chunk_by(|(_, one), (_, other)| one.statement.key == other.statement.key)
+        {
+            let questions: Vec<_> = alike
+                .iter()
+                .map(|(_, input)| Question { claims: "", input, asker: input.asker })
+                .collect();
+            let answers = court.ask(OWN_ROLE, alike[0].1.statement, &questions).await?;
+            for ((key, Wanted { values, .. }), answer) in alike.iter().zip(answers) {
                 let truths = answer
                     .map(|truths| truths.into_iter().map(|truth| truth.map(|text| text == "true")));
                 findings.insert(

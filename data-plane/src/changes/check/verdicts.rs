@@ -4,19 +4,22 @@
 //! probe* selects the live row as the subscriber, and counts only if it is still that version.
 
 use std::collections::HashMap;
+use std::fmt;
 
 use belfry_proto::GapCause;
 use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
 
-use super::court::{Answer, Court, Failure, OWN_ROLE, Question, Statement, answered, is_denied};
+use super::court::{
+    Answer, Court, Failure, OWN_ROLE, Question, Statement, answered, has_read_rewritten, is_denied,
+};
 use super::image::Image;
 use super::index::Slot;
 use super::policy::Rule;
 use super::table::{Column, TUPLES, Table, text_of};
 use super::targets::{Target, Targets};
 use super::{Gaps, Recipient};
-use crate::postgres::Datum;
+use crate::postgres::{Datum, sqlstate};
 
 /// An identity is asked about this many tuples at once, so that a slow policy still fits in its time.
 const TUPLES_PER_QUESTION: usize = 250;
@@ -72,6 +75,19 @@ struct Asker<'a> {
     admitted: Result<Vec<usize>, String>,
 }
 
+/// Written as a JSON array.
+struct Tuples<'a> {
+    all: &'a IndexSet<String>,
+    chosen: &'a [usize],
+}
+
+impl fmt::Display for Tuples<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tuples: Vec<_> = self.chosen.iter().map(|&tuple| self.all[tuple].as_str()).collect();
+        write!(formatter, "[{}]", tuples.join(","))
+    }
+}
+
 impl<'a> Hearing<'a> {
     fn number(&mut self, tuple: String) -> usize {
         self.tuples.insert_full(tuple).0
@@ -96,10 +112,10 @@ impl<'a> Hearing<'a> {
         for asker in self.askers.values_mut() {
             asker.asked.sort_unstable();
             asker.asked.dedup();
+        }
+        for asker in self.askers.values() {
             for chunk in asker.asked.chunks(TUPLES_PER_QUESTION) {
-                let tuples: Vec<_> =
-                    chunk.iter().map(|&tuple| self.tuples[tuple].as_str()).collect();
-                let input = format!("[{}]", tuples.join(","));
+                let input = Tuples { all: &self.tuples, chosen: chunk };
                 questions.push(match asker.target {
                     Some(target) => target.question(input),
                     None => Question { claims: "", input, asker: 0 },
@@ -147,6 +163,7 @@ impl Judge<'_> {
             && self.ask_policy(rule, statement, cases).await?
             && !rule.is_pure
         {
+            self.refuse_rewritten().await?;
             self.doubt_what_read_tables(cases).await?;
         }
         self.probe(cases).await
@@ -205,6 +222,17 @@ impl Judge<'_> {
             }
         }
         Ok(true)
+    }
+
+    /// The view then tries again, in a later snapshot.
+    async fn refuse_rewritten(&mut self) -> Result<(), Failure> {
+        if has_read_rewritten(self.court.connection()).await? {
+            return Err(Failure::rejected(
+                sqlstate::SERIALIZATION_FAILURE,
+                "a table was rewritten",
+            ));
+        }
+        Ok(())
     }
 
     /// A policy reads other rows as they are now. Its own table's row is a later version, perhaps.
@@ -267,6 +295,7 @@ impl Judge<'_> {
         }
         // If the version is still there, it is merely hidden from those who missed it.
         as_itself.hold(self.court, OWN_ROLE, &probe_statement(self.table, &all, OWN_ROLE)).await?;
+        self.refuse_rewritten().await?;
         for (_, recipients) in
             missed.into_iter().filter(|&(tuple, _)| as_itself.admits(0, tuple) != Ok(true))
         {
@@ -282,6 +311,12 @@ impl Case<'_> {
     pub(super) fn verdict(&self, slot: Slot) -> Verdict {
         let found = self.verdicts.binary_search_by_key(&slot, |&(own, _)| own);
         found.map_or(Verdict::Hidden, |at| self.verdicts[at].1)
+    }
+
+    pub(super) fn hide_from(&mut self, slot: Slot) {
+        if let Ok(at) = self.verdicts.binary_search_by_key(&slot, |&(own, _)| own) {
+            self.verdicts[at].1 = Verdict::Hidden;
+        }
     }
 
     fn unsure(&self) -> impl Iterator<Item = Slot> {

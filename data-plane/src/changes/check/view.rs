@@ -17,7 +17,7 @@ use super::targets::{Start, Target, Targets};
 use super::test::Test;
 use super::{Change, Delivery, Gaps, Recipient, audiences, record};
 use crate::changes::binding::Binding;
-use crate::postgres::{Trouble, sqlstate};
+use crate::postgres::{Row, Trouble, sqlstate};
 
 /// A binding hears this often at most that a table's changes cannot be sent, so that it cannot count
 /// the writes.
@@ -28,6 +28,12 @@ const VISIBILITY_RETRY: [Duration; 2] = [Duration::from_micros(500), Duration::f
 
 /// A candidate that a policy is asked about costs about this many that it is not.
 const COST_OF_ASKING: usize = 10;
+
+/// A question costs that again for each such part of its row, which it may carry.
+const BYTES_PER_QUESTION: usize = 2048;
+
+/// Of JSON, written for each form.
+const BYTES_PER_COST: usize = 16;
 
 pub(in crate::changes) struct View {
     table_id: u32,
@@ -85,11 +91,13 @@ impl View {
         self.targets.is_empty()
     }
 
-    /// About how much work one change can make.
-    pub(in crate::changes) fn cost(&self, action: Action) -> usize {
+    /// About how much work and memory the change can take, in candidates.
+    pub(in crate::changes) fn cost(&self, row: &Row) -> usize {
         let is_open = matches!(self.rules, Some((Policy::AdmitsAll | Policy::AdmitsNone, _)));
-        let asked = self.targets.breadth(true) * if is_open { 1 } else { COST_OF_ASKING };
-        asked.max(self.targets.breadth(action != Action::Delete))
+        let asked = if is_open { 0 } else { self.targets.breadth(true) * COST_OF_ASKING };
+        let candidates = self.targets.breadth(row.action != Action::Delete);
+        let written = self.targets.forms().min(candidates) * row.size() / BYTES_PER_COST;
+        candidates + asked * (1 + row.size() / BYTES_PER_QUESTION) + written
     }
 
     /// Reads the table again if it has changed.
@@ -159,6 +167,12 @@ impl View {
         self.targets.iter().for_each(|(_, target)| gaps.add(target.recipient, cause, ""));
     }
 
+    /// For rows that have come or gone with no change to show for it.
+    pub(in crate::changes) fn end_lists(&self, gaps: &mut Gaps) {
+        let lists = self.targets.iter().filter(|(_, target)| target.binding.keeps_list());
+        lists.for_each(|(_, target)| gaps.add(target.recipient, GapCause::Publication, ""));
+    }
+
     /// What cannot be judged is a gap for those concerned. Only a lost database is an error.
     pub(in crate::changes) async fn judge(
         &mut self,
@@ -170,7 +184,15 @@ impl View {
         let (cause, sqlstate) = loop {
             court.begin().await?;
             let outcome = self.judge_if_visible(court, batch, gaps).await;
-            match court.end(outcome).await {
+            let outcome = match court.end(outcome).await {
+                Err(Failure::Rejected { sqlstate, .. })
+                    if sqlstate == sqlstate::SERIALIZATION_FAILURE =>
+                {
+                    Ok(None)
+                }
+                outcome => outcome,
+            };
+            match outcome {
                 Ok(Some(deliveries)) => return Ok(deliveries),
                 Ok(None) if Instant::now() < batch.visible_by => sleep(pause).await,
                 Ok(None) => break (GapCause::Invisible, String::new()),

@@ -191,6 +191,10 @@ impl Engine {
         for &table in tables.iter().filter(|table| !bound.targets.contains_key(table)) {
             let outcome = if self.worker.listing.rows() >= MAX_TARGETS {
                 Err(Failure::rejected(TOO_LARGE, "the project has too many subscriptions"))
+            } else if bound.binding.keeps_list() && self.publication.lacks_actions {
+                Err(Failure::invalid(
+                    "`snapshot` and `leave` need a publication that publishes insert, update and delete",
+                ))
             } else if Instant::now() >= deadline {
                 Err(Failure::rejected(
                     sqlstate::QUERY_CANCELED,

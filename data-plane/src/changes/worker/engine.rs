@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::Worker;
 use super::admission::has_start;
 use super::outgoing::Outgoing;
-use super::publication::Publication;
+use super::publication::{Publication, Upheaval};
 use super::registry::Registry;
 use super::snapshots::Snapshots;
 use super::stream::{Source, Wanted};
@@ -55,6 +55,8 @@ pub(super) struct Engine {
     standby_names: Option<String>,
 
     source: Option<Source>,
+    /// The publication whose changes the journal has.
+    last_streamed: Option<u32>,
     /// The journal's, when the engine last looked.
     restarts: u64,
     lineage: Option<u64>,
@@ -84,6 +86,7 @@ impl Engine {
             relations: HashMap::new(),
             standby_names: None,
             source: None,
+            last_streamed: None,
             restarts: 0,
             lineage: None,
             cursor: Position::default(),
@@ -159,13 +162,18 @@ impl Engine {
         let is_look_due =
             has_newcomers || self.look_at <= Instant::now() || self.unseen.len() >= MAX_UNSEEN;
         let fresh = if is_look_due { Some(self.look(court).await?) } else { None };
-        if self.can_admit() {
-            self.round += 1;
+        self.last_streamed =
+            self.source.as_ref().map(|source| source.publication).or(self.last_streamed);
+        // Also while the stream reconnects, since the journal is still being checked.
+        if self.can_admit() || self.behind.is_none() && self.last_streamed == self.publication.id {
             self.is_rebind_due |= self.publication.forget_left(self.cursor.lsn);
             if self.is_rebind_due {
                 self.rebind_all(court).await?;
                 self.is_rebind_due = false;
             }
+        }
+        if self.can_admit() {
+            self.round += 1;
             if let Some(fresh) = fresh {
                 self.admit_waiting(court, &Start { round: self.round, ..fresh }).await?;
                 self.registry.views.forget_unwatched();
@@ -177,7 +185,7 @@ impl Engine {
         Ok(match (has_worked, !self.waiting.is_empty() && self.can_admit()) {
             (true, _) => Instant::now(),
             (_, true) => Instant::now() + VISIBILITY_RETRY * u32::from(!self.unseen.is_empty()),
-            _ => self.look_at,
+            _ => self.snapshots.yields_at().unwrap_or(self.look_at).min(self.look_at),
         })
     }
 
@@ -264,7 +272,13 @@ impl Engine {
                 .for_each(|id| self.outgoing.gaps.end(id, GapCause::Publication, ""));
             self.relations.clear();
         }
-        if let Some(renewed) = self.publication.update(&mut look) {
+        if let Some(Upheaval { renewed, reshaped }) = self.publication.update(&mut look) {
+            for table in reshaped {
+                self.registry
+                    .views
+                    .of_table(table)
+                    .for_each(|view| view.end_lists(&mut self.outgoing.gaps));
+            }
             for table in renewed {
                 self.registry
                     .views
@@ -314,7 +328,7 @@ impl Engine {
                     .registry
                     .views
                     .of_table(table)
-                    .map(|view| view.cost(change.row.action))
+                    .map(|view| view.cost(&change.row))
                     .sum::<usize>();
                 by_table.entry(table).or_default().push(change);
             }
@@ -410,7 +424,8 @@ impl Engine {
             self.awaits_nodes &= source.resumed_at.is_some_and(|at| at.elapsed() < patience);
         }
         if !self.awaits_nodes && journal.restarts() == self.restarts {
-            journal.pin(self.snapshots.held_from.unwrap_or(self.cursor).min(self.position()));
+            let held = self.snapshots.hold(journal.is_full());
+            journal.pin(held.unwrap_or(self.cursor).min(self.position()));
             term.trimmed.notify_one();
         }
         journal.is_filling()

@@ -49,6 +49,7 @@ select json_build_object(
   'wal_flushed', pg_current_wal_flush_lsn() - '0/0',
   'publication', (select oid::int8 from publication),
   'is_via_root', coalesce((select pubviaroot from publication), false),
+  'has_all_actions', coalesce((select pubinsert and pubupdate and pubdelete from publication), true),
   'digest', digest,
   'tables', case when digest <> $2 then list::json end,
   'retained_wal', coalesce((

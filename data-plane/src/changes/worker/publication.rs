@@ -1,6 +1,6 @@
 //! The tables of the tenant's publication, and which of them a binding covers.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::Deserialize;
@@ -21,6 +21,7 @@ pub(super) struct Look {
     wal_flushed: u64,
     pub(super) publication: Option<u32>,
     is_via_root: bool,
+    has_all_actions: bool,
     digest: String,
     tables: Option<Vec<Published>>,
     pub(super) retained_wal: u64,
@@ -46,12 +47,23 @@ struct Published {
 #[derive(Default)]
 pub(super) struct Publication {
     pub(super) id: Option<u32>,
+    /// It leaves out inserts, updates or deletes.
+    pub(super) lacks_actions: bool,
     is_via_root: bool,
     digest: String,
     tables: HashMap<u32, Published>,
     /// Without those that have left.
     by_name: HashMap<(String, String), u32>,
     first_left_at: Option<u64>,
+}
+
+/// The tables for which a change of the publication is a gap.
+#[derive(Default)]
+pub(super) struct Upheaval {
+    /// They were unpublished for a while.
+    pub(super) renewed: Vec<u32>,
+    /// Rows have come or gone with a partition, or will without a change to show for it.
+    pub(super) reshaped: Vec<u32>,
 }
 
 impl Publication {
@@ -69,14 +81,29 @@ impl Publication {
         Ok(serde_json::from_str(&json).map_err(|error| sqlx::Error::Decode(error.into()))?)
     }
 
-    /// `None` if nothing has changed. Otherwise the tables that were unpublished for a while.
-    pub(super) fn update(&mut self, look: &mut Look) -> Option<Vec<u32>> {
+    /// `None` if nothing has changed.
+    pub(super) fn update(&mut self, look: &mut Look) -> Option<Upheaval> {
         let has_switched =
             std::mem::replace(&mut self.is_via_root, look.is_via_root) != look.is_via_root;
         if std::mem::replace(&mut self.id, look.publication) != look.publication {
             self.tables.clear();
         }
-        let Some(tables) = look.tables.take() else { return has_switched.then(Vec::new) };
+        let has_lost_actions = !std::mem::replace(&mut self.lacks_actions, !look.has_all_actions)
+            && self.lacks_actions;
+        let mut reshaped = Vec::from_iter(self.tables.keys().copied().filter(|_| has_lost_actions));
+        let Some(tables) = look.tables.take() else {
+            return (has_switched || has_lost_actions)
+                .then(|| Upheaval { reshaped, ..Upheaval::default() });
+        };
+        let before: HashSet<_> = self
+            .tables
+            .values()
+            .filter(|table| table.left_at.is_none())
+            .map(|table| (table.id, table.parent))
+            .collect();
+        let after = tables.iter().map(|table| (table.id, table.parent)).collect();
+        let parents = before.symmetric_difference(&after).filter_map(|&(_, parent)| parent);
+        reshaped.extend(parents.flat_map(|parent| self.lineage(parent)));
         let is_renewed = |now: &&Published| {
             self.tables.get(&now.id).is_some_and(|old| {
                 old.left_at.is_some() || old.entry.is_some() && old.entry != now.entry
@@ -94,7 +121,7 @@ impl Publication {
             .for_each(|old| old.left_at = old.left_at.or(Some(look.wal_flushed)));
         self.tables.extend(tables.into_iter().map(|table| (table.id, table)));
         self.first_left_at = self.tables.values().filter_map(|table| table.left_at).min();
-        Some(renewed)
+        Some(Upheaval { renewed, reshaped })
     }
 
     /// Forgets the tables that left before `lsn`, and says whether there were any.

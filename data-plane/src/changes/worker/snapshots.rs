@@ -23,19 +23,37 @@ const MAX_GROUP: usize = 64;
 const MAX_GROUP_ROWS: usize = 10_000;
 const MAX_GROUP_TIME: Duration = Duration::from_millis(100);
 
+/// A group keeps a full journal waiting for this long from its start.
+const PATIENCE: Duration = Duration::from_millis(250);
+
 /// `None` for one that the group did not get to.
 type Taken = Vec<(Recipient, Option<Result<Snapshot, Failure>>)>;
 
 #[derive(Default)]
 pub(super) struct Snapshots {
     pub(super) queue: VecDeque<Recipient>,
-    /// Where the stream stood when the group under way began.
-    pub(super) held_from: Option<Position>,
+    /// Where the stream stood when the group under way began, and when that was.
+    began: Option<(Position, Instant)>,
+    /// The journal has moved on from there, so the group is to be taken again.
+    has_yielded: bool,
+    /// That was for nothing once, and the stream now waits for it.
+    insists: bool,
     running: JoinSet<Taken>,
     taken: Option<Taken>,
 }
 
 impl Snapshots {
+    /// From where the journal is to keep everything.
+    pub(super) fn hold(&mut self, is_journal_full: bool) -> Option<Position> {
+        let (from, at) = self.began?;
+        self.has_yielded |= is_journal_full && !self.insists && at.elapsed() >= PATIENCE;
+        (!self.has_yielded).then_some(from)
+    }
+
+    pub(super) fn yields_at(&self) -> Option<Instant> {
+        self.began.map(|(_, at)| at + PATIENCE).filter(|&at| at > Instant::now())
+    }
+
     /// Cancel-safe.
     pub(super) async fn finished(&mut self) {
         match self.running.join_next().await {
@@ -49,16 +67,22 @@ impl Engine {
     pub(super) fn tend_snapshots(&mut self, time_zone: &str) {
         let joined = self.snapshots.running.try_join_next().map(Result::unwrap_or_default);
         if let Some(taken) = self.snapshots.taken.take().or(joined)
-            && let Some(from) = self.snapshots.held_from.take()
+            && let Some((from, _)) = self.snapshots.began.take()
         {
+            let has_yielded = std::mem::take(&mut self.snapshots.has_yielded);
+            self.snapshots.insists = false;
             for (recipient, snapshot) in taken.into_iter().rev() {
                 match snapshot {
+                    Some(Ok(_)) if has_yielded => {
+                        self.snapshots.insists = true;
+                        self.snapshots.queue.push_front(recipient);
+                    }
                     Some(snapshot) => self.finish_snapshot(recipient, snapshot, from),
                     None => self.snapshots.queue.push_front(recipient),
                 }
             }
         }
-        if self.snapshots.held_from.is_some() || !self.has_room() {
+        if self.snapshots.began.is_some() || !self.has_room() {
             return;
         }
         let due = std::iter::from_fn(|| self.snapshots.queue.pop_front()).filter_map(|recipient| {
@@ -68,7 +92,7 @@ impl Engine {
         });
         let group: Vec<_> = due.take(MAX_GROUP).collect();
         if !group.is_empty() {
-            self.snapshots.held_from = Some(self.cursor);
+            self.snapshots.began = Some((self.cursor, Instant::now()));
             self.snapshots.running.spawn(take_group(
                 self.worker.clone(),
                 group,
