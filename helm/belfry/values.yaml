@@ -159,11 +159,19 @@ networkPolicy:
   clusterFrom: []
 
 monitoring:
-  # Needs the Prometheus Operator.
+  # These two need the Prometheus Operator. Their labels are those that your Prometheus selects.
   serviceMonitor:
     enabled: false
     interval: 30s
     labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+  # A ConfigMap, for Grafana's sidecar to find by its labels.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
 
 podSecurityContext:
   runAsNonRoot: true

@@ -30,6 +30,7 @@ mod http_gate;
 mod keys;
 mod limits;
 mod liveness;
+mod logs;
 mod manual;
 #[cfg(target_os = "linux")]
 mod memory;

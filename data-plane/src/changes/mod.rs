@@ -13,7 +13,6 @@ mod service;
 mod worker;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use belfry_proto::{self as proto, Database, WorkerKind};
@@ -24,6 +23,7 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::hub::Subscription;
+use crate::metrics::WorkerGauges;
 use crate::protocol::{Bindings, Interruption};
 use crate::tenant::Tenant;
 use crate::worker::Post;
@@ -91,9 +91,9 @@ impl Changes {
         self.roster.lock().bindings()
     }
 
-    /// The bytes of WAL that the slot holds, if the worker runs here.
-    pub(crate) fn retained_wal(&self) -> Option<u64> {
-        self.post.local().map(|worker| worker.term.retained_wal.load(Ordering::Relaxed))
+    /// `None` unless the worker runs here.
+    pub(crate) fn gauges(&self) -> Option<WorkerGauges> {
+        self.post.local().map(|worker| worker.term.gauges(worker.trouble().is_some()))
     }
 
     /// Why the worker cannot work, if it runs here.
@@ -123,6 +123,7 @@ impl Watch {
         bindings: Arc<Bindings>,
         claims: String,
     ) -> Self {
+        tenant.changes.post.note_asker();
         let (key, progress) =
             tenant.changes.edit(|roster| roster.insert(subscription, bindings.clone(), claims));
         Self { tenant, key, bindings, progress }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use belfry_proto::{DatabaseFault, StoredMessage};
 use belfry_shared::jwt::claims_json;
+use belfry_shared::{step_span, trace};
 use futures_util::future::OptionFuture;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout};
+use tracing::Instrument;
 
 use super::changes::{Subscribed, Wish};
 use super::presence::Tracking;
@@ -39,6 +41,8 @@ struct Listening {
 
 impl Session {
     pub(super) fn handle_join(&mut self, inbound: &Inbound, payload: &RawValue) -> Flow {
+        let span = tracing::info_span!("join", otel.kind = "server", tenant = %self.tenant.id);
+        let _joining = span.clone().entered();
         // No `phx_close` for a replaced channel, since Python and Kotlin would drop the new one. After
         // a binding's error that is wanted: Python would rejoin on each repeat of it.
         let has_error = |watch: &Watch| {
@@ -98,10 +102,11 @@ impl Session {
         let patience = self.tenant.node.settings.timings.join + request.wait.unwrap_or_default();
         let opening =
             open(self.tenant.clone(), self.subscription(&channel.address), request, asker, wish);
-        let opening = timeout(patience, opening);
+        let opening = timeout(patience, opening).instrument(span.clone());
         let (topic, purpose) =
             (channel.address.topic.path.clone(), Purpose::Join(channel.token.sub.clone()));
         self.wait(&topic, purpose, opening, move |session, opened| {
+            let _joining = span.entered();
             match opened.unwrap_or(Err(Refusal::TimedOut)) {
                 Ok(opened) => session.accept(channel, opened, presence, wants_ready),
                 Err(refusal) => session.refuse(&refusal, |reply| channel.address.join_reply(reply)),
@@ -209,6 +214,7 @@ impl Session {
 
     fn refuse(&self, refusal: &Refusal, frame: impl FnOnce(Reply) -> Vec<u8>) {
         self.tenant.usage.add_error(refusal.code());
+        trace::fail(refusal.code());
         self.send(frame(Reply::Reason(&refusal.to_string())));
     }
 }
@@ -240,12 +246,15 @@ async fn open(
         subscription.clone(),
         asker.is_some() || request.wants_replication_ready,
     );
-    let subscribing =
-        OptionFuture::from(wish.map(|wish| Box::pin(wish.subscribe(&tenant, subscription))));
+    let subscribing = OptionFuture::from(wish.map(|wish| {
+        Box::pin(
+            wish.subscribe(&tenant, subscription).instrument(step_span!("subscribe to changes")),
+        )
+    }));
     let (subscribed, ..) = tokio::join!(
         subscribing,
-        tenant.port.reachable(),
-        tenant.connect.stream_started(stream_wait)
+        tenant.port.reachable().instrument(step_span!("announce to peers")),
+        tenant.connect.stream_started(stream_wait).instrument(step_span!("wait for the stream"))
     );
     let changes = subscribed.transpose()?;
     if asker.is_some() && !request.wants_replication_ready {

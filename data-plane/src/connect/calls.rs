@@ -9,7 +9,9 @@ use belfry_proto::{
 };
 use belfry_shared::grpc::MAX_MESSAGE_BYTES;
 use belfry_shared::jwt::unix_now;
+use belfry_shared::step_span;
 use tokio::time::{Instant, sleep, timeout_at};
+use tracing::Instrument;
 
 use crate::protocol::{Broadcast, Encoding, Replay, Topic};
 use crate::tenant::Tenant;
@@ -179,6 +181,6 @@ async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
             }
         }
     };
-    let answered = timeout_at(deadline, attempts).await;
+    let answered = timeout_at(deadline, attempts.instrument(step_span!("call the worker"))).await;
     answered.unwrap_or(Err(if_late))
 }

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use sqlx::Connection;
 use tokio::sync::Semaphore;
 
+use crate::node::Node;
 use crate::postgres::slot::Slot;
 use crate::postgres::{self, Trouble, schema};
 use crate::tenant::Directory;
@@ -59,23 +60,21 @@ async fn run_job(job: &Job, directory: &Directory) -> JobResult {
     }) {
         return worker.health().await;
     }
-    let working = work(job, job.database.as_ref(), directory.node.settings.drops_old_partitions);
+    let working = work(job, job.database.as_ref(), &directory.node);
     let outcome = tokio::time::timeout(JOB_TIMEOUT, working)
         .await
         .unwrap_or_else(|_| Err(Trouble::no_answer()));
     JobResult { error: outcome.err().map(|trouble| trouble.to_string()), ..JobResult::default() }
 }
 
-async fn work(
-    job: &Job,
-    database: Option<&Database>,
-    drops_old_partitions: bool,
-) -> Result<(), Trouble> {
+async fn work(job: &Job, database: Option<&Database>, node: &Node) -> Result<(), Trouble> {
     let Some(database) = database else { return Ok(()) };
     let mut connection = postgres::connect(&postgres::options(database)).await?;
     if job.kind() != JobKind::DropSlots {
-        schema::maintain(&mut connection, drops_old_partitions && job.kind() == JobKind::Tidy)
-            .await?;
+        let drops_expired = node.settings.drops_old_partitions && job.kind() == JobKind::Tidy;
+        schema::maintain(&mut connection, drops_expired)
+            .await
+            .inspect_err(|trouble| node.tally.add_failed_migration(trouble.sqlstate.as_deref()))?;
     }
     if job.kind() != JobKind::Check {
         // A worker placed since then has a later epoch, and keeps its slot.

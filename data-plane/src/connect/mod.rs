@@ -20,6 +20,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::metrics::WorkerGauges;
 use crate::protocol::Interruption;
 use crate::tenant::Tenant;
 use crate::worker::{Post, RETRY};
@@ -93,9 +94,9 @@ impl Connect {
         self.post.has_database()
     }
 
-    /// The bytes of WAL that the slot holds, if the worker runs here.
-    pub(crate) fn retained_wal(&self) -> Option<u64> {
-        self.post.local().map(|worker| worker.term.retained_wal.load(Ordering::Relaxed))
+    /// `None` unless the worker runs here.
+    pub(crate) fn gauges(&self) -> Option<WorkerGauges> {
+        self.post.local().map(|worker| worker.term.gauges(worker.is_failing()))
     }
 
     /// Gives the stream until `patience` after it was first wanted to start, unless it is known to fail.
@@ -130,6 +131,7 @@ impl Connect {
     }
 
     fn note_demand(&self) {
+        self.post.note_asker();
         self.demand.send_if_modified(|demand| !std::mem::replace(demand, true));
     }
 }

@@ -8,9 +8,14 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use belfry_shared::http::Failure;
 use belfry_shared::jwt::bearer_token;
+use belfry_shared::step_span;
+use belfry_shared::trace::{self, TraceParent};
 use serde_json::json;
+use tracing::field::Empty;
+use tracing::{Instrument, Span};
 
 use super::{host, too_many, without_tenant};
+use crate::protocol::{MISSING_KEY, Refusal};
 use crate::tenant::{Count, Directory, LookupError, Rate, Tenant};
 
 pub(super) const RATE_HEADERS: [HeaderName; 3] = [
@@ -28,16 +33,39 @@ pub(super) async fn ping(State(directory): State<Arc<Directory>>, headers: Heade
     }
 }
 
-/// Runs `route` for a request that passes every check.
+/// Runs `route` for a request that passes every check, in its caller's trace or a new one.
 pub(super) async fn guarded<Answer: Future<Output = Result<StatusCode, Failure>>>(
     directory: &Directory,
     headers: &HeaderMap,
     route: impl FnOnce(Arc<Tenant>) -> Answer,
 ) -> Response {
-    let tenant = match find_tenant(directory, headers).await {
-        Ok(tenant) => tenant,
-        Err(failure) => return without_tenant(directory, headers, failure),
-    };
+    let span = tracing::info_span!(
+        "broadcast",
+        otel.kind = "server",
+        tenant = Empty,
+        http.response.status_code = Empty
+    );
+    let span =
+        TraceParent::in_headers(headers).iter().fold(span, |span, caller| caller.adopt(span));
+    let response = check_and_run(directory, headers, route).instrument(span.clone()).await;
+    span.record("http.response.status_code", i64::from(response.status().as_u16()));
+    if response.status().is_server_error() {
+        span.in_scope(|| trace::fail("ServerError"));
+    }
+    response
+}
+
+async fn check_and_run<Answer: Future<Output = Result<StatusCode, Failure>>>(
+    directory: &Directory,
+    headers: &HeaderMap,
+    route: impl FnOnce(Arc<Tenant>) -> Answer,
+) -> Response {
+    let tenant =
+        match find_tenant(directory, headers).instrument(step_span!("find the tenant")).await {
+            Ok(tenant) => tenant,
+            Err(failure) => return without_tenant(directory, headers, failure),
+        };
+    Span::current().record("tenant", tenant.id.as_str());
     if let Some(fetched) = token(headers).and_then(|token| tenant.fetch_key_of(token)) {
         fetched.await;
     }
@@ -74,9 +102,12 @@ pub(super) fn token(headers: &HeaderMap) -> Option<&str> {
 }
 
 fn authenticate(tenant: &Tenant, headers: &HeaderMap) -> Result<(), Failure> {
-    if token(headers).is_none_or(|token| tenant.verify(token).is_err()) {
-        return Err(Failure::message(StatusCode::UNAUTHORIZED, "Unauthorized"));
-    }
+    let unauthorized = |code| {
+        tenant.usage.log_error(code);
+        Failure::message(StatusCode::UNAUTHORIZED, "Unauthorized")
+    };
+    let token = token(headers).ok_or_else(|| unauthorized(MISSING_KEY))?;
+    tenant.verify(token).map_err(|fault| unauthorized(Refusal::Token(fault).code()))?;
     // Counted only now, or a stranger could use up the tenant's limit.
     tenant.usage.add(Count::HttpRequests, 1);
     if tenant.config().settings.suspend {

@@ -15,7 +15,9 @@ use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use belfry_shared::http::{Failure, MAX_BODY_BYTES, read_body_while};
+use belfry_shared::step_span;
 use tower_http::cors::{AllowHeaders, Any, CorsLayer};
+use tracing::Instrument;
 
 use crate::budget::Charge;
 use crate::hub::Source;
@@ -101,8 +103,10 @@ async fn publish(
     tenant: &Tenant,
     broadcasts: Vec<(Topic, Broadcast)>,
 ) -> Result<StatusCode, Failure> {
-    let publication = |(topic, broadcast)| Message { topic, broadcast }.coming_from(Source::Http);
-    let publishing = tenant.publish(broadcasts.into_iter().map(publication).collect());
+    let publication = |(topic, broadcast)| Message::new(topic, broadcast).coming_from(Source::Http);
+    let span = step_span!("publish", broadcasts = broadcasts.len());
+    let publishing =
+        tenant.publish(broadcasts.into_iter().map(publication).collect()).instrument(span);
     let published =
         tokio::time::timeout(tenant.node.settings.timings.http_credit, publishing).await;
     published.map_err(|_| too_many("Subscribers are not keeping up with these broadcasts"))?;

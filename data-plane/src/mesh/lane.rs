@@ -59,6 +59,10 @@ impl Lane {
         self.state.lock().is_open
     }
 
+    pub(super) fn backlog_bytes(&self) -> usize {
+        self.state.lock().item_bytes
+    }
+
     pub(super) fn schedule(&self, port: &Arc<Port>) {
         self.change(|state| state.turns.push_back(Arc::downgrade(port)));
     }

@@ -169,6 +169,17 @@ impl Mesh {
         (peers.values().filter(|peer| peer.status.path.is_live).count(), peers.len())
     }
 
+    /// What waits in this node's feeds, and on its links.
+    pub(crate) fn backlog_bytes(&self) -> (usize, usize) {
+        let ports: Vec<_> = self.registry.lock().ports.values().cloned().collect();
+        let feeds = ports.iter().map(|port| port.backlog_bytes()).sum();
+        let links = self.links.read();
+        (
+            feeds,
+            links.values().flat_map(|lanes| lanes.iter()).map(|lane| lane.backlog_bytes()).sum(),
+        )
+    }
+
     /// Resolves once every peer is linked, or has had its chance.
     pub(crate) async fn linked(&self) {
         self.wait_until(self.timings.peer_wait, || {

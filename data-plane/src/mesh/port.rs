@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use belfry_proto as proto;
 use belfry_shared::tenant::TenantId;
+use belfry_shared::trace::TraceParent;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -64,7 +65,12 @@ impl Port {
     }
 
     /// Sends a broadcast to peers. Unless `has_waited`, only if the feed is ready for it.
-    pub(crate) fn publish(self: &Arc<Self>, publication: &Publication, has_waited: bool) -> bool {
+    pub(crate) fn publish(
+        self: &Arc<Self>,
+        publication: &Publication,
+        has_waited: bool,
+        trace: Option<TraceParent>,
+    ) -> bool {
         let now = Instant::now();
         self.update(|Exchange { origin, .. }| {
             let is_ready = has_waited || origin.is_ready(now, self.window());
@@ -73,6 +79,7 @@ impl Port {
                 origin.publish(now, || Message {
                     topic: topic.clone(),
                     broadcast: broadcast.clone(),
+                    trace,
                 });
             }
             is_ready
@@ -108,6 +115,10 @@ impl Port {
     pub(crate) fn is_settled(&self) -> bool {
         let (exchange, _) = &*self.state.lock();
         exchange.interest().is_none() && exchange.origin.is_settled(false)
+    }
+
+    pub(super) fn backlog_bytes(&self) -> usize {
+        self.state.lock().0.origin.buffered_bytes()
     }
 
     /// Leaves the mesh.
@@ -165,13 +176,22 @@ impl Port {
 
     fn carry_out(&self, effect: Effect) {
         match effect {
-            Effect::Deliver(messages) => self
-                .hub
-                .publish_all(messages.into_iter().map(|message| message.coming_from(Source::Peer))),
+            Effect::Deliver(messages) => {
+                self.hub.publish_all(messages.into_iter().map(|message| self.receive(message)))
+            }
             Effect::Gap(cause) => self.hub.report_gap(cause),
             Effect::Presence(changes) => self.hub.mirror(changes),
             Effect::OthersWait => self.hub.note_others_wait(),
         }
+    }
+
+    fn receive(&self, message: Message) -> Publication {
+        if let Some(trace) = &message.trace {
+            trace.adopt(
+                tracing::info_span!("receive", otel.kind = "consumer", tenant = %self.tenant),
+            );
+        }
+        message.coming_from(Source::Peer)
     }
 
     /// Each tick wakes it too, which is how its conditions' deadlines pass.

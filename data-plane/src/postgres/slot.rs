@@ -19,6 +19,13 @@ pub(crate) struct Plan {
     pub(crate) is_durable: bool,
 }
 
+/// The bytes of WAL that a slot has not confirmed, and those that it holds.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Wal {
+    pub(crate) lag: u64,
+    pub(crate) retained: u64,
+}
+
 impl Slot {
     /// Names are shared by all of a server's databases, and take fewer characters than a tenant's id.
     pub(crate) fn of(kind: WorkerKind, tenant: &str, database: &Database) -> Self {
@@ -86,19 +93,21 @@ impl Slot {
         Ok(())
     }
 
-    /// Where its stream starts, and the bytes of WAL that it holds.
+    /// Where its stream starts, and how far that is behind.
     pub(crate) async fn progress(
         &self,
         connection: &mut PgConnection,
-    ) -> Result<(u64, u64), Trouble> {
-        let (confirmed, retained): (i64, i64) = sqlx::query_as(
-            "select (confirmed_flush_lsn - '0/0')::int8, coalesce(pg_current_wal_lsn() - restart_lsn, 0)::int8
+    ) -> Result<(u64, Wal), Trouble> {
+        let (confirmed, lag, retained): (i64, i64, i64) = sqlx::query_as(
+            "select (confirmed_flush_lsn - '0/0')::int8, (pg_current_wal_lsn() - confirmed_flush_lsn)::int8,
+                    coalesce(pg_current_wal_lsn() - restart_lsn, 0)::int8
              from pg_replication_slots where slot_name = $1",
         )
         .bind(&self.name)
         .fetch_one(connection)
         .await?;
-        Ok((confirmed.unsigned_abs(), retained.max(0).unsigned_abs()))
+        let [lag, retained] = [lag, retained].map(|bytes| bytes.max(0).unsigned_abs());
+        Ok((confirmed.unsigned_abs(), Wal { lag, retained }))
     }
 
     async fn evict(&self, connection: &mut PgConnection, epoch: u64) -> Result<(), Trouble> {

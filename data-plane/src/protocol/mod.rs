@@ -23,7 +23,7 @@ pub(crate) use broadcast::{Broadcast, BroadcastFault, Encoding};
 pub(crate) use inbound::{Inbound, Push};
 pub(crate) use join::{JoinRequest, PresenceWish, Replay, boolean};
 pub(crate) use outbound::{Address, Envelope, Reply};
-pub(crate) use reasons::{Close, Interruption, Refusal, retry_words};
+pub(crate) use reasons::{Close, Interruption, MISSING_KEY, Refusal, retry_words};
 
 pub(crate) const TOPIC_PREFIX: &str = "realtime:";
 

@@ -9,6 +9,9 @@ use belfry_shared::jwt::TokenError;
 
 use super::frame;
 
+/// For logs: a handshake or a request had no token at all.
+pub(crate) const MISSING_KEY: &str = "MissingAPIKey";
+
 /// The `reason` of a refused join.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Refusal {
@@ -183,6 +186,22 @@ impl From<&Gap> for Interruption {
 }
 
 impl Interruption {
+    /// One of each kind that tells a channel of what it has missed, or may have.
+    pub(crate) fn gaps() -> impl Iterator<Item = Self> {
+        let of_changes = (0..).map_while(|cause: i32| GapCause::try_from(cause).ok());
+        [
+            Self::HeldTooLong,
+            Self::MissedFromPeer,
+            Self::PeerSilent,
+            Self::MissedFromDatabase,
+            Self::StreamSilent,
+            Self::ChangesSilent,
+            Self::ChangesLate,
+        ]
+        .into_iter()
+        .chain(of_changes.map(|cause| Self::MissedChanges { cause, sqlstate: [0; 5] }))
+    }
+
     /// For metrics and logs.
     pub(crate) fn code(self) -> &'static str {
         match self {

@@ -15,7 +15,7 @@ use tungstenite::handshake::server::create_response_with_body;
 use super::{Admission, Socket};
 use crate::channel::Token;
 use crate::http::{headers_json, host, query_value, without_tenant};
-use crate::protocol::Format;
+use crate::protocol::{Format, MISSING_KEY, Refusal};
 use crate::tenant::{Directory, LookupError, Rate};
 
 pub(crate) async fn handshake(
@@ -75,14 +75,20 @@ async fn admit(
         return Err(Failure::error(StatusCode::FORBIDDEN, "Realtime was disabled for this tenant"));
     }
     let header = headers.get("x-api-key").map(|key| key.to_str().unwrap_or_default());
-    let unauthorized = |text: &str| Failure::error(StatusCode::UNAUTHORIZED, text);
-    let token = header.or(apikey).ok_or_else(|| unauthorized("API key is missing"))?;
+    let unauthorized = |code, text: &str| {
+        tenant.usage.log_error(code);
+        Failure::error(StatusCode::UNAUTHORIZED, text)
+    };
+    let token = header.or(apikey).ok_or_else(|| unauthorized(MISSING_KEY, "API key is missing"))?;
     if let Some(fetched) = tenant.fetch_key_of(token) {
         fetched.await;
     }
-    let token = Token::verify(token.into(), &tenant).map_err(|fault| match fault {
-        TokenError::Expired { .. } => unauthorized("Token has expired"),
-        fault => unauthorized(&fault.to_string()),
+    let token = Token::verify(token.into(), &tenant).map_err(|fault| {
+        let code = Refusal::Token(fault.clone()).code();
+        match fault {
+            TokenError::Expired { .. } => unauthorized(code, "Token has expired"),
+            fault => unauthorized(code, &fault.to_string()),
+        }
     })?;
     if tenant.node.draining.is_cancelled() {
         return Err(Failure::error(

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use belfry_proto as proto;
 use belfry_shared::jwt::{Claims, Keyring, TokenError, unix_now};
 use belfry_shared::tenant::{TenantId, TenantSettings};
+use belfry_shared::trace::TraceParent;
 use parking_lot::{Mutex, RwLock};
 
 use crate::budget::Budget;
@@ -146,7 +147,7 @@ impl Tenant {
     pub(crate) fn try_publish(&self, publication: Publication) -> Option<Publication> {
         let has_turn =
             self.hub.has_room(publication.source) && self.hub.waiting(publication.source) == 0;
-        if !has_turn || !self.port.publish(&publication, false) {
+        if !has_turn || !self.port.publish(&publication, false, None) {
             return Some(publication);
         }
         self.publish_here(publication);
@@ -158,8 +159,10 @@ impl Tenant {
         let Some(first) = publications.first() else { return };
         let _turn = self.hub.turn(first.source, &publications).await;
         self.port.credit().await;
+        // The first stands for all, so that a batch of any size has one span on each node.
+        let mut trace = TraceParent::current();
         for publication in publications {
-            self.port.publish(&publication, true);
+            self.port.publish(&publication, true, trace.take());
             self.publish_here(publication);
         }
     }

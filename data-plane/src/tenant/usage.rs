@@ -57,8 +57,12 @@ impl Usage {
         }
     }
 
+    pub(crate) fn log_error(&self, code: &'static str) {
+        tracing::info!(tenant = %self.tenant, code, "a client was refused or told of an error");
+    }
+
     pub(crate) fn add_error(&self, code: &'static str) {
-        tracing::debug!(tenant = %self.tenant, code, "a client was refused or told of an error");
+        self.log_error(code);
         self.tally.add_error(code);
         self.node_tally.add_error(code);
     }

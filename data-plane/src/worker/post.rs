@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use belfry_proto::{self as proto, Database, WorkerClaim, WorkerKind};
+use belfry_shared::trace::TraceParent;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tonic::Status;
+use tracing::{Instrument, Span};
 
 use crate::tenant::Tenant;
 
@@ -13,6 +16,8 @@ pub(crate) struct Post<W> {
     pub(crate) placement: watch::Sender<Placement>,
     /// The worker and its epoch, while it runs on this node.
     local: watch::Sender<Option<(u64, Arc<W>)>>,
+    /// The traced request that the next claim is for.
+    asker: Mutex<Option<TraceParent>>,
 }
 
 /// What the control plane last said.
@@ -35,7 +40,12 @@ impl Placement {
 
 impl<W> Post<W> {
     pub(crate) fn new(kind: WorkerKind) -> Self {
-        Self { kind, placement: watch::Sender::default(), local: watch::Sender::default() }
+        Self {
+            kind,
+            placement: watch::Sender::default(),
+            local: watch::Sender::default(),
+            asker: Mutex::default(),
+        }
     }
 
     /// Takes the control plane's word, and calls `start` if that names this node anew. A worker that
@@ -50,6 +60,7 @@ impl<W> Post<W> {
         let worker = state.workers.iter().find(|worker| worker.kind() == self.kind).copied();
         let placement =
             Placement { database: database.clone(), worker, routes: state.routes.clone() };
+        self.asker.lock().take_if(|_| worker.is_some());
         self.placement.send_if_modified(|known| std::mem::replace(known, placement) != *known);
         if let Some((proto::Worker { node, epoch, .. }, database)) = worker.zip(database)
             && node == tenant.node.mesh.own.incarnation
@@ -83,6 +94,15 @@ impl<W> Post<W> {
         self.local_at(epoch).ok_or_else(not_here)
     }
 
+    /// A claim is made by another task than the one that needs the worker.
+    pub(crate) fn note_asker(&self) {
+        if let Some(asker) = TraceParent::current()
+            && self.placement.borrow().worker.is_none()
+        {
+            self.asker.lock().get_or_insert(asker);
+        }
+    }
+
     /// The answer comes on the session, in its order among the tenant's other changes.
     pub(crate) async fn claim(&self, tenant: &Tenant) {
         let claim = WorkerClaim {
@@ -90,7 +110,12 @@ impl<W> Post<W> {
             kind: self.kind.into(),
             claimant: tenant.node.settings.name.clone(),
         };
-        tenant.node.ask_leader(async |mut leader| leader.claim_worker(claim).await).await;
+        let asker = self.asker.lock().take();
+        let span = asker.map_or(Span::none(), |asker| {
+            asker.adopt(tracing::info_span!("claim the worker", kind = ?self.kind))
+        });
+        let claiming = tenant.node.ask_leader(async |mut leader| leader.claim_worker(claim).await);
+        claiming.instrument(span).await;
     }
 
     pub(super) fn forget(&self, epoch: u64) {

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use aws_lc_rs::digest;
@@ -15,8 +14,9 @@ use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Entry, Journal, Post, RETRY};
+use crate::metrics::WorkerGauges;
 use crate::postgres::replication::{Commit, Event, Position, Replication, System};
-use crate::postgres::slot::Slot;
+use crate::postgres::slot::{Slot, Wal};
 use crate::postgres::{Row, Trouble, with_connection};
 use crate::tenant::Tenant;
 
@@ -42,8 +42,8 @@ pub(crate) struct Term<T> {
     pub(crate) appended: Notify,
     /// The journal may have room again.
     pub(crate) trimmed: Notify,
-    /// The bytes of WAL that the slot holds.
-    pub(crate) retained_wal: AtomicU64,
+    /// As last measured.
+    pub(crate) wal: Mutex<Wal>,
     pub(crate) stopped: CancellationToken,
 }
 
@@ -73,9 +73,13 @@ impl<T: Entry> Term<T> {
             journal: Mutex::new(journal),
             appended: Notify::new(),
             trimmed: Notify::new(),
-            retained_wal: AtomicU64::new(0),
+            wal: Mutex::default(),
             stopped: CancellationToken::new(),
         }
+    }
+
+    pub(crate) fn gauges(&self, is_failing: bool) -> WorkerGauges {
+        WorkerGauges { is_failing, wal: *self.wal.lock() }
     }
 
     pub(crate) fn timings(&self) -> &Timings {

@@ -43,7 +43,7 @@ async fn both_slots_pass_writes_to_an_unpublished_table() {
     let mut subscriber = flowing(&stage).await;
     let retained = async || {
         let metrics = stage.project.dev.metrics().await;
-        metrics.value("belfry_changes_slot_retained_bytes", &[r#"tenant="shop""#])
+        metrics.value("belfry_slot_retained_bytes", &[r#"tenant="shop""#, r#"kind="changes""#])
     };
 
     // A transaction that is still open keeps the slot from letting go of its WAL.

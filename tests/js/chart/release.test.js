@@ -29,7 +29,8 @@ before(async () => {
   await dns.start();
   await kubernetes.start();
   await kubelet.start();
-  await kubernetes.defineMonitoringKind("ServiceMonitor");
+  for (const kind of ["ServiceMonitor", "PrometheusRule"])
+    await kubernetes.defineMonitoringKind(kind);
   await Promise.all(["home", "away"].map((name) => kubernetes.createNamespace(name)));
 });
 

@@ -14,6 +14,7 @@ const ANY_PORT = "127.0.0.1:0";
 const TENANT_SECRET = "the-tenants-secret";
 export const SECRETS = {
   API_JWT_SECRET: "the-admin-secret",
+  METRICS_JWT_SECRET: "the-admin-secret",
   BELFRY_CLUSTER_SECRET: "the-cluster-secret-which-is-long-enough",
   BELFRY_ENCRYPTION_KEY: "the-encryption-key-which-is-long-enough",
 };

@@ -7,7 +7,6 @@
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use belfry_proto::{self as proto, GapCause};
@@ -22,7 +21,9 @@ use super::registry::Registry;
 use super::snapshots::Snapshots;
 use super::stream::{Source, Wanted};
 use crate::changes::check::{Batch, Change, Court, Delivery, Start, SubscriptionId};
+use crate::metrics::Timed;
 use crate::postgres::replication::Position;
+use crate::postgres::slot::Wal;
 use crate::postgres::{Relation, Trouble, Visibility, schema, sqlstate, with_connection};
 use crate::worker::{Backoff, Status};
 
@@ -264,7 +265,7 @@ impl Engine {
         let seen = Visibility::read(&look.snapshot)?;
         self.look_at = Instant::now() + term.timings().publication_check;
         self.unseen.retain(|&xid| !seen.sees(xid));
-        term.retained_wal.store(look.retained_wal, Ordering::Relaxed);
+        *term.wal.lock() = Wal { lag: look.slot_lag, retained: look.retained_wal };
 
         if look.publication != self.publication.id {
             self.registry
@@ -336,11 +337,15 @@ impl Engine {
         let (database, round) = (&*worker.term.database, self.behind.map(|_| self.round));
         let (visible_by, mut deliveries) =
             (Instant::now() + worker.term.timings().commit_visible, Vec::new());
+        let started_at = Instant::now();
         for (table, changes) in &by_table {
             for view in self.registry.views.of_table(*table).filter(|view| !view.is_empty()) {
                 let batch = Batch { database, changes, round, visible_by };
                 deliveries.extend(view.judge(court, &batch, &mut self.outgoing.gaps).await?);
             }
+        }
+        if !by_table.is_empty() {
+            worker.term.tenant.usage.tally.observe_time(Timed::ChangesCheck, started_at.elapsed());
         }
         deliveries.sort_by_key(|delivery| delivery.position);
 

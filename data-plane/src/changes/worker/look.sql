@@ -55,6 +55,9 @@ select json_build_object(
   'retained_wal', coalesce((
     select greatest(pg_current_wal_lsn() - restart_lsn, 0) from pg_replication_slots where slot_name = $3::text::name
   ), 0),
+  'slot_lag', coalesce((
+    select greatest(pg_current_wal_lsn() - confirmed_flush_lsn, 0) from pg_replication_slots where slot_name = $3::text::name
+  ), 0),
   'standby_names', current_setting('synchronous_standby_names'),
   'is_standby', current_setting('synchronous_standby_names') <> '' and exists (
     select from pg_replication_slots join pg_stat_replication on pid = active_pid

@@ -25,6 +25,7 @@ pub(super) struct Look {
     digest: String,
     tables: Option<Vec<Published>>,
     pub(super) retained_wal: u64,
+    pub(super) slot_lag: u64,
     pub(super) standby_names: String,
     pub(super) is_standby: bool,
 }

@@ -15,11 +15,14 @@ use std::time::Duration;
 use belfry_proto::connect_call::Call;
 use belfry_proto::{ConnectReply, Database, DatabaseFault as Fault, JobResult, Probe, WorkerKind};
 use belfry_shared::timings::Timings;
+use belfry_shared::{step_span, trace};
 use parking_lot::Mutex;
 use sqlx::Connection;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
+use tracing::Instrument;
 
+use crate::metrics::Timed;
 use crate::postgres::slot::Slot;
 use crate::postgres::{self, Trouble, schema, with_connection};
 use crate::protocol::wire::Message;
@@ -74,6 +77,12 @@ impl Worker {
         }
     }
 
+    pub(super) fn is_failing(&self) -> bool {
+        [&self.database_status, &self.stream_status]
+            .iter()
+            .any(|status| status.borrow().trouble().is_some())
+    }
+
     /// `None` if the worker has stopped. Identical probes that overlap share one query.
     pub(super) async fn call(self: Arc<Self>, call: Call) -> Option<ConnectReply> {
         *self.used_at.lock() = Instant::now();
@@ -90,10 +99,17 @@ impl Worker {
             None => {
                 // In a task of its own, since a query that is dropped halfway spoils its connection.
                 let worker = self.clone();
+                let span = step_span!(
+                    "query",
+                    otel.name = purpose(&call).0,
+                    otel.kind = "client",
+                    db.system.name = "postgresql"
+                );
                 self.term.tenant.node.tasks.spawn(
                     self.term.stopped.clone().run_until_cancelled_owned(async move {
                         let reply = worker
                             .answer(&call)
+                            .instrument(span)
                             .await
                             .unwrap_or_else(|trouble| refusal(trouble.fault));
                         probe.inspect(|probe| drop(worker.probes.lock().remove(probe)));
@@ -117,6 +133,7 @@ impl Worker {
         let max_payload_kb = self.term.tenant.config().settings.max_payload_size_in_kb;
         let max_payload_bytes =
             max_payload_kb.saturating_mul(1000).saturating_add(500).try_into().unwrap_or(i64::MAX);
+        let asked_at = Instant::now();
         let answered =
             with_connection(&self.term.pool, async |connection| {
                 match queries::answer(connection, call, max_payload_bytes).await {
@@ -131,7 +148,12 @@ impl Worker {
                     answered => answered,
                 }
             });
-        answered.await.inspect_err(|trouble| {
+        let answered = answered.await;
+        if let (_, Some(timed)) = purpose(call) {
+            self.term.tenant.usage.tally.observe_time(timed, asked_at.elapsed());
+        }
+        answered.inspect_err(|trouble| {
+            trace::fail(trouble.fault.as_str_name());
             if matches!(trouble.fault, Fault::Unavailable | Fault::TooManyConnections) {
                 self.suspicion.notify_one();
             }
@@ -215,8 +237,10 @@ impl Worker {
 
     async fn maintain(&self) -> Result<(), Trouble> {
         let mut connection = postgres::connect(&postgres::options(&self.term.database)).await?;
-        schema::maintain(&mut connection, self.term.tenant.node.settings.drops_old_partitions)
-            .await?;
+        let node = &self.term.tenant.node;
+        schema::maintain(&mut connection, node.settings.drops_old_partitions)
+            .await
+            .inspect_err(|trouble| node.tally.add_failed_migration(trouble.sqlstate.as_deref()))?;
         Ok(connection.close().await?)
     }
 
@@ -241,6 +265,16 @@ impl Worker {
 
     fn timings(&self) -> &Timings {
         self.term.timings()
+    }
+}
+
+/// The name of a call's span, and its histogram.
+fn purpose(call: &Call) -> (&'static str, Option<Timed>) {
+    match call {
+        Call::Probe(probe) if probe.is_write => ("check policies", Some(Timed::WriteCheck)),
+        Call::Probe(_) => ("check policies", Some(Timed::ReadCheck)),
+        Call::Replay(_) => ("replay", Some(Timed::Replay)),
+        Call::Store(_) => ("store", None),
     }
 }
 

@@ -2,14 +2,17 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use belfry_proto::{self as proto, Action, DatabaseFault as Fault, EventBatch, FollowRequest};
+use belfry_shared::jwt::unix_now;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Worker;
+use crate::metrics::Timed;
+use crate::postgres::replication::Commit;
 use crate::postgres::slot::Slot;
 use crate::postgres::{Row, Trouble, schema, with_connection};
 use crate::protocol::wire::{self, Message};
@@ -75,15 +78,21 @@ impl Worker {
             "streaming realtime.messages again",
         );
         tokio::select! {
-            failure = self.term.pump(stream, |_, _, row| self.to_message(&row)) => failure,
+            failure = self.term.pump(stream, |_, commit, row| self.to_message(commit, &row)) => failure,
             failure = self.watch_publication(&publication) => failure,
         }
     }
 
-    fn to_message(&self, row: &Row) -> Option<Message> {
+    fn to_message(&self, commit: Commit, row: &Row) -> Option<Message> {
         if row.action != Action::Insert || row.get("skip_broadcast") == Some("t") {
             return None;
         }
+        let committed_at = Duration::from_micros(commit.at_micros.max(0).unsigned_abs());
+        self.term
+            .tenant
+            .usage
+            .tally
+            .observe_time(Timed::SinceCommit, unix_now().saturating_sub(committed_at));
         let convert = || {
             let required = |column| row.get(column).ok_or("its topic, event or private is null");
             let (topic, event) =
@@ -102,7 +111,7 @@ impl Worker {
             }
             let broadcast = Broadcast::framed(event, encoding, payload)
                 .map_err(|_| "its payload is nested too deeply")?;
-            Ok(Message { topic, broadcast: broadcast.with_id(required("id")?) })
+            Ok(Message::new(topic, broadcast.with_id(required("id")?)))
         };
         convert()
             .inspect_err(|&cause| {
@@ -125,8 +134,8 @@ impl Worker {
                 ))
             });
             // A busy or broken pool is no reason to give up a stream that flows.
-            if let Ok((version, (_, retained))) = looked.await {
-                self.term.retained_wal.store(retained, Ordering::Relaxed);
+            if let Ok((version, (_, wal))) = looked.await {
+                *self.term.wal.lock() = wal;
                 if version.as_deref() != Some(publication) {
                     return Err(Trouble::new(
                         Fault::Unavailable,

@@ -45,8 +45,7 @@ impl Pair {
 
     fn publish(&mut self) {
         self.now += Duration::from_millis(5);
-        let message =
-            || Message { topic: Topic::named("t", false), broadcast: Broadcast::Text("{}".into()) };
+        let message = || Message::new(Topic::named("t", false), Broadcast::Text("{}".into()));
         self.nodes[0].origin.publish(self.now, message);
         self.now += Duration::from_millis(5);
     }

@@ -89,8 +89,7 @@ impl World {
             for _ in 0..self.rng.random_range(0..=rate) {
                 if self.origin.is_ready(now, 64 * 1024) {
                     let broadcast = Broadcast::Text(self.published.to_string().into());
-                    self.origin
-                        .publish(now, || Message { topic: Topic::named("t", false), broadcast });
+                    self.origin.publish(now, || Message::new(Topic::named("t", false), broadcast));
                     self.published += 1;
                 }
             }

@@ -57,6 +57,10 @@ export function everything() {
       clientsFrom: [{ namespaceSelector: { matchLabels: { role: "ingress" } } }],
       clusterFrom: [{ ipBlock: { cidr: "10.244.0.0/16" } }],
     },
-    monitoring: { serviceMonitor: { enabled: true, labels: { release: "prometheus" } } },
+    monitoring: {
+      serviceMonitor: { enabled: true, labels: { release: "prometheus" } },
+      alerts: { enabled: true, labels: { release: "prometheus" } },
+      dashboard: { enabled: true },
+    },
   };
 }
