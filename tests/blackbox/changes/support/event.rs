@@ -9,6 +9,8 @@ pub(crate) enum Event {
     Change(Change),
     /// "Subscribed to PostgreSQL".
     Subscribed,
+    /// "Snapshot complete".
+    SnapshotComplete,
     /// An error of the extension `postgres_changes`, after which the channel stays.
     Failed(String),
     /// The channel is dropped in the way that makes clients rejoin.

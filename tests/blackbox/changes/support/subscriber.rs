@@ -79,6 +79,22 @@ impl Subscriber {
         assert_eq!(self.join_with_errors().await, [""; 0]);
     }
 
+    /// Joins, and returns the rows of its snapshot. The error is what it was sent instead.
+    pub(crate) async fn try_snapshot(&mut self) -> Result<Vec<Change>, String> {
+        self.try_join().await?;
+        let mut rows = Vec::new();
+        loop {
+            match self.next().await {
+                Event::Subscribed => {}
+                Event::Change(change) if change.data["type"] == "INSERT" => rows.push(change),
+                Event::SnapshotComplete => return Ok(rows),
+                Event::Failed(text) if rows.is_empty() => return Err(text),
+                Event::Interrupted(text) => return Err(text),
+                other => panic!("{other:?} came in a snapshot, after {} rows", rows.len()),
+            }
+        }
+    }
+
     /// Does not wait for the outcome.
     pub(crate) async fn renew(&mut self, claims: Value) {
         let token = self.tenant.token(claims);
@@ -193,6 +209,7 @@ impl Subscriber {
         let fields = ["extension", "status", "message"].map(|key| payload[key].as_str().unwrap());
         match fields {
             ["postgres_changes", "ok", "Subscribed to PostgreSQL"] => Event::Subscribed,
+            ["postgres_changes", "ok", "Snapshot complete"] => Event::SnapshotComplete,
             ["postgres_changes", "error", message] => Event::Failed(message.into()),
             ["system", "error", message] => {
                 let error = json!([join_ref, join_ref, topic, "phx_error", {"reason": message}]);
