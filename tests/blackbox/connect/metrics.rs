@@ -35,11 +35,11 @@ async fn a_worker_times_its_calls_and_all_series_leave_with_the_tenant() {
 
     let metrics = project.dev.metrics().await;
     for (name, bucket, count) in [
-        ("read_authorization_check", r#"le="25.0""#, 0.0),
+        ("read_authorization_check", r#"le="25""#, 0.0),
         ("read_authorization_check", r#"le="+Inf""#, 2.0),
         ("write_authorization_check", r#"le="+Inf""#, 1.0),
         ("replay", r#"le="+Inf""#, 1.0),
-        ("broadcast_from_database_latency_committed_at", r#"le="10000.0""#, 1.0),
+        ("broadcast_from_database_latency_committed_at", r#"le="10000""#, 1.0),
     ] {
         let found = metrics.value(&format!("realtime_tenants_{name}_bucket"), &[OF_SHOP, bucket]);
         assert_eq!(found, Some(count), "{name} {bucket} in {}", metrics.0);
@@ -77,7 +77,7 @@ async fn a_failed_migration_is_counted_by_its_code() {
         .run(
             "create function refuse() returns event_trigger language plpgsql
                as $$ begin raise 'frozen' using errcode = 'P0042'; end $$;
-             create event trigger freeze on ddl_command_start execute function refuse()",
+             create event trigger frozen on ddl_command_start execute function refuse()",
         )
         .await;
     let project = Project::start(postgres.fields(json!({})), "").await;
