@@ -2,6 +2,7 @@
 
 import { api } from "../api.js";
 import { h, update } from "../ui/dom.js";
+import { counted } from "../ui/format.js";
 import { Invalid, field, form } from "../ui/forms.js";
 import { notice, remark } from "../ui/parts.js";
 
@@ -40,10 +41,16 @@ export function explainForm(joinForm) {
     const items = steps.map((step) =>
       remark(TONES[step.status], h("strong", {}, step.step.replaceAll("_", " ")), step),
     );
+    // What passes is folded away if something stops, so that the cause is in view.
+    const folded = arrives ? 0 : steps.findIndex(({ status }) => status !== "ok");
+    /** @param {Element[]} remarks */
+    const list = (remarks) => h("ol", { class: "remarks steps" }, remarks);
+    const passed = h("summary", { class: "muted" }, `${counted(folded, "step")} passed`);
     update(
       answer,
       notice(arrives ? "good" : "bad", VERDICTS[subject][Number(arrives)]),
-      h("ol", { class: "remarks steps", "aria-label": "Steps" }, items),
+      folded > 0 && h("details", {}, passed, list(items.slice(0, folded))),
+      list(items.slice(folded)),
     );
   }
 

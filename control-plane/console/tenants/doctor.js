@@ -75,7 +75,7 @@ function slotTable(slots) {
     return h(
       "p",
       { class: "padded muted" },
-      "None. A worker makes its slot when a client needs it.",
+      "None was found. A worker makes its slot when a client needs it.",
     );
   }
   const rows = slots.map(({ name, active, lag_bytes, retained_bytes }) =>
