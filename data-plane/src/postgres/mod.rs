@@ -13,8 +13,9 @@ mod visibility;
 use std::time::Duration;
 
 use belfry_proto::{Database, TlsMode};
+use sqlx::pool::PoolConnection;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
-use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
+use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
 
 pub(crate) use pgoutput::{Datum, Relation, Row, Tuple};
 pub(crate) use trouble::{Trouble, sqlstate};
@@ -96,15 +97,30 @@ pub(crate) async fn with_connection<T>(
     pool: &PgPool,
     work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Trouble>,
 ) -> Result<T, Trouble> {
-    let mut connection = pool.acquire().await.map_err(|error| match error {
+    let connection = pool.acquire().await.map_err(|error| match error {
         sqlx::Error::PoolTimedOut if pool.size() == 0 => Trouble::no_answer(),
         error => error.into(),
     })?;
-    let done = tokio::time::timeout(ANSWER_TIMEOUT, work(&mut connection)).await;
+    let mut loan = Loan(None);
+    let done = tokio::time::timeout(ANSWER_TIMEOUT, work(loan.0.insert(connection))).await;
     done.unwrap_or_else(|_| {
-        drop(connection.detach());
+        drop(loan.0.take().map(PoolConnection::detach));
         Err(Trouble::no_answer())
     })
+}
+
+/// Gives its connection back. sqlx pings it then, and would wait for ever on one that has fallen
+/// silent, which would keep its place in the pool.
+struct Loan(Option<PoolConnection<Postgres>>);
+
+impl Drop for Loan {
+    #[expect(clippy::disallowed_methods, reason = "it stands in for a task that sqlx would spawn")]
+    fn drop(&mut self) {
+        if let Some(mut connection) = self.0.take() {
+            let returning = connection.return_to_pool();
+            tokio::spawn(async { tokio::time::timeout(CONNECT_TIMEOUT, returning).await });
+        }
+    }
 }
 
 /// A name as SQL spells it.
