@@ -1,6 +1,7 @@
 //! Keeps a stream to the worker, wherever it runs, for as long as this node has subscriptions.
 
 use std::sync::Weak;
+use std::time::Duration;
 
 use belfry_proto::changes_client::ChangesClient;
 use belfry_proto::{self as proto, ChangeBatch, ChangesRequest};
@@ -42,11 +43,12 @@ pub(super) async fn follow(weak: Weak<Tenant>) -> Option<()> {
 
 impl Follower<'_> {
     async fn report_silences(&self) {
-        let silence = self.tenant.node.settings.timings.stream_silent;
+        let timings = &self.tenant.node.settings.timings;
+        let due = || *self.heard_at.lock() + timings.stream_silent;
         loop {
-            let heard_at = *self.heard_at.lock();
-            sleep_until(heard_at + silence).await;
-            if *self.heard_at.lock() == heard_at {
+            // The time can move back.
+            sleep_until(due().min(Instant::now() + timings.heartbeat)).await;
+            if due() <= Instant::now() {
                 let ended =
                     self.tenant.changes.edit(|roster| roster.remove_if(|is_promised| is_promised));
                 self.tenant.hub.report_missed(ended, Interruption::ChangesSilent);
@@ -136,7 +138,8 @@ impl Follower<'_> {
 
     fn handle_batch(&self, batch: ChangeBatch) {
         if batch.to.is_some() {
-            *self.heard_at.lock() = Instant::now();
+            let (now, silence) = (Instant::now(), Duration::from_millis(batch.silent_ms));
+            *self.heard_at.lock() = now.checked_sub(silence).unwrap_or(now);
         }
         if batch.others_wait {
             self.tenant.hub.note_others_wait();

@@ -5,6 +5,7 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use belfry_proto::connect_client::ConnectClient;
 use belfry_proto::{self as proto, EventBatch, FollowRequest, Position};
@@ -12,7 +13,7 @@ use belfry_shared::grpc::MAX_MESSAGE_BYTES;
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::StreamState;
 use crate::hub::Source;
@@ -49,7 +50,10 @@ pub(super) async fn follow(weak: &Weak<Tenant>) -> Option<()> {
 async fn report_silences(tenant: &Tenant, heard_at: watch::Sender<Option<Instant>>) {
     let (silence, mut changes) = (tenant.node.settings.timings.stream_silent, heard_at.subscribe());
     while let Some(at) = changes.wait_for(Option::is_some).await.ok().and_then(|at| *at) {
-        sleep_until(at + silence).await;
+        // A change is announced only when the time moves back.
+        if timeout_at(at + silence, changes.changed()).await.is_ok() {
+            continue;
+        }
         if heard_at.send_if_modified(|latest| latest.take_if(|latest| *latest == at).is_some()) {
             tenant.connect.stream.send_replace(StreamState::Down);
             tenant.hub.report_gap(Interruption::StreamSilent);
@@ -166,7 +170,10 @@ impl Follower {
                 );
             }
             self.position = batch.to;
-            self.heard_at.send_if_modified(|heard_at| heard_at.replace(Instant::now()).is_none());
+            let (now, silence) = (Instant::now(), Duration::from_millis(batch.silent_ms));
+            let at = now.checked_sub(silence).unwrap_or(now);
+            self.heard_at
+                .send_if_modified(|known| known.replace(at).is_none_or(|known| at < known));
         }
         tenant.connect.stream.send_if_modified(|known| std::mem::replace(known, state) != state);
     }

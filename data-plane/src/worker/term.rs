@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use aws_lc_rs::digest;
@@ -44,6 +45,8 @@ pub(crate) struct Term<T> {
     pub(crate) trimmed: Notify,
     /// As last measured.
     pub(crate) wal: Mutex<Wal>,
+    /// Since the stream's last word, counted only while it is read.
+    quiet_ms: AtomicU64,
     pub(crate) stopped: CancellationToken,
 }
 
@@ -74,6 +77,7 @@ impl<T: Entry> Term<T> {
             appended: Notify::new(),
             trimmed: Notify::new(),
             wal: Mutex::default(),
+            quiet_ms: AtomicU64::new(0),
             stopped: CancellationToken::new(),
         }
     }
@@ -133,11 +137,12 @@ impl<T: Entry> Term<T> {
     /// one of the same name that was made anew.
     pub(crate) async fn open_stream(
         &self,
+        pool: &PgPool,
         publication: &str,
         version: &str,
     ) -> Result<Stream, Trouble> {
         let slot = &self.slot;
-        let plan = with_connection(&self.pool, async |connection| {
+        let plan = with_connection(pool, async |connection| {
             slot.prepare(connection, self.database.slot_mode(), self.epoch).await
         })
         .await?;
@@ -154,7 +159,7 @@ impl<T: Entry> Term<T> {
         starting.await.map_err(|_| Trouble::new(Fault::Initializing, blocked))??;
         // Read only now that the slot is ours: Postgres would silently start there, whatever is asked.
         let (start, _) =
-            with_connection(&self.pool, async |connection| slot.progress(connection).await).await?;
+            with_connection(pool, async |connection| slot.progress(connection).await).await?;
 
         let lineage = format!("{}/{}/{version}", system.id, system.timeline);
         let lineage = digest::digest(&digest::SHA256, lineage.as_bytes());
@@ -169,7 +174,8 @@ impl<T: Entry> Term<T> {
         Stream { mut replication, .. }: Stream,
         convert: impl Fn(Position, Commit, Row) -> Option<T>,
     ) -> Result<Infallible, Trouble> {
-        let (mut ticks, mut quiet_ticks) = (tokio::time::interval(CONFIRM_INTERVAL), 0);
+        let mut ticks = tokio::time::interval(CONFIRM_INTERVAL);
+        self.quiet_ms.store(0, Ordering::Relaxed);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let has_room = !self.journal.lock().is_full();
@@ -177,18 +183,28 @@ impl<T: Entry> Term<T> {
                 biased;
                 _ = ticks.tick() => {
                     replication.confirm(self.journal.lock().floor());
-                    quiet_ticks += u32::from(has_room);
-                    if CONFIRM_INTERVAL * quiet_ticks > self.timings().replication_silent {
+                    let step = CONFIRM_INTERVAL.as_millis() as u64 * u64::from(has_room);
+                    let quiet_ms = self.quiet_ms.fetch_add(step, Ordering::Relaxed) + step;
+                    if Duration::from_millis(quiet_ms) > self.timings().replication_silent {
                         return Err(Trouble::new(Fault::Unavailable, "the replication connection has fallen silent"));
                     }
                 }
                 event = replication.next(), if has_room => {
-                    quiet_ticks = 0;
+                    self.quiet_ms.store(0, Ordering::Relaxed);
                     self.handle_event(event?, &convert);
                 }
                 () = self.trimmed.notified(), if !has_room => {}
             }
         }
+    }
+
+    /// How long Postgres has said nothing, once its pings can no longer explain that, and else zero.
+    /// Followers count it toward `stream_silent`, or the two waits would add up.
+    pub(crate) fn silent_ms(&self) -> u64 {
+        let quiet_ms = self.quiet_ms.load(Ordering::Relaxed);
+        let is_overdue =
+            Duration::from_millis(quiet_ms) > self.timings().replication_silent * 3 / 5;
+        if is_overdue { quiet_ms } else { 0 }
     }
 
     fn handle_event(&self, event: Event, convert: impl Fn(Position, Commit, Row) -> Option<T>) {

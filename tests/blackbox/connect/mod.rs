@@ -15,5 +15,6 @@ mod placement;
 mod privileges;
 mod resets;
 mod slots;
+mod stream;
 mod tls;
 mod traces;

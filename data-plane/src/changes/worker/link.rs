@@ -146,7 +146,11 @@ impl Conversation {
             if let Some(batch) = self.due_batch().filter(|_| !self.link.closed.is_cancelled()) {
                 self.heartbeat_at = Instant::now() + self.worker.term.timings().heartbeat;
                 let others_wait = self.link.is_full() && self.worker.links.lock().len() > 1;
-                return Some(ChangeBatch { others_wait, ..batch });
+                return Some(ChangeBatch {
+                    others_wait,
+                    silent_ms: self.worker.term.silent_ms(),
+                    ..batch
+                });
             }
             tokio::select! {
                 biased;

@@ -82,7 +82,8 @@ impl Worker {
             let cause = "synchronous_standby_names takes Belfry's reader for a standby; name the real ones instead of *";
             return Err(Trouble::new(Fault::Unavailable, cause));
         }
-        let stream = self.term.open_stream(&name, &publication.to_string()).await?;
+        let stream =
+            self.term.open_stream(&self.term.pool, &name, &publication.to_string()).await?;
         let (time_zone, resumed_at) =
             (stream.system.time_zone.clone(), stream.is_resumed.then(Instant::now));
         self.source.send_replace(Some(Source { publication, time_zone, resumed_at }));

@@ -8,13 +8,13 @@ use belfry_proto::{self as proto, Action, DatabaseFault as Fault, EventBatch, Fo
 use belfry_shared::jwt::unix_now;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Worker;
 use crate::metrics::Timed;
 use crate::postgres::replication::Commit;
 use crate::postgres::slot::Slot;
-use crate::postgres::{Row, Trouble, schema, with_connection};
+use crate::postgres::{self, Row, Trouble, schema, with_connection};
 use crate::protocol::wire::{self, Message};
 use crate::protocol::{Broadcast, Encoding, MAX_NAME_BYTES, Topic};
 use crate::tenant::Count;
@@ -58,7 +58,10 @@ impl Worker {
     }
 
     async fn stream(&self, is_slot_spoiled: &mut bool) -> Result<Infallible, Trouble> {
-        let publication = with_connection(&self.term.pool, async |connection| {
+        // In the worker's pool, each step would wait behind all the joins that wait for the stream.
+        let options = postgres::options(&self.term.database);
+        let pool = postgres::pool(options, 1, self.timings().database_call);
+        let publication = with_connection(&pool, async |connection| {
             let found = schema::publication_version(connection).await?;
             *is_slot_spoiled |= found.is_none();
             match found {
@@ -68,10 +71,12 @@ impl Worker {
         })
         .await?;
         if *is_slot_spoiled {
-            self.term.drop_slot(&self.term.slot).await?;
+            let (slot, epoch) = (&self.term.slot, self.term.epoch);
+            with_connection(&pool, async |connection| slot.drop(connection, epoch).await).await?;
             *is_slot_spoiled = false;
         }
-        let stream = self.term.open_stream(schema::PUBLICATION, &publication).await?;
+        let stream = self.term.open_stream(&pool, schema::PUBLICATION, &publication).await?;
+        let _ = timeout(self.timings().heartbeat, pool.close()).await;
         Status::Working.announce(
             &self.stream_status,
             &self.term.tenant.id,
@@ -171,7 +176,11 @@ impl Worker {
                 if is_flowing && (has_news || now >= due) {
                     break worker.read(node, cursor.as_ref(), now)?;
                 } else if now >= due {
-                    break EventBatch::default();
+                    // Joins wait for a stream that is starting, and would not for one that is down.
+                    if *status.borrow() != Status::Starting {
+                        break EventBatch::default();
+                    }
+                    due = now + worker.timings().heartbeat;
                 }
                 tokio::select! {
                     biased;
@@ -189,11 +198,8 @@ impl Worker {
             (cursor, due) = (batch.to.or(cursor), Instant::now() + worker.timings().heartbeat);
             Some((batch, (worker, acks, cursor, due)))
         };
-        // A stream that is still starting is not reported as down at once: joins wait for it.
-        let is_starting = *self.stream_status.borrow() == Status::Starting;
-        let due = Instant::now() + self.timings().peer_unheard * u32::from(is_starting);
         self.term.handle_ack(node, first.position.as_ref());
-        stream::unfold((self, acks, first.position, due), next).boxed()
+        stream::unfold((self, acks, first.position, Instant::now()), next).boxed()
     }
 
     fn read(
@@ -209,6 +215,7 @@ impl Worker {
             to: Some(stretch.to),
             broadcasts: wire::encode(stretch.events.iter()),
             others_wait: journal.do_others_wait(),
+            silent_ms: self.term.silent_ms(),
         })
     }
 }
