@@ -16,7 +16,7 @@ pub(crate) use channel::{note, topic};
 pub(crate) use dev::Dev;
 pub(crate) use frame::{BYTES, Format, Frame, JSON, kind_3, kind_4, numbered};
 pub(crate) use http::{Answer, Ask, Metrics, get};
-pub(crate) use process::{Process, belfry, run};
+pub(crate) use process::{Outcome, Process, belfry, run};
 pub(crate) use socket::Socket;
 pub(crate) use tenant::Tenant;
 pub(crate) use token::{base64url, claims, now, sign, sign_with};

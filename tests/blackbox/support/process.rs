@@ -79,6 +79,11 @@ impl Process {
         line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * 1024
     }
 
+    /// Unless it has ended already.
+    pub(crate) fn kill(&mut self) {
+        let _ = self.child.kill();
+    }
+
     pub(crate) async fn outcome(&mut self) -> Outcome {
         let exit = async || self.child.try_wait().unwrap().ok_or("it running");
         let status = eventually("the process to end", exit).await;
@@ -93,7 +98,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child.kill();
+        self.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {
             eprintln!("--- the log of process {} ---\n{}", self.id(), self.log());

@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::proxy::Proxy;
+use super::network::{Cut, Manner, Network, Party};
 use super::site::{Everywhere, NODES, Site, region};
-use crate::support::{Admin, Ask, Metrics, Process, belfry, eventually, get, sign};
+use crate::support::{Admin, Ask, Metrics, Outcome, Process, belfry, eventually, get, sign};
 
 pub(crate) const CLUSTER_SECRET: &str = "the-cluster-secret-which-is-long-enough";
 pub(crate) const OTHER_SECRET: &str = "a-secret-that-no-process-was-started-with";
@@ -36,7 +36,7 @@ pub(crate) struct Plan {
     pub(crate) timings: &'static str,
     /// For every process.
     pub(crate) variables: Vec<(&'static str, String)>,
-    /// Nodes reach each other through proxies, which `partition` cuts.
+    /// The processes reach each other through the cluster's `network`, which can be cut.
     pub(crate) has_proxies: bool,
 }
 
@@ -67,9 +67,11 @@ impl Plan {
     pub(crate) async fn start(self) -> Cluster {
         let _turn = TURNS.acquire().await.unwrap();
         let (site, _reservation) = Site::reserve();
-        let mut proxies = Vec::new();
-        for node in self.nodes.iter().filter(|_| self.has_proxies) {
-            proxies.push(Proxy::start(site.proxy(node), site.peers(node)).await);
+        let members = (1..=self.members).map(|seat| (Party::Member(seat), site.member(seat)));
+        let nodes = self.nodes.iter().map(|node| (Party::Node(node), site.peers(node)));
+        let mut network = Network::default();
+        for (party, address) in members.chain(nodes).filter(|_| self.has_proxies) {
+            network.add_proxy(party, site.proxy(party), address).await;
         }
         let (seats, nodes): (Vec<_>, _) = ((1..=self.members).collect(), self.nodes);
         let mut cluster = Cluster {
@@ -78,7 +80,7 @@ impl Plan {
             members: BTreeMap::new(),
             nodes: BTreeMap::new(),
             ended: Vec::new(),
-            proxies,
+            network,
             dir: TempDir::new().unwrap(),
             _reservation,
             _turn,
@@ -95,8 +97,8 @@ pub(crate) struct Cluster {
     members: BTreeMap<u16, Process>,
     nodes: BTreeMap<&'static str, Process>,
     /// Kept for their logs.
-    ended: Vec<Process>,
-    proxies: Vec<Proxy>,
+    ended: Vec<(Party, Process)>,
+    pub(crate) network: Network,
     // Last, so that the processes end before what they use is given up.
     dir: TempDir,
     _reservation: TcpListener,
@@ -125,8 +127,7 @@ impl Cluster {
     /// Its `--peers` are the plan's seats, and its own if that is a new one.
     pub(crate) fn member_command(&self, seat: u16) -> Command {
         let seats = 1..=self.plan.members.max(seat);
-        let peers: Vec<_> =
-            seats.map(|seat| format!("{seat}={}", self.site.member(seat))).collect();
+        let peers: Vec<_> = seats.map(|seat| format!("{seat}={}", self.advertised(seat))).collect();
         let mut command = self.command(&["control-plane", "--id", &seat.to_string()]);
         command.arg("--data-dir").arg(self.data_dir(seat));
         command.args(["--listen", &self.site.member(seat).to_string()]);
@@ -137,15 +138,23 @@ impl Cluster {
 
     pub(crate) fn node_command(&self, name: &str) -> Command {
         let members: Vec<_> =
-            (1..=self.plan.members).map(|seat| self.site.member(seat).to_string()).collect();
+            (1..=self.plan.members).map(|seat| self.advertised(seat).to_string()).collect();
         let mut command = self.command(&["data-plane", "--name", name, "--region", region(name)]);
         command.args(["--listen", &self.site.clients(name).to_string()]);
         command.args(["--peer-listen", &self.site.peers(name).to_string()]);
         command.args(["--control-plane", &members.join(",")]);
         if self.plan.has_proxies {
-            command.args(["--peer-advertise", &self.site.proxy(name).to_string()]);
+            let proxy = self.site.proxy(Party::Node(known(name)));
+            command.args(["--peer-advertise", &proxy.to_string()]);
         }
         command
+    }
+
+    fn advertised(&self, seat: u16) -> SocketAddr {
+        match self.plan.has_proxies {
+            true => self.site.proxy(Party::Member(seat)),
+            false => self.site.member(seat),
+        }
     }
 
     pub(crate) fn data_dir(&self, seat: u16) -> PathBuf {
@@ -154,8 +163,29 @@ impl Cluster {
 
     /// Does not wait for it to vote, which a new seat's member will not until it is added.
     pub(crate) async fn spawn_member(&mut self, seat: u16) {
-        let process = listening(&mut self.member_command(seat)).await;
-        self.members.insert(seat, process);
+        self.spawn(Party::Member(seat), outliving_file_limits(&self.member_command(seat))).await;
+    }
+
+    /// Returns once it listens, ready or not.
+    pub(crate) async fn spawn(&mut self, party: Party, mut command: Command) {
+        let process = Process::spawn(&mut command);
+        self.network.admit(party, process.id());
+        match party {
+            Party::Member(seat) => self.members.insert(seat, process),
+            Party::Node(name) => self.nodes.insert(name, process),
+            Party::Database => panic!("Postgres is no process of a cluster"),
+        };
+        let is_listening = |it: &Process| it.log().contains("is listening").then_some(());
+        self.process(party).until("its listeners", is_listening).await;
+    }
+
+    pub(crate) fn process(&mut self, party: Party) -> &mut Process {
+        let process = match party {
+            Party::Member(seat) => self.members.get_mut(&seat),
+            Party::Node(name) => self.nodes.get_mut(name),
+            Party::Database => None,
+        };
+        process.unwrap_or_else(|| panic!("{party:?} does not run"))
     }
 
     pub(crate) async fn start_members(&mut self, seats: &[u16]) {
@@ -169,8 +199,7 @@ impl Cluster {
 
     pub(crate) async fn start_nodes(&mut self, names: &[&'static str]) {
         for name in names {
-            let process = listening(&mut self.node_command(name)).await;
-            self.nodes.insert(name, process);
+            self.spawn(Party::Node(name), self.node_command(name)).await;
         }
         for name in names {
             ready(self.site.clients(name)).await;
@@ -178,13 +207,11 @@ impl Cluster {
     }
 
     pub(crate) async fn stop_member(&mut self, seat: u16, signal: Signal) {
-        let process = self.members.remove(&seat).unwrap();
-        self.stop(process, signal).await;
+        self.stop(Party::Member(seat), signal).await;
     }
 
     pub(crate) async fn stop_node(&mut self, name: &str, signal: Signal) {
-        let process = self.nodes.remove(name).unwrap();
-        self.stop(process, signal).await;
+        self.stop(Party::Node(known(name)), signal).await;
     }
 
     /// For a signal that does not end it.
@@ -192,21 +219,45 @@ impl Cluster {
         self.nodes.get_mut(name).unwrap().signal(signal);
     }
 
-    async fn stop(&mut self, mut process: Process, signal: Signal) {
-        process.signal(signal);
-        let status = process.outcome().await.status;
+    pub(crate) async fn stop(&mut self, party: Party, signal: Signal) {
+        self.process(party).signal(signal);
+        let status = self.until_ended(party).await.status;
         assert!(signal != Signal::TERM || status.success(), "SIGTERM ended it with {status}");
-        self.ended.push(process);
+    }
+
+    pub(crate) async fn until_ended(&mut self, party: Party) -> Outcome {
+        let outcome = self.process(party).outcome().await;
+        let process = match party {
+            Party::Member(seat) => self.members.remove(&seat),
+            Party::Node(name) => self.nodes.remove(name),
+            Party::Database => None,
+        };
+        self.ended.extend(process.map(|process| (party, process)));
+        outcome
+    }
+
+    /// Of every process that has run, and each party's in order.
+    #[allow(dead_code, reason = "the robustness suite keeps them")]
+    pub(crate) fn logs(&self) -> Vec<(Party, String)> {
+        let ended = self.ended.iter().map(|(party, process)| (*party, process));
+        let members = self.members.iter().map(|(&seat, process)| (Party::Member(seat), process));
+        let nodes = self.nodes.iter().map(|(&name, process)| (Party::Node(name), process));
+        ended.chain(members).chain(nodes).map(|(party, process)| (party, process.log())).collect()
     }
 
     /// Cuts every node off from the others, though not from the members.
     pub(crate) fn partition(&self) {
         assert!(self.plan.has_proxies);
-        self.proxies.iter().for_each(|proxy| proxy.set_cut(true));
+        self.network.cut(self.between_nodes());
     }
 
     pub(crate) fn heal(&self) {
-        self.proxies.iter().for_each(|proxy| proxy.set_cut(false));
+        self.network.mend(&self.between_nodes());
+    }
+
+    fn between_nodes(&self) -> Cut {
+        let nodes: Vec<_> = self.plan.nodes.iter().copied().map(Party::Node).collect();
+        Cut { from: nodes.clone(), to: nodes, is_one_way: false, manner: Manner::Break }
     }
 }
 
@@ -296,10 +347,17 @@ impl Cluster {
     }
 }
 
-async fn listening(command: &mut Command) -> Process {
-    let mut process = Process::spawn(command);
-    process.until("its listeners", |it| it.log().contains("is listening").then_some(())).await;
-    process
+/// A write beyond a limit on the size of files then fails as on a full disk, and raises no signal.
+fn outliving_file_limits(command: &Command) -> Command {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", r#"trap "" XFSZ; exec "$0" "$@""#]);
+    shell.arg(command.get_program()).args(command.get_args()).env_clear();
+    shell.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    shell
+}
+
+fn known(node: &str) -> &'static str {
+    NODES.into_iter().find(|&name| name == node).unwrap()
 }
 
 async fn ready(address: SocketAddr) {

@@ -3,6 +3,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
+use super::Party;
 use crate::support::Tenant;
 
 pub(crate) const US: &str = "us-east-1";
@@ -48,8 +49,12 @@ impl Site {
         self.port(60)
     }
 
-    pub(super) fn proxy(self, node: &str) -> SocketAddr {
-        self.port(50 + index(node))
+    pub(crate) fn proxy(self, party: Party) -> SocketAddr {
+        self.port(match party {
+            Party::Node(node) => 50 + index(node),
+            Party::Database => 61,
+            Party::Member(seat) => 70 + seat,
+        })
     }
 
     fn port(self, offset: u16) -> SocketAddr {

@@ -75,8 +75,13 @@ impl Postgres {
     }
 
     pub(crate) async fn stop(&mut self) {
+        self.end(Signal::INT).await;
+    }
+
+    /// `INT` is a clean stop. `QUIT` is a crash, from which the next start recovers.
+    pub(crate) async fn end(&mut self, signal: Signal) {
         let server = self.server.as_mut().unwrap();
-        kill_process(Pid::from_child(server), Signal::INT).unwrap();
+        kill_process(Pid::from_child(server), signal).unwrap();
         eventually("Postgres to end", async || server.try_wait().unwrap().ok_or("it running"))
             .await;
         self.server = None;

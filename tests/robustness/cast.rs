@@ -1,0 +1,103 @@
+//! Who takes part in every run. The tenants have the same names for their users, channels and table.
+
+pub(crate) type Node = &'static str;
+pub(crate) type Tenant = &'static str;
+pub(crate) type User = &'static str;
+
+pub(crate) const SEATS: [u16; 3] = [1, 2, 3];
+
+/// `a` and `b` are in one region. `c` and `d` are in the other, which is where workers go.
+pub(crate) const NODES: [Node; 4] = ["a", "b", "c", "d"];
+
+pub(crate) const SHOP: Tenant = "shop";
+/// Its clients keep off the workers' nodes, so that no other notice hides what a worker's move does.
+pub(crate) const BLOG: Tenant = "blog";
+pub(crate) const TENANTS: [Tenant; 2] = [SHOP, BLOG];
+
+/// The operator edits these, and keeps deleting and creating the last.
+pub(crate) const EDITED: [Tenant; 2] = [SHOP, "spare"];
+
+/// They own the table's rows, and may join the private channel.
+pub(crate) const OWNERS: [User; 2] = ["ann", "bob"];
+/// She may do neither.
+pub(crate) const OUTSIDER: User = "eve";
+
+pub(crate) const WORKERS: &[&str] = &["connect", "changes"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Channel {
+    /// Public, with broadcasts and presence.
+    Lobby,
+    /// Private, with broadcasts from clients and from the database.
+    Room,
+    /// Changes to the table.
+    Notes,
+}
+
+pub(crate) const CHANNELS: &[Channel] = &[Channel::Lobby, Channel::Room, Channel::Notes];
+
+impl Channel {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Lobby => "lobby",
+            Self::Room => "room",
+            Self::Notes => "notes",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Client {
+    pub(crate) tenant: Tenant,
+    pub(crate) user: User,
+    /// Where it connects if it can, and returns to after the faults.
+    pub(crate) home: Node,
+    /// It leaves, reconnects and changes its user at whim. The others stay, to be owed more.
+    pub(crate) is_restless: bool,
+}
+
+pub(crate) const CLIENTS: [Client; 9] = [
+    Client { tenant: SHOP, user: "ann", home: "a", is_restless: false },
+    Client { tenant: SHOP, user: "bob", home: "b", is_restless: false },
+    Client { tenant: SHOP, user: "ann", home: "c", is_restless: false },
+    Client { tenant: SHOP, user: "bob", home: "d", is_restless: false },
+    Client { tenant: SHOP, user: "ann", home: "d", is_restless: true },
+    Client { tenant: SHOP, user: OUTSIDER, home: "b", is_restless: true },
+    Client { tenant: BLOG, user: "ann", home: "a", is_restless: false },
+    Client { tenant: BLOG, user: "bob", home: "b", is_restless: false },
+    Client { tenant: BLOG, user: "bob", home: "a", is_restless: true },
+];
+
+impl Client {
+    /// Whether it asks to be told that the database's stream runs. Most apps trust the join's reply.
+    pub(crate) fn asks_if_ready(self) -> bool {
+        self.user == OWNERS[0]
+    }
+
+    pub(crate) fn may_join(self, channel: Channel) -> bool {
+        channel != Channel::Room || self.user != OUTSIDER
+    }
+}
+
+pub(crate) fn nodes_of(tenant: Tenant) -> &'static [Node] {
+    if tenant == SHOP { &NODES } else { &NODES[..2] }
+}
+
+/// What a seed chooses about the tenants and the nodes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Variant {
+    /// `SHOP` has temporary slots. `BLOG`'s are always durable.
+    pub(crate) has_temporary_slots: bool,
+    /// The table's policy reads another table, so a late change has to be probed.
+    pub(crate) has_team_policy: bool,
+    /// Updates and deletes carry the whole old row.
+    pub(crate) has_full_identity: bool,
+    /// Nodes have two connections to each other, as by default, and not one.
+    pub(crate) has_two_lanes: bool,
+}
+
+impl Variant {
+    pub(crate) fn is_temporary(self, tenant: Tenant) -> bool {
+        self.has_temporary_slots && tenant == SHOP
+    }
+}

@@ -1,0 +1,147 @@
+//! A notice is no free pass: a channel is ended only where some fault could have cost it a message.
+//!
+//! So none is after a drain, a worker's move on a durable slot, or an outage of the control plane.
+
+use super::suspects;
+use crate::cast::{NODES, nodes_of};
+use crate::fault::Fault;
+use crate::history::{Ending, History, Join};
+use crate::pace::Pace;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Notice {
+    /// Another node's broadcasts were, or may have been, missed.
+    Peer,
+    /// The database or its worker does not answer.
+    StreamStopped,
+    /// The stream could not go on from where the channel stood.
+    StreamLost,
+    /// A row version was gone before the probe could judge it.
+    Unjudged,
+    SocketClosed,
+    Other,
+}
+
+impl Notice {
+    pub(super) fn of(ending: &Ending) -> Option<Self> {
+        let words = match ending {
+            Ending::Left => return None,
+            Ending::Closed(_) => return Some(Self::SocketClosed),
+            Ending::Interrupted(words) => words,
+        };
+        let kinds = [
+            ("another server", Self::Peer),
+            ("a row changed again", Self::Unjudged),
+            ("were missed: the database's stream", Self::StreamLost),
+            ("may have been missed", Self::StreamStopped),
+            // A new token could not be checked.
+            ("Realtime was unable to connect", Self::StreamStopped),
+            ("Node request timeout", Self::StreamStopped),
+        ];
+        Some(
+            kinds.into_iter().find(|(part, _)| words.contains(part)).map_or(Self::Other, |it| it.1),
+        )
+    }
+}
+
+pub(super) fn check(history: &History, pace: &Pace) -> Vec<String> {
+    let needless = history.joins.values().filter_map(|join| {
+        let (time, ending) = join.over.as_ref()?;
+        let faults = suspects(history, pace, *time);
+        (!is_explained(history, join, Notice::of(ending)?, &faults)).then(|| {
+            let names: Vec<_> = faults.iter().map(|fault| fault.name()).collect();
+            format!("{} was {ending:?} at {time:.3?}, under {names:?}", join.describe())
+        })
+    });
+    needless.collect()
+}
+
+fn is_explained(history: &History, join: &Join, notice: Notice, faults: &[&Fault]) -> bool {
+    let (tenant, node) = (join.client.tenant, join.node);
+    let any = |is_cause: &dyn Fn(&Fault) -> bool| faults.iter().any(|fault| is_cause(fault));
+    let is_isolated = any(&|fault| fault.isolates(node));
+    // It does not hear where the worker has gone, and its place in the stream is given up.
+    let is_out_of_touch = is_isolated || any(&|fault| fault.cuts_from_members(node));
+    let has_moved = any(&|fault| fault.may_move_workers(tenant));
+    let has_database_trouble = any(&|fault| fault.troubles_database(tenant));
+    let has_lost_slot = any(&|fault| fault.drops_slot_of(tenant))
+        || history.variant.is_temporary(tenant) && (has_moved || has_database_trouble);
+    match notice {
+        Notice::SocketClosed => any(&|fault| fault.restarts(node)),
+        Notice::Peer => {
+            let senders = nodes_of(tenant).iter().filter(|&&sender| sender != node);
+            let is_lost = |&sender| any(&|fault| fault.kills(sender) || fault.freezes(sender));
+            // A node that starts while another is cut off from the members does not meet it.
+            let may_be_strangers = NODES.iter().any(|it| any(&|fault| fault.cuts_from_members(it)))
+                && NODES.iter().any(|it| any(&|fault| fault.restarts(it)));
+            is_isolated || senders.into_iter().any(is_lost) || may_be_strangers
+        }
+        Notice::StreamStopped => {
+            // Another fault can keep a worker that has to move from finding its next place.
+            let is_move_held_up = has_moved && faults.len() > 1;
+            is_out_of_touch || has_database_trouble || is_move_held_up
+        }
+        Notice::StreamLost => is_out_of_touch || has_lost_slot,
+        Notice::Unjudged => history.variant.has_team_policy,
+        Notice::Other => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::story::{ANN, Story, cut};
+    use super::*;
+    use crate::cast::{Channel, SHOP};
+    use crate::cluster::support::Party::{Database, Member, Node};
+    use crate::history::Event;
+
+    const PEER: &str = "Messages were missed: another server could not deliver them";
+    const STOPPED: &str = "Messages may have been missed: the database's stream has stopped";
+    const LOST: &str = crate::connect::support::MISSED;
+
+    fn told(faults: &[Fault], words: &str) -> Story {
+        let mut story = Story::default();
+        let join = story.join(ANN, Channel::Room);
+        faults.iter().for_each(|fault| _ = story.then(Event::Began(fault.clone())));
+        story.interrupt(join, words);
+        story
+    }
+
+    #[test]
+    fn a_notice_where_none_is_promised_fails() {
+        let outage = [1, 2, 3].map(|seat| Fault::Kill(Member(seat)));
+        let elsewhere = cut(Node("b"), Node("c"));
+        for faults in
+            [&[][..], &[Fault::Drain("c")], &[Fault::MoveWorkers(SHOP)], &outage, &[elsewhere]]
+        {
+            for words in [PEER, STOPPED, LOST] {
+                told(faults, words).fails(check, words);
+            }
+        }
+        told(&[Fault::Kill(Node("c"))], LOST).fails(check, LOST);
+        told(&[Fault::Kill(Database)], LOST).fails(check, LOST);
+        told(&[Fault::Kill(Database)], "Too many messages per second").fails(check, "Too many");
+    }
+
+    #[test]
+    fn a_notice_that_a_fault_explains_passes() {
+        told(&[Fault::Kill(Node("c"))], PEER).passes(check);
+        told(&[Fault::Kill(Database)], STOPPED).passes(check);
+        told(&[Fault::DropSlot { tenant: SHOP, worker: "connect" }], LOST).passes(check);
+        let mut story = told(&[Fault::Drain("c")], LOST);
+        story.history.variant.has_temporary_slots = true;
+        story.passes(check);
+    }
+
+    #[test]
+    fn a_fault_explains_nothing_once_its_round_has_settled() {
+        let mut story = Story::default();
+        let join = story.then(Event::Began(Fault::Kill(Node("c")))).join(ANN, Channel::Room);
+        story
+            .then(Event::Healed)
+            .then(Event::Settled)
+            .wait(4)
+            .interrupt(join, PEER)
+            .fails(check, PEER);
+    }
+}

@@ -1,0 +1,121 @@
+//! What can be done to a cluster, and whom each thing touches.
+
+use crate::cast::{NODES, Node, SEATS, Tenant};
+use crate::cluster::support::{Cut, Party};
+
+/// Each begins and, some time later, ends: what was stopped is started, and what was cut is mended.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Fault {
+    /// `kill -9`, or for Postgres a crash.
+    Kill(Party),
+    /// SIGTERM, which drains a node. Postgres is shut down cleanly.
+    Stop(Party),
+    Freeze(Party),
+    /// By the admin API. It ends with a restart.
+    Drain(Node),
+    /// Killed, and started on an empty directory.
+    Wipe(u16),
+    /// The member's store cannot be written.
+    FullDisk(u16),
+    Cut(Cut),
+    DropSlot {
+        tenant: Tenant,
+        worker: &'static str,
+    },
+    /// The operator stops the tenant's workers.
+    MoveWorkers(Tenant),
+    /// A client stops reading, and is sent more than its outbox holds.
+    StalledReader {
+        tenant: Tenant,
+        node: Node,
+    },
+}
+
+impl Fault {
+    /// The process that it needs to itself.
+    pub(crate) fn subject(&self) -> Option<Party> {
+        match *self {
+            Self::Kill(party) | Self::Stop(party) | Self::Freeze(party) => Some(party),
+            Self::Drain(node) | Self::StalledReader { node, .. } => Some(Party::Node(node)),
+            Self::Wipe(seat) | Self::FullDisk(seat) => Some(Party::Member(seat)),
+            Self::DropSlot { .. } => Some(Party::Database),
+            Self::Cut(_) | Self::MoveWorkers(_) => None,
+        }
+    }
+
+    pub(crate) fn name(&self) -> String {
+        let kind = |party: &Party| match party {
+            Party::Member(_) => "member",
+            Party::Node(_) => "node",
+            Party::Database => "database",
+        };
+        match self {
+            Self::Kill(party) => format!("killed {}", kind(party)),
+            Self::Stop(party) => format!("stopped {}", kind(party)),
+            Self::Freeze(party) => format!("frozen {}", kind(party)),
+            Self::Drain(_) => "drained node".into(),
+            Self::Wipe(_) => "wiped member".into(),
+            Self::FullDisk(_) => "full disk".into(),
+            Self::Cut(cut) => format!("{} cut from {}", kind(&cut.from[0]), kind(&cut.to[0])),
+            Self::DropSlot { .. } => "dropped slot".into(),
+            Self::MoveWorkers(_) => "moved workers".into(),
+            Self::StalledReader { .. } => "stalled reader".into(),
+        }
+    }
+
+    pub(crate) fn kills(&self, node: Node) -> bool {
+        *self == Self::Kill(Party::Node(node))
+    }
+
+    pub(crate) fn freezes(&self, node: Node) -> bool {
+        *self == Self::Freeze(Party::Node(node))
+    }
+
+    pub(crate) fn restarts(&self, node: Node) -> bool {
+        self.kills(node) || [Self::Stop(Party::Node(node)), Self::Drain(node)].contains(self)
+    }
+
+    /// In either direction.
+    fn cuts(&self, one: Party, other: Party) -> bool {
+        matches!(self, Self::Cut(cut) if cut.bars(one, other) || cut.bars(other, one))
+    }
+
+    pub(crate) fn separates(&self, one: Node, other: Node) -> bool {
+        let is_frozen = self.freezes(one) || self.freezes(other);
+        one != other && (is_frozen || self.cuts(Party::Node(one), Party::Node(other)))
+    }
+
+    pub(crate) fn cuts_from_members(&self, node: Node) -> bool {
+        SEATS.into_iter().any(|seat| self.cuts(Party::Node(node), Party::Member(seat)))
+    }
+
+    /// The node is frozen, or cut off from some other node.
+    pub(crate) fn isolates(&self, node: Node) -> bool {
+        let is_cut_from = |other| self.cuts(Party::Node(node), Party::Node(other));
+        self.freezes(node) || NODES.into_iter().any(is_cut_from)
+    }
+
+    pub(crate) fn may_move_workers(&self, tenant: Tenant) -> bool {
+        let loses =
+            |node| self.restarts(node) || self.freezes(node) || self.cuts_from_members(node);
+        *self == Self::MoveWorkers(tenant) || NODES.into_iter().any(loses)
+    }
+
+    pub(crate) fn drops_slot_of(&self, concerned: Tenant) -> bool {
+        matches!(*self, Self::DropSlot { tenant, .. } if tenant == concerned)
+    }
+
+    pub(crate) fn troubles_database(&self, tenant: Tenant) -> bool {
+        self.drops_slot_of(tenant)
+            || matches!(self, Self::Kill(Party::Database) | Self::Stop(Party::Database))
+            || matches!(self, Self::Cut(cut) if cut.to == [Party::Database])
+    }
+
+    pub(crate) fn is_among_members(&self) -> bool {
+        let is_member = |party: &Party| matches!(party, Party::Member(_));
+        match self {
+            Self::Cut(cut) => cut.from.iter().chain(&cut.to).all(is_member),
+            _ => self.subject().as_ref().is_some_and(is_member),
+        }
+    }
+}

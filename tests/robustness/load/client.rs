@@ -1,0 +1,97 @@
+//! A client's sockets, one after the other.
+
+use std::error::Error;
+
+use futures_util::{SinkExt, StreamExt};
+use rand::Rng;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use tokio::net::TcpStream;
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::{WebSocketStream, client_async};
+
+use super::session::Session;
+use super::{Load, TICK, is_ready};
+use crate::cast::{Channel, Client, Node, nodes_of};
+use crate::history::{Ending, Event};
+use crate::pace::PATIENCE;
+
+/// At each tick, for a restless client.
+const CHANCE_TO_HANG_UP: f64 = 0.02;
+
+type Socket = WebSocketStream<TcpStream>;
+
+pub(super) async fn run(load: &Load, client: Client, mut rng: StdRng) {
+    let mut node = client.home;
+    loop {
+        let connected = timeout(PATIENCE, connect(load, client, node)).await;
+        match connected.unwrap_or_else(|late| Err(late.into())) {
+            Ok(socket) => {
+                let mut session = Session::new(load, client, node);
+                let how = converse(load, socket, &mut session, &mut rng).await;
+                session.end(&how);
+            }
+            Err(error) => {
+                let (tenant, cause) = (client.tenant, format!("the handshake: {error}"));
+                load.recorder.record(Event::Failed {
+                    tenant,
+                    node,
+                    channel: Channel::Lobby,
+                    cause,
+                });
+                sleep(TICK).await;
+            }
+        }
+        node = match load.is_calm.get() {
+            true => client.home,
+            false => nodes_of(client.tenant).choose(&mut rng).unwrap(),
+        };
+    }
+}
+
+async fn connect(load: &Load, client: Client, node: Node) -> Result<Socket, Box<dyn Error>> {
+    let tenant = load.targets.tenant(client.tenant).at(node);
+    if !is_ready(tenant.address).await {
+        return Err("the node is not ready".into());
+    }
+    let tcp = TcpStream::connect(tenant.address).await?;
+    tcp.set_nodelay(true)?;
+    let url = format!("ws://{}/socket/websocket?apikey={}&vsn=2.0.0", tenant.host, tenant.key);
+    Ok(client_async(url, tcp).await?.0)
+}
+
+async fn converse(
+    load: &Load,
+    mut socket: Socket,
+    session: &mut Session<'_>,
+    rng: &mut StdRng,
+) -> Ending {
+    let mut ticks = interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            biased;
+            message = socket.next() => match message {
+                Some(Ok(Message::Text(text))) => session.handle_text(&text),
+                Some(Ok(Message::Binary(bytes))) => session.handle_binary(&bytes),
+                Some(Ok(Message::Ping(_) | Message::Pong(_))) => {}
+                end => return Ending::Closed(format!("{end:?}")),
+            },
+            _ = ticks.tick() => {
+                let hangs_up = match load.is_calm.get() {
+                    true => session.node != session.client.home,
+                    false => session.client.is_restless && rng.random_bool(CHANCE_TO_HANG_UP),
+                };
+                if hangs_up {
+                    return Ending::Left;
+                }
+                session.handle_tick(rng);
+            }
+        }
+        for message in std::mem::take(&mut session.outgoing) {
+            // If this fails, the next read says why.
+            let _ = socket.send(message.to_string().into()).await;
+        }
+    }
+}

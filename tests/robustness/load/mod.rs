@@ -1,0 +1,91 @@
+//! The clients, writers and operator that work a cluster and record what comes of it. None of them
+//! judges, and none gives up: whatever fails is tried again.
+
+mod client;
+mod operator;
+mod publisher;
+mod session;
+mod stalled_reader;
+mod writer;
+
+use std::cell::Cell;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+
+use crate::cast::{CLIENTS, EDITED, TENANTS, Tenant};
+use crate::cluster::support::{Everywhere, Site};
+use crate::connect::support::Database;
+use crate::history::Recorder;
+use crate::pace::PATIENCE;
+use crate::support::{Admin, get};
+
+pub(crate) use stalled_reader::StalledReader;
+
+/// Between two acts of one actor. The load is light, so that several runs fit on two cores.
+const TICK: Duration = Duration::from_millis(100);
+
+pub(crate) struct Targets {
+    pub(crate) site: Site,
+    /// Each with a way to its database that no fault cuts.
+    pub(crate) tenants: Vec<(Everywhere, Database)>,
+    pub(crate) admins: Vec<Admin>,
+}
+
+impl Targets {
+    pub(crate) fn tenant(&self, id: Tenant) -> &Everywhere {
+        &self.find(id).0
+    }
+
+    fn database(&self, id: Tenant) -> &Database {
+        &self.find(id).1
+    }
+
+    fn find(&self, id: Tenant) -> &(Everywhere, Database) {
+        self.tenants.iter().find(|(tenant, _)| tenant.id == id).unwrap()
+    }
+}
+
+pub(crate) struct Load {
+    seed: u64,
+    pub(crate) targets: Targets,
+    pub(crate) recorder: Recorder,
+    /// Clients go home and stay as they are. Messages go on.
+    pub(crate) is_calm: Cell<bool>,
+}
+
+impl Load {
+    pub(crate) fn new(seed: u64, targets: Targets, recorder: Recorder) -> Self {
+        Self { seed, targets, recorder, is_calm: Cell::new(true) }
+    }
+
+    /// Never returns.
+    pub(crate) async fn run(&self) {
+        let mut seeds = StdRng::seed_from_u64(self.seed);
+        let mut rng = || StdRng::from_rng(&mut seeds);
+        let mut actors = FuturesUnordered::new();
+        for who in CLIENTS {
+            actors.push(client::run(self, who, rng()).boxed_local());
+        }
+        for tenant in TENANTS {
+            actors.push(publisher::run(self, tenant, rng()).boxed_local());
+            actors.push(writer::run(self, tenant, rng()).boxed_local());
+            actors.push(operator::watch_workers(self, tenant, rng()).boxed_local());
+        }
+        for tenant in EDITED {
+            actors.push(operator::edit(self, tenant, rng()).boxed_local());
+        }
+        actors.push(operator::watch_readiness(self).boxed_local());
+        actors.next().await;
+    }
+}
+
+/// As a load balancer would ask.
+async fn is_ready(address: SocketAddr) -> bool {
+    let asking = get(&format!("http://{address}/readyz")).timeout(PATIENCE / 5).send();
+    asking.await.is_ok_and(|answer| answer.status() == 200)
+}

@@ -1,0 +1,290 @@
+//! What a client does with the channels of one socket. Like the stock ones, it rejoins when told to.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use rand::Rng;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::Load;
+use crate::cast::{CHANNELS, Channel, Client, Node, OUTSIDER, OWNERS, User};
+use crate::history::{Ending, Event, Id, Origin};
+use crate::pace::PATIENCE;
+use crate::support::topic;
+
+// At each tick, for each channel.
+const CHANCE_TO_TRACK: f64 = 0.02;
+const CHANCE_TO_REFRESH: f64 = 0.01;
+const CHANCE_TO_LEAVE: f64 = 0.02;
+
+const AFTER_REFUSAL: Duration = Duration::from_millis(700);
+
+pub(super) struct Session<'a> {
+    load: &'a Load,
+    pub(super) client: Client,
+    pub(super) node: Node,
+    socket: Id,
+    /// A channel that is not here is joined at the next tick.
+    channels: HashMap<Channel, State>,
+    pub(super) outgoing: Vec<Value>,
+}
+
+enum State {
+    Refused { at: Instant },
+    Joining { join: Id, at: Instant },
+    Joined(Joined),
+}
+
+#[derive(Default)]
+struct Joined {
+    join: Id,
+    /// The server has yet to say that the latest token is subscribed.
+    awaits_subscription: bool,
+    /// Broadcasts, and when each was sent.
+    unanswered: BTreeMap<Id, Instant>,
+    /// By `phx_ref`.
+    roster: HashMap<String, Id>,
+}
+
+impl<'a> Session<'a> {
+    pub(super) fn new(load: &'a Load, client: Client, node: Node) -> Self {
+        let socket = load.recorder.new_id();
+        Self { load, client, node, socket, channels: HashMap::new(), outgoing: Vec::new() }
+    }
+
+    pub(super) fn end(mut self, how: &Ending) {
+        CHANNELS.iter().for_each(|&channel| self.drop_channel(channel, how.clone()));
+    }
+
+    pub(super) fn handle_tick(&mut self, rng: &mut StdRng) {
+        for &channel in CHANNELS {
+            match self.channels.remove(&channel) {
+                Some(State::Joined(joined)) => self.act(channel, joined, rng),
+                Some(State::Joining { at, .. }) if at.elapsed() > PATIENCE => {
+                    self.fail(channel, "a join got no answer".into())
+                }
+                Some(State::Refused { at }) if at.elapsed() > AFTER_REFUSAL => {}
+                Some(waiting) => _ = self.channels.insert(channel, waiting),
+                None => self.join(channel),
+            }
+        }
+    }
+
+    fn join(&mut self, channel: Channel) {
+        let join = self.load.recorder.new_id();
+        let broadcast =
+            json!({"self": true, "ack": true, "replication_ready": self.client.asks_if_ready()});
+        let config = match channel {
+            Channel::Lobby => json!({
+                "broadcast": {"self": true, "ack": true},
+                "presence": {"key": self.client.user, "enabled": true},
+            }),
+            Channel::Room => json!({"private": true, "broadcast": broadcast}),
+            Channel::Notes => {
+                json!({"postgres_changes": [{"event": "*", "schema": "public", "table": "notes"}]})
+            }
+        };
+        let payload = json!({"config": config, "access_token": self.token(self.client.user)});
+        self.push(channel, [join, join], "phx_join", payload);
+        self.channels.insert(channel, State::Joining { join, at: Instant::now() });
+    }
+
+    fn act(&mut self, channel: Channel, mut joined: Joined, rng: &mut StdRng) {
+        let (join, id, is_calm) =
+            (joined.join, self.load.recorder.new_id(), self.load.is_calm.get());
+        let is_restless = self.client.is_restless && !is_calm;
+        if let Some(late) =
+            joined.unanswered.first_entry().filter(|it| it.get().elapsed() > PATIENCE)
+        {
+            self.fail(channel, format!("broadcast {} got no answer", late.remove_entry().0));
+        }
+        if is_restless && rng.random_bool(CHANCE_TO_LEAVE) {
+            self.push(channel, [join, id], "phx_leave", json!({}));
+            return self.record(Event::Over { join, how: Ending::Left });
+        } else if rng.random_bool(chance_to_broadcast(channel)) {
+            let origin = Origin::Socket { socket: self.socket, node: self.node };
+            self.record(Event::Sent { id, tenant: self.client.tenant, channel, origin });
+            let payload = json!({"type": "broadcast", "event": "count", "payload": {"n": id}});
+            self.push(channel, [join, id], "broadcast", payload);
+            joined.unanswered.insert(id, Instant::now());
+        } else if channel == Channel::Lobby && !is_calm && rng.random_bool(CHANCE_TO_TRACK) {
+            self.track(join, rng.random_bool(0.8).then_some(id));
+        } else if !is_calm && !joined.awaits_subscription && rng.random_bool(CHANCE_TO_REFRESH) {
+            let mut user = self.client.user;
+            if channel == Channel::Notes {
+                if is_restless && user != OUTSIDER {
+                    user = OWNERS.choose(rng).unwrap();
+                }
+                joined.awaits_subscription = true;
+                self.record(Event::Token { join, user });
+            }
+            self.push(
+                channel,
+                [join, id],
+                "access_token",
+                json!({"access_token": self.token(user)}),
+            );
+        }
+        self.channels.insert(channel, State::Joined(joined));
+    }
+
+    fn track(&mut self, join: Id, entry: Option<Id>) {
+        self.record(Event::Tracked { join, entry });
+        let event = if entry.is_some() { "track" } else { "untrack" };
+        let payload = json!({"type": "presence", "event": event, "payload": {"n": entry}});
+        self.push(Channel::Lobby, [join, self.load.recorder.new_id()], "presence", payload);
+    }
+
+    pub(super) fn handle_text(&mut self, text: &str) {
+        let (join_ref, reference, path, event, payload): (Value, Value, String, String, Value) =
+            serde_json::from_str(text).unwrap();
+        let id_in = |field: &Value| field.as_str().map(|text| text.parse::<Id>().unwrap());
+        let (channel, reference) = (channel_at(&path), id_in(&reference));
+        let is_for = |join| id_in(&join_ref).is_none_or(|named| named == join);
+        // Whatever else comes is left over from an earlier join.
+        match self.channels.get(&channel) {
+            Some(&State::Joining { join, .. })
+                if event == "phx_reply" && reference == Some(join) =>
+            {
+                self.handle_join_reply(channel, join, &payload)
+            }
+            Some(State::Joined(joined)) if is_for(joined.join) => {
+                self.handle_event(channel, &event, reference, payload)
+            }
+            _ => {}
+        }
+    }
+
+    /// A broadcast: its kind, three lengths, its encoding, and then the topic, event and metadata.
+    pub(super) fn handle_binary(&mut self, frame: &[u8]) {
+        let (&[_, topic, event, metadata, _], rest) = frame.split_first_chunk().unwrap();
+        let [topic, event, metadata] = [topic, event, metadata].map(usize::from);
+        let channel = channel_at(str::from_utf8(&rest[..topic]).unwrap());
+        let payload: Value = serde_json::from_slice(&rest[topic + event + metadata..]).unwrap();
+        self.handle_event(channel, "broadcast", None, json!({"payload": payload}));
+    }
+
+    fn handle_join_reply(&mut self, channel: Channel, join: Id, reply: &Value) {
+        if reply["status"] != "ok" {
+            if self.client.may_join(channel) {
+                self.fail(channel, format!("a join: {}", reply["response"]));
+            }
+            self.channels.insert(channel, State::Refused { at: Instant::now() });
+            return;
+        }
+        let (client, node) = (self.client, self.node);
+        self.record(Event::Joined { join, client, node, channel, user: client.user });
+        let awaits_subscription = channel == Channel::Notes;
+        let joined = Joined { join, awaits_subscription, ..Joined::default() };
+        self.channels.insert(channel, State::Joined(joined));
+        match channel {
+            Channel::Lobby => self.track(join, Some(join)),
+            Channel::Room if !self.client.asks_if_ready() => self.record(Event::Live { join }),
+            _ => {}
+        }
+    }
+
+    fn handle_event(
+        &mut self,
+        channel: Channel,
+        event: &str,
+        reference: Option<Id>,
+        payload: Value,
+    ) {
+        let Some(State::Joined(joined)) = self.channels.get_mut(&channel) else { return };
+        let (join, is_ok) = (joined.join, payload["status"] == "ok");
+        let seen = |id: Option<Id>, change| Event::Seen { join, id: id.unwrap_or(0), change };
+        let event = match event {
+            "broadcast" => seen(payload["payload"]["n"].as_i64(), Value::Null),
+            "postgres_changes" => {
+                let change = &payload["data"];
+                let deleted = change["old_record"]["key"].as_i64().map(|key| -key);
+                let id = change["record"]["version"].as_i64().or(deleted);
+                let [kind, new, old] = ["type", "record", "old_record"].map(|key| &change[key]);
+                seen(id, json!({"type": kind, "record": new, "old_record": old}))
+            }
+            "presence_state" | "presence_diff" => joined.handle_presence(event, &payload),
+            "phx_reply" => match reference.and_then(|id| joined.unanswered.remove_entry(&id)) {
+                Some((id, _)) if is_ok => Event::Accepted { id },
+                _ if is_ok => return,
+                _ => return self.fail(channel, format!("a push: {}", payload["response"])),
+            },
+            "system" if is_ok => {
+                joined.awaits_subscription = false;
+                Event::Live { join }
+            }
+            // A `phx_error` or `phx_close` follows.
+            "system" if payload["extension"] == "system" => return,
+            "system" => {
+                return self.fail(channel, format!("a subscription: {}", payload["message"]));
+            }
+            _ => {
+                let cause = payload["reason"].as_str().unwrap_or(event).into();
+                return self.drop_channel(channel, Ending::Interrupted(cause));
+            }
+        };
+        self.record(event);
+    }
+
+    fn drop_channel(&mut self, channel: Channel, how: Ending) {
+        if let Some(State::Joined(Joined { join, .. })) = self.channels.remove(&channel) {
+            self.record(Event::Over { join, how });
+        }
+    }
+
+    fn push(&mut self, channel: Channel, refs: [Id; 2], event: &str, payload: Value) {
+        let [join_ref, reference] = refs.map(|id| id.to_string());
+        self.outgoing.push(json!([join_ref, reference, topic(channel.name()), event, payload]));
+    }
+
+    /// Each is new, as a refreshed one is.
+    fn token(&self, user: User) -> String {
+        let claims =
+            json!({"role": "authenticated", "sub": user, "jti": self.load.recorder.new_id()});
+        self.load.targets.tenant(self.client.tenant).at(self.node).token(claims)
+    }
+
+    fn fail(&self, channel: Channel, cause: String) {
+        self.record(Event::Failed { tenant: self.client.tenant, node: self.node, channel, cause });
+    }
+
+    fn record(&self, event: Event) {
+        self.load.recorder.record(event);
+    }
+}
+
+impl Joined {
+    fn handle_presence(&mut self, event: &str, payload: &Value) -> Event {
+        if event == "presence_state" {
+            self.roster = entries(payload).collect();
+        } else {
+            self.roster.extend(entries(&payload["joins"]));
+            entries(&payload["leaves"])
+                .for_each(|(reference, _)| _ = self.roster.remove(&reference));
+        }
+        let mut entries: Vec<_> = self.roster.values().copied().collect();
+        entries.sort();
+        Event::Roster { join: self.join, entries }
+    }
+}
+
+fn chance_to_broadcast(channel: Channel) -> f64 {
+    match channel {
+        Channel::Lobby => 0.12,
+        Channel::Room => 0.03,
+        Channel::Notes => 0.0,
+    }
+}
+
+fn entries(by_key: &Value) -> impl Iterator<Item = (String, Id)> {
+    let metas = by_key.as_object().unwrap().values().flat_map(|it| it["metas"].as_array().unwrap());
+    metas.map(|meta| (meta["phx_ref"].as_str().unwrap().into(), meta["n"].as_i64().unwrap()))
+}
+
+fn channel_at(path: &str) -> Channel {
+    let found = CHANNELS.iter().find(|channel| topic(channel.name()) == path);
+    *found.unwrap_or_else(|| panic!("a message came for {path}, which was never joined"))
+}
