@@ -205,7 +205,8 @@ impl Worker {
             let (now, routes) = (Instant::now(), self.term.tenant.connect.post.routes());
             self.term.journal.lock().handle_tick(now, &routes, self.timings());
             let mut used_at = self.used_at.lock();
-            if !routes.is_empty() || self.term.tenant.node.leader.borrow().is_none() {
+            let has_calls = self.waiting_calls.available_permits() < MAX_WAITING_CALLS;
+            if has_calls || !routes.is_empty() || self.term.tenant.node.leader.borrow().is_none() {
                 *used_at = now;
             } else if now - *used_at >= self.timings().worker_idle {
                 return;
