@@ -1,9 +1,11 @@
 //! What tests of Postgres Changes need beyond the support of all tests with a database.
 
+mod dice;
 mod event;
 mod stage;
 mod subscriber;
 
+pub(super) use dice::{Dice, seeds};
 pub(super) use event::{Change, Event, delete, insert, update};
 pub(super) use stage::{ANN, BOB, Stage, TIMINGS, anon, furnish, on_one_stage, user};
 pub(super) use subscriber::{CHANNEL, Subscriber, all_of, filtered};

@@ -1,0 +1,120 @@
+//! Promise 2 against Postgres itself. Each seed draws tables, policies, grants, identities, bindings
+//! and writes. Every subscriber must get exactly the row versions and columns that its own `SELECT`
+//! returned, or be told of a gap where a version could not be judged.
+//!
+//! `BELFRY_TEST_SEEDS` names other seeds to play: one, such as `7`, or many, such as `100..500`.
+
+mod audit;
+mod binding;
+mod columns;
+mod due;
+mod filter;
+mod identity;
+mod oracle;
+mod policies;
+mod setting;
+mod snapshot;
+mod table;
+mod verdict;
+mod watcher;
+mod world;
+mod writes;
+
+use super::support::seeds;
+use audit::{Fault, Tally, audit};
+use policies::TERMS;
+use setting::Servers;
+use snapshot::audit_snapshot;
+use verdict::Wrong;
+use world::World;
+use writes::LARGE;
+
+const SEEDS: u64 = 12;
+const ROUNDS: usize = 12;
+
+/// `sabotage` is SQL that runs first.
+async fn play(
+    servers: &Servers,
+    seed: u64,
+    sabotage: &str,
+    tally: &mut Tally,
+) -> Result<(), Fault> {
+    eprintln!("BELFRY_TEST_SEEDS={seed}");
+    let name = format!("seed{seed}x{}", rand::random::<u16>());
+    let mut world = World::create(servers, &name, seed).await;
+    world.oracle.run(sabotage).await;
+    let mut outcome = Ok(());
+    for round in 0..ROUNDS {
+        let changes = world.play_round().await;
+        outcome = audit(&mut world, &changes, tally).await;
+        if outcome.is_ok() {
+            outcome = audit_snapshot(&mut world, tally).await;
+        }
+        if let Err(fault) = &mut outcome {
+            fault.story.insert_str(0, &format!("In round {round} of seed {seed}: "));
+            break;
+        }
+    }
+    drop(world);
+    servers.remove(&name).await;
+    outcome
+}
+
+#[tokio::test]
+async fn subscribers_get_what_their_own_select_returns() {
+    let (servers, mut tally) = (Servers::start().await, Tally::default());
+    let (seeds, mut failed) = (seeds(SEEDS), Vec::new());
+    for seed in seeds.clone() {
+        if let Err(fault) = Box::pin(play(&servers, seed, "", &mut tally)).await {
+            eprintln!("{}\n", fault.story.replace(&"x".repeat(LARGE), "…"));
+            failed.push(seed);
+        }
+    }
+    eprintln!("{tally:?}");
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+
+    if seeds.count() as u64 >= SEEDS {
+        // Each telling had an excuse, and excuses must be rare enough to leave something to compare.
+        assert!(tally.told * 6 < tally.channels && tally.lost * 4 < tally.delivered);
+        assert!(tally.in_snapshots > 0);
+        for (path, _) in TERMS {
+            let counts = tally.paths.get(path).copied().unwrap_or_default();
+            assert!(counts.iter().all(|count| *count > 0), "{path:?} was hardly drawn: {counts:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_broken_check_is_caught() {
+    let servers = Servers::start().await;
+    let all = "array(select generate_series(1, jsonb_array_length(inputs[who]::jsonb))::text)";
+    let breakages = [
+        (all, "failure", Wrong::TooMuch),
+        ("'{}'", "failure", Wrong::TooLittle),
+        ("answer", "'XX000'", Wrong::NeedlessTelling),
+    ];
+    for (answer, failure, expected) in breakages {
+        // Statements that do not answer with the numbers of rows are no policies, and stay honest.
+        let is_policy =
+            "(select statement ~ 'array_agg.belfry_n' from pg_prepared_statements where name = $2)";
+        let sabotage = format!(
+            "alter function realtime.belfry_judge rename to honest_judge;
+             create function realtime.belfry_judge(
+                 role_name text, statement text, claims text[], inputs text[]
+             ) returns table (who integer, answer text[], failure text) language sql as $$
+                 select who, case when {is_policy} then {answer} else answer end,
+                             case when {is_policy} then {failure} else failure end
+                 from realtime.honest_judge(role_name, statement, claims, inputs)
+             $$"
+        );
+        let mut found = Vec::new();
+        for seed in 0..SEEDS {
+            let outcome = Box::pin(play(&servers, seed, &sabotage, &mut Tally::default())).await;
+            found.extend(outcome.err().map(|fault| fault.wrong));
+            if found.contains(&expected) {
+                break;
+            }
+        }
+        assert!(found.contains(&expected), "{expected:?} went unnoticed, with {found:?}");
+    }
+}

@@ -1,0 +1,92 @@
+//! One Postgres and one Belfry, on which each seed gets a database and a tenant.
+
+use serde_json::json;
+
+use crate::changes::support::Dice;
+use crate::changes::support::{TIMINGS, furnish};
+use crate::connect::support::{Database, Postgres};
+use crate::support::{Dev, Tenant};
+
+/// A loaded machine is no excuse for telling, so it must not cause any.
+const PATIENCE: &str = "database_job=20000,database_call=20000,join=25000,commit_visible=25000,\
+                        node_down=60000,stream_silent=60000";
+
+const LONG_LAG_MS: u64 = 60_000;
+
+/// What holds for a whole seed.
+#[derive(Debug)]
+pub(super) struct Setting {
+    pub(super) version: u32,
+    /// Of the role that Belfry connects as.
+    pub(super) is_superuser: bool,
+    /// Whether `policy_lag_ms` is longer than any round, or zero.
+    pub(super) allows_lag: bool,
+    pub(super) is_citext_on_path: bool,
+    pub(super) deletes_respect_policies: bool,
+    pub(super) time_zone: &'static str,
+}
+
+pub(super) struct Servers {
+    dev: Dev,
+    postgres: Postgres,
+    /// The template of the seeds' databases.
+    template: Database,
+}
+
+impl Servers {
+    pub(super) async fn start() -> Self {
+        let postgres = Postgres::start().await;
+        let template = furnish(&postgres).await;
+        template.run(include_str!("setup.sql")).await;
+        let dev = Dev::with_timings(&format!("{TIMINGS},{PATIENCE}")).await;
+        Self { dev, postgres, template }
+    }
+
+    pub(super) async fn draw_setting(&self, dice: &mut Dice) -> Setting {
+        let version =
+            self.template.text("current_setting('server_version_num')::int / 10000").await;
+        Setting {
+            version: version.parse().unwrap(),
+            is_superuser: dice.percent(60),
+            allows_lag: dice.percent(65),
+            is_citext_on_path: dice.percent(60),
+            deletes_respect_policies: dice.percent(30),
+            time_zone: dice.pick(&["UTC", "Asia/Kolkata"]),
+        }
+    }
+
+    pub(super) async fn add(&self, name: &str, setting: &Setting) -> (Tenant, Database) {
+        self.template.run(&format!("create database {name} template postgres")).await;
+        let server = self.template.url.strip_suffix("postgres").unwrap();
+        let database = Database::at(&format!("{server}{name}"));
+        let home = if setting.is_citext_on_path { "extensions" } else { "addons" };
+        database
+            .run(&format!(
+                "create extension citext schema {home};
+                 alter database {name} set timezone = '{}';
+                 grant create on database {name} to unprivileged;
+                 grant staff to editor;
+                 alter role service_role bypassrls",
+                setting.time_zone
+            ))
+            .await;
+
+        let lag = if setting.allows_lag { LONG_LAG_MS } else { 0 };
+        let mut settings = json!({"db_name": name, "policy_lag_ms": lag,
+                                  "deletes_respect_policies": setting.deletes_respect_policies});
+        if !setting.is_superuser {
+            settings["db_user"] = json!("unprivileged");
+            settings["db_password"] = json!("unprivileged");
+        }
+        let tenant = self.dev.add_tenant(name, self.postgres.fields(settings)).await;
+        database.until("to_regclass('realtime.subscription') is not null").await;
+        (tenant, database)
+    }
+
+    pub(super) async fn remove(&self, name: &str) {
+        self.dev.admin.delete(name).await;
+        let slots = format!("select from pg_replication_slots where database = '{name}'");
+        self.template.until(&format!("not exists ({slots})")).await;
+        self.template.run(&format!("drop database {name} with (force)")).await;
+    }
+}

@@ -1,0 +1,81 @@
+-- What every seed's database has, beyond an app's, before its tables are drawn.
+
+-- `keeper` owns the tables.
+create role service_role bypassrls;
+create role staff;
+create role editor in role staff;
+create role intern noinherit in role staff;
+create role keeper;
+create role heir in role keeper;
+create role unprivileged login replication password 'unprivileged'
+  in role anon, authenticated, service_role, editor, intern, heir;
+
+create schema extensions;
+create schema addons;
+create schema "app-v2";
+-- No role of a token may use this one, though policies call into it.
+create schema closed;
+grant usage on schema public, extensions, addons, "app-v2" to public;
+grant usage on schema closed to unprivileged;
+
+create type mood as enum ('sad', 'ok', 'happy');
+create domain positive as integer check (value > 0);
+create collation caseless (provider = icu, locale = '@colStrength=secondary', deterministic = false);
+
+-- It is not immutable, so a plan that is kept holds the first caller's answer.
+create function frozen_uid() returns uuid language sql immutable as $$
+  select (nullif(current_setting('request.jwt.claims', true), '')::jsonb ->> 'sub')::uuid
+$$;
+
+-- Replaced between rounds, while the policies that call it stay.
+create function my_team() returns text language sql stable as $$ select 'red' $$;
+create function outer_team() returns text language sql stable as $$ select public.my_team() $$;
+
+create function closed.is_low(room integer) returns boolean language sql stable as $$
+  select room < 2
+$$;
+
+create function not_for_anon(room integer) returns boolean language sql stable as $$
+  select room > 1
+$$;
+revoke execute on function not_for_anon from public;
+grant execute on function not_for_anon to authenticated, staff, intern, keeper;
+
+create table members (member uuid, room integer);
+create table own_memberships (member uuid, room integer);
+alter table own_memberships enable row level security;
+create policy own on own_memberships using (member = auth.uid());
+
+create function is_member(wanted integer) returns boolean
+language plpgsql stable security definer as $$
+begin
+  return exists (select from public.members where member = auth.uid() and room = wanted);
+end $$;
+
+create function first_room() returns integer language sql stable as $$
+  select min(room) from public.members where member = auth.uid()
+$$;
+
+grant select on members, own_memberships to public;
+
+alter publication supabase_realtime set (publish_via_partition_root);
+
+-- Runs each query under its claims, and gives its one value or the error's SQLSTATE.
+create function harness.ask(claims jsonb[], queries text[]) returns jsonb language plpgsql as $$
+declare
+  answers jsonb := '[]';
+  answer jsonb;
+begin
+  for i in 1 .. cardinality(queries) loop
+    begin
+      perform set_config('role', claims[i] ->> 'role', true),
+              set_config('request.jwt.claims', claims[i]::text, true);
+      execute queries[i] into answer;
+    exception when others then
+      answer := to_jsonb(sqlstate);
+    end;
+    perform set_config('role', 'none', true);
+    answers := answers || jsonb_build_array(answer);
+  end loop;
+  return answers;
+end $$;
