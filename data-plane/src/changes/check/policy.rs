@@ -11,7 +11,8 @@ use super::table::{Table, qualify_names};
 use crate::postgres::sqlstate;
 
 const FUNCTIONS: &str = "
-    select f.oid::int8, f.oid::regprocedure::text, f.proname::text, f.oid < 16384, f.provolatile = 'i',
+    select f.oid::int8, f.oid::regprocedure::text, f.proname::text,
+           f.oid < 16384 and f.pronamespace = 'pg_catalog'::regnamespace, f.provolatile = 'i',
            l.lanname = 'sql' and not f.prosecdef and f.proconfig is null, f.provolatile = 's' and f.pronargs = 0
     from pg_proc f join pg_language l on l.oid = f.prolang
     where f.oid = any($1::int8[]::oid[])";
@@ -20,7 +21,7 @@ const FUNCTIONS: &str = "
 const HELPERS: &str = "
     select coalesce(array_agg(f.oid::int8), '{}'), coalesce(sum(f.xmin::text::int8), 0)::int8
     from pg_proc f join pg_language l on l.oid = f.prolang
-    where f.oid >= 16384 and f.pronargs = 0 and l.lanname = 'sql'";
+    where f.pronamespace <> 'pg_catalog'::regnamespace and f.pronargs = 0 and l.lanname = 'sql'";
 
 pub(super) enum Policy {
     /// The guard is the whole check.
