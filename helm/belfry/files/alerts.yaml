@@ -55,6 +55,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} gives no metrics."
           description: It is down, or refuses the token.
+      # The other critical alerts read Belfry's own series, which are gone by then.
+      - alert: BelfryDown
+        expr: max by (namespace, job) (up{job=~"belfry.*"}) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No process of {{ $labels.job }} gives metrics.
+          description: All of them are down, or refuse the token. Read their logs.
       - alert: BelfryNodeCutOff
         expr: belfry_control_plane_connected{job=~"belfry.*"} == 0
         for: 5m

@@ -75,7 +75,7 @@ test("the manual names exactly the metrics that exist", async () => {
   assert.deepEqual([...new Set(manual.match(METRIC))].sort(), Object.keys(metadata).sort());
 });
 
-test("no alert is raised until the database and a node fail", async () => {
+test("no alert is raised until the database and the nodes fail", async () => {
   const raised = async () => [
     ...new Set((await api("alerts")).alerts.map(({ labels }) => labels.alertname)),
   ];
@@ -109,6 +109,10 @@ test("no alert is raised until the database and a node fail", async () => {
   await nodes[1].kill();
   await untilRaised("BelfryPeersUnlinked");
   await untilRaised("BelfryScrapeFailing");
+  assert.ok(!(await raised()).includes("BelfryDown"));
+
+  await nodes[0].kill();
+  await untilRaised("BelfryDown");
 });
 
 async function startCluster() {
