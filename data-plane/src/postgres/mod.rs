@@ -127,3 +127,41 @@ impl Drop for Loan {
 pub(crate) fn quote_identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    const AUTHENTICATED_AND_READY: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
+
+    #[tokio::test]
+    async fn a_connection_that_falls_silent_as_it_is_given_back_frees_its_place() {
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let options = PgConnectOptions::new_without_pgpass()
+            .host("127.0.0.1")
+            .port(server.local_addr().unwrap().port())
+            .ssl_mode(PgSslMode::Disable);
+        let pool = pool(options, 1, 4 * CONNECT_TIMEOUT);
+        let admitting = async {
+            let mut silent = Vec::new();
+            loop {
+                let (mut connection, _) = server.accept().await.unwrap();
+                connection.read_u32().await.unwrap();
+                connection.write_all(AUTHENTICATED_AND_READY).await.unwrap();
+                silent.push(connection);
+            }
+        };
+        let using = async {
+            for _ in 0..2 {
+                assert!(with_connection(&pool, async |_| Ok(())).await.is_ok());
+            }
+        };
+        tokio::select! {
+            () = using => {}
+            () = admitting => {}
+        }
+    }
+}

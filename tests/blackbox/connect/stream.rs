@@ -4,6 +4,7 @@ use serde_json::json;
 use sqlx::Executor;
 
 use super::support::{Listener, Postgres, Project, ROOM, Relay, private};
+use crate::support::topic;
 
 #[tokio::test]
 async fn a_private_join_waits_for_a_stream_that_is_slow_to_start() {
@@ -40,4 +41,25 @@ async fn the_wait_for_a_notice_counts_from_the_last_word_of_postgres() {
     postgres.send(1).await;
     let message = listener.0.interrupted(ROOM).await;
     assert_eq!(message, "Messages may have been missed: the database's stream has stopped");
+}
+
+#[tokio::test]
+async fn a_stream_starts_again_while_a_crowd_of_joins_fills_the_pool() {
+    let postgres = Postgres::start().await;
+    let fields = postgres.fields(json!({"db_queue_target": 60_000}));
+    let project = Project::start(fields, "stream_silent=60000").await;
+    postgres.allow_all().await;
+    let mut listener = Listener::join(&project.tenant).await;
+    let slow =
+        "create policy slow on realtime.messages as restrictive using (pg_sleep(4) is not null)";
+    postgres.run(slow).await;
+
+    let mut crowd = project.tenant.connect().await;
+    for number in 0..20 {
+        let path = topic(&format!("crowd-{number}"));
+        crowd.send(json!(["1", "1", path, "phx_join", {"config": private()}])).await;
+    }
+    postgres.until("exists (select from pg_stat_activity where wait_event = 'PgSleep')").await;
+    postgres.run("select pg_terminate_backend(active_pid, 10000) from pg_replication_slots").await;
+    listener.expect_delivery(&postgres, 1).await;
 }
