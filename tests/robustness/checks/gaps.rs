@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::history::{Ending, History, Join, Message, Origin, Span, Time};
-use crate::pace::Pace;
+use crate::pace::{Pace, RECOVERY};
 
 pub(super) fn check_losses(history: &History, pace: &Pace) -> Vec<String> {
     check(history, pace, is_lost)
@@ -16,7 +16,10 @@ pub(super) fn check_delays(history: &History, pace: &Pace) -> Vec<String> {
 /// Neither the message nor a notice came, however late.
 fn is_lost(join: &Join, message: &Message) -> bool {
     !join.first_seen.contains_key(&message.id)
-        && matches!(join.over, None | Some((_, Ending::Left)))
+        && join.over.as_ref().is_none_or(|(time, ending)| {
+            // One that left sooner may have been about to get either.
+            *ending == Ending::Left && *time > message.sent + RECOVERY / 2
+        })
 }
 
 fn check(history: &History, pace: &Pace, counts: fn(&Join, &Message) -> bool) -> Vec<String> {
