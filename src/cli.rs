@@ -62,6 +62,10 @@ pub(crate) enum Command {
     Tenant(Box<client::tenant::Flags>),
     /// See and change the cluster
     Cluster(client::cluster::Flags),
+    /// Check a tenant's database, and print the fix for each fault
+    Doctor(client::diagnosis::DoctorFlags),
+    /// Say whether a user gets a table's changes or may use a private channel, and why
+    Explain(Box<client::diagnosis::ExplainFlags>),
     /// Watch a channel
     Listen(client::listen::Flags),
     /// Broadcast to a channel

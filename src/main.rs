@@ -47,6 +47,8 @@ async fn run_command(cli: Cli) -> anyhow::Result<()> {
         Command::DataPlane(flags) => server::data_plane::run(*flags).await,
         Command::Tenant(flags) => client::tenant::run(*flags).await,
         Command::Cluster(flags) => client::cluster::run(flags).await,
+        Command::Doctor(flags) => client::diagnosis::doctor(flags).await,
+        Command::Explain(flags) => client::diagnosis::explain(*flags).await,
         Command::Listen(flags) => client::listen::run(flags).await,
         Command::Send(flags) => client::send::run(flags).await,
         Command::Token(flags) => client::token::run(&flags),

@@ -10,6 +10,7 @@ mod changes;
 mod channel;
 mod connect;
 mod control;
+mod diagnosis;
 mod http;
 mod hub;
 mod load;

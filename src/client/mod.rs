@@ -2,6 +2,7 @@
 
 pub(crate) mod cluster;
 pub(crate) mod completions;
+pub(crate) mod diagnosis;
 mod import;
 pub(crate) mod listen;
 pub(crate) mod send;

@@ -5,6 +5,7 @@ mod backup;
 mod cluster;
 mod console;
 mod database;
+mod diagnosis;
 mod forward;
 mod openapi;
 mod relay;
@@ -50,6 +51,7 @@ pub(crate) fn routers(
     let (routes, document) = OpenApiRouter::with_openapi(openapi::base())
         .merge(tenants::routes())
         .merge(database::routes())
+        .merge(diagnosis::routes())
         .merge(cluster::routes())
         .merge(activity::routes())
         .merge(search::routes())

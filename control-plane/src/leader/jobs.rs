@@ -4,7 +4,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use belfry_proto::{Job, JobKind, JobResult};
+use belfry_proto::{Job, JobKind, JobResult, Question};
 use belfry_shared::tenant::TenantId;
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
@@ -24,9 +24,19 @@ impl Member {
         tenant: &TenantRecord,
         patience: Duration,
     ) -> JobResult {
+        self.run_job_with(kind, None, tenant, patience).await
+    }
+
+    pub(crate) async fn run_job_with(
+        &self,
+        kind: JobKind,
+        question: Option<Question>,
+        tenant: &TenantRecord,
+        patience: Duration,
+    ) -> JobResult {
         let asking = async {
             let database = tenant.open(&self.vault).map_err(|error| error.to_string())?.database();
-            if database.is_none() {
+            if database.is_none() && !matches!(kind, JobKind::Doctor | JobKind::Explain) {
                 return Ok(JobResult::default());
             }
             let term = self.term().ok_or("this member does not lead")?;
@@ -45,6 +55,7 @@ impl Member {
                 tenant: tenant.id.to_string(),
                 database,
                 epoch,
+                question,
             };
             let answered = timeout(patience, self.sessions.run_job(&node, job)).await;
             answered

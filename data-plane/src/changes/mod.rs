@@ -30,6 +30,7 @@ use crate::worker::Post;
 use roster::Roster;
 use worker::Worker;
 
+pub(crate) use check::{Checking, explain, how_checked};
 pub(crate) use roster::Progress;
 pub(crate) use service::ChangesService;
 

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use sqlx::Connection;
 use tokio::sync::Semaphore;
 
+use crate::diagnosis;
 use crate::node::Node;
 use crate::postgres::slot::Slot;
 use crate::postgres::{self, Trouble, schema};
@@ -37,9 +38,10 @@ impl Jobs {
         })
     }
 
-    /// Equal jobs that overlap are done once.
+    /// Equal jobs that overlap are done once, unless they may be asking whether a fix has worked.
     pub(crate) async fn run(self: Arc<Self>, job: Job) -> JobResult {
-        let (id, job, jobs) = (job.id, Job { id: 0, ..job }, self.clone());
+        let (id, jobs) = (job.id, self.clone());
+        let job = if is_diagnosis(&job) { job } else { Job { id: 0, ..job } };
         let key = job.clone();
         let running = async move {
             let _turn = jobs.turns.acquire().await;
@@ -53,7 +55,14 @@ impl Jobs {
     }
 }
 
+fn is_diagnosis(job: &Job) -> bool {
+    matches!(job.kind(), JobKind::Doctor | JobKind::Explain)
+}
+
 async fn run_job(job: &Job, directory: &Directory) -> JobResult {
+    if is_diagnosis(job) {
+        return diagnosis::run(job, directory, JOB_TIMEOUT).await;
+    }
     let worker = directory.get(&job.tenant).and_then(|tenant| tenant.connect.post.local());
     if let Some(worker) = worker.filter(|worker| {
         job.kind() == JobKind::Check && Some(&*worker.term.database) == job.database.as_ref()

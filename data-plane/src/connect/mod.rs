@@ -29,6 +29,7 @@ use worker::Worker;
 pub(crate) use calls::{Asker, Reads, Writes};
 pub(crate) use jobs::Jobs;
 pub(crate) use service::ConnectService;
+pub(crate) use worker::answer;
 
 pub(crate) struct Connect {
     post: Post<Worker>,

@@ -17,7 +17,7 @@ use sqlx::pool::PoolConnection;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
 
-pub(crate) use pgoutput::{Datum, Relation, Row, Tuple};
+pub(crate) use pgoutput::{Attribute, Datum, Relation, Row, Tuple};
 pub(crate) use trouble::{Trouble, sqlstate};
 pub(crate) use visibility::Visibility;
 

@@ -109,6 +109,21 @@ impl Tuple {
     }
 }
 
+impl<'a> FromIterator<Datum<'a>> for Tuple {
+    fn from_iter<I: IntoIterator<Item = Datum<'a>>>(values: I) -> Self {
+        let mut text = String::new();
+        let spans = values.into_iter().map(|value| match value {
+            Datum::Null => Span::Null,
+            Datum::Absent => Span::Absent,
+            Datum::Text(value) => {
+                text += value;
+                Span::Text((text.len() - value.len()) as u32, text.len() as u32)
+            }
+        });
+        Self { spans: spans.collect(), text }
+    }
+}
+
 impl Row {
     /// From the new version. `None` for null, and for a column that it lacks.
     pub(crate) fn get(&self, column: &str) -> Option<&str> {

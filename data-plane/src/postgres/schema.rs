@@ -10,7 +10,7 @@ use super::Trouble;
 pub(crate) const PUBLICATION: &str = "supabase_realtime_messages_publication";
 
 /// In order. A release only adds to them.
-const MIGRATIONS: [&str; 2] = [
+pub(crate) const MIGRATIONS: [&str; 2] = [
     include_str!("../../../migrations/0001_realtime.sql"),
     include_str!("../../../migrations/0002_changes.sql"),
 ];

@@ -8,6 +8,7 @@
 mod condition;
 mod court;
 mod derived;
+mod explain;
 mod image;
 mod index;
 mod node_tree;
@@ -32,6 +33,7 @@ use crate::postgres::Row;
 use crate::postgres::replication::{Commit, Position};
 
 pub(super) use court::{Court, Failure, answered, connection_options};
+pub(crate) use explain::{Checking, explain, how_checked};
 pub(super) use index::Slot;
 pub(super) use snapshot::{Snapshot, SnapshotQuery, TOO_LARGE};
 pub(super) use targets::Start;

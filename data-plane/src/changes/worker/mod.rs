@@ -6,6 +6,7 @@
 //! that comes back with an earlier position is served from there.
 
 mod admission;
+mod coverage;
 mod engine;
 mod link;
 mod listing;
@@ -32,6 +33,8 @@ use engine::Engine;
 use link::Link;
 use listing::Listing;
 use stream::{Source, Wanted};
+
+pub(super) use coverage::covered_now;
 
 /// Beside the engine's own connection: one for a snapshot, and one for all else.
 const POOL_SIZE: u32 = 2;

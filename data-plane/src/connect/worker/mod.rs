@@ -29,6 +29,8 @@ use crate::protocol::wire::Message;
 use crate::tenant::Tenant;
 use crate::worker::{Backoff, Journal, Status, Term};
 
+pub(crate) use queries::answer;
+
 /// Calls that may wait for the pool at once.
 const MAX_WAITING_CALLS: usize = 20_000;
 
@@ -70,10 +72,10 @@ impl Worker {
             .map(Trouble::to_string)
             .or_else(|| self.term.tenant.changes.trouble());
         JobResult {
-            id: 0,
             error,
             is_connected: database == Status::Working,
             is_streaming: stream == Status::Working,
+            ..JobResult::default()
         }
     }
 

@@ -49,7 +49,7 @@ const MAX_SINCE_MS: i64 = 253_402_300_799_000;
 /// All of one replay, which must fit in a gRPC message and an outbox.
 const MAX_REPLAY_BYTES: usize = 24 * 1024 * 1024;
 
-pub(super) async fn answer(
+pub(crate) async fn answer(
     connection: &mut PgConnection,
     call: &Call,
     max_payload_bytes: i64,

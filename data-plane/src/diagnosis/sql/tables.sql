@@ -1,0 +1,87 @@
+-- The tables $1, with what stands between each and the subscribers of the publication $2.
+-- Through to_jsonb, since older versions lack some of a publication's options.
+select coalesce(json_agg(json_build_object(
+  'id', c.oid::int8,
+  'name', format('%I.%I', n.nspname, c.relname),
+  'schema', quote_ident(n.nspname),
+  'is_partitioned', c.relkind = 'p',
+  'has_row_security', c.relrowsecurity,
+  'rows', greatest(c.reltuples, 0)::int8,
+  'has_key', key.columns is not null,
+  'has_id', id.attnum is not null,
+  -- Those of a unique index, or else `id`. A partitioned table's must hold what it is partitioned by.
+  'key_candidate', array(
+    select quote_ident(attname) from pg_attribute
+    where attrelid = c.oid and (
+      attnum = any(coalesce(other_key.columns, array[id.attnum]))
+      or attnum in (select unnest(partattrs::int2[]) from pg_partitioned_table where partrelid = c.oid)
+    )
+    order by attnum
+  ),
+  'has_unique_index', other_key.columns is not null,
+  'without_old_rows', tree.without_old_rows,
+  'without_identity', tree.without_identity,
+  'publication', quote_ident($2),
+  'publishes_rewrites', coalesce(pub.pubupdate or pub.pubdelete, false),
+  'is_identity_full', c.relreplident = 'f',
+  'has_column_list', listed.columns is not null,
+  'list_lacks_identity', coalesce(not listed.columns @> identity.columns, false),
+  'filter_exceeds_identity', exists (
+    select from regexp_matches(to_jsonb(entry) ->> 'prqual', ':varattno (\d+)', 'g') as used
+    where not used[1]::int2 = any(identity.columns)
+  ),
+  'hides_generated', coalesce(to_jsonb(pub) ->> 'pubgencols' <> 's', false)
+    and exists (select from pg_attribute where attrelid = c.oid and attgenerated = 's' and not attisdropped),
+  -- The roles that tokens are likely to name, if they may select the key.
+  'readers', array(
+    select json_build_object(
+      'role', r.rolname,
+      'name', quote_ident(r.rolname),
+      'is_judged', c.relrowsecurity and not r.rolbypassrls
+        and (c.relforcerowsecurity or not pg_has_role(r.oid, c.relowner, 'usage')),
+      'has_policy', exists (
+        select from pg_policy p
+        where p.polrelid = c.oid and p.polpermissive and p.polcmd in ('r', '*') and p.polqual is not null
+          and exists (select from unnest(p.polroles) named where named = 0 or pg_has_role(r.oid, named, 'usage'))
+      )
+    )
+    from pg_roles r
+    where r.oid >= 16384 and not r.rolsuper and r.rolname <> session_user
+      and (not r.rolcanlogin or r.rolname in ('anon', 'authenticated', 'service_role'))
+      and has_schema_privilege(r.oid, n.oid, 'usage') and has_any_column_privilege(r.oid, c.oid, 'select')
+      and not exists (select from unnest(key.columns) part where not has_column_privilege(r.oid, c.oid, part, 'select'))
+    order by r.rolname
+  )
+) order by n.nspname, c.relname), '[]')::text
+from pg_class c
+join pg_namespace n on n.oid = c.relnamespace
+left join pg_publication pub on pub.pubname::text = $2
+left join pg_publication_rel entry on entry.prpubid = pub.oid and entry.prrelid = c.oid
+cross join lateral (
+  select translate(to_jsonb(entry) ->> 'prattrs', '[]', '{}')::int2[] as columns
+) listed
+left join lateral (
+  select (indkey::int2[])[0:indnkeyatts - 1] as columns from pg_index
+  where indrelid = c.oid and (indisprimary or indisreplident) order by indisreplident desc limit 1
+) identity on true
+left join pg_attribute id on id.attrelid = c.oid and id.attname = 'id'
+left join lateral (
+  select (indkey::int2[])[0:indnkeyatts - 1] as columns from pg_index where indrelid = c.oid and indisprimary
+) key on true
+left join lateral (
+  select (indkey::int2[])[0:indnkeyatts - 1] as columns from pg_index
+  where indrelid = c.oid and indisunique and indpred is null and indexprs is null
+    and not exists (select from pg_attribute where attrelid = c.oid and attnum = any(indkey::int2[]) and not attnotnull)
+  order by indexrelid limit 1
+) other_key on true
+cross join lateral (
+  select
+    coalesce(array_agg(name order by name) filter (where relreplident <> 'f'), '{}') as without_old_rows,
+    coalesce(array_agg(name order by name) filter (where relkind = 'r' and relreplident <> 'f' and not exists (
+      select from pg_index
+      where indrelid = part.oid and indimmediate and (indisprimary and relreplident = 'd' or indisreplident and relreplident = 'i')
+    )), '{}') as without_identity
+  from pg_class part, format('%s.%I', part.relnamespace::regnamespace, part.relname) as name
+  where part.oid = any(c.oid || array(select relid::oid from pg_partition_tree(c.oid)))
+) tree
+where c.oid = any($1::int8[]::oid[])

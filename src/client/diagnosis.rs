@@ -1,0 +1,144 @@
+//! `belfry doctor` and `belfry explain`: why nothing arrives, and what to do about it.
+
+use anyhow::{Context, ensure};
+use reqwest::{Method, StatusCode};
+use serde_json::{Map, Value, json};
+
+use super::target::{AdminFlags, Refusal};
+use super::{OutputClosed, cell, print, print_table, printable};
+
+#[derive(clap::Args)]
+pub(crate) struct DoctorFlags {
+    #[command(flatten)]
+    subject: Subject,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ExplainFlags {
+    /// The user's token, as their client presents it
+    #[arg(long, value_name = "JWT")]
+    token: String,
+    /// Follow a change of this table
+    #[arg(long, value_name = "SCHEMA.TABLE", required_unless_present = "topic")]
+    table: Option<String>,
+    /// Ask for the four permissions of this private channel instead
+    #[arg(long, value_name = "NAME", conflicts_with_all =
+        ["table", "row", "event", "filter", "select", "snapshot", "leave", "numbers"])]
+    topic: Option<String>,
+    /// Try the filter and the policies on the stored row that has this value. May be repeated
+    #[arg(long, value_name = "COLUMN=VALUE", value_parser = column_and_value)]
+    row: Vec<(String, String)>,
+    /// The binding's event: INSERT, UPDATE, DELETE, or * to follow an update
+    #[arg(long)]
+    event: Option<String>,
+    /// The binding's filter, such as id=eq.1
+    #[arg(long)]
+    filter: Option<String>,
+    /// The columns that the binding selects
+    #[arg(long, value_name = "COLUMN,…", value_delimiter = ',')]
+    select: Option<Vec<String>>,
+    /// The binding has `snapshot: true`
+    #[arg(long)]
+    snapshot: bool,
+    /// The binding has `leave: true`
+    #[arg(long)]
+    leave: bool,
+    /// The binding's `numbers`
+    #[arg(long, value_name = "text")]
+    numbers: Option<String>,
+    #[command(flatten)]
+    subject: Subject,
+}
+
+#[derive(clap::Args)]
+struct Subject {
+    /// The tenant's id
+    #[arg(long, value_name = "ID", default_value = "dev")]
+    tenant: String,
+    #[command(flatten)]
+    admin: AdminFlags,
+}
+
+impl Subject {
+    async fn ask(&self, route: &str, body: Option<Value>) -> anyhow::Result<Value> {
+        let method = if body.is_some() { Method::POST } else { Method::GET };
+        let answer =
+            self.admin.target()?.api(method, &["tenants", &self.tenant, route], body).await;
+        answer.map_err(|error| match error.downcast_ref::<Refusal>() {
+            Some(Refusal { status: StatusCode::NOT_FOUND, .. }) => {
+                error.context(format!("there is no tenant {}; name one with --tenant", self.tenant))
+            }
+            _ => error,
+        })
+    }
+}
+
+pub(crate) async fn doctor(DoctorFlags { subject }: DoctorFlags) -> anyhow::Result<()> {
+    let diagnosis = subject.ask("doctor", None).await?;
+    let faults = items(&diagnosis["findings"]).filter(|found| found["severity"] == "fault").count();
+    let printed = if subject.admin.json { print(&diagnosis) } else { print_diagnosis(&diagnosis) };
+    // The exit code holds even for a reader that has seen enough.
+    printed.or_else(|error| if error.is::<OutputClosed>() { Ok(()) } else { Err(error) })?;
+    let plural = if faults == 1 { "" } else { "s" };
+    ensure!(faults == 0, "{faults} fault{plural} in the database of {}", subject.tenant);
+    if subject.admin.json { Ok(()) } else { print("No faults.") }
+}
+
+fn print_diagnosis(diagnosis: &Value) -> anyhow::Result<()> {
+    for finding in items(&diagnosis["findings"]) {
+        print(format_args!("{:<7} {}", cell(&finding["severity"]), cell(&finding["code"])))?;
+        print(format_args!("{:<7} {}", "", cell(&finding["message"])))?;
+        print_fix(finding, 8)?;
+        print("")?;
+    }
+    if items(&diagnosis["slots"]).next().is_some() {
+        let columns = ["name", "active", "lag_bytes", "retained_bytes"];
+        let slots = items(&diagnosis["slots"]).map(|slot| columns.map(|name| cell(&slot[name])));
+        print_table(["SLOT", "ACTIVE", "LAG BYTES", "RETAINED BYTES"], slots)?;
+        print("")?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn explain(flags: ExplainFlags) -> anyhow::Result<()> {
+    let row: Map<_, _> = flags.row.into_iter().map(|(name, value)| (name, value.into())).collect();
+    let question = json!({
+        "token": flags.token, "topic": flags.topic, "table": flags.table, "row": row,
+        "event": flags.event, "filter": flags.filter, "select": flags.select,
+        "snapshot": flags.snapshot, "leave": flags.leave, "numbers": flags.numbers,
+    });
+    let explanation = flags.subject.ask("explain", Some(question)).await?;
+    if flags.subject.admin.json {
+        return print(explanation);
+    }
+    let steps = || items(&explanation["steps"]);
+    let width = steps().map(|step| cell(&step["step"]).len()).max().unwrap_or_default();
+    for step in steps() {
+        let [status, name, message] = ["status", "step", "message"].map(|key| cell(&step[key]));
+        print(format_args!("{status:<6} {name:<width$}  {message}"))?;
+        print_fix(step, width + 9)?;
+    }
+    print("")?;
+    print(match (flags.topic.is_some(), explanation["arrives"] == true) {
+        (true, true) => "This user can join the channel.",
+        (true, false) => "This user cannot join the channel.",
+        (false, true) if row.is_empty() => "Changes can arrive. Give --row to try one.",
+        (false, true) => "The change arrives.",
+        (false, false) => "The change does not arrive.",
+    })
+}
+
+/// On lines of its own, so that it can be copied.
+fn print_fix(remark: &Value, indent: usize) -> anyhow::Result<()> {
+    let mut lines = remark["fix"].as_str().into_iter().flat_map(str::lines);
+    lines.try_for_each(|line| print(format_args!("{:indent$}    {}", "", printable(line))))
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn column_and_value(text: &str) -> anyhow::Result<(String, String)> {
+    let (column, value) = text.split_once('=').context("write it as COLUMN=VALUE")?;
+    Ok((column.trim().into(), value.into()))
+}
