@@ -20,6 +20,8 @@ mod cluster;
 mod commands;
 #[cfg(target_os = "linux")]
 mod connect;
+#[cfg(target_os = "linux")]
+mod diagnosis;
 mod directory;
 mod flags;
 mod frames;

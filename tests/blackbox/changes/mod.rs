@@ -1,6 +1,6 @@
 //! Postgres Changes, on real Postgres. Cases that leave the server as they found it share one.
 
-mod support;
+pub(crate) mod support;
 
 mod bad_policies;
 mod bindings;

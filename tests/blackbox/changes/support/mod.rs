@@ -6,6 +6,6 @@ mod stage;
 mod subscriber;
 
 pub(super) use dice::{Dice, seeds};
-pub(super) use event::{Change, Event, delete, insert, update};
-pub(super) use stage::{ANN, BOB, Stage, TIMINGS, anon, furnish, on_one_stage, user};
-pub(super) use subscriber::{CHANNEL, Subscriber, all_of, filtered};
+pub(crate) use event::{Change, Event, delete, insert, update};
+pub(crate) use stage::{ANN, BOB, Stage, TIMINGS, anon, furnish, on_one_stage, user};
+pub(crate) use subscriber::{CHANNEL, Subscriber, all_of, filtered};

@@ -1,0 +1,70 @@
+//! The two commands, as a developer uses them.
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::connect::support::{Database, take_turn};
+use crate::support::{Dev, belfry, run};
+
+#[tokio::test]
+async fn a_fresh_dev_passes_and_the_printed_lines_cure_its_first_table() {
+    let _turn = take_turn().await;
+    let dir = TempDir::new().unwrap();
+    let mut command = belfry(&["dev", "--port", "0", "--admin-port", "0"]);
+    command.arg("--dir").arg(dir.path());
+    command.envs(std::env::vars_os().filter(|(name, _)| name == "BELFRY_PG_BIN" || name == "PATH"));
+    let dev = Dev::launch(&mut command, dir).await;
+    let database = Database::at(dev.info["db_url"].as_str().expect("no Postgres was found"));
+    let statement = |output: &str, start: &str| {
+        let line = output.lines().map(str::trim).find(|line| line.starts_with(start));
+        line.unwrap_or_else(|| panic!("no {start} in {output}")).to_owned()
+    };
+    let doctor = async || run(&mut dev.client(&["doctor"])).await;
+    assert!(doctor().await.success().ends_with("No faults.\n"));
+
+    database
+        .run("create table todos (id int, task text); insert into todos values (1, 'a=b')")
+        .await;
+    let explain = async |flags: &[&str]| {
+        let mut command = dev.client(&["explain", "--token", &dev.tenant.key]);
+        run(command.args(flags)).await
+    };
+    let todos = ["--table", "public.todos", "--row", "task=a=b", "--filter", "id=eq.1"];
+    let output = explain(&todos).await.success();
+    assert!(output.ends_with("The change does not arrive.\n"), "{output}");
+    database.run(&statement(&output, "alter publication")).await;
+
+    let outcome = doctor().await;
+    assert_eq!(outcome.status.code(), Some(1), "{outcome:?}");
+    assert_eq!(outcome.stderr, "belfry: 1 fault in the database of dev\n");
+    let as_json = run(&mut dev.client(&["doctor", "--json"])).await;
+    let report: Value = serde_json::from_str(&as_json.stdout).unwrap();
+    assert!(as_json.status.code() == Some(1) && report["findings"][0]["code"] == "primary_key");
+    database.run(&statement(&outcome.stdout, "alter table")).await;
+    doctor().await.success();
+
+    let output =
+        explain(&[&todos[..], &["--json", "--snapshot", "--select", "id,task"]].concat()).await;
+    assert_eq!(serde_json::from_str::<Value>(&output.success()).unwrap()["arrives"], true);
+    let output = explain(&["--topic", "room"]).await.success();
+    assert!(output.ends_with("This user cannot join the channel.\n"), "{output}");
+    dev.stop(rustix::process::Signal::TERM).await;
+}
+
+#[tokio::test]
+async fn mistakes_are_named_and_a_tenant_may_have_no_database() {
+    let dev = Dev::start().await;
+    let output = run(&mut dev.client(&["doctor"])).await.success();
+    assert!(output.contains("no_database"), "{output}");
+    let explain = async |flags: &[&str]| {
+        let mut command = dev.client(&["explain", "--token", &dev.tenant.key]);
+        run(command.args(flags)).await
+    };
+    assert!(explain(&["--table", "a"]).await.success().contains("has no database"));
+    explain(&[]).await.assert_complains_of(&["--table"]);
+    explain(&["--table", "a", "--row", "1"]).await.assert_complains_of(&["COLUMN=VALUE"]);
+    explain(&["--topic", "a", "--leave"]).await.assert_complains_of(&["--topic", "--leave"]);
+    explain(&["--table", "a", "--tenant", "b"])
+        .await
+        .assert_complains_of(&["no tenant b", "--tenant"]);
+}

@@ -1,0 +1,111 @@
+//! `doctor` on the role's privileges, and on the schema `realtime`.
+
+use serde_json::json;
+
+use super::support::{ADVICE, Expected, FAULT, apply, configure, explain, findings, start};
+use crate::changes::support::{Stage, anon, insert, on_one_stage};
+
+#[tokio::test]
+async fn the_printed_grants_make_a_bare_role_enough() {
+    let stage = start().await;
+    Expected("superuser", "policy").found(&stage, ADVICE).await;
+    stage
+        .run(
+            "create role \"The Keeper\" login password 'keeper';
+             create role builder; alter table realtime.subscription owner to builder",
+        )
+        .await;
+    configure(&stage, json!({"db_user": "The Keeper", "db_password": "keeper"})).await;
+    for expected in [
+        Expected("replication_privilege", "The Keeper"),
+        Expected("role_membership", "anon"),
+        Expected("role_membership", "authenticated"),
+        Expected("create_privilege", "The Keeper"),
+        Expected("schema_owner", "realtime.messages"),
+    ] {
+        apply(&stage, &expected.found(&stage, FAULT).await).await;
+    }
+    Expected("superuser", "").gone(&stage).await;
+
+    stage.table("notes", "id int primary key").await;
+    let mut subscriber = stage.watch(anon(), "notes").await;
+    stage.run("insert into notes values (1)").await;
+    subscriber.expect(&[insert(json!({"id": 1}))]).await;
+    // The role cannot select the row itself.
+    stage.protect("notes", "current_user = 'anon'").await;
+    explain(&stage, &anon(), &json!({"table": "notes", "row": {"id": 1}})).await.passes();
+}
+
+async fn functions_that_have_drifted(stage: &Stage) {
+    stage.run("drop function realtime.send").await;
+    Expected("schema_drift", "send").cure(stage, FAULT).await;
+    stage
+        .run(
+            "create or replace function realtime.belfry_row_security(role_name text, entity oid)
+             returns boolean language sql as 'select false'",
+        )
+        .await;
+    Expected("schema_drift", "belfry_row_security").cure(stage, FAULT).await;
+}
+
+async fn tables_that_refuse_rows(stage: &Stage) {
+    stage
+        .run(
+            "create function refuse() returns trigger language plpgsql as $$ begin raise 'a-secret'; end $$;
+             create trigger refuse before insert on realtime.subscription for each row execute function refuse()",
+        )
+        .await;
+    assert!(!json!(findings(stage).await).to_string().contains("a-secret"));
+    Expected("subscription_table", "refuse").cure(stage, FAULT).await;
+    for (drift, code, words) in [
+        (
+            "alter table realtime.subscription add constraint never check (false)",
+            "subscription_table",
+            "never",
+        ),
+        ("alter table realtime.subscription add extra int not null", "subscription_table", "extra"),
+        ("drop table realtime.subscription", "subscription_table", "does not exist"),
+        (
+            "alter table realtime.messages add constraint never check (false)",
+            "messages_table",
+            "never",
+        ),
+        ("alter table realtime.messages drop skip_broadcast", "messages_table", "skip_broadcast"),
+    ] {
+        stage.run(drift).await;
+        Expected(code, words).cure(stage, FAULT).await;
+    }
+    let rows =
+        "(select count(*) from realtime.messages) + (select count(*) from realtime.subscription)";
+    assert_eq!(stage.text(rows).await, "0");
+}
+
+async fn access_to_private_channels(stage: &Stage) {
+    Expected("messages_policy", "no policy").cure(stage, ADVICE).await;
+    stage.run("alter table realtime.messages disable row level security").await;
+    Expected("messages_row_security", "open to all").cure(stage, FAULT).await;
+    stage.run("revoke insert on realtime.messages from anon").await;
+    Expected("messages_grants", "anon").cure(stage, ADVICE).await;
+    stage.run("drop owned by anon; drop role anon").await;
+    Expected("missing_role", "anon").cure(stage, ADVICE).await;
+}
+
+async fn a_schema_that_cannot_be_migrated(stage: &Stage) {
+    stage.run("insert into realtime.belfry_migrations values (1000)").await;
+    assert!(Expected("migration", "newer").found(stage, FAULT).await.contains("Upgrade"));
+    stage.run("drop schema realtime cascade; create schema realtime; create table realtime.messages ()").await;
+    let expected = Expected("migration", "not partitioned");
+    assert!(expected.found(stage, FAULT).await.contains("Dropping the schema"));
+    stage.run("drop schema realtime cascade").await;
+    expected.gone(stage).await;
+}
+
+#[tokio::test]
+async fn a_schema_that_has_drifted() {
+    on_one_stage!(start();
+        functions_that_have_drifted,
+        tables_that_refuse_rows,
+        access_to_private_channels,
+        a_schema_that_cannot_be_migrated,
+    );
+}

@@ -1,0 +1,244 @@
+//! Each step at which `explain` can find that a table's change stops.
+
+use serde_json::{Value, json};
+
+use super::support::{apply, configure, cure_step, explain, post_question, quoted, start};
+use crate::changes::support::{ANN, BOB, Stage, anon, on_one_stage, user};
+use crate::connect::support::SHOP;
+use crate::support::{claims, now, sign};
+
+fn row_1(table: &str) -> Value {
+    json!({"table": table, "row": {"id": 1}})
+}
+
+fn with(mut question: Value, name: &str, value: Value) -> Value {
+    question[name] = value;
+    question
+}
+
+async fn bad_questions(stage: &Stage) {
+    for (question, field, words) in [
+        (json!({"table": "a"}), "body", "token"),
+        (json!({"token": "t"}), "body", "either"),
+        (json!({"token": "t", "table": "a", "topic": "b"}), "body", "either"),
+        (json!({"token": "t", "table": "a", "fliter": "b"}), "body", "fliter"),
+        (json!({"token": "t".repeat(300_000), "table": "a"}), "body", "256 KiB"),
+        (json!({"token": "t", "table": "a."}), "table", "schema.table"),
+        (json!({"token": "t", "table": "a", "event": "UPSERT"}), "event", "INSERT"),
+        (json!({"token": "t", "topic": "a\0"}), "topic", "name"),
+    ] {
+        let answer = post_question(stage, &question).await.assert_status(422).json();
+        assert!(answer["errors"][field].to_string().contains(words), "{answer}");
+    }
+}
+
+async fn tokens_and_roles(stage: &Stage) {
+    let marks = json!({"table": "harness.marks"});
+    let tenant = &stage.project.tenant;
+    for (token, words, fix) in [
+        (tenant.token(json!({"exp": now() - 60})), "expired", "setAuth"),
+        (tenant.token(json!({"role": null})), "required", "role"),
+        (sign(&claims(), "another-secret"), "signature", "jwt_secret"),
+        ("sb_publishable_1".into(), "not a valid JWT", "JWT"),
+    ] {
+        let told = explain(stage, &anon(), &with(marks.clone(), "token", json!(token))).await;
+        assert!(told.stops("token", words).contains(fix));
+        assert!(!told.0.to_string().contains(&token));
+    }
+    explain(stage, &json!({"role": "postgres"}), &marks).await.stops("role", "superuser");
+    cure_step(stage, &json!({"role": "The Editor"}), &marks, "role", "no role").await;
+
+    let admin = &stage.project.dev.admin;
+    admin.update(SHOP, json!({"suspend": true, "private_only": true})).await;
+    let told = explain(stage, &anon(), &marks).await;
+    assert_eq!(quoted(told.stops("tenant", "suspended")), ["suspend", "false"]);
+    admin.update(SHOP, json!({"suspend": false})).await;
+    explain(stage, &anon(), &marks).await.passes().step("note", "channel", "private_only");
+    admin.update(SHOP, json!({"private_only": false})).await;
+}
+
+async fn tables_that_are_not_published(stage: &Stage) {
+    stage
+        .run(
+            "create unlogged table \"Drafts\" (id int primary key); grant select on \"Drafts\" to anon;
+             create view recent as select 1 as id",
+        )
+        .await;
+    let ask = async |table: &str| explain(stage, &anon(), &json!({"table": table})).await;
+    ask("public.nothing").await.stops("publication", "no table public.nothing");
+    ask("public.*").await.stops("binding", "one table");
+    ask("recent").await.stops("publication", "is a view");
+    assert_eq!(quoted(ask("drafts").await.stops("publication", "no table")), ["public.Drafts"]);
+    apply(stage, ask("Drafts").await.stops("publication", "unlogged")).await;
+    let drafts = json!({"table": "Drafts"});
+    cure_step(stage, &anon(), &drafts, "publication", "not in the publication").await;
+
+    stage.run("alter publication supabase_realtime set (publish = 'insert')").await;
+    let inserts = with(drafts.clone(), "event", json!("insert"));
+    explain(stage, &anon(), &inserts).await.passes();
+    cure_step(stage, &anon(), &drafts, "publication", "every UPDATE").await;
+    stage.run("drop publication supabase_realtime").await;
+    cure_step(stage, &anon(), &drafts, "publication", "no publication").await;
+}
+
+async fn parts_of_tables(stage: &Stage) {
+    stage
+        .run(
+            "create table partial (id int primary key, list int); insert into partial values (1, 5);
+             grant select on partial to anon;
+             alter publication supabase_realtime add table partial where (id > 1)",
+        )
+        .await;
+    cure_step(stage, &anon(), &row_1("partial"), "publication", "id > 1").await;
+    stage.run("alter publication supabase_realtime set table partial (id)").await;
+    let filtered = with(row_1("partial"), "filter", json!("list=eq.5"));
+    cure_step(stage, &anon(), &filtered, "columns", "list").await;
+
+    stage
+        .run(
+            "create table readings (id int primary key) partition by range (id);
+             create table low partition of readings for values from (0) to (10);
+             create table high partition of readings for values from (10) to (20);
+             insert into readings values (1); grant select on readings to anon;
+             alter publication supabase_realtime add table high",
+        )
+        .await;
+    cure_step(stage, &anon(), &row_1("readings"), "publication", "partition").await;
+    stage.run("alter publication supabase_realtime set (publish_via_partition_root = true)").await;
+    let told = explain(stage, &anon(), &row_1("low")).await;
+    explain(stage, &anon(), &row_1(quoted(told.stops("publication", "is a partition"))[0]))
+        .await
+        .passes();
+}
+
+async fn keys_and_grants(stage: &Stage) {
+    stage.table("notes", "id int, body text, secret text").await;
+    stage.run("insert into notes values (1, 'the-body', 'the-secret')").await;
+    let question = row_1("notes");
+    cure_step(stage, &anon(), &question, "key", "no primary key").await;
+    stage.run("alter table notes replica identity nothing").await;
+    cure_step(stage, &anon(), &question, "key", "replica identity").await;
+    stage.run("revoke select on notes from anon").await;
+    cure_step(stage, &anon(), &question, "grants", "anon").await;
+
+    let narrow = "revoke select on notes from anon; grant select (id, body) on notes to anon";
+    stage.run(narrow).await;
+    let told = explain(stage, &anon(), &question).await;
+    told.passes().step("ok", "columns", ": id and body.");
+    told.step("note", "columns", "secret");
+    assert!(!told.0.to_string().contains("the-"), "a value shows in {}", told.0);
+    for (name, value) in [("filter", json!("secret=neq.a")), ("select", json!(["secret"]))] {
+        stage.run(narrow).await;
+        cure_step(stage, &anon(), &with(question.clone(), name, value), name, "invalid column")
+            .await;
+    }
+}
+
+async fn filters_and_rows(stage: &Stage) {
+    stage.table("items", "id int primary key, list int, data jsonb").await;
+    stage.run(r#"insert into items values (1, 5, '{"team": 7}'), (2, 6, null)"#).await;
+    let filtered = async |filter: &str| {
+        explain(stage, &anon(), &with(row_1("items"), "filter", json!(filter))).await
+    };
+    filtered("list=5").await.stops("binding", "Error parsing");
+    assert!(filtered("lsit=eq.5").await.stops("filter", "lsit").contains("id, list and data"));
+    filtered("list=eq.five").await.stops("filter", "five");
+    assert!(filtered("data->>team=eq.8").await.stops("filter", "does not pass").contains("data"));
+    filtered("or=(list.eq.6,data->>team.eq.7)").await.passes().step("ok", "filter", "passes");
+
+    let looked_up =
+        async |row: Value| explain(stage, &anon(), &json!({"table": "items", "row": row})).await;
+    looked_up(json!({"id": 3})).await.stops("row", "such a row");
+    looked_up(json!({"di": 1})).await.stops("row", "no column di");
+    looked_up(json!({"id": "1; drop table items"})).await.stops("row", "22P02");
+    looked_up(json!({"list": "6", "data": null})).await.passes().step("ok", "row", "first");
+
+    for question in [row_1("items"), json!({"table": "items"})] {
+        stage.run("alter table items replica identity default").await;
+        let question = with(question, "filter", json!("list=eq.5"));
+        let told = explain(stage, &anon(), &question).await;
+        let fix = told.passes().step("note", "delete", "not its list");
+        assert_eq!(fix, "alter table public.items replica identity full;");
+        cure_step(
+            stage,
+            &anon(),
+            &with(question, "event", json!("DELETE")),
+            "delete",
+            "not its list",
+        )
+        .await;
+    }
+}
+
+async fn policies(stage: &Stage) {
+    stage.table("docs", "id int primary key, owner uuid, is_hidden bool").await;
+    stage
+        .run(&format!(
+            "insert into docs values (1, '{ANN}', false), (2, '{ANN}', true);
+             alter table docs enable row level security;
+             create policy \"Own docs\" on docs to authenticated using (owner = auth.uid());
+             create policy visible on docs as restrictive to authenticated using (not is_hidden)"
+        ))
+        .await;
+    let (question, any_row) = (row_1("docs"), json!({"table": "docs"}));
+    let told = explain(stage, &user(ANN), &question).await;
+    told.passes().step("ok", "policy", "\"Own docs\" admits");
+    told.step("ok", "delete", "with id.");
+    let told = explain(stage, &user(BOB), &question).await;
+    told.stops("policies", "No policy admits this user of authenticated");
+    told.step("note", "policy", "\"Own docs\" does not admit");
+    let told = explain(stage, &user(ANN), &with(any_row.clone(), "row", json!({"id": 2}))).await;
+    told.stops("policies", "restrictive");
+    told.step("note", "policy", "visible does not admit");
+    explain(stage, &user(BOB), &any_row).await.passes().step("note", "policy", "applies");
+    explain(stage, &json!({"role": "authenticated"}), &any_row).await.stops("policies", "any row");
+    let told = explain(stage, &user("not-a-uuid"), &question).await;
+    told.stops("policy", "\"Own docs\" raises SQLSTATE 22P02");
+    assert!(!told.0.to_string().contains("invalid input"), "{}", told.0);
+
+    // Only deletes arrive.
+    let told = explain(stage, &anon(), &question).await;
+    told.step("note", "policy", "is for authenticated, not for anon");
+    apply(stage, told.step("note", "delete", "still arrives with id")).await;
+    let deletes = with(question.clone(), "event", json!("DELETE"));
+    explain(stage, &anon(), &deletes).await.stops("policies", "anon");
+    cure_step(stage, &user(ANN), &deletes, "delete", "deletes_respect_policies").await;
+    cure_step(stage, &anon(), &any_row, "policies", "No policy admits the role anon").await;
+}
+
+async fn options(stage: &Stage) {
+    stage.table("ledger", "id int primary key, sum numeric, memo text").await;
+    stage
+        .run("insert into ledger values (1, 9007199254740993, repeat('x', 3000)), (2, 0, '')")
+        .await;
+    let question = row_1("ledger");
+    configure(stage, json!({"snapshot_max_rows": 1, "poll_max_record_bytes": 2000})).await;
+    let told = explain(stage, &anon(), &question).await;
+    assert!(told.passes().step("note", "columns", "digits").contains("numbers"));
+    assert!(told.step("note", "columns", "413").contains("poll_max_record_bytes"));
+    assert!(told.step("note", "columns", "long value").contains("replica identity full"));
+    cure_step(stage, &anon(), &with(question.clone(), "leave", json!(true)), "leave", "old rows")
+        .await;
+
+    let question = with(with(question, "snapshot", json!(true)), "numbers", json!("text"));
+    let told = explain(stage, &anon(), &question).await;
+    assert!(told.stops("snapshot", "over 1 rows").contains("snapshot_max_rows"));
+    configure(stage, json!({"snapshot_max_rows": 2})).await;
+    let told = explain(stage, &anon(), &question).await;
+    told.passes().step("ok", "snapshot", "has 2 of");
+    assert!(!told.0.to_string().contains("\"note\""), "{:#}", told.0);
+}
+
+#[tokio::test]
+async fn each_step_that_can_stop_a_change() {
+    on_one_stage!(start();
+        bad_questions,
+        tokens_and_roles,
+        tables_that_are_not_published,
+        parts_of_tables,
+        keys_and_grants,
+        filters_and_rows,
+        policies,
+        options,
+    );
+}
