@@ -46,7 +46,7 @@ select coalesce(json_agg(json_build_object(
       )
     )
     from pg_roles r
-    where r.oid >= 16384 and not r.rolsuper and r.rolname <> session_user
+    where r.rolname !~ '^pg_' and not r.rolsuper and r.rolname <> session_user
       and (not r.rolcanlogin or r.rolname in ('anon', 'authenticated', 'service_role'))
       and has_schema_privilege(r.oid, n.oid, 'usage') and has_any_column_privilege(r.oid, c.oid, 'select')
       and not exists (select from unnest(key.columns) part where not has_column_privilege(r.oid, c.oid, part, 'select'))
