@@ -103,6 +103,11 @@ impl Cli {
                 .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
             let line = lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
             let line = line.replace(" tip:", ";");
+            // An address that is refused may hold a password.
+            let words = line
+                .split(' ')
+                .map(|word| if word.contains("://") && word.contains('@') { "'…'" } else { word });
+            let line = words.collect::<Vec<_>>().join(" ");
             match variable_at_fault(&error) {
                 Some(name) => format!("{name}: {line}"),
                 None => line,

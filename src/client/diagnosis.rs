@@ -101,10 +101,17 @@ fn print_diagnosis(diagnosis: &Value) -> anyhow::Result<()> {
 }
 
 pub(crate) async fn explain(flags: ExplainFlags) -> anyhow::Result<()> {
-    let row: Map<_, _> = flags.row.into_iter().map(|(name, value)| (name, value.into())).collect();
+    let mut row = Map::new();
+    for (name, value) in flags.row {
+        ensure!(row.insert(name.clone(), value.into()).is_none(), "--row names {name} twice");
+    }
+    let token = flags.token.trim().trim_matches(['"', '\'']);
+    let token = token.strip_prefix("Bearer ").unwrap_or(token);
+    let select: Option<Vec<_>> =
+        flags.select.as_ref().map(|names| names.iter().map(|name| name.trim()).collect());
     let question = json!({
-        "token": flags.token, "topic": flags.topic, "table": flags.table, "row": row,
-        "event": flags.event, "filter": flags.filter, "select": flags.select,
+        "token": token, "topic": flags.topic, "table": flags.table, "row": row,
+        "event": flags.event, "filter": flags.filter, "select": select,
         "snapshot": flags.snapshot, "leave": flags.leave, "numbers": flags.numbers,
     });
     let explanation = flags.subject.ask("explain", Some(question)).await?;

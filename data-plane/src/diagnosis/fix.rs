@@ -34,7 +34,8 @@ pub(crate) fn publish_all_events(publication: &str) -> String {
 /// Without a row filter or a column list.
 pub(crate) fn publish_whole(publication: &str, table: &str) -> String {
     format!(
-        "alter publication {publication} drop table {table};\n\
+        "-- This publishes every row and column of the table: its row filter and column list go.\n\
+         alter publication {publication} drop table {table};\n\
          alter publication {publication} add table {table};"
     )
 }

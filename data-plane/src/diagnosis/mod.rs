@@ -164,7 +164,7 @@ async fn check_token(tenant: &Tenant, token: &str, steps: &mut Steps) -> Option<
             }
             TokenError::MissingClaims => "Issue the token with `role` and `exp`.",
             TokenError::Malformed => {
-                "Give a JWT whose `nbf` has passed, and whose claims meet the node's JWT_CLAIM_VALIDATORS."
+                "Give the whole JWT, and no `sb_` key. It must be one whose `nbf` has passed, and whose claims meet the node's JWT_CLAIM_VALIDATORS."
             }
             _ => {
                 "Sign it with the tenant's `jwt_secret`, or a key of its `jwt_jwks` or `jwt_jwks_url`."

@@ -246,6 +246,16 @@ pub(super) async fn check_policies(
             (!roles.is_empty())
                 .then(|| format!("The policies of {} for {}", table.name, listed(roles)))
         };
+        if let Some((raises, fix)) =
+            of_table.iter().find_map(|(_, checking)| checking.failure.clone())
+            && let Some(policies) = roles_where(|checking| checking.failure.is_some())
+        {
+            findings.fault(
+                "policy_fails",
+                format!("{policies} fail on every row: a SELECT {raises}."),
+                fix,
+            );
+        }
         if let Some(policies) = roles_where(|checking| checking.needs_live_row) {
             findings.advice(
                 "policy_needs_live_row",

@@ -1,5 +1,6 @@
 //! A private channel's four permissions, asked with the probe that joins and broadcasts use.
 
+use aws_lc_rs::digest;
 use belfry_proto::connect_call::Call;
 use belfry_proto::{DatabaseFault as Fault, Probe, StepStatus};
 use sqlx::PgConnection;
@@ -109,18 +110,24 @@ impl Way {
             } else if let Some(trouble) = &raised {
                 let fix = "Correct the policy. Postgres's own log has the error's text.".to_owned();
                 (format!("{}. Policies: {policies}", failure(trouble)), fix)
+            } else if !permissive.is_empty() && !restrictive.is_empty() {
+                let why = format!(
+                    "one of {} must admit it, and so must each of {}",
+                    listed(&permissive),
+                    listed(&restrictive)
+                );
+                (why, "Use the token of a user whom these admit, or change them.".into())
             } else {
-                let why = match (permissive.is_empty(), restrictive.is_empty()) {
-                    (true, _) => format!("no {command} policy is for {role}"),
-                    (_, true) => format!("none of these policies admits it: {policies}"),
-                    _ => format!(
-                        "one of {} must admit it, and so must each of {}",
-                        listed(&permissive),
-                        listed(&restrictive)
-                    ),
+                let why = if permissive.is_empty() {
+                    format!("no {command} policy is for {role}")
+                } else {
+                    format!("none of these policies admits it: {policies}")
                 };
+                // Postgres cuts a name at 63 bytes, so what tells two apart comes early.
+                let hash = digest::digest(&digest::SHA256, format!("{role} {topic}").as_bytes());
+                let hash = hex::encode(&hash.as_ref()[..4]);
                 let policy =
-                    quote_identifier(&format!("{verb} {extension}: {}, {topic}", user.role));
+                    quote_identifier(&format!("{verb} {extension} {hash}: {}, {topic}", user.role));
                 let fix = format!(
                     "-- This admits every user of the role. Add the real condition.\n\
                      create policy {policy} on realtime.messages for {command} to {role} \
@@ -130,6 +137,9 @@ impl Way {
                 (why, fix)
             };
             steps.add(denied, &name, format!("The user may not {deed}: {why}."), fix);
+        }
+        if !is_write && granted == [false, true] {
+            steps.note("join", "A join is refused unless it enables presence.", None);
         }
         Ok(())
     }

@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::support::{apply, configure, cure_step, explain, post_question, quoted, start};
+use super::support::{
+    Expected, FAULT, apply, configure, cure_step, explain, post_question, quoted, start,
+};
 use crate::changes::support::{ANN, BOB, Stage, anon, on_one_stage, user};
 use crate::connect::support::SHOP;
 use crate::support::{claims, now, sign};
@@ -206,6 +208,31 @@ async fn policies(stage: &Stage) {
     cure_step(stage, &anon(), &any_row, "policies", "No policy admits the role anon").await;
 }
 
+async fn policies_that_fail_whatever_the_row(stage: &Stage) {
+    stage.run("create table sealed (who uuid)").await;
+    stage.owned_table("shared", "auth.uid() in (select who from sealed)").await;
+    let (question, fault) = (json!({"table": "shared"}), Expected("policy_fails", "public.shared"));
+    assert!(
+        explain(stage, &user(ANN), &question).await.stops("policies", "42501").contains("Grant")
+    );
+    assert!(fault.found(stage, FAULT).await.contains("Grant"));
+    stage.run("grant select on sealed to public").await;
+    explain(stage, &user(ANN), &question).await.passes();
+    fault.gone(stage).await;
+
+    stage.run("alter policy readers on shared using (id in (select id from shared))").await;
+    let told = explain(stage, &user(ANN), &question).await;
+    assert!(told.stops("policies", "42P17").contains("security definer"));
+    stage.run("alter policy readers on shared using (owner = auth.uid())").await;
+    explain(stage, &user("not-a-uuid"), &question).await.stops("policies", "this token's claims");
+}
+
+async fn inherited_rows(stage: &Stage) {
+    stage.table("elder", "id int primary key").await;
+    stage.run("create table heir () inherits (elder); insert into heir values (1)").await;
+    explain(stage, &anon(), &row_1("elder")).await.stops("row", "such a row");
+}
+
 async fn options(stage: &Stage) {
     stage.table("ledger", "id int primary key, sum numeric, memo text").await;
     stage
@@ -239,6 +266,8 @@ async fn each_step_that_can_stop_a_change() {
         keys_and_grants,
         filters_and_rows,
         policies,
+        policies_that_fail_whatever_the_row,
+        inherited_rows,
         options,
     );
 }

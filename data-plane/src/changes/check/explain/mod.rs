@@ -245,7 +245,7 @@ impl Walk<'_> {
             }
             Outcome::Gap(why) => {
                 let message = format!("{change} interrupts the channel, since {why}.");
-                self.steps.stops("delivery", message, None);
+                self.steps.stops("delivery", message, trial::SEE_ERROR.to_owned());
             }
         }
     }

@@ -3,7 +3,7 @@
 use belfry_proto::StepStatus;
 use tokio::time::Instant;
 
-use super::super::court::{Court, Failure, is_denied};
+use super::super::court::{Court, Failure, Question, Statement, is_denied, key_of};
 use super::super::policy::Policy;
 use super::super::table::{Table, qualify_names};
 use super::super::targets::{Ownership, Target, Targets};
@@ -11,7 +11,7 @@ use super::Walk;
 use super::row::Stored;
 use super::trial::{SEE_ERROR, SUBSCRIBER, raises};
 use crate::diagnosis::{Site, fix, listed};
-use crate::postgres::{Datum, Trouble};
+use crate::postgres::{Datum, Trouble, sqlstate};
 
 /// Those for `SELECT` on the table `$1`, each with its roles and whether the role `$2` is under it.
 const POLICIES: &str = "
@@ -33,6 +33,8 @@ pub(crate) struct Checking {
     pub(crate) asks_everyone: bool,
     /// A delete can be judged only with more of the row than the WAL has.
     pub(crate) needs_old_rows: bool,
+    /// How the policies fail whatever the row, and the fix.
+    pub(crate) failure: Option<(String, String)>,
 }
 
 /// For as many of these tables and roles as there is time for.
@@ -63,7 +65,8 @@ pub(crate) async fn how_checked(
 impl Checking {
     async fn read(court: &mut Court, table: u32, role: &str) -> Result<Self, Failure> {
         let table = Table::read(court, table, role).await?;
-        Ok(Self::of(&table, &Policy::read(court, &table, role, role).await?))
+        let checking = Self::of(&table, &Policy::read(court, &table, role, role).await?);
+        Ok(Self { failure: select_nothing(court, &table, role).await?, ..checking })
     }
 
     fn of(table: &Table, policy: &Policy) -> Self {
@@ -73,8 +76,36 @@ impl Checking {
             needs_live_row: rule.statement.is_none(),
             asks_everyone: rule.depends_on_claims && rule.owners.is_none(),
             needs_old_rows: !table.logs_old_rows && !rule.columns.iter().all(is_key),
+            failure: None,
         }
     }
+}
+
+/// Within a transaction. Finds what the policies lack or do wrong before they see any row.
+async fn select_nothing(
+    court: &mut Court,
+    table: &Table,
+    role: &str,
+) -> Result<Option<(String, String)>, Failure> {
+    const RECURSION: &str = "42P17";
+    let statement = Statement::new(
+        format!("select array(select 't'::text from {} limit 0)", table.sql_name()),
+        role,
+    );
+    let question = Question { claims: "", asker: key_of(role), input: "null" };
+    let Err(code) = court.ask(role, &statement, &[question]).await?.remove(0) else {
+        return Ok(None);
+    };
+    let fix = match code.as_str() {
+        sqlstate::INSUFFICIENT_PRIVILEGE => {
+            "Grant the role select on the tables, and execute on the functions, that the policies use."
+        }
+        RECURSION => {
+            "The policies read their own table again. Move that read into a `security definer` function."
+        }
+        _ => return Ok(None),
+    };
+    Ok(Some((raises(&code), fix.into())))
 }
 
 impl Walk<'_> {
@@ -127,9 +158,15 @@ impl Walk<'_> {
                 None => self.steps.note("policy", format!("{policy} applies: {sql}"), None),
             }
         }
+        self.court.begin().await?;
+        let failure = select_nothing(&mut self.court, &self.table, &self.user.role).await;
+        let failure = self.court.end(failure).await?;
+        let ownership = if stored.is_none() { self.ownership().await? } else { None };
         let other_token = "Use the token of a user whom the policies admit, or change them.";
         let (message, fix) = if !has_permissive {
             (format!("No policy admits the role {role} to {name}."), fix::admit(&name, &role))
+        } else if let Some((raises, fix)) = failure {
+            (format!("Every SELECT from {name} as {role} {raises}."), fix)
         } else if is_vetoed {
             (
                 format!("A restrictive policy hides the row from this user of {role}."),
@@ -137,7 +174,10 @@ impl Walk<'_> {
             )
         } else if !may_admit {
             (format!("No policy admits this user of {role} to the row."), other_token.into())
-        } else if stored.is_none() && self.owns_nothing().await? {
+        } else if ownership == Some(Ownership::Unknown) {
+            let fix = "Give the token's claims the types that the policies cast them to.";
+            ("The policies raise an error on this token's claims.".into(), fix.into())
+        } else if ownership == Some(Ownership::Rows(Vec::new())) {
             (format!("No policy admits this user of {role} to any row."), other_token.into())
         } else {
             return Ok(false);
@@ -191,11 +231,11 @@ impl Walk<'_> {
         Ok(Checking::of(&self.table, &policy))
     }
 
-    /// The owner index can tell so without a row, as for a token without `sub`.
-    async fn owns_nothing(&mut self) -> Result<bool, Failure> {
+    /// What the owner index can tell without a row, as that a token without `sub` owns none.
+    async fn ownership(&mut self) -> Result<Option<Ownership>, Failure> {
         let policy = self.read_policy().await?;
         let Some(query) = policy.rule().and_then(|rule| rule.owners.as_ref()) else {
-            return Ok(false);
+            return Ok(None);
         };
         let (mut targets, claims) = (Targets::default(), self.user.claims.as_str().into());
         let slot =
@@ -203,6 +243,6 @@ impl Walk<'_> {
         self.court.begin().await?;
         let computed = targets.compute_owners(&mut self.court, &self.user.role, query).await;
         self.court.end(computed).await?;
-        Ok(targets[slot].ownership == Ownership::Rows(Vec::new()))
+        Ok(Some(targets[slot].ownership.clone()))
     }
 }

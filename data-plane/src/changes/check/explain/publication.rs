@@ -73,6 +73,11 @@ fn why_not(
             format!("{table} is {what}, and the WAL has only the changes of tables."),
             "Subscribe to the tables that it reads.".into(),
         )
+    } else if matches!(&*binding.schema, "realtime" | "pg_catalog" | "information_schema") {
+        (
+            format!("{table} is not a table of the app's."),
+            "Name one of those. For a private channel's messages, ask about its topic.".into(),
+        )
     } else if !is_logged {
         (
             format!("{table} is unlogged, so its changes are not in the WAL."),

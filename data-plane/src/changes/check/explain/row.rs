@@ -160,6 +160,9 @@ impl Walk<'_> {
             return Ok(Some((role.into(), leaf, image)));
         }
         let message = match failure {
+            Some(sqlstate) if sqlstate.starts_with("22") => {
+                format!("A value does not suit its column's type (SQLSTATE {sqlstate}).")
+            }
             Some(sqlstate) => format!("Looking the row up {}.", trial::raises(&sqlstate)),
             None => format!(
                 "Neither `db_user` nor this user can select such a row of {}.",
@@ -193,8 +196,10 @@ fn select_sql(table: &Table, values: &[String], lookup: &Lookup) -> String {
     });
     let key: Vec<_> = table.key().map(Column::sql_name).collect();
     format!(
-        "select array[{}] as belfry_values from {} where {} order by {} limit 1",
+        "select array[{}] as belfry_values from {}{} where {} order by {} limit 1",
         values.join(", "),
+        // A table that inherits from it has its changes under its own name.
+        if table.is_partitioned { "" } else { "only " },
         table.sql_name(),
         conditions.collect::<Vec<_>>().join(" and "),
         key.join(", ")
