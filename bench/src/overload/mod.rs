@@ -21,8 +21,13 @@ use crate::wire::Dialect;
 use crate::workload::{Fanout, Load, Pace};
 
 const CAPS: Caps = Caps { megabytes: 512, descriptors: 8192 };
-const WELL_BEHAVED: Fanout =
-    Fanout { rooms: 25, subscribers: 4, publishers: 1, pace: Pace::PerSecond(1000) };
+const WELL_BEHAVED: Fanout = Fanout {
+    rooms: 25,
+    subscribers: 4,
+    publishers: 1,
+    pace: Pace::PerSecond(1000),
+    min_message_bytes: 0,
+};
 const WARM_UP: Duration = Duration::from_millis(500);
 
 /// Returns the runs beside the flood, then those without it.

@@ -34,6 +34,7 @@ const PGBENCH: Contender = Contender { name: "pgbench", ..BELFRY };
 const LOOK_UPS: Contender = Contender { name: "look-ups", ..BELFRY };
 const CHANGES: Contender = Contender { name: "changes", ..BELFRY };
 const BROADCAST: Contender = Contender { name: "broadcast", ..BELFRY };
+const SAME_SIZE: Contender = Contender { name: "same-size broadcast", ..BELFRY };
 const THOUSAND: Contender = Contender { name: "1,000", ..BELFRY };
 const PLAIN_EQ: Contender = Contender { name: "plain eq", ..BELFRY };
 const CALM: Contender = Contender { name: "calm", ..BELFRY };
@@ -45,11 +46,15 @@ const NO_SLOWER: f64 = 1.1;
 /// Growth of under a tenth counts as none.
 const LEVEL: f64 = 1.1;
 
-const BURST: Fanout =
-    Fanout { rooms: 1, subscribers: 1000, publishers: 1, pace: Pace::InFlight(64) };
+const BURST: Fanout = Fanout {
+    rooms: 1,
+    subscribers: 1000,
+    publishers: 1,
+    pace: Pace::InFlight(64),
+    min_message_bytes: 0,
+};
 const CROWD: Fanout = Fanout { publishers: 64, pace: Pace::InFlight(1), ..BURST };
-const ROOMS: Fanout =
-    Fanout { rooms: 1000, subscribers: 4, publishers: 1, pace: Pace::InFlight(1) };
+const ROOMS: Fanout = Fanout { rooms: 1000, subscribers: 4, pace: Pace::InFlight(1), ..BURST };
 const LINK: Fanout = Fanout { subscribers: 1, pace: Pace::InFlight(1024), ..BURST };
 
 const OWNERS: Shape =
@@ -251,7 +256,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         description: "Inserts that all 1,000 subscribers get, under the policy `using (true)`",
         plan: Plan::Changes(changes::Trial::Fanout(EVERYONE)),
         subject: CHANGES,
-        rivals: &[within(2.0, BROADCAST)],
+        rivals: &[within(2.0, BROADCAST), within(2.0, SAME_SIZE)],
         goals: &[],
     },
     Scenario {
@@ -259,7 +264,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         description: "Inserts that all 1,000 subscribers get, with no row security",
         plan: Plan::Changes(changes::Trial::Fanout(Shape { policy: Policy::None, ..EVERYONE })),
         subject: CHANGES,
-        rivals: &[within(2.0, BROADCAST)],
+        rivals: &[within(2.0, BROADCAST), within(2.0, SAME_SIZE)],
         goals: &[],
     },
     Scenario {

@@ -70,6 +70,10 @@ impl Dialect {
 }
 
 impl Envelope {
+    pub(crate) fn bytes(&self) -> usize {
+        self.prefix.len() + self.suffix.len()
+    }
+
     pub(crate) fn open<'a>(&self, message: &'a [u8]) -> Option<&'a [u8]> {
         message.strip_prefix(self.prefix.as_slice())?.strip_suffix(self.suffix)
     }

@@ -32,6 +32,8 @@ pub(crate) struct Fanout {
     /// In each room.
     pub(crate) publishers: usize,
     pub(crate) pace: Pace,
+    /// A room's name is padded until the messages that subscribers get have this size.
+    pub(crate) min_message_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -109,7 +111,9 @@ impl Load {
         let (mut rooms, mut seats) = (Vec::new(), Vec::new());
         let members = shape.publishers + shape.subscribers;
         for room in 0..shape.rooms {
-            let name = format!("room-{room}");
+            let mut name = format!("room-{room}");
+            let bytes = dialect.delivery_envelope(&name, payload::LEN).bytes() + payload::LEN;
+            name += &"-".repeat(shape.min_message_bytes.saturating_sub(bytes));
             let join = Join { room: &name, presence: false };
             swarm.add(shape.publishers, &deployment.publishers_endpoint, &join, expect_nothing)?;
             swarm.add(shape.subscribers, &deployment.endpoint, &join, expect_nothing)?;

@@ -18,6 +18,7 @@ pub(crate) struct Audience {
     padding: Finder<'static>,
     pub(crate) deliveries: usize,
     pub(crate) last_at: Instant,
+    pub(crate) last_bytes: usize,
 }
 
 impl Audience {
@@ -30,6 +31,7 @@ impl Audience {
             padding: Finder::new(&rows::ZEROS),
             deliveries: 0,
             last_at: Instant::now(),
+            last_bytes: 0,
         }
     }
 
@@ -63,7 +65,8 @@ impl Audience {
             ensure!(*record == self.shape.record(*owed), "row {owed} came as {record}");
         }
         *owed += self.shape.groups;
-        (self.deliveries, self.last_at) = (self.deliveries + 1, at);
+        self.deliveries += 1;
+        (self.last_at, self.last_bytes) = (at, message.len());
         Ok(())
     }
 }

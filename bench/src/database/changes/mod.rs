@@ -31,7 +31,7 @@ const FANNED_OUT: Pace = Pace { per_transaction: 64, in_flight: 256 };
 pub(crate) enum Trial {
     /// Beside a look-up for each change and subscriber, and beside `pg_recvlogical`.
     Rate(Shape),
-    /// Beside broadcasts to as many subscribers.
+    /// Beside broadcasts to as many subscribers: the usual ones, and ones as large as a change.
     Fanout(Shape),
     /// Two shapes, each on a server of its own.
     Pair([Shape; 2]),
@@ -73,16 +73,17 @@ pub(crate) fn measure(
             })
         }),
         Trial::Fanout(shape) => Rig::with(belfry, shape, |rig| {
-            let broadcasts = Workload::Fanout(Fanout {
-                rooms: 1,
-                subscribers: shape.subscribers,
-                publishers: 1,
-                pace: workload::Pace::InFlight(FANNED_OUT.in_flight),
-            });
+            let deployment = rig.deployment;
+            let broadcast = |min_message_bytes| {
+                let pace = workload::Pace::InFlight(FANNED_OUT.in_flight);
+                let subscribers = shape.subscribers;
+                let load = Fanout { rooms: 1, subscribers, publishers: 1, pace, min_message_bytes };
+                Workload::Fanout(load).measure(deployment, Dialect::PhoenixText, duration / 2)
+            };
             rig.warm_up(FANNED_OUT)?;
             take_turns(runs, || {
                 let (own, _) = rig.run(FANNED_OUT, duration)?;
-                Ok([own, broadcasts.measure(rig.deployment, Dialect::PhoenixText, duration)?])
+                Ok([own, broadcast(0)?, broadcast(rig.audience.last_bytes)?])
             })
         }),
         Trial::Pair([one, other]) => Rig::with(belfry, one, |one| {

@@ -39,7 +39,7 @@ pub(super) struct Rig<'a> {
     pub(super) postgres_log: PathBuf,
     pub(super) swarm: Swarm,
     shape: Shape,
-    audience: Audience,
+    pub(super) audience: Audience,
 }
 
 impl Rig<'_> {
