@@ -11,6 +11,8 @@ mod channel;
 mod connect;
 mod control;
 mod diagnosis;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod http;
 mod hub;
 mod load;

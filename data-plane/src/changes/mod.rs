@@ -8,6 +8,8 @@ mod binding;
 mod check;
 mod filter;
 mod follower;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 mod roster;
 mod service;
 mod worker;

@@ -2,6 +2,8 @@
 //!
 //! Topics, claims and payloads reach SQL only as parameters. Nothing here needs a superuser.
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 pub(crate) mod json;
 mod pgoutput;
 pub(crate) mod replication;

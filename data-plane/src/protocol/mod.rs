@@ -5,6 +5,8 @@
 mod bindings;
 mod broadcast;
 pub(crate) mod frame;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 mod inbound;
 mod join;
 pub(crate) mod json;

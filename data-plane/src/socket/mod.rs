@@ -4,6 +4,8 @@
 //! a write that the kernel put off, for a notice, and for its one timer.
 
 mod decoder;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 mod handshake;
 
 use std::cell::RefCell;
