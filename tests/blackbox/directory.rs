@@ -25,7 +25,11 @@ async fn dev_json_is_private_and_has_keys_that_work() {
     let has_snippet = |text: &String| text.contains("createClient");
     let welcome = dev.process.until("a snippet", |it| Some(it.stdout()).filter(has_snippet)).await;
     assert!(welcome.contains(&dev.url) && welcome.contains(&dev.tenant.key), "{welcome}");
-    assert!(!welcome.contains(&dev.tenant.secret) && !welcome.contains(&dev.admin.token));
+    assert!(!welcome.contains(&dev.tenant.secret));
+    // The console's link has it after the #, which a browser sends nowhere.
+    let link = format!("{}/#", dev.admin.url);
+    let mut with_token = welcome.split_whitespace().filter(|word| word.contains(&dev.admin.token));
+    assert!(with_token.all(|word| word.starts_with(&link)), "{welcome}");
 }
 
 #[tokio::test]

@@ -102,10 +102,11 @@ impl Directory {
         if !matches!(answer, Err(LookupError::Unavailable)) {
             return answer;
         }
-        if let Some(mut awaited) = self.ask(id) {
-            let patience = self.node.settings.timings.control_call;
-            let _ = tokio::time::timeout(patience, awaited.changed()).await;
-        }
+        let deadline = Instant::now() + self.node.settings.timings.control_call;
+        // Under a flood of unknown names, the answer may be forgotten again before it is read.
+        while let Some(mut awaited) = self.ask(id)
+            && tokio::time::timeout_at(deadline, awaited.changed()).await.is_ok()
+        {}
         self.state.read().answer(id)
     }
 
