@@ -171,3 +171,13 @@ async fn slots_that_lag_are_unread_or_are_lost() {
     stage.run("checkpoint").await;
     Expected("slot_lost", &name).cure(&stage, ADVICE).await;
 }
+
+#[tokio::test]
+async fn an_api_role_that_is_a_superuser() {
+    let stage = super::support::start().await;
+    stage.run("alter role anon superuser").await;
+    let expected = Expected("privileged_role", "anon is a superuser");
+    assert!(expected.found(&stage, ADVICE).await.contains("another `role`"));
+    stage.run("alter role anon nosuperuser").await;
+    expected.gone(&stage).await;
+}
