@@ -8,9 +8,11 @@ use anyhow::{Context, Result, ensure};
 use memchr::memmem;
 
 use crate::server::Endpoint;
-use crate::wire::{Decoder, Dialect, excerpt, websocket};
+use crate::wire::websocket::{self, Opcode};
+use crate::wire::{Decoder, Dialect, excerpt};
 
 const READ_BYTES: usize = 16 * 1024;
+const NORMAL_CLOSURE: u16 = 1000;
 
 pub(crate) struct Client {
     stream: TcpStream,
@@ -20,7 +22,17 @@ pub(crate) struct Client {
 
 impl Client {
     pub(crate) fn connect(endpoint: &Endpoint) -> Result<Self> {
-        let stream = websocket::await_upgrade(endpoint.ask_for_upgrade()?)?;
+        Self::upgraded(endpoint.ask_for_upgrade()?)
+    }
+
+    /// All ask for their upgrade before any is awaited.
+    pub(crate) fn connect_many(count: usize, endpoint: &Endpoint) -> Result<Vec<Self>> {
+        let asked: Vec<_> = (0..count).map(|_| endpoint.ask_for_upgrade()).collect();
+        asked.into_iter().map(|stream| Self::upgraded(stream?)).collect()
+    }
+
+    fn upgraded(asked: TcpStream) -> Result<Self> {
+        let stream = websocket::await_upgrade(asked)?;
         Ok(Self { stream, decoder: Decoder::new(Dialect::PhoenixText), unread: VecDeque::new() })
     }
 
@@ -42,6 +54,20 @@ impl Client {
             })?;
             self.send(&pongs)?;
         }
+    }
+
+    pub(crate) fn send_close(&mut self) -> Result<()> {
+        let mut frame = Vec::new();
+        websocket::write_frame(&mut frame, Opcode::Close, &[&NORMAL_CLOSURE.to_be_bytes()]);
+        self.send(&frame)
+    }
+
+    /// The server must answer [`Self::send_close`] in kind, and hang up.
+    pub(crate) fn await_close(mut self) -> Result<()> {
+        let mut rest = Vec::new();
+        self.stream.read_to_end(&mut rest).context("the server did not hang up")?;
+        ensure!(websocket::is_close(&rest), "a close was answered `{}`", excerpt(&rest));
+        Ok(())
     }
 
     /// Skips messages until one has `words`. An error on the way is a failure.

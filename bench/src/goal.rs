@@ -8,9 +8,12 @@ use crate::metric::Metric;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Goal {
+    /// The contender that it is about, if not the subject.
+    pub(crate) rival: Option<&'static str>,
     pub(crate) metric: Metric,
     pub(crate) basis: Basis,
-    pub(crate) bound: Bound,
+    /// Without one, the comparison is only reported.
+    pub(crate) bound: Option<Bound>,
 }
 
 /// The subject's figure by itself, or set against that of the rival with this name.

@@ -18,13 +18,14 @@ pub(crate) struct Request<'a> {
     pub(crate) path: &'a str,
     pub(crate) host: &'a str,
     pub(crate) token: Option<&'a str>,
+    pub(crate) api_key: Option<&'a str>,
     /// JSON, or empty.
     pub(crate) body: &'a str,
 }
 
 impl<'a> Request<'a> {
     pub(crate) fn get(path: &'a str) -> Self {
-        Self { method: "GET", path, host: "localhost", token: None, body: "" }
+        Self { method: "GET", path, host: "localhost", token: None, api_key: None, body: "" }
     }
 }
 
@@ -40,18 +41,27 @@ impl Connection {
 
     /// Returns the body of the answer, which must have the `expected` status.
     pub(crate) fn call(&mut self, request: &Request, expected: u16) -> Result<Vec<u8>> {
-        let Request { method, path, host, token, body } = request;
+        self.send(request)
+            .and_then(|()| self.receive(expected))
+            .with_context(|| format!("{} {}", request.method, request.path))
+    }
+
+    pub(crate) fn send(&mut self, request: &Request) -> Result<()> {
+        let Request { method, path, host, token, api_key, body } = request;
         let bearer = token.map(|it| format!("Authorization: Bearer {it}\r\n")).unwrap_or_default();
+        let api_key = api_key.map(|it| format!("apikey: {it}\r\n")).unwrap_or_default();
         let text = format!(
-            "{method} {path} HTTP/1.1\r\nHost: {host}\r\n{bearer}\
+            "{method} {path} HTTP/1.1\r\nHost: {host}\r\n{api_key}{bearer}\
              Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );
-        let sent = self.0.get_mut().write_all(text.as_bytes()).map_err(Into::into);
-        let (status, body) = sent
-            .and_then(|()| read_answer(&mut self.0))
-            .with_context(|| format!("no answer to {method} {path}"))?;
-        ensure!(status == expected, "{method} {path} answered {status} {}", excerpt(&body));
+        Ok(self.0.get_mut().write_all(text.as_bytes())?)
+    }
+
+    /// The second half of [`Self::call`].
+    pub(crate) fn receive(&mut self, expected: u16) -> Result<Vec<u8>> {
+        let (status, body) = read_answer(&mut self.0).context("no answer")?;
+        ensure!(status == expected, "the answer was {status} {}", excerpt(&body));
         Ok(body)
     }
 }

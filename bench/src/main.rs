@@ -25,6 +25,7 @@ mod swarm;
 mod tenants;
 mod tether;
 mod usage;
+mod users;
 mod wire;
 mod workload;
 

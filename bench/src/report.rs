@@ -118,8 +118,8 @@ impl Outcome {
 }
 
 fn compare(scenario: &Scenario, standings: &[Standing]) -> Vec<Comparison> {
-    let subject = scenario.subject.name;
-    let comparison = |metric, basis, bound: Option<Bound>| {
+    let comparison = |Goal { rival, metric, basis, bound }| {
+        let subject = rival.unwrap_or(scenario.subject.name);
         let figure_of = |name| {
             let standing = standings.iter().find(|standing| standing.name == name)?;
             standing.medians.get(&metric).copied()
@@ -134,20 +134,20 @@ fn compare(scenario: &Scenario, standings: &[Standing]) -> Vec<Comparison> {
         Some(Comparison { subject, metric, over, minus, value, target })
     };
 
-    let goals = scenario
-        .goals
-        .iter()
-        .map(|&Goal { metric, basis, bound }| comparison(metric, basis, Some(bound)));
     let is_in_goals = |rival: &Rival| {
         scenario.goals.iter().any(|goal| {
-            goal.metric == scenario.headline() && goal.basis == Basis::Over(rival.contender.name)
+            goal.rival.is_none()
+                && goal.metric == scenario.headline()
+                && goal.basis == Basis::Over(rival.contender.name)
         })
     };
-    let ratios = scenario.rivals.iter().filter(|rival| !is_in_goals(rival)).map(|rival| {
-        let basis = Basis::Over(rival.contender.name);
-        comparison(scenario.headline(), basis, rival.max_ratio.map(Bound::AtMost))
+    let ratios = scenario.rivals.iter().filter(|rival| !is_in_goals(rival)).map(|rival| Goal {
+        rival: None,
+        metric: scenario.headline(),
+        basis: Basis::Over(rival.contender.name),
+        bound: rival.max_ratio.map(Bound::AtMost),
     });
-    goals.chain(ratios).flatten().collect()
+    ratios.chain(scenario.goals.iter().copied()).filter_map(comparison).collect()
 }
 
 pub(crate) fn medians(runs: &[Figures]) -> Figures {
@@ -216,7 +216,7 @@ mod tests {
 
         let text = Outcome::new(burst, standings.into_iter()).to_string();
 
-        assert!(text.contains("belfry / bun: 0.500 (target: at most 0.7, met)"), "{text}");
+        assert!(text.contains("belfry / bun: 0.500 (target: at most 0.5, met)"), "{text}");
         assert!(text.contains("belfry / nats: 0.250 (target: at most 0.2, MISSED)"), "{text}");
     }
 

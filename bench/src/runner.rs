@@ -12,8 +12,8 @@ use crate::metric::{Figures, rounded};
 use crate::options::Options;
 use crate::report::Outcome;
 use crate::scenario::{Contender, Plan, Scenario};
-use crate::server::{Installation, Server};
-use crate::workload::Workload;
+use crate::server::{Installation, Layout, Server};
+use crate::workload::{Workload, http_broadcast};
 use crate::{overload, tenants};
 
 pub(crate) struct Runner<'a> {
@@ -48,6 +48,10 @@ impl<'a> Runner<'a> {
         let once = |sides: [Figures; 2]| sides.map(|figures| vec![figures]).into();
         let runs = match &scenario.plan {
             Plan::Rounds(workload) => self.run_rounds(scenario, workload, &contenders),
+            Plan::HttpBroadcast => first.start(Layout::Alone).and_then(|deployment| {
+                http_broadcast::measure(&deployment, *runs, *duration)
+                    .inspect_err(|_| eprintln!("{}", deployment.log_tails()))
+            }),
             Plan::Database(trial) => self.run_trials(scenario, *trial, first).map(Vec::from),
             Plan::Changes(trial) => changes::measure(trial, belfry, *runs, *duration),
             Plan::Overload(flood) => overload::measure(*flood, belfry, *runs, *duration),

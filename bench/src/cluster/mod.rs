@@ -10,13 +10,13 @@ use std::time::Duration;
 
 pub(crate) use admin::Admin;
 use anyhow::{Context, Result};
-use rand::distr::{Alphanumeric, SampleString};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use crate::http::{Connection, Request};
+use crate::jwt::{self, Keys, random_secret};
 use crate::process::Process;
-use crate::{jwt, tether};
+use crate::tether;
 
 const SECRET_VARIABLES: [&str; 4] =
     ["API_JWT_SECRET", "METRICS_JWT_SECRET", "BELFRY_CLUSTER_SECRET", "BELFRY_ENCRYPTION_KEY"];
@@ -34,11 +34,6 @@ pub(crate) struct Cluster {
     secrets: [(&'static str, String); 4],
     admin_token: String,
     directory: TempDir,
-}
-
-pub(crate) struct Keys {
-    pub(crate) secret: String,
-    pub(crate) anon_key: String,
 }
 
 /// What the kernel lets a node have.
@@ -84,12 +79,12 @@ impl Cluster {
 
     /// Creates a tenant fit for a load, with any further `fields`.
     pub(crate) fn add_tenant(&self, id: &str, fields: Value) -> Result<Keys> {
-        let secret = random_secret();
+        let keys = Keys::random()?;
         let mut all: Map<_, _> = serde_json::from_str(LIFTED_LIMITS)?;
-        all.insert("jwt_secret".into(), json!(secret));
+        all.insert("jwt_secret".into(), json!(keys.secret));
         all.extend(serde_json::from_value::<Map<_, _>>(fields)?);
         self.admin(1)?.create_tenant(id, &all.into())?;
-        Ok(Keys { anon_key: jwt::anon_key(&secret)?, secret })
+        Ok(keys)
     }
 
     /// Starts a node, waits until it is ready, and returns where its clients connect.
@@ -190,10 +185,6 @@ impl Cluster {
         command.arg(subcommand).envs(self.secrets.clone());
         command
     }
-}
-
-pub(crate) fn random_secret() -> String {
-    Alphanumeric.sample_string(&mut rand::rng(), 64)
 }
 
 fn mint(command: &mut Command) -> Result<String> {

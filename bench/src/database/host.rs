@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::psql::Psql;
 use super::tools::Tools;
-use crate::cluster::random_secret;
+use crate::jwt::random_secret;
 use crate::server::Deployment;
 
 /// The tenants' own, so that their connections can be told from the others.

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use memchr::memmem;
 use serde_json::json;
 
-use super::members::{self, FIRST, ROOM_PREFIX};
+use super::members::{self, ROOM_PREFIX};
 use super::psql::Psql;
 use super::subscriber::Subscriber;
 use super::tools::Tools;
@@ -15,6 +15,7 @@ use super::{STEP_LIMIT, probe, scaled};
 use crate::metric::{Figures, Metric};
 use crate::server::Endpoint;
 use crate::swarm::{Received, Swarm, expect_nothing};
+use crate::users::FIRST;
 use crate::wire::{Dialect, Join, excerpt, phoenix};
 
 /// Each has one join in flight.
@@ -31,7 +32,6 @@ struct Request {
 pub(super) fn measure(
     endpoint: &Endpoint,
     tools: &Tools,
-    secret: &str,
     duration: Duration,
 ) -> Result<[Figures; 2]> {
     // The policy needs the schema, which is there once this has joined.
@@ -44,7 +44,8 @@ pub(super) fn measure(
     let mut swarm = Swarm::new(Dialect::PhoenixText)?;
     swarm.add(SOCKETS, endpoint, &Join { room: "lobby", presence: false }, expect_nothing)?;
     let mut join = |members: Range<u64>, is_expected: fn(&[u8]) -> bool| {
-        let requests: Result<Vec<_>> = members.map(|member| Request::new(member, secret)).collect();
+        let requests: Result<Vec<_>> =
+            members.map(|member| Request::new(member, &endpoint.secret)).collect();
         join_all(&mut swarm, &requests?, is_expected)
     };
     // A stranger is refused, or the policy would not be what is measured.

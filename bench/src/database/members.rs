@@ -5,10 +5,8 @@ use std::ops::Range;
 use anyhow::Result;
 
 use crate::jwt;
+use crate::users::UUID_PREFIX;
 
-/// Twelve digits, so that a number completes a UUID without padding, which `pgbench` cannot do.
-pub(super) const FIRST: u64 = 100_000_000_000;
-pub(super) const UUID_PREFIX: &str = "00000000-0000-4000-8000-";
 pub(super) const ROOM_PREFIX: &str = "room-";
 
 /// The claims before and after the user's id. They expire in the year 2100.

@@ -53,7 +53,7 @@ pub(crate) fn measure(trial: Trial, belfry: &Path, duration: Duration) -> Result
     match trial {
         Trial::Broadcast => broadcast::measure(endpoint, &tools, duration),
         Trial::Latency => latency::measure(endpoint, &tools, duration),
-        Trial::Joins => joins::measure(endpoint, &tools, &database.jwt_secret, duration),
+        Trial::Joins => joins::measure(endpoint, &tools, duration),
     }
     .inspect_err(|_| eprintln!("{}", deployment.log_tails()))
 }

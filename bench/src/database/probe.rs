@@ -7,9 +7,10 @@ use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
 
 use super::STEP_LIMIT;
-use super::members::{CLAIMS, FIRST, ROOM_PREFIX, UUID_PREFIX};
+use super::members::{CLAIMS, ROOM_PREFIX};
 use super::tools::Tools;
 use crate::process::Process;
+use crate::users::{FIRST, UUID_PREFIX};
 
 const POOL_SETTINGS: &str = "-c plan_cache_mode=force_custom_plan -c jit=off";
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::changes::audience::Audience;
-use super::changes::shape::{FIRST_ROW, claims};
+use super::changes::shape::FIRST_ROW;
 use super::changes::{Filter, Policy, Shape};
 use super::host::Host;
 use crate::cluster::Cluster;
@@ -17,6 +17,7 @@ use crate::jwt;
 use crate::metric::{Figures, Metric};
 use crate::server::Endpoint;
 use crate::swarm::{Received, Swarm};
+use crate::users::claims;
 use crate::wire::{Dialect, excerpt, phoenix};
 
 const CLIENTS: usize = 10_000;
@@ -57,7 +58,7 @@ fn lose_a_node(host: &mut Host, cluster: &mut Cluster) -> Result<[Figures; 2]> {
     };
 
     // The workers are placed while it is the only node.
-    let doomed = Endpoint::of_tenant(TENANT, cluster.add_node(None)?, &keys.anon_key);
+    let doomed = Endpoint::of_tenant(TENANT, cluster.add_node(None)?, &keys);
     let (mut swarm, before) = arrive(host, &doomed, &joins, Instant::now()).context("at first")?;
     prove(host, &mut swarm, 0)?;
     let survivor = Endpoint { address: cluster.add_node(None)?, ..doomed };

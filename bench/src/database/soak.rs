@@ -15,6 +15,7 @@ use super::host::Host;
 use super::psql::Psql;
 use crate::client::Client;
 use crate::cluster::Cluster;
+use crate::jwt::Keys;
 use crate::metric::{Figures, Metric, rounded};
 use crate::report::medians;
 use crate::server::Endpoint;
@@ -46,7 +47,7 @@ struct Soak<'a> {
     host: Host,
     cluster: &'a Cluster,
     nodes: [SocketAddr; 2],
-    lasting_key: String,
+    lasting_keys: Keys,
     residents: Vec<Client>,
 }
 
@@ -56,9 +57,9 @@ pub(crate) fn measure(belfry: &Path, length: Duration) -> Result<[Figures; 2]> {
     host.psql.run(SETUP)?;
     let mut cluster = Cluster::start(belfry, 1)?;
     let nodes = [cluster.add_node(None)?, cluster.add_node(None)?];
-    let lasting_key = cluster.add_tenant(LASTING, host.tenant_fields("postgres"))?.anon_key;
-    let residents = connect(nodes, LASTING, &lasting_key)?;
-    let mut soak = Soak { host, cluster: &cluster, nodes, lasting_key, residents };
+    let lasting_keys = cluster.add_tenant(LASTING, host.tenant_fields("postgres"))?;
+    let residents = connect(nodes, LASTING, &lasting_keys)?;
+    let mut soak = Soak { host, cluster: &cluster, nodes, lasting_keys, residents };
 
     let mut cycles = 0;
     let mut quarter = |number| -> Result<_> {
@@ -91,15 +92,15 @@ impl Soak<'_> {
         let (room, id) = (format!("room-{number}"), format!("passing-{number}"));
         let has_database = number.is_multiple_of(DATABASE_EVERY);
         let fields = if has_database { self.host.tenant_fields("passing") } else { json!({}) };
-        let key = self.cluster.add_tenant(&id, fields)?.anon_key;
-        let mut clients = connect(self.nodes, &id, &key)?;
+        let keys = self.cluster.add_tenant(&id, fields)?;
+        let mut clients = connect(self.nodes, &id, &keys)?;
         let database = has_database.then_some((&mut self.host.psql, "passing"));
-        meet(&mut clients, &key, &room, false, database).context("in the passing tenant")?;
+        meet(&mut clients, &keys, &room, false, database).context("in the passing tenant")?;
         self.cluster.admin(1)?.delete_tenant(&id)?;
 
-        self.residents.extend(connect(self.nodes, LASTING, &self.lasting_key)?);
+        self.residents.extend(connect(self.nodes, LASTING, &self.lasting_keys)?);
         let database = Some((&mut self.host.psql, "postgres"));
-        meet(&mut self.residents, &self.lasting_key, &room, true, database)?;
+        meet(&mut self.residents, &self.lasting_keys, &room, true, database)?;
         // The visitors vanish without a word, and the residents leave.
         self.residents.truncate(SOCKETS);
         self.residents.iter_mut().try_for_each(|resident| {
@@ -122,15 +123,15 @@ impl Soak<'_> {
     }
 }
 
-fn connect(nodes: [SocketAddr; 2], tenant: &str, key: &str) -> Result<Vec<Client>> {
-    let endpoints = nodes.map(|node| Endpoint::of_tenant(tenant, node, key));
+fn connect(nodes: [SocketAddr; 2], tenant: &str, keys: &Keys) -> Result<Vec<Client>> {
+    let endpoints = nodes.map(|node| Endpoint::of_tenant(tenant, node, keys));
     endpoints.iter().cycle().take(SOCKETS).map(Client::connect).collect()
 }
 
 /// All join and track, and all hear a broadcast. With a database, all get a change too.
 fn meet(
     clients: &mut [Client],
-    key: &str,
+    keys: &Keys,
     room: &str,
     is_private: bool,
     database: Option<(&mut Psql, &str)>,
@@ -145,7 +146,7 @@ fn meet(
     });
     let joined = if database.is_some() { "Subscribed to PostgreSQL" } else { "presence_state" };
     for client in &mut *clients {
-        client.send(&phoenix::join_frame(room, &config, key))?;
+        client.send(&phoenix::join_frame(room, &config, &keys.anon_key))?;
         client.send(&phoenix::push_frame(room, "presence", r#"{"event":"track","payload":{}}"#))?;
     }
     let all_get =

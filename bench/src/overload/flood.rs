@@ -11,8 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
 use crate::client::Client;
-use crate::cluster::random_secret;
-use crate::jwt;
+use crate::jwt::Keys;
 use crate::latency::Latencies;
 use crate::metric::{Figures, Metric};
 use crate::server::Endpoint;
@@ -82,7 +81,7 @@ impl Flooder {
                 expect_refusal(&endpoint, 404)
             }),
             Flood::BadTokens => {
-                let forged = jwt::anon_key(&random_secret())?;
+                let forged = Keys::random()?.anon_key;
                 endpoint.target = endpoint.target.replace(&endpoint.token, &forged);
                 Self::new(1000, move || expect_refusal(&endpoint, 401))
             }

@@ -40,7 +40,7 @@ pub(crate) fn measure(
     let mut cluster = Cluster::start(belfry, 1)?;
     let node = cluster.add_capped_node(&CAPS)?;
     let add_tenant = |id, fields| -> Result<_> {
-        Ok(Endpoint::of_tenant(id, node, &cluster.add_tenant(id, fields)?.anon_key))
+        Ok(Endpoint::of_tenant(id, node, &cluster.add_tenant(id, fields)?))
     };
     let good = add_tenant("good", json!({}))?;
     let rowdy = add_tenant("rowdy", json!({"max_channels_per_client": MAX_CHANNELS}))?;

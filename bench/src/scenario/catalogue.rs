@@ -37,6 +37,8 @@ const BROADCAST: Contender = Contender { name: "broadcast", ..BELFRY };
 const SAME_SIZE: Contender = Contender { name: "same-size broadcast", ..BELFRY };
 const THOUSAND: Contender = Contender { name: "1,000", ..BELFRY };
 const PLAIN_EQ: Contender = Contender { name: "plain eq", ..BELFRY };
+const ONE_LISTENER: Contender = Contender { name: "one listener", ..BELFRY };
+const HEALTHCHECK: Contender = Contender { name: "/healthcheck", ..BELFRY };
 const CALM: Contender = Contender { name: "calm", ..BELFRY };
 const SECOND_QUARTER: Contender = Contender { name: "second quarter", ..BELFRY };
 
@@ -66,11 +68,16 @@ const EVERYONE: Shape = Shape { policy: Policy::True, groups: 1, ..OWNERS };
 const TEAMS: Shape = Shape { policy: Policy::True, filter: Filter::Team, ..OWNERS };
 
 const fn at_most(most: f64, metric: Metric) -> Goal {
-    Goal { metric, basis: Basis::Alone, bound: Bound::AtMost(most) }
+    Goal { rival: None, metric, basis: Basis::Alone, bound: Some(Bound::AtMost(most)) }
 }
 
 const fn keeps_up(least: f64, metric: Metric, baseline: Contender) -> Goal {
-    Goal { metric, basis: Basis::Over(baseline.name), bound: Bound::AtLeast(least) }
+    Goal {
+        rival: None,
+        metric,
+        basis: Basis::Over(baseline.name),
+        bound: Some(Bound::AtLeast(least)),
+    }
 }
 
 const fn within(max_ratio: f64, contender: Contender) -> Rival {
@@ -97,7 +104,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         description: "1 topic, 1,000 subscribers, one publisher keeping 64 messages in flight",
         plan: Plan::Rounds(Workload::Fanout(BURST)),
         subject: BELFRY,
-        rivals: &[within(0.7, BUN), within(0.2, NATS)],
+        rivals: &[within(0.5, BUN), within(0.2, NATS)],
         goals: &[],
     },
     Scenario {
@@ -129,7 +136,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         description: "1 topic, 1,000 subscribers, 50 messages a second",
         plan: Plan::Rounds(Workload::Fanout(Fanout { pace: Pace::PerSecond(50), ..BURST })),
         subject: BELFRY,
-        rivals: &[within(1.2, BUN), beside(NATS)],
+        rivals: &[within(1.1, BUN), beside(NATS)],
         goals: &[],
     },
     Scenario {
@@ -137,7 +144,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         description: "1,000 topics of 4 subscribers, one message in flight in each",
         plan: Plan::Rounds(Workload::Fanout(ROOMS)),
         subject: BELFRY,
-        rivals: &[within(1.35, BUN), beside(NATS)],
+        rivals: &[within(1.1, BUN), beside(NATS)],
         goals: &[],
     },
     Scenario {
@@ -160,12 +167,33 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         goals: &[],
     },
     Scenario {
+        name: "connect",
+        description: "Users connect, join with an HS256 token of their own and close, 32 at a time",
+        plan: Plan::Rounds(Workload::Connect),
+        subject: BELFRY,
+        rivals: &[within(1.5, BUN)],
+        goals: &[],
+    },
+    Scenario {
+        name: "http-broadcast",
+        description: "One message a request, over 16 connections that are kept alive",
+        plan: Plan::HttpBroadcast,
+        subject: Contender { name: "no listener", ..BELFRY },
+        rivals: &[beside(ONE_LISTENER), within(2.0, HEALTHCHECK)],
+        goals: &[Goal {
+            rival: Some(ONE_LISTENER.name),
+            metric: Metric::CpuMicrosPerRequest,
+            basis: Basis::Over(HEALTHCHECK.name),
+            bound: None,
+        }],
+    },
+    Scenario {
         name: "idle",
         description: "Memory held by 10,000 silent sockets that have joined one topic",
         plan: Plan::Rounds(Workload::Idle { sockets: 10_000 }),
         subject: BELFRY,
         rivals: &[beside(BUN), beside(NATS)],
-        goals: &[at_most(5.0, Metric::KilobytesPerSocket)],
+        goals: &[at_most(4.0, Metric::KilobytesPerSocket)],
     },
     Scenario {
         name: "presence",
@@ -190,9 +218,10 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         subject: TWO_NODES,
         rivals: &[beside(ONE_NODE)],
         goals: &[Goal {
+            rival: None,
             metric: Metric::DeliveriesPerSecond,
             basis: Basis::Alone,
-            bound: Bound::AtLeast(100_000.0),
+            bound: Some(Bound::AtLeast(100_000.0)),
         }],
     },
     Scenario {
@@ -233,7 +262,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         plan: Plan::Changes(changes::Trial::Rate(OWNERS)),
         subject: BELFRY,
         rivals: &[beside(LOOK_UPS), beside(RECVLOGICAL)],
-        goals: &[keeps_up(300.0, Metric::ChangesPerSecond, LOOK_UPS)],
+        goals: &[keeps_up(500.0, Metric::ChangesPerSecond, LOOK_UPS)],
     },
     Scenario {
         name: "changes-owner-filter",
@@ -241,7 +270,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         plan: Plan::Changes(changes::Trial::Rate(FILTERED_OWNERS)),
         subject: BELFRY,
         rivals: &[beside(LOOK_UPS), beside(RECVLOGICAL)],
-        goals: &[keeps_up(300.0, Metric::ChangesPerSecond, LOOK_UPS)],
+        goals: &[keeps_up(500.0, Metric::ChangesPerSecond, LOOK_UPS)],
     },
     Scenario {
         name: "changes-members",

@@ -25,6 +25,8 @@ pub(crate) struct Scenario {
 pub(crate) enum Plan {
     /// Each contender gets this load on a fresh server, once per round.
     Rounds(Workload),
+    /// Kinds of HTTP request take turns on one server.
+    HttpBroadcast,
     /// Belfry and its one rival, a baseline, share a fresh Postgres in each round.
     Database(Trial),
     /// The contenders take turns on servers that last through all rounds.
@@ -61,6 +63,7 @@ impl Scenario {
             Plan::Rounds(workload) => {
                 self.goals.first().map_or(workload.headline(), |goal| goal.metric)
             }
+            Plan::HttpBroadcast => Metric::CpuMicrosPerRequest,
             Plan::Database(trial) => trial.headline(),
             Plan::Changes(trial) => trial.headline(),
             Plan::Overload(_) => Metric::P99Millis,

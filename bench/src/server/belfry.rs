@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::{Endpoint, address_of, read_json};
+use crate::jwt::Keys;
 use crate::process::Process;
 use crate::tether;
 
@@ -25,13 +26,13 @@ struct BuiltArtifact {
 struct DevFile {
     url: String,
     anon_key: String,
+    jwt_secret: String,
 }
 
-/// What it takes to reach the private Postgres and to sign users' tokens.
+/// What it takes to reach the private Postgres.
 #[derive(Deserialize)]
 pub(crate) struct Database {
     pub(crate) db_url: String,
-    pub(crate) jwt_secret: String,
     #[serde(skip)]
     pub(crate) log: PathBuf,
 }
@@ -79,5 +80,6 @@ fn dev_command(program: &Path, directory: &Path) -> Command {
 fn launch(command: &mut Command, directory: &Path) -> Result<(Process, Endpoint)> {
     let mut process = Process::spawn(command)?;
     let dev: DevFile = process.wait_until_ready(|| read_json(&directory.join(DEV_FILE)))?;
-    Ok((process, Endpoint::phoenix(address_of(&dev.url)?, dev.anon_key)))
+    let keys = Keys { secret: dev.jwt_secret, anon_key: dev.anon_key };
+    Ok((process, Endpoint::phoenix(address_of(&dev.url)?, &keys)))
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::{Endpoint, read_json};
+use crate::jwt::Keys;
 use crate::process::Process;
 use crate::tether;
 
@@ -37,5 +38,5 @@ pub(super) fn start(program: &Path, directory: &Path) -> Result<(Process, Endpoi
     let script = Path::new(PEERS).join("bun-server.js");
     let mut process = Process::spawn(tether::command(program).arg(script).arg(&port_file))?;
     let PortFile { port } = process.wait_until_ready(|| read_json(&port_file))?;
-    Ok((process, Endpoint::phoenix((Ipv4Addr::LOCALHOST, port).into(), "unchecked".to_owned())))
+    Ok((process, Endpoint::phoenix((Ipv4Addr::LOCALHOST, port).into(), &Keys::random()?)))
 }

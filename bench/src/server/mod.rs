@@ -19,6 +19,7 @@ use tempfile::TempDir;
 
 pub(crate) use self::belfry::Database;
 use crate::cluster::Cluster;
+use crate::jwt::Keys;
 use crate::process::Process;
 use crate::tether;
 use crate::wire::websocket;
@@ -72,6 +73,8 @@ pub(crate) struct Endpoint {
     /// The path and query of the upgrade request.
     pub(crate) target: String,
     pub(crate) token: String,
+    /// Signs users' tokens.
+    pub(crate) secret: String,
 }
 
 impl Server {
@@ -122,8 +125,8 @@ impl Installation {
 
     fn start_cluster(&self, publishers_apart: bool) -> Result<Deployment> {
         let mut cluster = Cluster::start(&self.program, 1)?;
-        let key = cluster.add_tenant(CLUSTER_TENANT, json!({}))?.anon_key;
-        let endpoint = Endpoint::phoenix(cluster.add_node(Some(CLUSTER_TENANT))?, key);
+        let keys = cluster.add_tenant(CLUSTER_TENANT, json!({}))?;
+        let endpoint = Endpoint::phoenix(cluster.add_node(Some(CLUSTER_TENANT))?, &keys);
         let mut publishers_endpoint = endpoint.clone();
         if publishers_apart {
             publishers_endpoint.address = cluster.add_node(Some(CLUSTER_TENANT))?;
@@ -167,13 +170,14 @@ impl Deployment {
 }
 
 impl Endpoint {
-    fn phoenix(address: SocketAddr, token: String) -> Self {
+    fn phoenix(address: SocketAddr, keys: &Keys) -> Self {
+        let (token, secret) = (keys.anon_key.clone(), keys.secret.clone());
         let target = format!("/realtime/v1/websocket?apikey={token}&vsn=2.0.0");
-        Self { address, host: address.to_string(), target, token }
+        Self { address, host: address.to_string(), target, token, secret }
     }
 
-    pub(crate) fn of_tenant(id: &str, address: SocketAddr, key: &str) -> Self {
-        Self { host: format!("{id}.localhost"), ..Self::phoenix(address, key.to_owned()) }
+    pub(crate) fn of_tenant(id: &str, address: SocketAddr, keys: &Keys) -> Self {
+        Self { host: format!("{id}.localhost"), ..Self::phoenix(address, keys) }
     }
 
     pub(crate) fn ask_for_upgrade(&self) -> Result<TcpStream> {

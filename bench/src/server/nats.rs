@@ -50,6 +50,7 @@ pub(super) fn start(program: &Path, directory: &Path) -> Result<(Process, Endpoi
             host: address.to_string(),
             target: "/".to_owned(),
             token: String::new(),
+            secret: String::new(),
         },
     ))
 }

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use serde_json::{Value, json};
 
-use crate::cluster::{Admin, Cluster, random_secret};
+use crate::cluster::{Admin, Cluster};
+use crate::jwt::random_secret;
 
 const WRITERS: usize = 16;
 const PROGRESS_EVERY: usize = 10_000;

@@ -111,6 +111,10 @@ pub(crate) fn write_frame(out: &mut Vec<u8>, opcode: Opcode, parts: &[&[u8]]) {
     }
 }
 
+pub(crate) fn is_close(bytes: &[u8]) -> bool {
+    matches!(first_frame(bytes), Ok(Some(Frame { opcode: Opcode::Close, .. })))
+}
+
 /// The server's frame that `bytes` starts with, if it is all there.
 #[inline]
 pub(super) fn first_frame(bytes: &[u8]) -> Result<Option<Frame<'_>>> {

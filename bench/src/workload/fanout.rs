@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use super::checker::Checker;
-use super::payload;
 use super::schedule::Schedule;
+use super::{WARM_UP, payload};
 use crate::latency::Latencies;
 use crate::metric::{Figures, Metric};
 use crate::server::Deployment;
@@ -18,7 +18,6 @@ use crate::swarm::{Received, Swarm, expect_nothing};
 use crate::usage::CpuMeter;
 use crate::wire::{Dialect, Envelope, Join, excerpt};
 
-const WARM_UP: Duration = Duration::from_secs(1);
 /// What has not arrived this long after the last send is lost.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 /// How long to listen for a repeat of the last messages.

@@ -1,7 +1,9 @@
 //! The kinds of load. Each warms a fresh server, measures it once and checks what it sent.
 
 mod checker;
+mod connect;
 mod fanout;
+pub(crate) mod http_broadcast;
 mod idle;
 mod payload;
 mod presence;
@@ -17,7 +19,10 @@ use crate::metric::{Figures, Metric};
 use crate::server::Deployment;
 use crate::wire::Dialect;
 
+const WARM_UP: Duration = Duration::from_secs(1);
+
 pub(crate) enum Workload {
+    Connect,
     Fanout(Fanout),
     Idle { sockets: usize },
     Presence { clients: usize },
@@ -27,6 +32,7 @@ impl Workload {
     /// The figure that ratios are about, unless a goal names another.
     pub(crate) fn headline(&self) -> Metric {
         match self {
+            Self::Connect => Metric::CpuMicrosPerSocket,
             Self::Fanout(_) => Metric::CpuMicrosPerDelivery,
             Self::Idle { .. } => Metric::KilobytesPerSocket,
             Self::Presence { .. } => Metric::SecondsToConverge,
@@ -40,6 +46,7 @@ impl Workload {
         duration: Duration,
     ) -> Result<Figures> {
         match *self {
+            Self::Connect => connect::measure(deployment, dialect, duration),
             Self::Fanout(fanout) => fanout::measure(deployment, dialect, fanout, duration),
             Self::Idle { sockets } => idle::measure(deployment, dialect, sockets),
             Self::Presence { clients } => presence::measure(deployment, dialect, clients),

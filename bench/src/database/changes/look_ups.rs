@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::shape::{Shape, claims};
+use super::shape::Shape;
 use crate::database::psql::Psql;
 use crate::database::tools::Tools;
 use crate::metric::{Figures, Metric};
 use crate::usage::CpuMeter;
+use crate::users::claims;
 
 pub(super) struct LookUps {
     psql: Psql,

@@ -53,7 +53,7 @@ impl Rig<'_> {
         let tools = Tools::find(database.db_url)?;
         let mut psql = Psql::open(&tools)?;
         psql.run(&shape.create())?;
-        subscribe(&deployment.endpoint, shape, &database.jwt_secret)
+        subscribe(&deployment.endpoint, shape)
             .and_then(|swarm| {
                 trial(&mut Rig {
                     deployment: &deployment,
@@ -130,8 +130,8 @@ impl Rig<'_> {
     }
 }
 
-fn subscribe(endpoint: &Endpoint, shape: Shape, secret: &str) -> Result<Swarm> {
-    let joins = (0..shape.clients()).map(|client| shape.join_frame(client, secret));
+fn subscribe(endpoint: &Endpoint, shape: Shape) -> Result<Swarm> {
+    let joins = (0..shape.clients()).map(|client| shape.join_frame(client, &endpoint.secret));
     let joins: Vec<_> = joins.collect::<Result<_>>()?;
     let (mut swarm, unconfirmed) = (Swarm::new(Dialect::PhoenixText)?, Cell::new(joins.len()));
     let confirm = |received: Received| {

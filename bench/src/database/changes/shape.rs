@@ -9,9 +9,9 @@ use std::ops::Range;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::database::members::{FIRST, UUID_PREFIX};
 use crate::database::rows;
 use crate::jwt;
+use crate::users::{claims, user_id, user_id_sql};
 use crate::wire::phoenix;
 
 pub(crate) const PUBLICATION: &str = "supabase_realtime";
@@ -123,35 +123,4 @@ impl Shape {
         });
         binding
     }
-}
-
-/// As many and as large as those that Supabase Auth issues, since policies parse them.
-pub(crate) fn claims(user: usize) -> String {
-    let (id, email) = (user_id(user), format!("user-{user}@example.com"));
-    let issued = 1_700_000_000;
-    json!({
-        "iss": "https://bench.example.com/auth/v1",
-        "sub": id,
-        "aud": "authenticated",
-        "iat": issued,
-        "exp": 4_102_444_800_u64,
-        "email": email,
-        "phone": "",
-        "app_metadata": {"provider": "email", "providers": ["email"]},
-        "user_metadata": {"email": email, "email_verified": true, "sub": id},
-        "role": "authenticated",
-        "aal": "aal1",
-        "amr": [{"method": "password", "timestamp": issued}],
-        "session_id": id,
-        "is_anonymous": false,
-    })
-    .to_string()
-}
-
-fn user_id(user: usize) -> String {
-    format!("{UUID_PREFIX}{}", FIRST + user as u64)
-}
-
-fn user_id_sql(user: &str) -> String {
-    format!("('{UUID_PREFIX}' || {FIRST} + {user})::uuid")
 }
