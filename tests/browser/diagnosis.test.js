@@ -2,6 +2,7 @@
 
 import { describe, test } from "node:test";
 
+import { extensionsFor } from "../js/support/database.js";
 import { MARKUP, assertPresentable, fill, press, shows } from "./support/browser.js";
 import { inspect, join, lines, state } from "./support/inspector.js";
 import { useDev } from "./support/suite.js";
@@ -80,10 +81,7 @@ describe("a tenant's database", () => {
   });
 
   test("doctor says why it cannot use a database", async () => {
-    const { hostname, port, username } = new URL(server.dbUrl);
-    const settings = { db_host: hostname, db_port: port, db_name: "postgres", db_user: username };
-    Object.assign(settings, { db_password: "wrong", region: "local", ssl_enforced: false });
-    const extensions = [{ type: "postgres_cdc_rls", settings }];
+    const extensions = extensionsFor(server.dbUrl, { db_password: "wrong" });
     await server.configure({ jwt_secret: "secret", extensions }, "locked");
     const page = await open("tenants/locked");
     await shows(page.locator(".remark.bad"), /password.* Fix: /);

@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
 
+import { extensionsFor } from "../js/support/database.js";
 import { sign } from "../js/support/token.js";
 import { MARKUP, assertPresentable, fill, press, shows } from "./support/browser.js";
 import { goTo, useDev } from "./support/suite.js";
@@ -75,13 +76,9 @@ describe("tenants", () => {
   });
 
   test("an edit sends only what changed, and keeps settings that the form does not show", async () => {
-    const { hostname, port, username, password } = new URL(server.dbUrl);
-    const settings = { db_host: hostname, db_port: port, db_name: "none", db_user: username };
-    Object.assign(settings, { db_password: password, region: "eu", ssl_enforced: false, own: [1] });
-    await server.configure(
-      { jwt_secret: "secret", extensions: [{ type: "postgres", settings }] },
-      "bank",
-    );
+    const [{ settings }] = extensionsFor(server.dbUrl, { db_name: "none", own: [1] });
+    const extensions = [{ type: "postgres", settings }];
+    await server.configure({ jwt_secret: "secret", extensions }, "bank");
     const page = await open("tenants/bank/edit");
     await fill(page, { Connections: "7", "Private channels only": true });
     await server.configure({ max_joins_per_second: 9 }, "bank");
@@ -94,7 +91,7 @@ describe("tenants", () => {
     await fill(page, { Connections: "", Region: "us" });
     await press(page, "Save");
     await shows(faults(page), "Password can't be blank.");
-    await fill(page, { Password: password });
+    await fill(page, { Password: settings.db_password });
     await press(page, "Save");
     await shows(heading(page), "bank");
     const edited = await stored("bank");

@@ -2,7 +2,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 
 import { Cluster } from "./support/cluster.js";
-import { Database } from "./support/database.js";
+import { Database, createDatabase, extensionsFor } from "./support/database.js";
 import { STREAM_READY } from "./support/project.js";
 import { Server } from "./support/server.js";
 import { User } from "./support/user.js";
@@ -49,22 +49,11 @@ test("a trigger's change reaches a client on another node", { timeout: 120_000 }
   const keep = (resource) => opened[opened.push(resource) - 1];
   try {
     await lender.start();
-    const url = new URL(lender.dbUrl);
-    await keep(await Database.open(url.href)).query("create database shop");
-    url.pathname = "shop";
-    const settings = {
-      db_host: url.hostname,
-      db_port: url.port,
-      db_name: "shop",
-      db_user: url.username,
-      db_password: url.password,
-      region: "eu",
-      ssl_enforced: false,
-    };
-    await cluster.start({ extensions: [{ type: "postgres_cdc_rls", settings }] });
+    const url = await createDatabase(lender.dbUrl, "shop");
+    await cluster.start({ extensions: extensionsFor(url) });
     const [, away] = await Promise.all([cluster.addNode("a", "eu"), cluster.addNode("b", "us")]);
-    const database = keep(await Database.open(url.href));
-    await database.becomesTrue("to_regclass('realtime.messages') is not null");
+    const database = keep(await Database.open(url));
+    await database.becomesMigrated();
     await database.allowIf("orders", "true");
     await database.query(`
       create table orders (id int primary key);

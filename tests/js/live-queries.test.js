@@ -1,18 +1,18 @@
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import { randomUUID } from "node:crypto";
-import { mkdtemp, readFile, rm, symlink, writeFile } from "node:fs/promises";
+import { mkdtemp, rm, symlink, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import { isDeepStrictEqual, promisify } from "node:util";
 
 import { SUBSCRIBED, createTable, gists, publish } from "./support/feed.js";
+import { blocks } from "./support/manual.js";
 import { project } from "./support/project.js";
 import { sign } from "./support/token.js";
 
-const page = await readFile(new URL("../../docs/live-queries.md", import.meta.url), "utf8");
-const [, EXAMPLE] = page.match(/^```ts\n(.*?)^```$/ms);
+const [EXAMPLE] = blocks("docs/live-queries.md", "ts");
 
 /** Resolves with the module's exports. It rejects with a type error in `stdout`. */
 async function compile(source) {

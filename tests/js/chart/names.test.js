@@ -6,9 +6,10 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { afterEach, beforeEach, test } from "node:test";
 
+import { BELFRY } from "../support/binary.js";
 import { until } from "../support/wait.js";
 import { Dns } from "./support/dns.js";
-import { answers, BELFRY, Daemon, run } from "./support/programs.js";
+import { answers, Daemon, run } from "./support/programs.js";
 
 const SECRETS = {
   API_JWT_SECRET: "the-admin-secret",

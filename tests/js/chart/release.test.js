@@ -7,6 +7,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { after, afterEach, before, test } from "node:test";
 
+import { BELFRY } from "../support/binary.js";
 import { sign } from "../support/token.js";
 import { User } from "../support/user.js";
 import { until } from "../support/wait.js";
@@ -14,7 +15,7 @@ import { Dns } from "./support/dns.js";
 import { everything } from "./support/helm.js";
 import { Kubelet } from "./support/kubelet.js";
 import { Kubernetes, SLOW } from "./support/kubernetes.js";
-import { answers, BELFRY, CHART, run } from "./support/programs.js";
+import { answers, CHART, run } from "./support/programs.js";
 
 const [dns, kubernetes] = [new Dns(), new Kubernetes()];
 const kubelet = new Kubelet(kubernetes, dns);

@@ -6,8 +6,9 @@ import { test } from "node:test";
 
 import { parse } from "yaml";
 
+import { BELFRY } from "../support/binary.js";
 import { everything, helm, render } from "./support/helm.js";
-import { BELFRY, CHART, run } from "./support/programs.js";
+import { CHART, run } from "./support/programs.js";
 
 const read = (file) => parse(readFileSync(`${CHART}/${file}`, "utf8"));
 const NODES_ONLY = { members: { enabled: false }, nodes: { controlPlane: ["a.example:4002"] } };

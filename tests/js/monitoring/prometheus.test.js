@@ -1,7 +1,7 @@
 // The chart's dashboard and alert rules, on a real Prometheus that scrapes a cluster in use.
 
 import assert from "node:assert/strict";
-import { mkdtemp, readFile, rm, writeFile } from "node:fs/promises";
+import { mkdtemp, rm, writeFile } from "node:fs/promises";
 import { createServer } from "node:net";
 import { once } from "node:events";
 import { tmpdir } from "node:os";
@@ -11,7 +11,8 @@ import { after, before, test } from "node:test";
 import { render } from "../chart/support/helm.js";
 import { answers, Daemon } from "../chart/support/programs.js";
 import { Cluster } from "../support/cluster.js";
-import { Database } from "../support/database.js";
+import { Database, createDatabase, extensionsFor } from "../support/database.js";
+import { page } from "../support/manual.js";
 import { STREAM_READY } from "../support/project.js";
 import { Server } from "../support/server.js";
 import { User } from "../support/user.js";
@@ -70,7 +71,7 @@ test("every alert has series to compare, with the labels of its text", async () 
 });
 
 test("the manual names exactly the metrics that exist", async () => {
-  const manual = await readFile(new URL("../../../docs/monitoring.md", import.meta.url), "utf8");
+  const manual = page("docs/monitoring.md");
   const metadata = await api("metadata");
   assert.deepEqual([...new Set(manual.match(METRIC))].sort(), Object.keys(metadata).sort());
 });
@@ -117,28 +118,17 @@ test("no alert is raised until the database and the nodes fail", async () => {
 
 async function startCluster() {
   await lender.start();
-  const url = new URL(lender.dbUrl);
-  await keep(await Database.open(url.href)).query("create database shop");
-  url.pathname = "shop";
-  database = keep(await Database.open(url.href));
+  const url = await createDatabase(lender.dbUrl, "shop");
+  database = keep(await Database.open(url));
   await database.query(`
     create table orders (id int primary key);
     alter table orders enable row level security;
     create policy even on orders using (id % 2 = 0);
     grant select on orders to authenticated;
     create publication supabase_realtime for table orders`);
-  const settings = {
-    db_host: url.hostname,
-    db_port: url.port,
-    db_name: "shop",
-    db_user: url.username,
-    db_password: url.password,
-    region: "eu",
-    ssl_enforced: false,
-  };
-  await cluster.start({ extensions: [{ type: "postgres_cdc_rls", settings }] });
+  await cluster.start({ extensions: extensionsFor(url) });
   nodes = await Promise.all([cluster.addNode("a", "eu"), cluster.addNode("b", "us")]);
-  await database.becomesTrue("to_regclass('realtime.messages') is not null");
+  await database.becomesMigrated();
   await database.allowIf("room", "true");
 }
 

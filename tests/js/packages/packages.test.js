@@ -13,6 +13,7 @@ import { promisify } from "node:util";
 
 import { parse } from "yaml";
 
+import { BELFRY } from "../support/binary.js";
 import { Database } from "../support/database.js";
 import { Server } from "../support/server.js";
 import { sign } from "../support/token.js";
@@ -35,7 +36,7 @@ describe("packages", () => {
   after(() => rm(directory, { recursive: true, force: true }));
 
   const build = (form, out) =>
-    run(join(ROOT, "packaging/build"), ["--binary", process.env.BELFRY_TEST_BINARY, form, out], {
+    run(join(ROOT, "packaging/build"), ["--binary", BELFRY, form, out], {
       cwd: directory,
     });
 

@@ -7,6 +7,7 @@ import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 
+import { BELFRY } from "./binary.js";
 import { sign } from "./token.js";
 import { until } from "./wait.js";
 
@@ -42,7 +43,7 @@ export class Cluster {
     });
     const [, grpc, admin] = await member.logs(/grpc=(\S+) admin=(\S+)\n/);
     this.#grpc = grpc;
-    const token = `${execFileSync(binary(), ["token", "--admin"], { env: SECRETS })}`.trim();
+    const token = `${execFileSync(BELFRY, ["token", "--admin"], { env: SECRETS })}`.trim();
     [this.adminUrl, this.adminToken] = [`http://${admin}`, token];
     const response = await fetch(`${this.adminUrl}/api/tenants/shop`, {
       method: "PUT",
@@ -77,7 +78,7 @@ export class Cluster {
   /** Any server, with the cluster's secrets. It ends with the cluster. */
   spawn(command, flags) {
     const args = Object.entries(flags).flatMap(([name, value]) => [`--${name}`, value]);
-    const child = spawn(binary(), [command, ...args], { env: SECRETS });
+    const child = spawn(BELFRY, [command, ...args], { env: SECRETS });
     process.on("exit", () => child.kill("SIGKILL"));
     const closed = once(child, "close");
     const started = {
@@ -97,10 +98,4 @@ export class Cluster {
     this.#processes.push(started);
     return started;
   }
-}
-
-function binary() {
-  const path = process.env.BELFRY_TEST_BINARY;
-  assert.ok(path, "Set BELFRY_TEST_BINARY to the absolute path of belfry, or use tests/run");
-  return path;
 }

@@ -8,6 +8,29 @@ import pg from "pg";
 import { MARKER } from "./room.js";
 import { until } from "./wait.js";
 
+/** A tenant's `extensions` for the database at `url`, without TLS. `others` add to its settings. */
+export function extensionsFor(url, others = {}) {
+  const { hostname, port, pathname, username, password } = new URL(url);
+  const settings = {
+    db_host: hostname,
+    db_port: port,
+    db_name: pathname.slice(1),
+    db_user: username,
+    db_password: password,
+    region: "eu",
+    ssl_enforced: false,
+    ...others,
+  };
+  return [{ type: "postgres_cdc_rls", settings }];
+}
+
+/** Creates a database beside the one at `url`, and resolves with its own URL. */
+export async function createDatabase(url, name) {
+  const owner = await Database.open(url);
+  await owner.query(`create database ${pg.escapeIdentifier(name)}`).finally(() => owner.close());
+  return new URL(name, url).href;
+}
+
 export class Database {
   /** The text of each warning that Postgres has sent on this connection. */
   warnings = [];
@@ -33,9 +56,13 @@ export class Database {
     await until(condition, holds, () => values);
   }
 
+  becomesMigrated() {
+    return this.becomesTrue("to_regclass('realtime.messages') is not null");
+  }
+
   /** Waits for the server's migration, then installs `permissions.sql`. */
   async installPolicies() {
-    await this.becomesTrue("to_regclass('realtime.messages') is not null");
+    await this.becomesMigrated();
     await this.query(await readFile(new URL("permissions.sql", import.meta.url), "utf8"));
   }
 

@@ -8,6 +8,7 @@ import { mkdtemp, readFile, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 
+import { BELFRY } from "./binary.js";
 import { until } from "./wait.js";
 
 const running = new Set();
@@ -33,7 +34,7 @@ export class Server {
   #info;
 
   /** `timings` shortens the server's durations: milliseconds by name. */
-  constructor(timings = {}, { postgres = false, binary = process.env.BELFRY_TEST_BINARY } = {}) {
+  constructor(timings = {}, { postgres = false, binary = BELFRY } = {}) {
     this.#binary = binary;
     this.#hasPostgres = postgres;
     this.#timings = Object.entries(timings).map(([name, millis]) => `${name}=${millis}`);
@@ -79,8 +80,6 @@ export class Server {
   }
 
   async #launch(port) {
-    const binary = this.#binary;
-    assert.ok(binary, "Set BELFRY_TEST_BINARY to the absolute path of belfry, or use tests/run");
     const readyFile = join(this.directory, ".belfry", "dev.json");
     await rm(readyFile, { force: true });
 
@@ -90,7 +89,7 @@ export class Server {
     else if (process.env.BELFRY_PG_BIN) flags.push("--pg-bin", process.env.BELFRY_PG_BIN);
     // Every flag also reads a variable, so the caller's environment stays out.
     const env = { PATH: process.env.PATH, RUST_BACKTRACE: "1" };
-    const child = spawn(binary, ["dev", ...flags], { cwd: this.directory, env });
+    const child = spawn(this.#binary, ["dev", ...flags], { cwd: this.directory, env });
     this.#child = child;
     running.add(child);
     child.on("close", () => running.delete(child));

@@ -10,7 +10,8 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { setTimeout as delay } from "node:timers/promises";
 
-import { answers, BELFRY, Daemon } from "./programs.js";
+import { BELFRY } from "../../support/binary.js";
+import { answers, Daemon } from "./programs.js";
 
 const MACHINE = "local";
 const SYNC_MS = 200;

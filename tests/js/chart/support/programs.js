@@ -1,14 +1,11 @@
 // Running other programs: to their end, or in the background.
 
-import assert from "node:assert/strict";
 import { execFile, spawn } from "node:child_process";
 import { once } from "node:events";
 import { fileURLToPath } from "node:url";
 import { promisify } from "node:util";
 
 export const CHART = fileURLToPath(new URL("../../../../helm/belfry", import.meta.url));
-export const BELFRY = process.env.BELFRY_TEST_BINARY;
-assert.ok(BELFRY, "Set BELFRY_TEST_BINARY to the absolute path of belfry, or use tests/run");
 
 /** Resolves with its standard output. A failure's message holds its standard error. */
 export async function run(program, args, { input = "", ...options } = {}) {
