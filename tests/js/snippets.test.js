@@ -1,13 +1,16 @@
 // The programs that a newcomer pastes first, run as they are written.
 
 import assert from "node:assert/strict";
-import { execFile } from "node:child_process";
-import { readFile, symlink, writeFile } from "node:fs/promises";
+import { execFile, spawn } from "node:child_process";
+import { symlink, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { describe } from "node:test";
 import { promisify } from "node:util";
 
+import { Database } from "./support/database.js";
+import { blocks } from "./support/manual.js";
 import { scenario } from "./support/scenario.js";
+import { inSeconds, sign } from "./support/token.js";
 import { until } from "./support/wait.js";
 
 const GREETINGS = [
@@ -17,13 +20,19 @@ const GREETINGS = [
   "bob sees ann",
 ];
 
-/** Runs `program` in the server's working directory. It must exit 0, and its lines come sorted. */
+/** Puts `program` in the server's working directory, with its packages. Resolves with its path. */
+async function save(program, { directory }) {
+  await symlink(join(import.meta.dirname, "node_modules"), join(directory, "node_modules"));
+  const path = join(directory, "try.mjs");
+  await writeFile(path, program);
+  return path;
+}
+
+/** Runs `program` there. It must exit 0, and its lines come sorted. */
 async function linesPrintedBy(program, server) {
-  const cwd = server.directory;
-  await symlink(join(import.meta.dirname, "node_modules"), join(cwd, "node_modules"));
-  await writeFile(join(cwd, "try.mjs"), program);
-  const options = { cwd, env: {}, timeout: 30_000 };
-  const { stdout } = await promisify(execFile)(process.execPath, ["try.mjs"], options);
+  const path = await save(program, server);
+  const options = { cwd: server.directory, env: {}, timeout: 30_000 };
+  const { stdout } = await promisify(execFile)(process.execPath, [path], options);
   return stdout.trimEnd().split("\n").sort();
 }
 
@@ -39,17 +48,45 @@ describe("a first program", () => {
     assert.deepEqual(await linesPrintedBy(program, server), GREETINGS);
   });
 
+  scenario("from the README has one client hear another", async ({ server }) => {
+    const [program] = blocks("README.md", "js");
+
+    assert.deepEqual(await linesPrintedBy(program, server), ["heard { bells: 3 }"]);
+  });
+
   scenario(
-    "from the README shows the row that a policy allows",
+    "from Postgres Changes shows the row that the policy and the filter allow",
     { postgres: true },
     async ({ server }) => {
-      const readme = await readFile(new URL("../../README.md", import.meta.url), "utf8");
-      const block = readme.match(/^```js\n(.*?)^```$/ms);
-      assert.ok(block, "README.md has no js block");
+      const path = "docs/postgres-changes.md";
+      const [[table, rows], [program]] = [blocks(path, "sql"), blocks(path, "js")];
+      const [, sub] = blocks(path, "sh")[0].match(/--sub ([\w-]+)/);
+      const database = await Database.open(server.dbUrl);
+      await database.query(table);
+      const token = sign(server.jwtSecret, inSeconds(3600), { sub });
+      const child = spawn(process.execPath, [await save(program, server), token], {
+        cwd: server.directory,
+        env: {},
+      });
+      let [printed, errors] = ["", ""];
+      child.stdout.on("data", (text) => (printed += text));
+      child.stderr.on("data", (text) => (errors += text));
+      const prints = (text) =>
+        until(
+          text,
+          () => printed.includes(text),
+          () => printed + errors,
+        );
+      try {
+        await prints("SUBSCRIBED");
+        await database.query(rows);
+        await prints("ring the bell\n");
+      } finally {
+        child.kill();
+        await database.close();
+      }
 
-      const lines = await linesPrintedBy(block[1], server);
-
-      assert.deepEqual(lines, ["INSERT { id: 2, task: 'ring the bell', shared: true }"]);
+      assert.equal(printed, "SUBSCRIBED\nINSERT ring the bell\n");
     },
   );
 });
