@@ -41,6 +41,10 @@ impl Position {
     pub(crate) fn next(self) -> Self {
         Self { index: self.index + 1, ..self }
     }
+
+    pub(crate) fn in_lineage(self, lineage: u64) -> belfry_proto::Position {
+        belfry_proto::Position { lineage, lsn: self.lsn, index: self.index }
+    }
 }
 
 #[derive(Clone, Copy, Default)]

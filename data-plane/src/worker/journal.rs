@@ -46,13 +46,24 @@ pub(crate) struct Journal<T> {
 
 struct Follower {
     acked: Position,
+    /// When it last showed that it hears this worker.
     heard_at: Instant,
+    /// When it last opened a stream, which it also does while it hears nothing.
+    opened_at: Instant,
+    /// False once it has been given up on, until it is heard again.
+    is_awaited: bool,
+}
+
+impl Follower {
+    fn new(acked: Position, now: Instant) -> Self {
+        Self { acked, heard_at: now, opened_at: now, is_awaited: true }
+    }
 }
 
 impl<T: Entry> Journal<T> {
     /// Keeps everything for `routes` until they have had their chance to say where they stand.
     pub(crate) fn new(routes: &[u64], now: Instant) -> Self {
-        let awaited = |&node| (node, Follower { acked: Position::default(), heard_at: now });
+        let awaited = |&node| (node, Follower::new(Position::default(), now));
         let (floor, head, present, events) = Default::default();
         Self {
             lineage: None,
@@ -89,8 +100,9 @@ impl<T: Entry> Journal<T> {
         self.trim();
     }
 
+    /// One that has been given up on is remembered, or its next stream would give it a new place.
     pub(crate) fn forget(&mut self, node: u64) {
-        self.followers.remove(&node);
+        self.followers.retain(|&other, follower| other != node || !follower.is_awaited);
         self.trim();
     }
 
@@ -144,7 +156,7 @@ impl<T: Entry> Journal<T> {
         };
         let (events, to) = self.events_from(from, usize::MAX, MAX_BATCH_BYTES);
         let stretch = Stretch { from: self.name(from)?, to: self.name(to)?, events };
-        self.followers.entry(node).or_insert(Follower { acked: from, heard_at: now });
+        self.followers.entry(node).or_insert(Follower::new(from, now));
         Some(stretch)
     }
 
@@ -168,28 +180,54 @@ impl<T: Entry> Journal<T> {
     }
 
     /// As other nodes know it. `None` until the slot has been read.
-    pub(crate) fn name(&self, Position { lsn, index }: Position) -> Option<proto::Position> {
-        Some(proto::Position { lineage: self.lineage?, lsn, index })
+    pub(crate) fn name(&self, position: Position) -> Option<proto::Position> {
+        Some(position.in_lineage(self.lineage?))
     }
 
     /// Other nodes wait for whichever holds the events back.
     pub(crate) fn do_others_wait(&self) -> bool {
-        self.is_full() && self.followers.len() > 1
+        self.is_full() && self.awaited().count() > 1
     }
 
+    /// A stream's first request. It earns no patience, except while there is nothing to hear yet.
+    pub(crate) fn handle_open(
+        &mut self,
+        node: u64,
+        position: Option<&proto::Position>,
+        now: Instant,
+    ) {
+        if self.lineage.is_none() {
+            self.handle_ack(node, position, now);
+        }
+        self.note_position(node, position, now).opened_at = now;
+        self.trim();
+    }
+
+    /// Any later request, which shows that the node has heard an answer.
     pub(crate) fn handle_ack(
         &mut self,
         node: u64,
         position: Option<&proto::Position>,
         now: Instant,
     ) {
-        let acked = position.and_then(|position| self.own(position)).unwrap_or_default();
-        let follower = self.followers.entry(node).or_insert(Follower { acked, heard_at: now });
-        *follower = Follower { acked: acked.max(follower.acked), heard_at: now };
+        let follower = self.note_position(node, position, now);
+        (follower.heard_at, follower.is_awaited) = (now, true);
         self.trim();
     }
 
-    /// Drops followers that have fallen silent. One that returns finds the floor above it.
+    fn note_position(
+        &mut self,
+        node: u64,
+        position: Option<&proto::Position>,
+        now: Instant,
+    ) -> &mut Follower {
+        let acked = position.and_then(|position| self.own(position)).unwrap_or_default();
+        let follower = self.followers.entry(node).or_insert(Follower::new(acked, now));
+        follower.acked = acked.max(follower.acked);
+        follower
+    }
+
+    /// Gives up on followers that have fallen silent. One that returns finds the floor above it.
     ///
     /// While that holds up nobody, a route gets time enough for a successor to take over, so that a
     /// worker that was cut off and replaced does not confirm events that no node has.
@@ -201,7 +239,8 @@ impl<T: Entry> Journal<T> {
             } else {
                 timings.feed_drop
             };
-            now - follower.heard_at < patience
+            follower.is_awaited &= now - follower.heard_at < patience;
+            follower.is_awaited || now - follower.opened_at < timings.peer_forgotten
         });
         self.trim();
     }
@@ -213,13 +252,13 @@ impl<T: Entry> Journal<T> {
             .then_some(own)
     }
 
+    fn awaited(&self) -> impl Iterator<Item = &Follower> {
+        self.followers.values().filter(|follower| follower.is_awaited)
+    }
+
     fn trim(&mut self) {
-        let needed = self
-            .followers
-            .values()
-            .map(|follower| follower.acked)
-            .chain(self.pinned)
-            .fold(self.head, Position::min);
+        let acked = self.awaited().map(|follower| follower.acked);
+        let needed = acked.chain(self.pinned).fold(self.head, Position::min);
         self.floor = self.floor.max(needed);
         while let Some((_, message)) =
             self.events.pop_front_if(|(position, _)| *position < self.floor)
@@ -289,6 +328,31 @@ mod tests {
         stream(&mut journal, &mut next);
         let batch = journal.read(1, Some(&cursor), now).unwrap();
         assert_eq!((batch.from.lsn, batch.events.len()), (20, 1));
+    }
+
+    #[test]
+    fn a_node_that_opens_streams_but_hears_nothing_is_given_up_on_until_it_acknowledges() {
+        let (mut now, mut next, timings) =
+            (Instant::now(), Position::default(), Timings::default());
+        let mut journal = Journal::new(&[1], now);
+        journal.begin(7, next, next);
+        let stuck = journal.name(next);
+        let given_up_at = now + timings.peer_forgotten;
+        for _ in 0..3 * timings.peer_forgotten.as_secs() {
+            now += timings.heartbeat;
+            journal.handle_open(1, stuck.as_ref(), now);
+            journal.read(1, stuck.as_ref(), now);
+            if next.lsn < 20 || now > given_up_at {
+                stream(&mut journal, &mut next);
+            }
+            journal.handle_tick(now, &[1], &timings);
+            assert_eq!(journal.floor() == journal.head, now >= given_up_at);
+        }
+
+        let floor = journal.floor();
+        journal.handle_ack(1, journal.name(floor).as_ref(), now);
+        (0..ROWS).for_each(|_| stream(&mut journal, &mut next));
+        assert_eq!(journal.floor(), floor);
     }
 
     proptest! {

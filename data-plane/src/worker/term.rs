@@ -226,6 +226,11 @@ impl<T: Entry> Term<T> {
         }
     }
 
+    pub(crate) fn handle_open(&self, node: u64, position: Option<&proto::Position>) {
+        self.journal.lock().handle_open(node, position, Instant::now());
+        self.trimmed.notify_one();
+    }
+
     pub(crate) fn handle_ack(&self, node: u64, position: Option<&proto::Position>) {
         self.journal.lock().handle_ack(node, position, Instant::now());
         self.trimmed.notify_one();

@@ -128,7 +128,8 @@ impl Worker {
             heartbeat_at: now,
             _closing: closed.drop_guard(),
         };
-        conversation.handle_request(first);
+        conversation.worker.term.handle_open(first.follower, first.position.as_ref());
+        conversation.note_request(first);
         let next = |mut conversation: Conversation| async {
             Some((conversation.next_batch().await?, conversation))
         };
@@ -176,11 +177,12 @@ impl Conversation {
         )
     }
 
-    fn handle_request(
-        &self,
-        ChangesRequest { position, handled, subscribe, unsubscribe, .. }: ChangesRequest,
-    ) {
-        self.worker.term.handle_ack(self.link.node, position.as_ref());
+    fn handle_request(&self, request: ChangesRequest) {
+        self.worker.term.handle_ack(self.link.node, request.position.as_ref());
+        self.note_request(request);
+    }
+
+    fn note_request(&self, ChangesRequest { handled, subscribe, unsubscribe, .. }: ChangesRequest) {
         let has_news = self.link.is_full() || !subscribe.is_empty() || !unsubscribe.is_empty();
         let mut state = self.link.state.lock();
         (state.handled, state.heard_at) = (handled, Instant::now());

@@ -198,7 +198,7 @@ impl Worker {
             (cursor, due) = (batch.to.or(cursor), Instant::now() + worker.timings().heartbeat);
             Some((batch, (worker, acks, cursor, due)))
         };
-        self.term.handle_ack(node, first.position.as_ref());
+        self.term.handle_open(node, first.position.as_ref());
         stream::unfold((self, acks, first.position, Instant::now()), next).boxed()
     }
 
