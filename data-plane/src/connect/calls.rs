@@ -1,6 +1,7 @@
 //! What channels and HTTP routes ask of the tenant's database, wherever its worker runs.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use belfry_proto::connect_call::Call;
 use belfry_proto::connect_client::ConnectClient;
@@ -16,6 +17,9 @@ use tracing::Instrument;
 use crate::protocol::{Broadcast, Encoding, Replay, Topic};
 use crate::tenant::Tenant;
 use crate::worker::RETRY;
+
+/// Between two tries at a worker that cannot be reached. A crowd may be trying, and a move ends it.
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 /// Who asks for a private topic, as its policies see them.
 pub(crate) struct Asker {
@@ -136,7 +140,7 @@ async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
     let _calling = connect.callers.clone();
     let mut if_late = Fault::Initializing;
     let attempts = async {
-        let mut placement = connect.post.placement.subscribe();
+        let (mut placement, mut pause) = (connect.post.placement.subscribe(), Duration::ZERO);
         loop {
             connect.note_demand();
             let placed = placement
@@ -168,16 +172,23 @@ async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
                         .into_inner(),
                 )
             };
-            let has_moved = placement.wait_for(|now| now.has_moved_from(worker.epoch));
-            let reply = tokio::select! {
-                biased;
-                reply = attempt => reply,
-                _ = has_moved => continue,
+            let attempt = async {
+                let reply = attempt.await;
+                if reply.is_none() {
+                    pause = (2 * pause).clamp(RETRY, MAX_PAUSE);
+                    sleep(pause).await;
+                }
+                reply
             };
-            match reply {
-                Some(reply) if reply.fault.is_some() => return Err(reply.fault()),
-                Some(reply) => return Ok(reply),
-                None => sleep(RETRY).await,
+            let has_moved = placement.wait_for(|now| now.has_moved_from(worker.epoch));
+            tokio::select! {
+                biased;
+                reply = attempt => match reply {
+                    Some(reply) if reply.fault.is_some() => return Err(reply.fault()),
+                    Some(reply) => return Ok(reply),
+                    None => {}
+                },
+                _ = has_moved => {}
             }
         }
     };

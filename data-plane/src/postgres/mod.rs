@@ -94,26 +94,43 @@ pub(crate) fn pool(options: PgConnectOptions, size: u32, wait: Duration) -> PgPo
         .connect_lazy_with(options)
 }
 
-/// Runs `work` on a pooled connection. One that falls silent is closed rather than given back.
 pub(crate) async fn with_connection<T>(
     pool: &PgPool,
     work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Trouble>,
 ) -> Result<T, Trouble> {
-    let connection = pool.acquire().await.map_err(|error| match error {
-        sqlx::Error::PoolTimedOut if pool.size() == 0 => Trouble::no_answer(),
-        error => error.into(),
-    })?;
-    let mut loan = Loan(None);
-    let done = tokio::time::timeout(ANSWER_TIMEOUT, work(loan.0.insert(connection))).await;
-    done.unwrap_or_else(|_| {
-        drop(loan.0.take().map(PoolConnection::detach));
-        Err(Trouble::no_answer())
-    })
+    Loan::take(pool).await?.run(work).await
+}
+
+/// Why no connection came in time.
+pub(crate) fn none_came_free(pool: &PgPool) -> Trouble {
+    if pool.size() == 0 { Trouble::no_answer() } else { sqlx::Error::PoolTimedOut.into() }
 }
 
 /// Gives its connection back. sqlx pings it then, and would wait for ever on one that has fallen
 /// silent, which would keep its place in the pool.
-struct Loan(Option<PoolConnection<Postgres>>);
+pub(crate) struct Loan(Option<PoolConnection<Postgres>>);
+
+impl Loan {
+    pub(crate) async fn take(pool: &PgPool) -> Result<Self, Trouble> {
+        match pool.acquire().await {
+            Ok(connection) => Ok(Self(Some(connection))),
+            Err(sqlx::Error::PoolTimedOut) => Err(none_came_free(pool)),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// A connection that falls silent is closed rather than given back.
+    pub(crate) async fn run<T>(
+        mut self,
+        work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Trouble>,
+    ) -> Result<T, Trouble> {
+        let connection = self.0.as_mut().ok_or_else(Trouble::no_answer)?;
+        tokio::time::timeout(ANSWER_TIMEOUT, work(connection)).await.unwrap_or_else(|_| {
+            drop(self.0.take().map(PoolConnection::detach));
+            Err(Trouble::no_answer())
+        })
+    }
+}
 
 impl Drop for Loan {
     #[expect(clippy::disallowed_methods, reason = "it stands in for a task that sqlx would spawn")]

@@ -6,6 +6,7 @@ pub(crate) mod support;
 mod admin;
 mod adoption;
 mod bad_days;
+mod crowds;
 mod dev;
 mod metrics;
 mod moves;

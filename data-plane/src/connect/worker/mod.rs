@@ -4,6 +4,7 @@
 //! It never gives up on a database, and runs until the control plane names another, its tenant has
 //! been idle, or its node drains.
 
+mod line;
 mod queries;
 mod stream;
 
@@ -17,17 +18,18 @@ use belfry_proto::{ConnectReply, Database, DatabaseFault as Fault, JobResult, Pr
 use belfry_shared::timings::Timings;
 use belfry_shared::{step_span, trace};
 use parking_lot::Mutex;
-use sqlx::Connection;
+use sqlx::{Connection, PgConnection};
 use tokio::sync::{Notify, Semaphore, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::Instrument;
 
 use crate::metrics::Timed;
 use crate::postgres::slot::Slot;
-use crate::postgres::{self, Trouble, schema, with_connection};
+use crate::postgres::{self, Loan, Trouble, schema, with_connection};
 use crate::protocol::wire::Message;
 use crate::tenant::Tenant;
 use crate::worker::{Backoff, Journal, Status, Term};
+use line::{Line, Waited};
 
 pub(crate) use queries::answer;
 
@@ -43,6 +45,7 @@ pub(super) struct Worker {
     /// The probes under way, each with the answer that all its askers await.
     probes: Mutex<HashMap<Probe, watch::Receiver<Option<ConnectReply>>>>,
     waiting_calls: Arc<Semaphore>,
+    line: Line,
     used_at: Mutex<Instant>,
 }
 
@@ -52,6 +55,7 @@ impl Worker {
         let wait = Duration::from_millis(database.pool_wait_ms);
         let pool = postgres::pool(postgres::options(&database), database.pool_size, wait);
         let worker = Arc::new(Self {
+            line: Line::new(database.pool_size),
             term: Term::new(WorkerKind::Connect, tenant, epoch, database, pool, journal),
             database_status: watch::Sender::new(Status::Starting),
             stream_status: watch::Sender::new(Status::Starting),
@@ -132,25 +136,8 @@ impl Worker {
                 ..trouble
             });
         }
-        let max_payload_kb = self.term.tenant.config().settings.max_payload_size_in_kb;
-        let max_payload_bytes =
-            max_payload_kb.saturating_mul(1000).saturating_add(500).try_into().unwrap_or(i64::MAX);
         let asked_at = Instant::now();
-        let answered =
-            with_connection(&self.term.pool, async |connection| {
-                match queries::answer(connection, call, max_payload_bytes).await {
-                    Err(trouble)
-                        if trouble.fault == Fault::MissingPartition
-                            || trouble.is("42P01")
-                                && !schema::is_maintained(connection).await? =>
-                    {
-                        schema::maintain(connection, false).await.map_err(|_| trouble)?;
-                        queries::answer(connection, call, max_payload_bytes).await
-                    }
-                    answered => answered,
-                }
-            });
-        let answered = answered.await;
+        let answered = self.wait_and_ask(call).await;
         if let (_, Some(timed)) = purpose(call) {
             self.term.tenant.usage.tally.observe_time(timed, asked_at.elapsed());
         }
@@ -166,6 +153,43 @@ impl Worker {
                 tracing::warn!(tenant = %self.term.tenant.id, sqlstate = trouble.sqlstate, cause, "a call to the database failed");
             }
         })
+    }
+
+    async fn wait_and_ask(&self, call: &Call) -> Result<ConnectReply, Trouble> {
+        let Term { pool, database, .. } = &self.term;
+        let deadline = Instant::now() + Duration::from_millis(database.pool_wait_ms);
+        let too_late = |_| postgres::none_came_free(pool);
+        let _turn = match timeout_at(deadline, self.line.wait(call)).await.map_err(too_late)? {
+            Waited::Answered(answer) => return answer,
+            Waited::Turn(turn) => turn,
+        };
+        let loan = timeout_at(deadline, Loan::take(pool)).await.map_err(too_late)??;
+        loan.run(async |connection| match self.line.ask_as_group(connection, call).await {
+            Some(answer) => answer,
+            None => self.ask_alone(connection, call).await,
+        })
+        .await
+    }
+
+    /// Makes the table or its partition anew if that is what the call lacks.
+    async fn ask_alone(
+        &self,
+        connection: &mut PgConnection,
+        call: &Call,
+    ) -> Result<ConnectReply, Trouble> {
+        let max_payload_kb = self.term.tenant.config().settings.max_payload_size_in_kb;
+        let max_payload_bytes =
+            max_payload_kb.saturating_mul(1000).saturating_add(500).try_into().unwrap_or(i64::MAX);
+        match queries::answer(connection, call, max_payload_bytes).await {
+            Err(trouble)
+                if trouble.fault == Fault::MissingPartition
+                    || trouble.is("42P01") && !schema::is_maintained(connection).await? =>
+            {
+                schema::maintain(connection, false).await.map_err(|_| trouble)?;
+                queries::answer(connection, call, max_payload_bytes).await
+            }
+            answered => answered,
+        }
     }
 
     async fn settled_status(&self) -> Status {

@@ -3,9 +3,13 @@
 //! Policies are asked by trying real statements on `realtime.messages`, in a transaction that is
 //! always rolled back.
 
+use std::sync::LazyLock;
+
 use belfry_proto::connect_call::Call;
 use belfry_proto::{ConnectReply, DatabaseFault as Fault, Probe, Replay, Store, StoredMessage};
-use sqlx::{Connection, Executor, PgConnection};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use sqlx::{Connection, Executor, PgConnection, Row};
 use uuid::Uuid;
 
 use crate::postgres::{Trouble, sqlstate};
@@ -18,6 +22,26 @@ const BECOME_ASKER: &str = include_str!("sql/become_asker.sql");
 const INSERT_PROBE_ROWS: &str = include_str!("sql/insert_probe_rows.sql");
 
 const SELECT_PROBE_ROWS: &str = include_str!("sql/select_probe_rows.sql");
+
+/// Those three steps for several askers, in one statement. It takes no parameters, so its input and
+/// output pass through settings.
+static PROBE_READS: LazyLock<String> = LazyLock::new(|| {
+    let become_asker = BECOME_ASKER
+        .replace("$1", "probe.claims")
+        .replace("$2", "probe.headers")
+        .replace("$3", "probe.topic");
+    include_str!("sql/probe_reads.sql").replace("{become_asker}", &become_asker)
+});
+
+/// What that statement says of one asker.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Read {
+    Seen(Vec<String>),
+    NoRole,
+    /// An SQLSTATE and a message.
+    Raised(String, String),
+}
 
 /// Leaves out the rows that the stream skips.
 ///
@@ -80,12 +104,44 @@ pub(crate) async fn answer(
     Ok(reply)
 }
 
+/// Answers read probes in order: at least the first, and as many more as are quickly done.
+pub(super) async fn answer_reads(
+    connection: &mut PgConnection,
+    probes: &[&Probe],
+) -> Result<Vec<Result<ConnectReply, Trouble>>, Trouble> {
+    let asked = probes.iter().map(|Probe { topic, claims, headers, extensions, .. }| {
+        let ids = row_ids(extensions);
+        json!({"topic": topic, "claims": claims, "headers": headers, "extensions": extensions, "ids": ids})
+    });
+    let mut transaction = connection.begin().await?;
+    sqlx::query("select set_config('belfry.probes', $1, true) is null")
+        .bind(asked.collect::<Value>().to_string())
+        .execute(&mut *transaction)
+        .await?;
+    let rows = transaction.fetch_all(PROBE_READS.as_str()).await?;
+    let reads = rows.first().ok_or(sqlx::Error::RowNotFound)?.try_get(0)?;
+    let reads: Vec<Read> =
+        serde_json::from_str(reads).map_err(|error| sqlx::Error::Decode(error.into()))?;
+    let answer = |(read, probe): (Read, &&Probe)| match read {
+        Read::Seen(seen) => {
+            Ok(ConnectReply { granted: granted(probe, &seen), ..ConnectReply::default() })
+        }
+        Read::NoRole => Err(no_role()),
+        Read::Raised(code, message) => Err(Trouble::from_server(&code, &message, None)),
+    };
+    Ok(reads.into_iter().zip(probes).map(answer).collect())
+}
+
 async fn may_read(connection: &mut PgConnection, probe: &Probe) -> Result<Vec<bool>, Trouble> {
     let ids = insert_probe_rows(connection, &probe.topic, &probe.extensions).await?;
     become_asker(connection, probe).await?;
     let seen: Vec<String> =
         sqlx::query_scalar(SELECT_PROBE_ROWS).bind(ids).fetch_all(connection).await?;
-    Ok(probe.extensions.iter().map(|extension| seen.contains(extension)).collect())
+    Ok(granted(probe, &seen))
+}
+
+fn granted(probe: &Probe, seen: &[String]) -> Vec<bool> {
+    probe.extensions.iter().map(|extension| seen.contains(extension)).collect()
 }
 
 async fn may_write(connection: &mut PgConnection, probe: &Probe) -> Result<Vec<bool>, Trouble> {
@@ -107,12 +163,18 @@ async fn may_write(connection: &mut PgConnection, probe: &Probe) -> Result<Vec<b
 async fn become_asker(connection: &mut PgConnection, probe: &Probe) -> Result<(), Trouble> {
     let query =
         sqlx::query(BECOME_ASKER).bind(&probe.claims).bind(&probe.headers).bind(&probe.topic);
-    let refusal = "a token's role does not exist, is a superuser, or is db_user itself";
-    query
-        .fetch_optional(connection)
-        .await?
-        .map(drop)
-        .ok_or_else(|| Trouble::new(Fault::Policy, refusal))
+    query.fetch_optional(connection).await?.map(drop).ok_or_else(no_role)
+}
+
+fn no_role() -> Trouble {
+    Trouble::new(
+        Fault::Policy,
+        "a token's role does not exist, is a superuser, or is db_user itself",
+    )
+}
+
+fn row_ids(extensions: &[String]) -> Vec<String> {
+    extensions.iter().map(|_| Uuid::new_v4().to_string()).collect()
 }
 
 async fn insert_probe_rows(
@@ -120,7 +182,7 @@ async fn insert_probe_rows(
     topic: &str,
     extensions: &[String],
 ) -> Result<Vec<String>, Trouble> {
-    let ids: Vec<_> = extensions.iter().map(|_| Uuid::new_v4().to_string()).collect();
+    let ids = row_ids(extensions);
     sqlx::query(INSERT_PROBE_ROWS)
         .bind(topic)
         .bind(&ids)

@@ -1,0 +1,91 @@
+//! Private joins that wait for the pool are checked together, and each gets its own verdict.
+
+use serde_json::json;
+use sqlx::{Connection, Executor};
+
+use super::support::{Postgres, Project, private};
+use crate::support::{Socket, topic};
+
+/// A user reads the topic that is named after them. The other topics make the policy misbehave.
+const POLICY: &str = "
+    create sequence checked_in_groups;
+    create function may_read() returns boolean language plpgsql security definer as $$
+    begin
+      if current_query() like 'do %' then perform nextval('checked_in_groups'); end if;
+      case realtime.topic()
+        when 'gate' then perform pg_advisory_xact_lock(1);
+        when 'raises' then raise exception 'no';
+        when 'meddles' then perform set_config('test.all_may_read', 'yes', true);
+        when 'dawdles' then perform pg_sleep(0.1);
+        when 'times-out' then raise query_canceled;
+        else null;
+      end case;
+      return coalesce(current_setting('test.all_may_read', true) = 'yes', false)
+        or realtime.topic() = current_setting('request.jwt.claim.sub');
+    end $$;
+    create policy readers on realtime.messages for select using (may_read())";
+
+const JOINED: &str = "ok";
+const REFUSED: &str = "Unauthorized";
+
+/// The topic, the token's `sub` and `role`, and how the join's answer begins.
+type Join<'a> = (&'a str, &'a str, &'a str, &'a str);
+
+async fn ask(project: &Project, (name, sub, role, _): Join<'_>) -> Socket {
+    let token = project.tenant.token(json!({"role": role, "sub": sub}));
+    let payload = json!({"config": private(), "access_token": token});
+    let mut socket = project.tenant.connect().await;
+    socket.send(json!(["1", "1", topic(name), "phx_join", payload])).await;
+    socket.expect_quiet().await;
+    socket
+}
+
+async fn join_as_a_crowd(joins: &[Join<'_>]) {
+    let postgres = Postgres::start().await;
+    let project = Project::start(postgres.fields(json!({"db_queue_target": 20_000})), "").await;
+    postgres.until("to_regclass('realtime.messages') is not null").await;
+    postgres.run(POLICY).await;
+
+    let mut gate = postgres.connect().await.unwrap();
+    gate.execute("select pg_advisory_lock(1)").await.unwrap();
+    let _first = ask(&project, ("gate", "", "authenticated", REFUSED)).await;
+    postgres
+        .until("exists (select from pg_locks where locktype = 'advisory' and not granted)")
+        .await;
+    let asked = futures_util::future::join_all(joins.iter().map(|&join| ask(&project, join))).await;
+    gate.close().await.unwrap();
+
+    for (mut socket, join @ (name, .., expected)) in asked.into_iter().zip(joins) {
+        let reply = socket.payload_of(json!(["1", "1", topic(name), "phx_reply"])).await;
+        let answer = reply["response"]["reason"].as_str().or(reply["status"].as_str()).unwrap();
+        assert!(answer.starts_with(expected), "{join:?} got {reply}");
+    }
+    assert_eq!(postgres.text("select is_called from checked_in_groups").await, "true");
+}
+
+#[tokio::test]
+async fn no_verdict_error_or_setting_passes_from_one_join_to_the_next() {
+    let users: Vec<_> = (0..10).map(|user| format!("user '{user}\" $1")).collect();
+    let each = users.iter().map(String::as_str).flat_map(|user| {
+        [
+            ("meddles", user, "authenticated", JOINED),
+            ("other", user, "authenticated", REFUSED),
+            ("raises", user, "authenticated", REFUSED),
+            ("times-out", user, "authenticated", "QueryCanceled"),
+            (user, user, "postgres", REFUSED),
+            (user, user, "none", REFUSED),
+            (user, user, "authenticated", JOINED),
+        ]
+    });
+    let slow = [("dawdles", "dawdles", "authenticated", JOINED)];
+    join_as_a_crowd(&slow.into_iter().chain(each).collect::<Vec<_>>()).await;
+}
+
+#[tokio::test]
+async fn a_topic_that_postgres_refuses_costs_nobody_else_their_join() {
+    let users: Vec<_> = (0..10).map(|user| format!("user-{user}")).collect();
+    let others = users.iter().map(|user| (user.as_str(), user.as_str(), "authenticated", JOINED));
+    let mut joins: Vec<_> = others.collect();
+    joins.insert(2, ("a\0b", "someone", "authenticated", REFUSED));
+    join_as_a_crowd(&joins).await;
+}
