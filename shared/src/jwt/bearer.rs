@@ -23,7 +23,10 @@ impl BearerGuard {
         let keyring = |secret: &SecretString| Keyring::new(Some(secret.expose_secret()), None);
         Self {
             keyrings: secrets.into_iter().map(keyring).collect(),
-            blocklist: blocklist.iter().filter_map(|token| keyring::clean(token).ok()).collect(),
+            blocklist: blocklist
+                .iter()
+                .filter_map(|token| Some(keyring::clean(token).ok()?.into()))
+                .collect(),
             validators,
         }
     }
@@ -32,10 +35,10 @@ impl BearerGuard {
     pub fn admit(&self, headers: &HeaderMap) -> Option<Map<String, Value>> {
         let token = bearer_token(headers)?;
         // Compare the spelling that gets verified, or another would slip past the blocklist.
-        if self.blocklist.contains(&keyring::clean(token).ok()?) {
+        if self.blocklist.contains(&keyring::clean(token).ok()?.into()) {
             return None;
         }
-        let claims = self.keyrings.iter().find_map(|keyring| keyring.open(token).ok())?;
+        let claims = self.keyrings.iter().find_map(|keyring| keyring.open(token, |_| true).ok())?;
         claims::check(&claims, &self.validators, unix_now()).ok()?;
         Some(claims)
     }

@@ -10,6 +10,8 @@ use super::{Keyring, TokenError};
 /// How far ahead an issuer's clock may run.
 const NOT_BEFORE_LEEWAY_SECONDS: i64 = 30;
 
+const JUDGED: [&str; 5] = ["exp", "iat", "nbf", "role", "sub"];
+
 /// Values that claims must equal when they are present.
 #[derive(Clone, Debug, Default)]
 pub struct ClaimValidators(Map<String, Value>);
@@ -38,7 +40,8 @@ impl Keyring {
         validators: &ClaimValidators,
         now: Duration,
     ) -> Result<Claims, TokenError> {
-        let claims = self.open(token)?;
+        let is_judged = |name: &str| JUDGED.contains(&name) || validators.0.contains_key(name);
+        let claims = self.open(token, is_judged)?;
         let expires_at = check(&claims, validators, now)?;
         let (Some(expires_at), Some(Value::String(_))) = (expires_at, claims.get("role")) else {
             return Err(TokenError::MissingClaims);

@@ -1,14 +1,15 @@
 //! Finds the key for a token and checks its signature.
 
+use std::borrow::Cow;
+
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{OPERATOR_KID, TokenError};
+use super::{OPERATOR_KID, TokenError, payload};
 
 /// Well above the few kilobytes of a token with many custom claims.
 const MAX_TOKEN_BYTES: usize = 64 * 1024;
@@ -33,6 +34,12 @@ struct Header {
     kid: Option<String>,
 }
 
+impl Header {
+    fn decode(part: &str) -> Result<Self, TokenError> {
+        serde_json::from_slice(&decode_part(part)?).map_err(|_| TokenError::Malformed)
+    }
+}
+
 impl Keyring {
     /// One unusable key of `jwks` does not spoil the others.
     pub fn new(secret: Option<&str>, jwks: Option<&Value>) -> Self {
@@ -51,16 +58,21 @@ impl Keyring {
         Self { operator, ..self }
     }
 
-    /// Returns the claims of a token that one of the keys signed, without judging them.
-    pub(super) fn open(&self, token: &str) -> Result<Map<String, Value>, TokenError> {
+    /// Returns the wanted claims of a token that one of the keys signed, without judging them.
+    pub(super) fn open(
+        &self,
+        token: &str,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Map<String, Value>, TokenError> {
         if token.len() > MAX_TOKEN_BYTES {
             return Err(TokenError::Malformed);
         }
         let token = clean(token)?;
         let (signed, signature) = token.rsplit_once('.').ok_or(TokenError::Malformed)?;
         let (header, claims) = signed.split_once('.').ok_or(TokenError::Malformed)?;
-        let header: Header = decode_part(header)?;
-        let claims = decode_part(claims)?;
+        let header = Header::decode(header)?;
+        let claims =
+            payload::read(&decode_part(claims)?, is_wanted).ok_or(TokenError::Malformed)?;
 
         let algorithm = algorithm_named(&header.alg).ok_or(TokenError::NoSigner)?;
         let key = self.key_for(algorithm.family(), header.kid)?;
@@ -74,7 +86,7 @@ impl Keyring {
     pub fn lacks_key_of(&self, token: &str) -> bool {
         let key = || {
             let token = clean(token).ok().filter(|_| token.len() <= MAX_TOKEN_BYTES)?;
-            let header: Header = decode_part(token.split('.').next()?).ok()?;
+            let header = Header::decode(token.split('.').next()?).ok()?;
             Some(self.key_for(algorithm_named(&header.alg)?.family(), header.kid))
         };
         matches!(key(), Some(Err(TokenError::UnknownKey(_))))
@@ -138,12 +150,18 @@ fn algorithm_named(name: &str) -> Option<Algorithm> {
 }
 
 /// Tokens are pasted with line breaks, and reach us percent-encoded twice through some gateways.
-pub(super) fn clean(token: &str) -> Result<String, TokenError> {
+pub(super) fn clean(token: &str) -> Result<Cow<'_, str>, TokenError> {
+    // Unlike `all`, a fold has no early exit, and so is vectorized.
+    if token
+        .bytes()
+        .fold(true, |is_clean, byte| is_clean & byte.is_ascii_graphic() & (byte != b'%'))
+    {
+        return Ok(token.into());
+    }
     let decoded = percent_decode_str(token).decode_utf8().map_err(|_| TokenError::Malformed)?;
-    Ok(decoded.split_whitespace().collect())
+    Ok(decoded.split_whitespace().collect::<String>().into())
 }
 
-fn decode_part<T: DeserializeOwned>(part: &str) -> Result<T, TokenError> {
-    let json = URL_SAFE_NO_PAD.decode(part).map_err(|_| TokenError::Malformed)?;
-    serde_json::from_slice(&json).map_err(|_| TokenError::Malformed)
+fn decode_part(part: &str) -> Result<Vec<u8>, TokenError> {
+    URL_SAFE_NO_PAD.decode(part).map_err(|_| TokenError::Malformed)
 }

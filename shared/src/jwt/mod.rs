@@ -6,6 +6,7 @@
 mod bearer;
 mod claims;
 mod keyring;
+mod payload;
 #[cfg(test)]
 mod tests;
 
