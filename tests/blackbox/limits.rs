@@ -1,5 +1,6 @@
 //! A tenant's limits that count things or bytes. Those that measure a rate are in `rates`.
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
 use crate::support::{BYTES, Dev, Format, Frame, Socket, eventually, numbered};
@@ -21,6 +22,24 @@ async fn a_socket_counts_as_a_user_from_its_first_join_until_it_closes() {
 
     drop(ann);
     eventually("the seat", async || bob.try_join("room", json!({"config": {}})).await).await;
+}
+
+#[tokio::test]
+async fn a_tenant_has_only_so_many_sockets_that_never_join() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: maximum.or(Some(8192)), maximum }).unwrap();
+    let dev = Dev::start().await;
+    let shop = dev.add_tenant("shop", json!({"max_concurrent_users": 2})).await;
+    let mut unseated = Vec::new();
+    for _ in 0..1000 {
+        unseated.push(shop.connect().await);
+    }
+    unseated[999].expect_quiet().await;
+    shop.expect_refusal(429, "Too many connected users").await;
+    dev.tenant.joined("room", json!({})).await;
+
+    unseated[0].join("room", json!({})).await;
+    shop.connect().await;
 }
 
 #[tokio::test]

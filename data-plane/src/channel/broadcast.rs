@@ -59,7 +59,7 @@ impl Session {
 
     /// A burst slows its publisher: the socket is not read while a broadcast waits for room.
     fn publish(&mut self, publication: Publication) {
-        if let Some(publication) = self.tenant.try_publish(publication) {
+        if let Some(publication) = self.tenant.try_publish(publication, None) {
             let tenant = self.tenant.clone();
             self.pause = Some(async move { tenant.publish(vec![publication]).await }.boxed());
         }

@@ -3,9 +3,8 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use axum::body::Body;
-use axum::extract::State;
-use axum::http::HeaderMap;
+use axum::extract::{Request, State};
+use axum::http::request::Parts;
 use axum::response::Response;
 use belfry_shared::http::Failure;
 use serde_json::value::RawValue;
@@ -25,9 +24,9 @@ const TOO_MANY: &str = "Too many messages to broadcast, please reduce the batch 
 
 pub(super) async fn broadcast(
     State(directory): State<Arc<Directory>>,
-    headers: HeaderMap,
-    body: Body,
+    request: Request,
 ) -> Response {
+    let (Parts { headers, .. }, body) = request.into_parts();
     let headers = &headers;
     gate::guarded(&directory, headers, |tenant| async move {
         let (body, _charge) = read_body(body, &tenant).await?;
@@ -38,7 +37,9 @@ pub(super) async fn broadcast(
         if tenant.usage.note_limit_if(is_over, "max_events_per_second") {
             return Err(too_many(if mean > limit { OVER_RATE } else { TOO_MANY }));
         }
-        private::keep_permitted(&tenant, headers, &mut broadcasts).await?;
+        if broadcasts.iter().any(|(topic, _)| topic.is_private) {
+            Box::pin(private::keep_permitted(&tenant, headers, &mut broadcasts)).await?;
+        }
         publish(&tenant, broadcasts).await
     })
     .await

@@ -16,6 +16,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use belfry_shared::http::{Failure, MAX_BODY_BYTES, read_body_while};
 use belfry_shared::step_span;
+use belfry_shared::trace::TraceParent;
+use tokio::time::timeout;
 use tower_http::cors::{AllowHeaders, Any, CorsLayer};
 use tracing::Instrument;
 
@@ -41,16 +43,20 @@ pub(crate) fn router(directory: Arc<Directory>) -> Router {
         .max_age(PREFLIGHT_LIFE);
     // The layer answers preflights, but only those that are routed to it.
     let preflight = || async {};
-    let api = Router::new()
-        .route("/api/ping", get(gate::ping).options(preflight))
-        .route("/api/broadcast", post(batch::broadcast).options(preflight))
-        .route("/api/broadcast/{topic}/events/{event}", post(single::broadcast).options(preflight))
-        .layer(cors);
-    Router::new()
+    // Each path in full, since nesting would rebuild every request's URI.
+    let with_api = |router: Router<_>, prefix: &str| {
+        let single = format!("{prefix}/api/broadcast/{{topic}}/events/{{event}}");
+        router
+            .route(&format!("{prefix}/api/ping"), get(gate::ping).options(preflight))
+            .route(&format!("{prefix}/api/broadcast"), post(batch::broadcast).options(preflight))
+            .route(&single, post(single::broadcast).options(preflight))
+    };
+    ["", "/realtime/v1"]
+        .into_iter()
+        .fold(Router::new(), with_api)
+        .layer(cors)
         .route("/socket/websocket", any(handshake))
         .route("/realtime/v1/websocket", any(handshake))
-        .nest("/realtime/v1", api.clone())
-        .merge(api)
         .with_state(directory)
 }
 
@@ -71,8 +77,13 @@ pub(crate) fn without_tenant(
 }
 
 pub(crate) fn query_value<'a>(uri: &'a Uri, name: &str) -> Option<Cow<'a, str>> {
-    let pairs = form_urlencoded::parse(uri.query()?.as_bytes());
-    pairs.filter(|(key, _)| key == name).last().map(|(_, value)| value)
+    // Decodes no other value, since one of them is a token.
+    let decode = |text: &'a str| form_urlencoded::parse(text.as_bytes()).next();
+    let is_named = |pair: &&'a str| {
+        let key = pair.split_once('=').map_or(*pair, |(key, _)| key);
+        decode(key).is_some_and(|(key, _)| key == name)
+    };
+    decode(uri.query()?.rsplit('&').find(is_named)?).map(|(_, value)| value)
 }
 
 /// The headers that `is_shown` picks, as policies see them in `request.headers`.
@@ -105,10 +116,18 @@ async fn publish(
 ) -> Result<StatusCode, Failure> {
     let publication = |(topic, broadcast)| Message::new(topic, broadcast).coming_from(Source::Http);
     let span = step_span!("publish", broadcasts = broadcasts.len());
-    let publishing =
-        tenant.publish(broadcasts.into_iter().map(publication).collect()).instrument(span);
-    let published =
-        tokio::time::timeout(tenant.node.settings.timings.http_credit, publishing).await;
-    published.map_err(|_| too_many("Subscribers are not keeping up with these broadcasts"))?;
+    let is_alone = broadcasts.len() == 1;
+    let mut publications: Vec<_> = broadcasts.into_iter().map(publication).collect();
+    if let Some(only) = publications.pop_if(|_| is_alone) {
+        publications.extend(span.in_scope(|| tenant.try_publish(only, TraceParent::current())));
+    }
+    if !publications.is_empty() {
+        let patience = tenant.node.settings.timings.http_credit;
+        // Boxed, so that the usual request's future stays small.
+        let waiting = Box::pin(timeout(patience, tenant.publish(publications)).instrument(span));
+        waiting
+            .await
+            .map_err(|_| too_many("Subscribers are not keeping up with these broadcasts"))?;
+    }
     Ok(StatusCode::ACCEPTED)
 }

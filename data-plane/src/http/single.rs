@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
-use axum::extract::{Path, State};
-use axum::http::{HeaderMap, StatusCode, Uri, header};
+use axum::extract::{Path, Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use belfry_shared::http::Failure;
 use serde_json::json;
@@ -17,10 +17,9 @@ use crate::tenant::{Directory, Rate};
 pub(super) async fn broadcast(
     State(directory): State<Arc<Directory>>,
     Path((name, event)): Path<(String, String)>,
-    uri: Uri,
-    headers: HeaderMap,
-    body: Body,
+    request: Request,
 ) -> Response {
+    let (Parts { uri, headers, .. }, body) = request.into_parts();
     let Some(encoding) = encoding(&headers) else {
         let refusal = "Unsupported Media Type. Use application/json or application/octet-stream";
         return Failure::error(StatusCode::UNSUPPORTED_MEDIA_TYPE, refusal).into_response();
@@ -62,7 +61,8 @@ pub(super) async fn broadcast(
         }
         let topic = Topic::named(&name, is_private);
         if is_private {
-            return publish_private(private::asker(&tenant, topic, headers), broadcast, ttl).await;
+            let asker = private::asker(&tenant, topic, headers);
+            return Box::pin(publish_private(asker, broadcast, ttl)).await;
         }
         publish(&tenant, vec![(topic, broadcast)]).await
     })

@@ -208,7 +208,13 @@ impl Outbox {
     fn write_once(&self, state: &mut State) -> bool {
         let (offered, outcome) = SCRATCH.with_borrow_mut(|scratch| {
             let bytes = state.queue.peek(scratch);
-            (bytes.len(), self.stream.try_write(bytes))
+            // Tokio need know only of the writes that the socket's task waits for.
+            let outcome = if state.is_blocked {
+                self.stream.try_write(bytes)
+            } else {
+                SockRef::from(self.stream.as_ref()).send(bytes)
+            };
+            (bytes.len(), outcome)
         });
         match outcome {
             Ok(written) => {

@@ -41,7 +41,9 @@ pub(crate) fn quoted(text: &str) -> String {
 pub(crate) fn is_too_deep(json: &RawValue) -> bool {
     let bytes = json.get().as_bytes();
     // Counting is several times quicker than the walk below, and settles nearly every payload.
-    if bytes.iter().filter(|&&byte| byte == b'[' || byte == b'{').count() <= MAX_DEPTH {
+    if bytes.len() <= 2 * MAX_DEPTH
+        || bytes.iter().filter(|&&byte| byte == b'[' || byte == b'{').count() <= MAX_DEPTH
+    {
         return false;
     }
     let (mut depth, mut in_string) = (0_usize, false);

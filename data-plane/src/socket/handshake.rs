@@ -95,7 +95,9 @@ async fn admit(
             StatusCode::SERVICE_UNAVAILABLE,
             "Realtime is restarting, please standby",
         ));
-    } else if tenant.usage.has_no_seat(&config.settings) {
+    } else if tenant.usage.has_no_seat(&config.settings)
+        || tenant.has_too_many_unseated(&config.settings)
+    {
         return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many connected users"));
     } else if tenant.usage.is_tripped(Rate::Joins) {
         return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many joins per second"));

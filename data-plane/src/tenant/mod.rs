@@ -29,6 +29,8 @@ pub(crate) use directory::{Directory, LookupError};
 pub(crate) use rates::Rate;
 pub(crate) use usage::{Count, Seat, Usage};
 
+const MIN_UNSEATED_LIMIT: u64 = 1000;
+
 pub(crate) struct Tenant {
     pub(crate) id: TenantId,
     pub(crate) node: Arc<Node>,
@@ -144,10 +146,14 @@ impl Tenant {
     }
 
     /// Publishes here and to peers, or gives the publication back if that would have to wait.
-    pub(crate) fn try_publish(&self, publication: Publication) -> Option<Publication> {
+    pub(crate) fn try_publish(
+        &self,
+        publication: Publication,
+        trace: Option<TraceParent>,
+    ) -> Option<Publication> {
         let has_turn =
             self.hub.has_room(publication.source) && self.hub.waiting(publication.source) == 0;
-        if !has_turn || !self.port.publish(&publication, false, None) {
+        if !has_turn || !self.port.publish(&publication, false, trace) {
             return Some(publication);
         }
         self.publish_here(publication);
@@ -170,7 +176,10 @@ impl Tenant {
     fn publish_here(&self, publication: Publication) {
         self.usage.add(Count::Events, 1);
         self.usage.observe_payload(MessageType::Broadcast, publication.broadcast.size());
-        self.hub.publish_all([publication]);
+        // A socket has its seat before it listens, so without any the hub need not be woken.
+        if self.usage.connections() > 0 {
+            self.hub.publish_all([publication]);
+        }
     }
 
     pub(crate) fn set_usage_elsewhere(&self, usage: proto::Usage) {
@@ -188,6 +197,14 @@ impl Tenant {
         } else if self.node.draining.is_cancelled() {
             reader.notify(Notice::Restart);
         }
+    }
+
+    /// Sockets that have not joined have no seat, and could otherwise take every descriptor.
+    pub(crate) fn has_too_many_unseated(&self, settings: &TenantSettings) -> bool {
+        let open = self.sockets.lock().open.len() as u64;
+        let unseated = open.saturating_sub(self.usage.connections());
+        let limit = settings.max_concurrent_users.max(MIN_UNSEATED_LIMIT);
+        self.usage.note_limit_if(unseated >= limit, "max_concurrent_users")
     }
 
     pub(crate) fn remove_socket(&self, reader: ReaderId) {
