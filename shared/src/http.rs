@@ -40,6 +40,9 @@ const MAX_HEAD_BYTES: usize = 128 * 1024;
 /// `accept` fails again at once while the process is out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+/// After this many, those who are already connected have their turn.
+const ACCEPTS_PER_TURN: u64 = 16;
+
 /// Connections that may wait for a request at once. Each can hold most of a head.
 const MAX_WAITING: usize = 1024;
 
@@ -70,12 +73,16 @@ pub async fn serve(
     let brief = Terms { router: refusing, lobby: lobby(reserve), is_brief: true };
     let usual = Terms { router, lobby: lobby(open_files), is_brief: false };
 
-    let connections = TaskTracker::new();
+    let (connections, mut accepted) = (TaskTracker::new(), 0_u64);
     while let Some(stream) = stop.run_until_cancelled(accept(&listener)).await {
         // A new descriptor is the lowest that is free, so all below it are in use.
         let is_full = stream.as_raw_fd() as usize >= open_files - reserve;
         let terms = if is_full { &brief } else { &usual };
         connections.spawn(serve_connection(stream, terms.clone(), timings.clone(), stop.clone()));
+        accepted += 1;
+        if accepted % ACCEPTS_PER_TURN == 0 {
+            tokio::task::yield_now().await;
+        }
     }
     drop(listener);
     connections.close();

@@ -13,6 +13,9 @@ const BACKLOG: u32 = 4096;
 /// Descriptors that go to listeners, the store, peers and databases, in round figures.
 const OWN_FILES: u64 = 64;
 
+/// Room for this many descriptors takes 2 MB of the kernel's memory.
+const PREPARED_FILES: u64 = 256 * 1024;
+
 /// An address that is ours, and refuses connections until it listens.
 pub(super) struct Reserved {
     socket: TcpSocket,
@@ -68,7 +71,11 @@ pub(super) fn set_open_file_limit(wanted: Option<u64>) -> anyhow::Result<u64> {
             maximum.map(|maximum| format!(", {maximum}")).unwrap_or_default()
         ),
     }
-    Ok(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX))
+    let open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    // Linux doubles its table of descriptors as needed, and each time stalls `accept` for about 10 ms.
+    let highest = open_files.min(PREPARED_FILES).saturating_sub(1);
+    drop(rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), highest as i32));
+    Ok(open_files)
 }
 
 pub(super) fn log_capacity(open_files: u64) {
