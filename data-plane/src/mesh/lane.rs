@@ -114,15 +114,19 @@ impl Lane {
         }
     }
 
-    async fn dial(self: Arc<Self>, mesh: &Mesh, address: &str) -> Result<(), Status> {
+    async fn dial(self: Arc<Self>, mesh: &Arc<Mesh>, address: &str) -> Result<(), Status> {
         let dial = self.change(|state| {
             state.dial += 1;
             state.dial
         });
-        let hello = Batch { hello: Some(mesh.hello(self.peer, self.index)), ..Batch::default() };
+        // Made only once there is a connection, since a dead peer is dialled again and again.
+        let hello = {
+            let (mesh, peer, index) = (mesh.clone(), self.peer, self.index);
+            async move { Batch { hello: Some(mesh.hello(peer, index)), ..Batch::default() } }
+        };
         let lane = self.clone();
         let batches =
-            stream::iter([hello]).chain(stream::poll_fn(move |cx| lane.poll_batch(cx, dial)));
+            stream::once(hello).chain(stream::poll_fn(move |cx| lane.poll_batch(cx, dial)));
         let mut client = PeerClient::new(mesh.trust.connect(address)?);
         let opening = tokio::time::timeout(mesh.timings.peer_unheard, client.lane(batches)).await;
         let mut ending = opening.map_err(|_| Status::deadline_exceeded("no answer"))??.into_inner();

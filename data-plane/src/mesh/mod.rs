@@ -171,8 +171,7 @@ impl Mesh {
 
     /// What waits in this node's feeds, and on its links.
     pub(crate) fn backlog_bytes(&self) -> (usize, usize) {
-        let ports: Vec<_> = self.registry.lock().ports.values().cloned().collect();
-        let feeds = ports.iter().map(|port| port.backlog_bytes()).sum();
+        let feeds = self.ports().iter().map(|port| port.backlog_bytes()).sum();
         let links = self.links.read();
         (
             feeds,
@@ -188,14 +187,15 @@ impl Mesh {
         .await;
     }
 
-    /// Keeps the mesh's time.
+    /// Keeps the mesh's time. A tenant at rest has only slow timers, and gets a tick with each heartbeat.
     pub(crate) async fn run(self: Arc<Self>) {
         let (mut ticks, mut next_heartbeat) = (tokio::time::interval(TICK), Instant::now());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
             let now = Instant::now();
-            if now >= next_heartbeat {
+            let is_heartbeat_due = now >= next_heartbeat;
+            if is_heartbeat_due {
                 next_heartbeat = now + self.timings.heartbeat;
                 self.links
                     .read()
@@ -204,7 +204,10 @@ impl Mesh {
                     .for_each(|lane| lane.owe_heartbeat());
             }
             self.review_peers(now);
-            self.ports().iter().for_each(|port| port.handle_tick(now, false));
+            for port in self.ports_that(|port| is_heartbeat_due || !port.is_resting()) {
+                port.handle_tick(Instant::now(), false);
+                tokio::task::coop::consume_budget().await;
+            }
         }
     }
 
@@ -235,7 +238,11 @@ impl Mesh {
     }
 
     fn ports(&self) -> Vec<Arc<Port>> {
-        self.registry.lock().ports.values().cloned().collect()
+        self.ports_that(|_| true)
+    }
+
+    fn ports_that(&self, is_wanted: impl Fn(&Port) -> bool) -> Vec<Arc<Port>> {
+        self.registry.lock().ports.values().filter(|port| is_wanted(port)).cloned().collect()
     }
 
     fn review_peers(&self, now: Instant) {
@@ -310,10 +317,9 @@ impl Mesh {
 
     /// A lane's first words, which restate its tenants' announcements.
     fn hello(&self, peer: PeerId, lane: usize) -> LaneHello {
-        let on_lane = self.ports().into_iter().filter(|port| port.lane == lane);
-        let announcements = on_lane.filter_map(|port| {
-            Some((port.tenant.to_string(), port.update(|exchange| exchange.interest())?))
-        });
+        let on_lane = self.ports_that(|port| port.lane == lane).into_iter();
+        let announcements =
+            on_lane.filter_map(|port| Some((port.tenant.to_string(), port.interest()?)));
         let proto::Node { name, incarnation, region, address, .. } = self.own.clone();
         let (lane, lanes) = (lane as u32, self.lanes as u32);
         LaneHello {
@@ -330,7 +336,7 @@ impl Mesh {
 
     /// Whatever was on the lane's last connection may be lost.
     fn handle_lane_open(&self, peer: PeerId, lane: usize) {
-        for port in self.ports().into_iter().filter(|port| port.lane == lane) {
+        for port in self.ports_that(|port| port.lane == lane) {
             port.update(|exchange| exchange.origin.handle_reconnect(peer));
         }
         self.refresh(peer);

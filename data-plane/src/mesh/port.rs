@@ -1,6 +1,7 @@
 //! A tenant's way onto the mesh: its [`Exchange`], and the carrying out of what that decides.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use belfry_proto as proto;
 use belfry_shared::tenant::TenantId;
@@ -34,6 +35,8 @@ pub(crate) struct Port {
     state: Mutex<(Exchange, Charge)>,
     /// Something happened that a waiting join or publisher may care about.
     changed: Notify,
+    /// Nothing has happened since its last tick, and it awaits no acknowledgement.
+    is_resting: AtomicBool,
 }
 
 /// A presence entry that peers are told of, until this is dropped.
@@ -51,7 +54,17 @@ impl Port {
     ) -> Arc<Self> {
         let (lane, state) =
             (mesh.lane_of(tenant.as_str()), Mutex::new((exchange, budget.reserve(0))));
-        Arc::new(Self { tenant, lane, mesh, hub, usage, budget, state, changed: Notify::new() })
+        Arc::new(Self {
+            tenant,
+            lane,
+            mesh,
+            hub,
+            usage,
+            budget,
+            state,
+            changed: Notify::new(),
+            is_resting: AtomicBool::new(false),
+        })
     }
 
     /// Resolves once peers send this node the tenant's broadcasts, or have had their chance.
@@ -108,7 +121,15 @@ impl Port {
     }
 
     pub(crate) fn is_route(&self) -> bool {
-        self.state.lock().0.interest().is_some()
+        self.interest().is_some()
+    }
+
+    pub(super) fn interest(&self) -> Option<u64> {
+        self.state.lock().0.interest()
+    }
+
+    pub(super) fn is_resting(&self) -> bool {
+        self.is_resting.load(Ordering::Relaxed)
     }
 
     /// Whether no peer is owed anything, so that the tenant may be forgotten.
@@ -139,7 +160,10 @@ impl Port {
             paused_publishers,
             is_finishing,
         };
-        self.notify(|exchange| exchange.handle_tick(now, conditions));
+        self.notify(|exchange| {
+            exchange.handle_tick(now, conditions);
+            self.is_resting.store(!exchange.origin.awaits_ack(), Ordering::Relaxed);
+        });
     }
 
     /// Changes the exchange in a way that may let a join or a publisher go on.
@@ -153,6 +177,7 @@ impl Port {
     /// gets effects in the order of their causes.
     pub(super) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Exchange) -> T) -> T {
         let (exchange, charge) = &mut *self.state.lock();
+        self.is_resting.store(false, Ordering::Relaxed);
         let changed = change(exchange);
         charge.resize(exchange.origin.buffered_bytes());
         self.act(exchange);

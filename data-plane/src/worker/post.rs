@@ -6,6 +6,7 @@ use belfry_proto::{self as proto, Database, WorkerClaim, WorkerKind};
 use belfry_shared::trace::TraceParent;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::sleep;
 use tonic::Status;
 use tracing::{Instrument, Span};
 
@@ -115,7 +116,10 @@ impl<W> Post<W> {
             asker.adopt(tracing::info_span!("claim the worker", kind = ?self.kind))
         });
         let claiming = tenant.node.ask_leader(async |mut leader| leader.claim_worker(claim).await);
-        claiming.instrument(span).await;
+        if claiming.instrument(span).await.is_none() {
+            // Every node with the tenant's clients may be trying, for each tenant of a lost region.
+            sleep(tenant.node.settings.timings.heartbeat.mul_f64(rand::random())).await;
+        }
     }
 
     pub(super) fn forget(&self, epoch: u64) {

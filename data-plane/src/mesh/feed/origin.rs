@@ -116,6 +116,10 @@ impl Origin {
         self.receivers.get(&peer).map_or(self.published_at, |receiver| receiver.uncovered)
     }
 
+    pub(in crate::mesh) fn awaits_ack(&self) -> bool {
+        self.receivers.values().any(|receiver| receiver.owes_ack(self.head()))
+    }
+
     /// Whether it is closed and every receiver knows, or else, with `or_dropped`, was dropped.
     pub(in crate::mesh) fn is_settled(&self, or_dropped: bool) -> bool {
         let knows = |receiver: &Receiver| {
