@@ -123,7 +123,7 @@ impl Dispatch {
             });
             let mut start = Vec::new();
             envelope.append_start(&mut start, before.len() + end.len());
-            start.extend(before.as_bytes());
+            start.extend(before);
             recipient.send(rooms, Some(outlets.share(start)), end.clone(), outlets);
         }
     }
@@ -154,10 +154,13 @@ impl Recipient {
     }
 
     /// What stands before and after a change in the payload.
-    fn wrapping(&self) -> (String, &'static str) {
+    fn wrapping(&self) -> (Vec<u8>, &'static str) {
         let Some(ids) = &self.ids else { return Default::default() };
-        let ids: Vec<_> = ids.iter().map(u32::to_string).collect();
-        ([r#"{"ids":["#, &ids.join(","), r#"],"data":"#].concat(), "}")
+        let mut before = Vec::with_capacity(FRAME_OVERHEAD);
+        before.extend(br#"{"ids":"#);
+        serde_json::to_writer(&mut before, ids).expect("numbers are valid JSON");
+        before.extend(br#","data":"#);
+        (before, "}")
     }
 
     fn frames(&self, run: &[Change]) -> Vec<u8> {
@@ -167,8 +170,7 @@ impl Recipient {
         );
         let (before, after) = self.wrapping();
         for change in run {
-            self.envelope(change)
-                .append(&mut frames, &[before.as_bytes(), &change.data, after.as_bytes()]);
+            self.envelope(change).append(&mut frames, &[&before, &change.data, after.as_bytes()]);
         }
         frames
     }

@@ -20,6 +20,7 @@ mod snapshot;
 mod subject;
 mod table;
 mod targets;
+mod tellings;
 mod test;
 mod verdicts;
 mod view;

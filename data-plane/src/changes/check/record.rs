@@ -1,5 +1,7 @@
 //! Writes a change as the JSON that clients get, with only the columns that a binding may have.
 
+use std::io::Write;
+
 use belfry_proto::{Action, Change};
 
 use super::image::Image;
@@ -71,7 +73,7 @@ impl<'a> Writer<'a> {
         let write = |error: Option<&str>| {
             let mut out = Vec::with_capacity(2 * self.start.len() + 128);
             out.extend(&self.start);
-            write_middle(&mut out, action, &format!("\"{at:.3}\""), error);
+            write_middle(&mut out, action, Some(at), error);
             for (key, image) in [(r#","record":{"#, new), (r#","old_record":{"#, old)] {
                 if let Some(image) = image {
                     out.extend(key.as_bytes());
@@ -119,7 +121,7 @@ impl<'a> Writer<'a> {
 /// Says that there was a change, and why no more can be said.
 pub(super) fn refusal(table: &Table, action: Action, error: &str) -> Change {
     let mut out = start(table, serde_json::json!([]));
-    write_middle(&mut out, action, "null", Some(error));
+    write_middle(&mut out, action, None, Some(error));
     out.extend(if action == Action::Update {
         &br#","record":{},"old_record":{}}"#[..]
     } else {
@@ -136,14 +138,20 @@ fn start(table: &Table, columns: serde_json::Value) -> Vec<u8> {
     out.into()
 }
 
-fn write_middle(out: &mut Vec<u8>, action: Action, timestamp: &str, error: Option<&str>) {
-    let errors = error.map_or(["null", "", ""], |error| ["[\"", error, "\"]"]);
-    let parts = [
-        r#","type":""#,
-        action_name(action),
-        r#"","commit_timestamp":"#,
-        timestamp,
-        r#","errors":"#,
-    ];
-    parts.into_iter().chain(errors).for_each(|part| out.extend(part.as_bytes()));
+fn write_middle(
+    out: &mut Vec<u8>,
+    action: Action,
+    at: Option<jiff::Timestamp>,
+    error: Option<&str>,
+) {
+    let action = action_name(action);
+    // Writing to a `Vec` cannot fail.
+    let _ = match at {
+        Some(at) => write!(out, r#","type":"{action}","commit_timestamp":"{at:.3}""#),
+        None => write!(out, r#","type":"{action}","commit_timestamp":null"#),
+    };
+    let _ = match error {
+        Some(error) => write!(out, r#","errors":["{error}"]"#),
+        None => write!(out, r#","errors":null"#),
+    };
 }

@@ -1,8 +1,8 @@
 //! The worker's one loop of decisions: it takes in subscriptions, and has the journal checked for them
 //! in batches, in commit order.
 //!
-//! A batch is whatever has arrived during the last one, so batches grow with the load and no timer
-//! adds delay. Subscriptions that start behind the cursor are served alone until they have caught up.
+//! A turn has up to four steps, each in a file of its own: a `look` at the publication, `admission`,
+//! `snapshots`, and one `batch`.
 
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
@@ -10,33 +10,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_proto::{self as proto, GapCause};
-use indexmap::IndexMap;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Worker;
 use super::admission::has_start;
 use super::outgoing::Outgoing;
-use super::publication::{Publication, Upheaval};
+use super::publication::Publication;
 use super::registry::Registry;
 use super::snapshots::Snapshots;
-use super::stream::{Source, Wanted};
-use crate::changes::check::{Batch, Change, Court, Delivery, Start, SubscriptionId};
-use crate::metrics::Timed;
+use super::stream::Source;
+use crate::changes::check::{Court, Delivery, Start, SubscriptionId};
 use crate::postgres::replication::Position;
-use crate::postgres::slot::Wal;
-use crate::postgres::{Relation, Trouble, Visibility, schema, sqlstate, with_connection};
+use crate::postgres::{Relation, Trouble, schema, sqlstate, with_connection};
 use crate::worker::{Backoff, Status};
-
-/// A batch ends with the change that takes it past any of these. The cost is in candidates.
-const MAX_BATCH_CHANGES: usize = 1000;
-const MAX_BATCH_BYTES: usize = 1024 * 1024;
-const MAX_BATCH_COST: usize = 2_000_000;
 
 /// With this many commits that nobody has seen to be visible, the engine looks.
 const MAX_UNSEEN: usize = 10_000;
 
 /// Between two looks, while a subscription or a new table waits for a commit to become visible.
-const VISIBILITY_RETRY: Duration = Duration::from_millis(5);
+pub(super) const VISIBILITY_RETRY: Duration = Duration::from_millis(5);
 
 pub(super) struct Engine {
     pub(super) worker: Arc<Worker>,
@@ -48,18 +40,18 @@ pub(super) struct Engine {
     pub(super) outgoing: Outgoing,
 
     pub(super) publication: Publication,
-    is_rebind_due: bool,
-    look_at: Instant,
+    pub(super) is_rebind_due: bool,
+    pub(super) look_at: Instant,
     /// As the stream last described each table. It does so anew after any DDL.
-    relations: HashMap<u32, Arc<Relation>>,
+    pub(super) relations: HashMap<u32, Arc<Relation>>,
     /// The `synchronous_standby_names` under which the reader was taken for a standby.
-    standby_names: Option<String>,
+    pub(super) standby_names: Option<String>,
 
     source: Option<Source>,
     /// The publication whose changes the journal has.
     last_streamed: Option<u32>,
     /// The journal's, when the engine last looked.
-    restarts: u64,
+    pub(super) restarts: u64,
     lineage: Option<u64>,
     /// All before it has been checked.
     pub(super) cursor: Position,
@@ -255,160 +247,17 @@ impl Engine {
         }
     }
 
-    /// Reads the publication. Returns the start for bindings that are made now.
-    async fn look(&mut self, court: &mut Court) -> Result<Start, Trouble> {
-        let term = &self.worker.term;
-        let mut look = self
-            .publication
-            .look(court.connection(), &term.database.publication, &term.slot.name)
-            .await?;
-        let seen = Visibility::read(&look.snapshot)?;
-        self.look_at = Instant::now() + term.timings().publication_check;
-        self.unseen.retain(|&xid| !seen.sees(xid));
-        *term.wal.lock() = Wal { lag: look.slot_lag, retained: look.retained_wal };
-
-        if look.publication != self.publication.id {
-            self.registry
-                .served()
-                .for_each(|id| self.outgoing.gaps.end(id, GapCause::Publication, ""));
-            self.relations.clear();
-        }
-        if let Some(Upheaval { renewed, reshaped }) = self.publication.update(&mut look) {
-            for table in reshaped {
-                self.registry
-                    .views
-                    .of_table(table)
-                    .for_each(|view| view.end_lists(&mut self.outgoing.gaps));
-            }
-            for table in renewed {
-                self.registry
-                    .views
-                    .of_table(table)
-                    .for_each(|view| view.end_all(GapCause::Publication, &mut self.outgoing.gaps));
-            }
-            self.is_rebind_due = true;
-        }
-        let would_be_standby =
-            look.is_standby || self.standby_names.as_ref() == Some(&look.standby_names);
-        self.standby_names = would_be_standby.then_some(look.standby_names);
-        let wanted = Some(Wanted { publication: look.publication, would_be_standby });
-        self.worker.wanted.send_if_modified(|known| std::mem::replace(known, wanted) != wanted);
-        Ok(Start {
-            from: self.cursor,
-            seen: seen.into(),
-            seen_before: look.wal_inserted,
-            round: self.round,
-        })
-    }
-
-    /// False if there was nothing to do.
-    async fn check_batch(&mut self, court: &mut Court) -> Result<bool, Trouble> {
-        let (worker, from) = (self.worker.clone(), self.position());
-        let (mut changes, mut to) = {
-            let journal = worker.term.journal.lock();
-            if journal.restarts() != self.restarts {
-                return Ok(true);
-            }
-            journal.events_from(from, MAX_BATCH_CHANGES, MAX_BATCH_BYTES)
-        };
-        if self.behind.is_some() {
-            to = to.min(self.cursor);
-            changes.retain(|change| change.position < to);
-        } else if self.meet_new_relations(court, &changes).await? {
-            return Ok(true);
-        }
-
-        let (mut by_table, mut cost): (IndexMap<u32, Vec<&Change>>, usize) = Default::default();
-        for change in &changes {
-            if cost >= MAX_BATCH_COST {
-                to = change.position;
-                break;
-            }
-            for table in self.publication.lineage(change.row.relation.id) {
-                cost += self
-                    .registry
-                    .views
-                    .of_table(table)
-                    .map(|view| view.cost(&change.row))
-                    .sum::<usize>();
-                by_table.entry(table).or_default().push(change);
-            }
-        }
-        let (database, round) = (&*worker.term.database, self.behind.map(|_| self.round));
-        let (visible_by, mut deliveries) =
-            (Instant::now() + worker.term.timings().commit_visible, Vec::new());
-        let started_at = Instant::now();
-        for (table, changes) in &by_table {
-            for view in self.registry.views.of_table(*table).filter(|view| !view.is_empty()) {
-                let batch = Batch { database, changes, round, visible_by };
-                deliveries.extend(view.judge(court, &batch, &mut self.outgoing.gaps).await?);
-            }
-        }
-        if !by_table.is_empty() {
-            worker.term.tenant.usage.tally.observe_time(Timed::ChangesCheck, started_at.elapsed());
-        }
-        deliveries.sort_by_key(|delivery| delivery.position);
-
-        if self.behind.is_some() {
-            self.behind = Some(to).filter(|&to| to < self.cursor);
-        } else {
-            self.cursor = to;
-            self.unseen.extend(
-                changes
-                    .chunk_by(|one, other| one.commit.xid == other.commit.xid)
-                    .map(|alike| alike[0].commit.xid),
-            );
-        }
-        self.flush(&deliveries, from);
-        Ok(to != from)
-    }
-
-    /// Looks at the publication if a table is new or has had DDL, so that it takes effect with the
-    /// first change. True if it has looked.
-    async fn meet_new_relations(
-        &mut self,
-        court: &mut Court,
-        changes: &[Arc<Change>],
-    ) -> Result<bool, Trouble> {
-        let latest: HashMap<_, _> = changes
-            .chunk_by(|one, other| Arc::ptr_eq(&one.row.relation, &other.row.relation))
-            .map(|alike| (alike[0].row.relation.id, &alike[0]))
-            .collect();
-        let is_new = |change: &&Arc<Change>| {
-            self.relations
-                .get(&change.row.relation.id)
-                .is_none_or(|known| !Arc::ptr_eq(known, &change.row.relation))
-        };
-        let new: Vec<_> = latest.into_values().filter(is_new).collect();
-        if new.is_empty() {
-            return Ok(false);
-        }
-        // The DDL may be in the change's own transaction.
-        let deadline = Instant::now() + self.worker.term.timings().heartbeat;
-        loop {
-            let seen = self.look(court).await?.seen;
-            if new.iter().all(|change| seen.sees(change.commit.xid)) || Instant::now() >= deadline {
-                break;
-            }
-            sleep(VISIBILITY_RETRY).await;
-        }
-        self.relations.extend(
-            new.into_iter().map(|change| (change.row.relation.id, change.row.relation.clone())),
-        );
-        Ok(true)
-    }
-
     /// All who are served have had everything before this.
-    fn position(&self) -> Position {
+    pub(super) fn position(&self) -> Position {
         self.behind.unwrap_or(self.cursor)
     }
 
-    pub(super) fn name(&self, Position { lsn, index }: Position) -> Option<proto::Position> {
-        Some(proto::Position { lineage: self.lineage?, lsn, index })
+    pub(super) fn name(&self, position: Position) -> Option<proto::Position> {
+        Some(position.in_lineage(self.lineage?))
     }
 
     /// Sends what there is to tell, with `deliveries`, which are all those since `from`.
-    fn flush(&mut self, deliveries: &[Delivery], from: Position) {
+    pub(super) fn flush(&mut self, deliveries: &[Delivery], from: Position) {
         let (outgoing, to) = (std::mem::take(&mut self.outgoing), self.position());
         outgoing.gaps.0.keys().for_each(|&id| self.remove(id));
         let mut batches =

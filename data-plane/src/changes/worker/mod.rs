@@ -6,10 +6,12 @@
 //! that comes back with an earlier position is served from there.
 
 mod admission;
+mod batch;
 mod coverage;
 mod engine;
 mod link;
 mod listing;
+mod look;
 mod outgoing;
 mod publication;
 mod registry;

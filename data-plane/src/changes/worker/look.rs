@@ -1,0 +1,97 @@
+//! When the engine looks at the publication, and what a change there means for its subscribers.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use belfry_proto::GapCause;
+use tokio::time::{Instant, sleep};
+
+use super::engine::{Engine, VISIBILITY_RETRY};
+use super::publication::Upheaval;
+use super::stream::Wanted;
+use crate::changes::check::{Change, Court, Start};
+use crate::postgres::slot::Wal;
+use crate::postgres::{Trouble, Visibility};
+
+impl Engine {
+    /// Reads the publication. Returns the start for bindings that are made now.
+    pub(super) async fn look(&mut self, court: &mut Court) -> Result<Start, Trouble> {
+        let term = &self.worker.term;
+        let mut look = self
+            .publication
+            .look(court.connection(), &term.database.publication, &term.slot.name)
+            .await?;
+        let seen = Visibility::read(&look.snapshot)?;
+        self.look_at = Instant::now() + term.timings().publication_check;
+        self.unseen.retain(|&xid| !seen.sees(xid));
+        *term.wal.lock() = Wal { lag: look.slot_lag, retained: look.retained_wal };
+
+        if look.publication != self.publication.id {
+            self.registry
+                .served()
+                .for_each(|id| self.outgoing.gaps.end(id, GapCause::Publication, ""));
+            self.relations.clear();
+        }
+        if let Some(Upheaval { renewed, reshaped }) = self.publication.update(&mut look) {
+            for table in reshaped {
+                self.registry
+                    .views
+                    .of_table(table)
+                    .for_each(|view| view.end_lists(&mut self.outgoing.gaps));
+            }
+            for table in renewed {
+                self.registry
+                    .views
+                    .of_table(table)
+                    .for_each(|view| view.end_all(GapCause::Publication, &mut self.outgoing.gaps));
+            }
+            self.is_rebind_due = true;
+        }
+        let would_be_standby =
+            look.is_standby || self.standby_names.as_ref() == Some(&look.standby_names);
+        self.standby_names = would_be_standby.then_some(look.standby_names);
+        let wanted = Some(Wanted { publication: look.publication, would_be_standby });
+        self.worker.wanted.send_if_modified(|known| std::mem::replace(known, wanted) != wanted);
+        Ok(Start {
+            from: self.cursor,
+            seen: seen.into(),
+            seen_before: look.wal_inserted,
+            round: self.round,
+        })
+    }
+
+    /// Looks at the publication if a table is new or has had DDL, so that it takes effect with the
+    /// first change. True if it has looked.
+    pub(super) async fn meet_new_relations(
+        &mut self,
+        court: &mut Court,
+        changes: &[Arc<Change>],
+    ) -> Result<bool, Trouble> {
+        let latest: HashMap<_, _> = changes
+            .chunk_by(|one, other| Arc::ptr_eq(&one.row.relation, &other.row.relation))
+            .map(|alike| (alike[0].row.relation.id, &alike[0]))
+            .collect();
+        let is_new = |change: &&Arc<Change>| {
+            self.relations
+                .get(&change.row.relation.id)
+                .is_none_or(|known| !Arc::ptr_eq(known, &change.row.relation))
+        };
+        let new: Vec<_> = latest.into_values().filter(is_new).collect();
+        if new.is_empty() {
+            return Ok(false);
+        }
+        // The DDL may be in the change's own transaction.
+        let deadline = Instant::now() + self.worker.term.timings().heartbeat;
+        loop {
+            let seen = self.look(court).await?.seen;
+            if new.iter().all(|change| seen.sees(change.commit.xid)) || Instant::now() >= deadline {
+                break;
+            }
+            sleep(VISIBILITY_RETRY).await;
+        }
+        self.relations.extend(
+            new.into_iter().map(|change| (change.row.relation.id, change.row.relation.clone())),
+        );
+        Ok(true)
+    }
+}
