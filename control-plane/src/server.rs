@@ -16,6 +16,7 @@ use belfry_shared::jwt::BearerGuard;
 use belfry_shared::telemetry::Metrics;
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use belfry_shared::timings::Timings;
+use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
 use secrecy::SecretString;
 use serde_json::{Map, Value};
@@ -80,6 +81,16 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     pub async fn start(config: Config) -> Result<Self, Error> {
+        Self::start_boxed(config).await
+    }
+
+    /// A future is compiled where it is polled. Unboxed, all of Raft would be built with the binary.
+    #[inline(never)]
+    fn start_boxed(config: Config) -> BoxFuture<'static, Result<Self, Error>> {
+        Box::pin(Self::open(config))
+    }
+
+    async fn open(config: Config) -> Result<Self, Error> {
         let vault = Vault::new(&config.encryption_key);
         let (directory, key) = (config.data_dir.clone(), vault.fingerprint().clone());
         let opening =
