@@ -176,8 +176,10 @@ pub(super) fn refusal(status: StatusCode, body: &[u8]) -> anyhow::Error {
     let body: Value = serde_json::from_slice(body).unwrap_or_default();
     let errors = body.get("errors").map(Value::to_string);
     let reason = body["error"].as_str().or(body["message"].as_str()).or(errors.as_deref());
-    let reason =
-        reason.or((status == StatusCode::FORBIDDEN).then_some("it does not accept the token"));
+    let is_denied = matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
+    let reason = reason
+        .filter(|&reason| reason != "Unauthorized" || status != StatusCode::UNAUTHORIZED)
+        .or(is_denied.then_some("it does not accept the token"));
     Refusal { status, reason: reason.map(printable) }.into()
 }
 

@@ -128,6 +128,9 @@ async fn within<T>(
     call: impl Future<Output = sqlx::Result<T>>,
 ) -> anyhow::Result<T> {
     match timeout(patience, call).await {
+        Ok(Err(sqlx::Error::Database(error))) => {
+            Err(anyhow!("cannot read --db-url: {}", error.message()))
+        }
         Ok(answer) => answer.map_err(|error| anyhow!("cannot read --db-url: {error}")),
         Err(_) => Err(anyhow!("the database of --db-url does not answer")),
     }
