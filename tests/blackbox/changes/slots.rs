@@ -6,7 +6,7 @@ use belfry_shared::timings::Timings;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::support::{Stage, Subscriber, all_of, anon};
+use super::support::{Bystander, Event, Stage, Subscriber, all_of, anon};
 use crate::connect::support::{Postgres, Relay, SHOP};
 use crate::support::eventually;
 
@@ -150,8 +150,19 @@ async fn a_stream_that_stands_still_is_told_of() {
     expect_delivery(&stage, &mut subscriber, 2).await;
 }
 
-async fn a_lost_slot_is_replaced_and_told_of(settings: &[&str], lose: impl AsyncFnOnce(&Stage)) {
-    let (stage, relay) = behind_relay(settings, "").await;
+/// Either worker's notice may come first.
+async fn recover_from_both(stage: &Stage, mut subscriber: Subscriber, bystander: Bystander) {
+    let events = subscriber.events().await;
+    let is_gap =
+        matches!(&events[..], [Event::Interrupted(text)] if text.contains(" were missed: "));
+    assert!(is_gap, "{events:?}");
+    bystander.until_told().await;
+    subscriber.recover().await;
+    expect_delivery(stage, &mut subscriber, 3).await;
+}
+
+async fn a_lost_slot_is_replaced_and_told_of(lose: impl AsyncFnOnce(&Stage)) {
+    let (stage, relay) = behind_relay(&[], "").await;
     let mut subscriber = flowing(&stage).await;
 
     cut_off(&stage, &relay).await;
@@ -166,7 +177,7 @@ async fn a_lost_slot_is_replaced_and_told_of(settings: &[&str], lose: impl Async
 
 #[tokio::test]
 async fn a_dropped_slot_is_replaced_and_told_of() {
-    a_lost_slot_is_replaced_and_told_of(&[], async |stage| {
+    a_lost_slot_is_replaced_and_told_of(async |stage| {
         stage.run(&format!("select pg_drop_replication_slot(slot_name) from {SLOT}")).await;
     })
     .await;
@@ -174,7 +185,7 @@ async fn a_dropped_slot_is_replaced_and_told_of() {
 
 #[tokio::test]
 async fn a_slot_that_was_moved_on_is_told_of() {
-    a_lost_slot_is_replaced_and_told_of(&[], async |stage| {
+    a_lost_slot_is_replaced_and_told_of(async |stage| {
         let advance = "pg_replication_slot_advance(slot_name, pg_current_wal_lsn())";
         stage.run(&format!("select {advance} from {SLOT}")).await;
     })
@@ -183,32 +194,35 @@ async fn a_slot_that_was_moved_on_is_told_of() {
 
 #[tokio::test]
 async fn an_invalidated_slot_is_replaced_and_told_of() {
-    a_lost_slot_is_replaced_and_told_of(&["max_slot_wal_keep_size=16MB"], async |stage| {
-        eventually("Postgres to give the slot up", async || {
-            stage.run("select pg_current_xact_id(), pg_switch_wal()").await;
-            stage.run("checkpoint").await;
-            let status = stage.text(&format!("select wal_status from {SLOT}")).await;
-            if status == "lost" { Ok(()) } else { Err(status) }
-        })
-        .await;
+    let (stage, relay) = behind_relay(&["max_slot_wal_keep_size=16MB"], "").await;
+    let subscriber = flowing(&stage).await;
+    let bystander = Bystander::join(&stage.project.tenant).await;
+
+    cut_off(&stage, &relay).await;
+    stage.run("insert into todos values (2)").await;
+    eventually("Postgres to give the slots up", async || {
+        stage.run("select pg_current_xact_id(), pg_switch_wal()").await;
+        stage.run("checkpoint").await;
+        let found = stage.text("select array_agg(wal_status) from pg_replication_slots").await;
+        if found == "{lost,lost}" { Ok(()) } else { Err(found) }
     })
     .await;
+    relay.set_cut(false);
+    recover_from_both(&stage, subscriber, bystander).await;
 }
 
 #[tokio::test]
 async fn a_new_timeline_is_told_of_although_the_slot_is_still_there() {
     let (mut stage, relay) = behind_relay(&[], "").await;
-    let mut subscriber = flowing(&stage).await;
+    let subscriber = flowing(&stage).await;
+    let bystander = Bystander::join(&stage.project.tenant).await;
 
     cut_off(&stage, &relay).await;
     stage.postgres.write("data/standby.signal", "");
     stage.postgres.restart(&[]).await;
     assert_eq!(stage.text("pg_promote()").await, "true");
     relay.set_cut(false);
-
-    subscriber.told().await;
-    subscriber.recover().await;
-    expect_delivery(&stage, &mut subscriber, 2).await;
+    recover_from_both(&stage, subscriber, bystander).await;
 }
 
 #[tokio::test]

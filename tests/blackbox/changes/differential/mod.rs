@@ -1,8 +1,6 @@
-//! Promise 2 against Postgres itself. Each seed draws tables, policies, grants, identities, bindings
-//! and writes. Every subscriber must get exactly the row versions and columns that its own `SELECT`
-//! returned, or be told of a gap where a version could not be judged.
-//!
-//! `BELFRY_TEST_SEEDS` names other seeds to play: one, such as `7`, or many, such as `100..500`.
+//! "No more than a `SELECT`", against Postgres itself. Each seed draws tables, policies, grants,
+//! identities, bindings and writes. Every subscriber must get exactly the row versions and columns
+//! that its own `SELECT` returned, or be told of a gap where a version could not be judged.
 
 mod audit;
 mod binding;
