@@ -1,12 +1,8 @@
 //! A slow reader slows publishers down instead of losing messages, and holds up little else.
 
-use std::cell::Cell;
-use std::time::Duration;
-
 use serde_json::json;
-use tokio::time::sleep;
 
-use crate::support::{Answer, Ask, BYTES, Dev, Frame, Socket, Tenant, eventually, numbered};
+use crate::support::{Answer, Ask, Dawdler, Dev, Frame, Socket, Tenant, eventually, numbered};
 
 const MB: usize = 1024 * 1024;
 const OUTBOX: usize = 16 * MB;
@@ -50,37 +46,12 @@ async fn jam(tenant: &Tenant) -> Jam {
 
 #[tokio::test]
 async fn a_slow_but_steady_lone_reader_slows_its_publisher_and_loses_nothing() {
-    const SIZE: usize = 64 * 1024;
-    const COUNT: usize = 5 * OUTBOX / SIZE;
     // If it counted as keeping others waiting, the reader would be closed almost at once.
     let dev = Dev::with_timings("reader_waiting=50,tenant_waiting=50,stalled_reader=10000").await;
     let mut reader = dev.tenant.connect_narrow().await;
     reader.join("room", json!({})).await;
-    let mut publisher = dev.tenant.joined("room", json!({})).await;
-
-    let sent = Cell::new(0);
-    let publishing = async {
-        for number in 0..COUNT {
-            publisher.push_binary("room", BYTES, &numbered(number, SIZE)).await;
-            sent.set(number + 1);
-        }
-    };
-    let reading = async {
-        // It dawdles until it has read this many messages from behind a full outbox.
-        let mut slow_reads = 60;
-        for number in 0..COUNT {
-            reader.hear_numbered("room", number, SIZE).await;
-            let lead = sent.get().saturating_sub(number) * SIZE;
-            assert!(lead < 4 * OUTBOX, "the publisher is {lead} bytes ahead");
-            if slow_reads > 0 {
-                slow_reads -= usize::from(lead > OUTBOX);
-                sleep(Duration::from_millis(20)).await;
-            }
-        }
-        assert_eq!(slow_reads, 0, "the outbox was never full");
-    };
-    tokio::join!(publishing, reading);
-    reader.expect_quiet().await;
+    let publisher = dev.tenant.joined("room", json!({})).await;
+    Dawdler { total: 5, max_lead: 4, slow_reads: 60 }.expect_all(publisher, reader).await;
 }
 
 #[tokio::test]

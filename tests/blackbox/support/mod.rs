@@ -2,6 +2,7 @@
 
 mod admin;
 mod channel;
+mod dawdler;
 mod dev;
 mod frame;
 mod http;
@@ -13,6 +14,7 @@ mod wait;
 
 pub(crate) use admin::Admin;
 pub(crate) use channel::{note, topic};
+pub(crate) use dawdler::Dawdler;
 pub(crate) use dev::Dev;
 pub(crate) use frame::{BYTES, Format, Frame, JSON, kind_3, kind_4, numbered};
 pub(crate) use http::{Answer, Ask, Metrics, get};

@@ -1,12 +1,15 @@
 //! A Postgres server on a loopback address of its own, which ends with its test.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io::Write;
 use std::net::{SocketAddr, TcpListener};
 use std::ops::Deref;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
 
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 use serde_json::{Value, json};
@@ -31,6 +34,9 @@ const SETTINGS: [&str; 6] = [
 
 /// More servers at once would starve each other, and the tests around them.
 static TURNS: Semaphore = Semaphore::const_new(4);
+
+/// An archive of a data directory. Unpacking it costs a tenth of `initdb`.
+static FRESH_DATA: OnceLock<Vec<u8>> = OnceLock::new();
 
 /// To be taken before a cluster's turn, never after.
 pub(crate) async fn take_turn() -> SemaphorePermit<'static> {
@@ -64,10 +70,15 @@ impl Postgres {
         let mut postgres =
             Self { address, database, server: None, owner, dir, _reservation, _turn };
 
-        let mut initdb = postgres.command("initdb");
-        initdb.args(["--username=postgres", "--auth=reject", "--encoding=UTF8", "--no-sync"]);
-        let output = initdb.arg("--pwfile").arg(postgres.write("password", PASSWORD)).output();
-        assert!(output.as_ref().is_ok_and(|output| output.status.success()), "{output:?}");
+        let mut unpacking =
+            postgres.command("tar").arg("-xf-").stdin(Stdio::piped()).spawn().unwrap();
+        unpacking
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(FRESH_DATA.get_or_init(|| postgres.initdb()))
+            .unwrap();
+        assert!(unpacking.wait().unwrap().success());
         postgres.write("data/pg_hba.conf", "host all all 127.0.0.0/8 scram-sha-256\n");
         postgres.resume(settings).await;
         postgres.run("create role anon; create role authenticated").await;
@@ -90,7 +101,7 @@ impl Postgres {
     /// With these settings in place of the last start's.
     pub(crate) async fn resume(&mut self, settings: &[&str]) {
         let log = File::options().create(true).append(true).open(self.dir.path().join("log"));
-        let mut command = self.command("postgres");
+        let mut command = self.command(installed().join("postgres"));
         command.args([
             "-h",
             &self.address.ip().to_string(),
@@ -132,8 +143,20 @@ impl Postgres {
                "max_events_per_second": 1_000_000})
     }
 
-    fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(installed().join(program));
+    fn initdb(&self) -> Vec<u8> {
+        let output_of = |command: &mut Command| {
+            let output = command.output().unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            output.stdout
+        };
+        let mut initdb = self.command(installed().join("initdb"));
+        initdb.args(["--username=postgres", "--auth=reject", "--encoding=UTF8", "--no-sync"]);
+        output_of(initdb.arg("--pwfile").arg(self.write("password", PASSWORD)));
+        output_of(self.command("tar").args(["-cf-", "data"]))
+    }
+
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
         command.env_clear().env("LC_ALL", "C").env("PGDATA", self.dir.path().join("data"));
         command.current_dir(&self.dir).stdin(Stdio::null());
         if let Some((user, group)) = self.owner {
