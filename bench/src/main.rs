@@ -20,6 +20,7 @@ mod process;
 mod report;
 mod runner;
 mod scenario;
+mod scheduling;
 mod server;
 mod swarm;
 mod tenants;

@@ -6,13 +6,11 @@ use std::time::Duration;
 use clap::Parser;
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser};
 
-use crate::scenario::{Plan, SCENARIOS, Scenario};
+use crate::scenario::{self, GROUPS, Scenario};
 use crate::server::Server;
 use crate::tenants;
 
 const ALL: &str = "all";
-/// Each stands for the scenarios whose names start with it.
-const GROUPS: [&str; 2] = ["changes", "overload"];
 
 /// Benchmarks Belfry beside its peers, checking every delivery.
 #[derive(Parser)]
@@ -52,18 +50,24 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn scenarios(&self) -> impl Iterator<Item = &'static Scenario> {
-        let selects = |name: &str, scenario: &Scenario| match name {
-            ALL => !matches!(scenario.plan, Plan::Soak),
-            group if GROUPS.contains(&group) => scenario.name.starts_with(group),
-            name => name == scenario.name,
+        let selects = |name: &str, scenario: &Scenario| {
+            let group = GROUPS.iter().find(|group| group.name == name);
+            let is_in_group =
+                group.is_some_and(|it| it.scenarios.iter().any(|it| it.name == scenario.name));
+            let is_in_a_set = (name == ALL || is_in_group) && !scenario.runs_only_by_name();
+            name == scenario.name || is_in_a_set
         };
-        SCENARIOS.iter().filter(move |it| self.names.iter().any(|name| selects(name, it)))
+        scenario::scenarios().filter(move |it| self.names.iter().any(|name| selects(name, it)))
     }
 }
 
 fn scenario_names() -> PossibleValuesParser {
-    let each = SCENARIOS.iter().map(|it| PossibleValue::new(it.name).help(it.description));
-    let groups = GROUPS.map(|it| PossibleValue::new(it).help(format!("Every {it}-… scenario")));
+    let each = scenario::scenarios().map(|it| PossibleValue::new(it.name).help(it.description));
+    let groups = GROUPS.map(|group| {
+        let sets = group.scenarios.iter().filter(|it| !it.runs_only_by_name());
+        let names: Vec<_> = sets.map(|it| it.name).collect();
+        PossibleValue::new(group.name).help(format!("The group of {}", names.join(", ")))
+    });
     let all = PossibleValue::new(ALL).help("Every scenario but soak");
     PossibleValuesParser::new(each.chain(groups).chain([all]))
 }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::num::NonZero;
 
 use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
@@ -12,6 +11,7 @@ use crate::metric::{Figures, Metric, rounded};
 use crate::options::Options;
 use crate::scenario::{Rival, Scenario};
 use crate::server::Server;
+use crate::usage::cores;
 
 /// Everything measured. It displays as the conditions alone, since each outcome displays itself.
 #[derive(Serialize)]
@@ -34,7 +34,7 @@ pub(crate) struct Outcome {
 
 #[derive(Serialize)]
 struct Standing {
-    name: &'static str,
+    name: String,
     medians: Figures,
     runs: Vec<Figures>,
 }
@@ -62,7 +62,7 @@ impl Report {
         Self {
             runs: options.runs,
             seconds: options.duration.as_secs_f64(),
-            cores: std::thread::available_parallelism().map_or(1, NonZero::get),
+            cores: cores(),
             versions,
             scenarios: Vec::new(),
         }
@@ -76,10 +76,11 @@ impl Report {
 impl Outcome {
     pub(crate) fn new(
         scenario: &Scenario,
-        runs: impl Iterator<Item = (&'static str, Vec<Figures>)>,
+        runs: impl Iterator<Item = (impl Into<String>, Vec<Figures>)>,
     ) -> Self {
-        let contenders: Vec<_> =
-            runs.map(|(name, runs)| Standing { name, medians: medians(&runs), runs }).collect();
+        let contenders: Vec<_> = runs
+            .map(|(name, runs)| Standing { name: name.into(), medians: medians(&runs), runs })
+            .collect();
         Self {
             name: scenario.name,
             description: scenario.description,
@@ -200,11 +201,11 @@ impl fmt::Display for Outcome {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::scenario::SCENARIOS;
+    use crate::scenario::scenarios;
 
     #[test]
     fn ratios_of_medians_are_judged_against_their_targets() {
-        let burst = SCENARIOS.iter().find(|scenario| scenario.name == "burst").unwrap();
+        let burst = scenarios().find(|scenario| scenario.name == "burst").unwrap();
         let runs = |values: &[f64]| {
             values.iter().map(|&cpu| Figures::from([(Metric::CpuMicrosPerDelivery, cpu)])).collect()
         };
@@ -226,7 +227,7 @@ mod tests {
             ("link", 9e4, 2e5, "two nodes: 90000 deliveries/s (target: at least 100000, MISSED)"),
             ("link-latency", 2.5, 2.0, "- one node: 0.500 p99 ms (target: at most 1, met)"),
         ] {
-            let scenario = SCENARIOS.iter().find(|scenario| scenario.name == name).unwrap();
+            let scenario = scenarios().find(|scenario| scenario.name == name).unwrap();
             let runs = |value| vec![Figures::from([(scenario.headline(), value)])];
             let standings = [("two nodes", runs(two)), ("one node", runs(one))];
 

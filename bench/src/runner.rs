@@ -12,7 +12,8 @@ use crate::metric::{Figures, rounded};
 use crate::options::Options;
 use crate::report::Outcome;
 use crate::scenario::{Contender, Plan, Scenario};
-use crate::server::{Installation, Layout, Server};
+use crate::scheduling::{neighbour, threads};
+use crate::server::{Deployment, Installation, Layout, Server};
 use crate::workload::{Workload, http_broadcast};
 use crate::{overload, tenants};
 
@@ -46,12 +47,19 @@ impl<'a> Runner<'a> {
         let Some((_, first)) = contenders.first() else { return Ok(None) };
         let (belfry, Options { runs, duration, minutes, .. }) = (&first.program, self.options);
         let once = |sides: [Figures; 2]| sides.map(|figures| vec![figures]).into();
+        let on_one_server = |measure: fn(&Deployment, u16, Duration) -> Result<_>| {
+            Deployment::start(first, Layout::Alone)?.inspect(|it| measure(it, *runs, *duration))
+        };
         let runs = match &scenario.plan {
-            Plan::Rounds(workload) => self.run_rounds(scenario, workload, &contenders),
-            Plan::HttpBroadcast => first.start(Layout::Alone).and_then(|deployment| {
-                http_broadcast::measure(&deployment, *runs, *duration)
-                    .inspect_err(|_| eprintln!("{}", deployment.log_tails()))
+            Plan::Rounds(workload) => self.run_rounds(scenario, &contenders, *duration, |index| {
+                (contenders[index].0.layout, workload)
             }),
+            Plan::Growth(sizes) => self.run_rounds(scenario, &contenders, *duration / 2, |index| {
+                (sizes[index].layout, &sizes[index].workload)
+            }),
+            Plan::HttpBroadcast => on_one_server(http_broadcast::measure),
+            Plan::Threads => on_one_server(threads::measure),
+            Plan::Neighbour => neighbour::measure(belfry, *runs, *duration),
             Plan::Database(trial) => self.run_trials(scenario, *trial, first).map(Vec::from),
             Plan::Changes(trial) => changes::measure(trial, belfry, *runs, *duration),
             Plan::Overload(flood) => overload::measure(*flood, belfry, *runs, *duration),
@@ -60,16 +68,18 @@ impl<'a> Runner<'a> {
             Plan::Tenants => tenants::measure(belfry, self.options.tenants).map(once),
         };
         let runs = runs.with_context(|| format!("{} failed", scenario.name))?;
-        let names = contenders.iter().map(|(contender, _)| contender.name);
-        Ok(Some(Outcome::new(scenario, names.zip(runs))))
+        let names = contenders.iter().map(|(contender, _)| contender.name.to_owned());
+        // Only `threads` has more rows than contenders.
+        Ok(Some(Outcome::new(scenario, names.chain(threads::names()).zip(runs))))
     }
 
     /// Returns each contender's runs.
-    fn run_rounds(
+    fn run_rounds<'w>(
         &self,
         scenario: &Scenario,
-        workload: &Workload,
         contenders: &[(Contender, &Installation)],
+        duration: Duration,
+        load_of: impl Fn(usize) -> (Layout, &'w Workload),
     ) -> Result<Vec<Vec<Figures>>> {
         let headline = scenario.headline();
         let rounds = usize::from(self.options.runs);
@@ -79,8 +89,10 @@ impl<'a> Runner<'a> {
                 let index = (round + turn) % contenders.len();
                 let (contender, installation) = contenders[index];
                 let title = format!("{} {}/{rounds}, {}", scenario.name, round + 1, contender.name);
-                let figures = self
-                    .run_once(workload, contender, installation)
+                let (layout, workload) = load_of(index);
+                let measure = |it: &Deployment| workload.measure(it, contender.dialect, duration);
+                let figures = Deployment::start(installation, layout)
+                    .and_then(|deployment| deployment.inspect(measure))
                     .with_context(|| title.clone())?;
                 eprintln!("{title}: {} {}", rounded(figures[&headline]), headline.label());
                 runs[index].push(figures);
@@ -108,18 +120,6 @@ impl<'a> Runner<'a> {
             baseline_runs.push(baseline);
         }
         Ok([own_runs, baseline_runs])
-    }
-
-    fn run_once(
-        &self,
-        workload: &Workload,
-        contender: Contender,
-        installation: &Installation,
-    ) -> Result<Figures> {
-        let deployment = installation.start(contender.layout)?;
-        workload
-            .measure(&deployment, contender.dialect, self.options.duration)
-            .inspect_err(|_| eprintln!("{}", deployment.log_tails()))
     }
 }
 

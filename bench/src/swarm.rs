@@ -3,6 +3,7 @@
 //! Clients are numbered from zero in the order they were added. Losing any of them is an error.
 
 use std::io::{ErrorKind, Read, Write};
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -110,6 +111,34 @@ impl Swarm {
             }
         }
         Ok(())
+    }
+
+    /// Has each of these clients make all the joins, and waits for every reply.
+    pub(crate) fn join_more(
+        &mut self,
+        clients: Range<usize>,
+        joins: &[Join],
+        token: &str,
+    ) -> Result<()> {
+        let (dialect, mut frames) = (self.dialect, Vec::new());
+        joins.iter().for_each(|join| dialect.write_join(&mut frames, join, token));
+        let (mut unanswered, deadline) = (clients.len() * joins.len(), Instant::now() + JOIN_LIMIT);
+        clients.for_each(|client| self.outgoing(client).extend(&frames));
+        while unanswered > 0 {
+            ensure!(Instant::now() < deadline, "{unanswered} joins had no reply in {JOIN_LIMIT:?}");
+            self.turn(|received| {
+                if unanswered == 0 || !dialect.confirms_join(received.message) {
+                    return expect_nothing(received);
+                }
+                unanswered -= 1;
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.clients.len()
     }
 
     /// Adds clients that have joined nothing. All ask for their upgrade before any is awaited.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,12 +14,19 @@ use anyhow::{Context, Result, ensure};
 /// for a light load. A thread that ends before the reading is not counted.
 pub(crate) struct CpuMeter {
     process_ids: Vec<u32>,
-    at_start: HashMap<PathBuf, u64>,
+    at_start: HashMap<PathBuf, ThreadTime>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ThreadTime {
+    pub(crate) running: Duration,
+    /// Ready to run, with no core free.
+    pub(crate) waiting: Duration,
 }
 
 impl CpuMeter {
     pub(crate) fn start(process_ids: Vec<u32>) -> Result<Self> {
-        Ok(Self { at_start: nanos_by_thread(&process_ids)?, process_ids })
+        Ok(Self { at_start: times_by_thread(&process_ids)?, process_ids })
     }
 
     pub(crate) fn of_generator() -> Result<Self> {
@@ -26,28 +34,45 @@ impl CpuMeter {
     }
 
     pub(crate) fn read(&self) -> Result<Duration> {
-        let used = nanos_by_thread(&self.process_ids)?
-            .iter()
-            .map(|(thread, now)| now.saturating_sub(*self.at_start.get(thread).unwrap_or(&0)))
-            .sum();
-        ensure!(used > 0, "no CPU time was counted; the kernel needs CONFIG_SCHED_INFO");
-        Ok(Duration::from_nanos(used))
+        let used: Duration = self.read_by_thread()?.iter().map(|thread| thread.running).sum();
+        ensure!(!used.is_zero(), "no CPU time was counted; the kernel needs CONFIG_SCHED_INFO");
+        Ok(used)
+    }
+
+    pub(crate) fn read_by_thread(&self) -> Result<Vec<ThreadTime>> {
+        let since_start = |(thread, now): (PathBuf, ThreadTime)| {
+            let before = self.at_start.get(&thread).copied().unwrap_or_default();
+            ThreadTime {
+                running: now.running.saturating_sub(before.running),
+                waiting: now.waiting.saturating_sub(before.waiting),
+            }
+        };
+        Ok(times_by_thread(&self.process_ids)?.into_iter().map(since_start).collect())
     }
 }
 
-fn nanos_by_thread(process_ids: &[u32]) -> Result<HashMap<PathBuf, u64>> {
-    let mut nanos = HashMap::new();
+fn times_by_thread(process_ids: &[u32]) -> Result<HashMap<PathBuf, ThreadTime>> {
+    let mut times = HashMap::new();
     for id in process_ids {
         let threads = format!("/proc/{id}/task");
         for thread in fs::read_dir(&threads).with_context(|| format!("cannot list {threads}"))? {
             let path = thread?.path().join("schedstat");
             // The thread may have ended since it was listed.
             let Ok(text) = fs::read_to_string(&path) else { continue };
-            let on_cpu = first_number(&text).with_context(|| format!("cannot parse {path:?}"))?;
-            nanos.insert(path, on_cpu);
+            let mut fields =
+                text.split(' ').map_while(|it| it.parse().ok()).map(Duration::from_nanos);
+            let (running, waiting) = fields
+                .next()
+                .zip(fields.next())
+                .with_context(|| format!("cannot parse {path:?}"))?;
+            times.insert(path, ThreadTime { running, waiting });
         }
     }
-    Ok(nanos)
+    Ok(times)
+}
+
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
 }
 
 pub(crate) fn resident_bytes(process_ids: &[u32]) -> Result<u64> {

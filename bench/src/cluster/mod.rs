@@ -88,10 +88,8 @@ impl Cluster {
     }
 
     /// Starts a node, waits until it is ready, and returns where its clients connect.
-    pub(crate) fn add_node(&mut self, default_tenant: Option<&str>) -> Result<SocketAddr> {
-        let mut command = self.command("data-plane");
-        command.args(default_tenant.iter().flat_map(|id| ["--default-tenant", id]));
-        self.start_node(command)
+    pub(crate) fn add_node(&mut self) -> Result<SocketAddr> {
+        self.start_node(self.command("data-plane"))
     }
 
     /// An allocation beyond its cap ends such a node. Its memory budget is an eighth of that.

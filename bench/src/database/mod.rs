@@ -49,13 +49,12 @@ impl Trial {
 /// Returns Belfry's figures, then the baseline's. `duration` scales the amount of work.
 pub(crate) fn measure(trial: Trial, belfry: &Path, duration: Duration) -> Result<[Figures; 2]> {
     let (deployment, database) = Deployment::with_postgres(belfry)?;
-    let (endpoint, tools) = (&deployment.endpoint, Tools::find(database.db_url)?);
-    match trial {
+    let (endpoint, tools) = (deployment.endpoint(), Tools::find(database.db_url)?);
+    deployment.inspect(|_| match trial {
         Trial::Broadcast => broadcast::measure(endpoint, &tools, duration),
         Trial::Latency => latency::measure(endpoint, &tools, duration),
         Trial::Joins => joins::measure(endpoint, &tools, duration),
-    }
-    .inspect_err(|_| eprintln!("{}", deployment.log_tails()))
+    })
 }
 
 /// So many for each second of `duration`, up to what fits well within [`STEP_LIMIT`].

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
+use super::changes::Shape;
 use super::changes::audience::Audience;
 use super::changes::shape::FIRST_ROW;
-use super::changes::{Filter, Policy, Shape};
 use super::host::Host;
 use crate::cluster::Cluster;
 use crate::jwt;
@@ -21,8 +21,7 @@ use crate::users::claims;
 use crate::wire::{Dialect, excerpt, phoenix};
 
 const CLIENTS: usize = 10_000;
-const SHAPE: Shape =
-    Shape { policy: Policy::Owner, filter: Filter::None, subscribers: CLIENTS, groups: CLIENTS };
+const SHAPE: Shape = Shape::owners(CLIENTS);
 const TENANT: &str = "crowd";
 const GIVE_UP: Duration = Duration::from_secs(120);
 const COUNT_INTERVAL: Duration = Duration::from_millis(100);
@@ -58,10 +57,10 @@ fn lose_a_node(host: &mut Host, cluster: &mut Cluster) -> Result<[Figures; 2]> {
     };
 
     // The workers are placed while it is the only node.
-    let doomed = Endpoint::of_tenant(TENANT, cluster.add_node(None)?, &keys);
+    let doomed = Endpoint::of_tenant(TENANT, cluster.add_node()?, &keys);
     let (mut swarm, before) = arrive(host, &doomed, &joins, Instant::now()).context("at first")?;
     prove(host, &mut swarm, 0)?;
-    let survivor = Endpoint { address: cluster.add_node(None)?, ..doomed };
+    let survivor = Endpoint { address: cluster.add_node()?, ..doomed };
 
     let death = Instant::now();
     cluster.kill_node(0)?;

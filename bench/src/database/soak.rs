@@ -56,7 +56,7 @@ pub(crate) fn measure(belfry: &Path, length: Duration) -> Result<[Figures; 2]> {
     let mut host = Host::start(belfry)?;
     host.psql.run(SETUP)?;
     let mut cluster = Cluster::start(belfry, 1)?;
-    let nodes = [cluster.add_node(None)?, cluster.add_node(None)?];
+    let nodes = [cluster.add_node()?, cluster.add_node()?];
     let lasting_keys = cluster.add_tenant(LASTING, host.tenant_fields("postgres"))?;
     let residents = connect(nodes, LASTING, &lasting_keys)?;
     let mut soak = Soak { host, cluster: &cluster, nodes, lasting_keys, residents };

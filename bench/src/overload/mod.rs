@@ -18,16 +18,9 @@ use crate::runner::take_turns;
 use crate::server::{Deployment, Endpoint};
 use crate::usage::peak_resident_bytes;
 use crate::wire::Dialect;
-use crate::workload::{Fanout, Load, Pace};
+use crate::workload::{Load, WELL_BEHAVED};
 
 const CAPS: Caps = Caps { megabytes: 512, descriptors: 8192 };
-const WELL_BEHAVED: Fanout = Fanout {
-    rooms: 25,
-    subscribers: 4,
-    publishers: 1,
-    pace: Pace::PerSecond(1000),
-    min_message_bytes: 0,
-};
 const WARM_UP: Duration = Duration::from_millis(500);
 
 /// Returns the runs beside the flood, then those without it.
@@ -55,7 +48,7 @@ pub(crate) fn measure(
         flooded.insert(Metric::NodePeakMegabytes, peak as f64 / 1e6);
         Ok([flooded, calm])
     };
-    take_turns(runs, round).inspect_err(|_| eprintln!("{}", deployment.log_tails()))
+    deployment.inspect(|_| take_turns(runs, round))
 }
 
 fn run_beside(mut flooder: Flooder, load: &mut Load, duration: Duration) -> Result<Figures> {

@@ -2,7 +2,7 @@
 
 mod catalogue;
 
-pub(crate) use self::catalogue::SCENARIOS;
+pub(crate) use self::catalogue::{GROUPS, scenarios};
 use crate::database::{Trial, changes};
 use crate::goal::Goal;
 use crate::metric::Metric;
@@ -25,6 +25,8 @@ pub(crate) struct Scenario {
 pub(crate) enum Plan {
     /// Each contender gets this load on a fresh server, once per round.
     Rounds(Workload),
+    /// The same with a size for each, in runs of half the length: tenfold, and usual.
+    Growth([Size; 2]),
     /// Kinds of HTTP request take turns on one server.
     HttpBroadcast,
     /// Belfry and its one rival, a baseline, share a fresh Postgres in each round.
@@ -33,12 +35,21 @@ pub(crate) enum Plan {
     Changes(changes::Trial),
     /// One tenant's load on one node, beside a flood and without it in turns.
     Overload(Flood),
+    /// One server. Each of its threads gets a row, after the subject's.
+    Threads,
+    /// A quiet tenant, with a busy one in each place in turn.
+    Neighbour,
     /// One run: after a node's death, and before it.
     Reconnect,
     /// One long run: its last quarter, and its second.
     Soak,
     /// One run of two control planes side by side: the subject's and its one rival's.
     Tenants,
+}
+
+pub(crate) struct Size {
+    pub(crate) layout: Layout,
+    pub(crate) workload: Workload,
 }
 
 /// A server, and how clients speak to it.
@@ -59,18 +70,24 @@ pub(crate) struct Rival {
 impl Scenario {
     /// The figure in which the subject is set against each rival.
     pub(crate) fn headline(&self) -> Metric {
+        let first_goal = self.goals.first().map(|goal| goal.metric);
         match &self.plan {
-            Plan::Rounds(workload) => {
-                self.goals.first().map_or(workload.headline(), |goal| goal.metric)
+            Plan::Rounds(workload) | Plan::Growth([Size { workload, .. }, _]) => {
+                first_goal.unwrap_or(workload.headline())
             }
+            Plan::Threads => Metric::ServerCpuSeconds,
             Plan::HttpBroadcast => Metric::CpuMicrosPerRequest,
             Plan::Database(trial) => trial.headline(),
-            Plan::Changes(trial) => trial.headline(),
-            Plan::Overload(_) => Metric::P99Millis,
+            Plan::Changes(trial) => first_goal.unwrap_or(trial.headline()),
+            Plan::Overload(_) | Plan::Neighbour => Metric::P99Millis,
             Plan::Reconnect => Metric::DatabaseConnections,
             Plan::Soak => Metric::NodeMegabytes,
             Plan::Tenants => Metric::ReadP50Millis,
         }
+    }
+
+    pub(crate) fn runs_only_by_name(&self) -> bool {
+        matches!(self.plan, Plan::Soak)
     }
 
     pub(crate) fn contenders(&self) -> impl Iterator<Item = Contender> {

@@ -22,7 +22,7 @@ pub(super) fn measure(sides: &mut [Side; 2]) -> Result<()> {
         reads.take(sides, admins, Admin::read_tenant)?;
 
         // Only a node's first request for a tenant asks the control plane, so the nodes are new.
-        let [many, few] = sides.each_mut().map(|it| Connection::open(it.cluster.add_node(None)?));
+        let [many, few] = sides.each_mut().map(|it| Connection::open(it.cluster.add_node()?));
         pings.take(sides, [many?, few?], ping)?;
         sides.iter_mut().for_each(|side| side.cluster.stop_nodes());
     }

@@ -27,7 +27,7 @@ pub(super) fn measure(
     let mut visit_for = |duration| -> Result<usize> {
         let (first_user, end) = (next_user, Instant::now() + duration);
         while Instant::now() < end {
-            visit(&deployment.endpoint, dialect, next_user)?;
+            visit(deployment.endpoint(), dialect, next_user)?;
             next_user += AT_ONCE;
         }
         Ok(next_user - first_user)

@@ -44,13 +44,13 @@ pub(crate) fn measure(
     runs: u16,
     duration: Duration,
 ) -> Result<Vec<Vec<Figures>>> {
-    let callers = (0..CONNECTIONS).map(|index| Caller::connect(&deployment.endpoint, index));
+    let callers = (0..CONNECTIONS).map(|index| Caller::connect(deployment.endpoint(), index));
     let mut callers: Vec<_> = callers.collect::<Result<_>>()?;
     let mut run = |call, duration| -> Result<Figures> {
         let server = CpuMeter::start(deployment.process_ids())?;
         let (start, mut requests) = (Instant::now(), 0.0);
         while start.elapsed() < duration {
-            callers.iter_mut().try_for_each(|it| it.send(call, &deployment.endpoint))?;
+            callers.iter_mut().try_for_each(|it| it.send(call, deployment.endpoint()))?;
             callers.iter_mut().try_for_each(|it| it.check(call))?;
             requests += CONNECTIONS as f64;
         }

@@ -30,7 +30,7 @@ pub(super) fn measure(
     let mut swarm = Swarm::new(dialect)?;
     let mut resident_after_adding = |count| {
         let join = Join { room: "idle", presence: false };
-        swarm.add(count, &deployment.endpoint, &join, expect_nothing)?;
+        swarm.add(count, deployment.endpoint(), &join, expect_nothing)?;
         swarm.turn_for(SETTLE, expect_nothing)?;
         resident_bytes(&deployment.process_ids())
     };

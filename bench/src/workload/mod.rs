@@ -2,6 +2,7 @@
 
 mod checker;
 mod connect;
+mod crowd;
 mod fanout;
 pub(crate) mod http_broadcast;
 mod idle;
@@ -13,19 +14,25 @@ mod schedule;
 use std::time::Duration;
 
 use anyhow::Result;
-pub(crate) use fanout::{Fanout, Load, Pace};
+pub(crate) use fanout::{Fanout, Load, Pace, WELL_BEHAVED};
 
 use crate::metric::{Figures, Metric};
 use crate::server::Deployment;
 use crate::wire::Dialect;
 
-const WARM_UP: Duration = Duration::from_secs(1);
+pub(crate) const WARM_UP: Duration = Duration::from_secs(1);
 
 pub(crate) enum Workload {
     Connect,
     Fanout(Fanout),
-    Idle { sockets: usize },
-    Presence { clients: usize },
+    /// The same, with the joining and the leaving measured too.
+    Crowd(Fanout),
+    Idle {
+        sockets: usize,
+    },
+    Presence {
+        clients: usize,
+    },
 }
 
 impl Workload {
@@ -33,7 +40,7 @@ impl Workload {
     pub(crate) fn headline(&self) -> Metric {
         match self {
             Self::Connect => Metric::CpuMicrosPerSocket,
-            Self::Fanout(_) => Metric::CpuMicrosPerDelivery,
+            Self::Fanout(_) | Self::Crowd(_) => Metric::CpuMicrosPerDelivery,
             Self::Idle { .. } => Metric::KilobytesPerSocket,
             Self::Presence { .. } => Metric::SecondsToConverge,
         }
@@ -47,7 +54,10 @@ impl Workload {
     ) -> Result<Figures> {
         match *self {
             Self::Connect => connect::measure(deployment, dialect, duration),
-            Self::Fanout(fanout) => fanout::measure(deployment, dialect, fanout, duration),
+            Self::Fanout(shape) => {
+                Load::connect(deployment, dialect, shape)?.measure(deployment, duration)
+            }
+            Self::Crowd(shape) => crowd::measure(deployment, dialect, shape, duration),
             Self::Idle { sockets } => idle::measure(deployment, dialect, sockets),
             Self::Presence { clients } => presence::measure(deployment, dialect, clients),
         }

@@ -10,7 +10,7 @@ use super::schedule::Schedule;
 use crate::metric::{Figures, Metric};
 use crate::server::{Deployment, Endpoint};
 use crate::swarm::{Received, Swarm};
-use crate::usage::CpuMeter;
+use crate::usage::{CpuMeter, resident_bytes};
 use crate::wire::phoenix::{self, Presence};
 use crate::wire::websocket::{self, Opcode};
 use crate::wire::{Dialect, Join, excerpt};
@@ -30,9 +30,10 @@ struct Crowd {
 
 pub(super) fn measure(deployment: &Deployment, dialect: Dialect, size: usize) -> Result<Figures> {
     // It stays connected, or its leaving would be measured.
-    let mut warm_up = Crowd::join(&deployment.endpoint, dialect, "warm-up", WARM_UP_CLIENTS)?;
+    let mut warm_up = Crowd::join(deployment.endpoint(), dialect, "warm-up", WARM_UP_CLIENTS)?;
     warm_up.track_until_converged().context("while warming up")?;
-    let mut crowd = Crowd::join(&deployment.endpoint, dialect, "crowd", size)?;
+    let bytes_before = resident_bytes(&deployment.process_ids())? as f64;
+    let mut crowd = Crowd::join(deployment.endpoint(), dialect, "crowd", size)?;
 
     let server = CpuMeter::start(deployment.process_ids())?;
     let generator = CpuMeter::of_generator()?;
@@ -41,8 +42,11 @@ pub(super) fn measure(deployment: &Deployment, dialect: Dialect, size: usize) ->
     let (elapsed, server, generator) = (start.elapsed(), server.read()?, generator.read()?);
     crowd.settle()?;
     ensure!(crowd.converged() == size, "the clients' views changed after they had converged");
+    let bytes = resident_bytes(&deployment.process_ids())? as f64 - bytes_before;
 
     Ok(Figures::from([
+        (Metric::CpuMicrosPerEntry, server.as_secs_f64() * 1e6 / size.pow(2) as f64),
+        (Metric::KilobytesPerChannel, bytes / 1000.0 / size as f64),
         (Metric::SecondsToConverge, elapsed.as_secs_f64()),
         (Metric::ServerCpuSeconds, server.as_secs_f64()),
         (Metric::FramesPerClient, frames as f64 / size as f64),

@@ -15,6 +15,7 @@ pub(crate) struct Audience {
     shape: Shape,
     /// The row that each subscriber gets next.
     owed: Vec<usize>,
+    zeros: Finder<'static>,
     padding: Finder<'static>,
     pub(crate) deliveries: usize,
     pub(crate) last_at: Instant,
@@ -28,7 +29,8 @@ impl Audience {
         Self {
             shape,
             owed: (0..subscribers).map(first).collect(),
-            padding: Finder::new(&rows::ZEROS),
+            zeros: Finder::new(&rows::ZEROS),
+            padding: Finder::new(&shape.padding()).into_owned(),
             deliveries: 0,
             last_at: Instant::now(),
             last_bytes: 0,
@@ -51,15 +53,16 @@ impl Audience {
     }
 
     /// Parsing every change would take the servers' CPU, so only a subscriber's first is compared
-    /// whole. Of the others, the body is.
+    /// whole. Of the others, the body and the padding are.
     pub(crate) fn receive(&mut self, Received { client, message, at }: Received) -> Result<()> {
         let Some(change) = phoenix::change(message) else {
             bail!("expected a change, got {}", excerpt(message));
         };
         let owed = self.owed.get_mut(client).context("the stranger got a change")?;
-        let digits = self.padding.find(change).and_then(|at| change.get(at..at + rows::DIGITS));
+        let digits = self.zeros.find(change).and_then(|at| change.get(at..at + rows::DIGITS));
         let number = digits.and_then(rows::number_of);
         ensure!(number == Some(*owed), "expected row {owed}, got {number:?}: {}", excerpt(change));
+        ensure!(self.padding.find(change).is_some(), "row {owed} came without all its padding");
         if *owed < FIRST_ROW + self.shape.groups {
             let record = &serde_json::from_slice::<Value>(change)?["data"]["record"];
             ensure!(*record == self.shape.record(*owed), "row {owed} came as {record}");
@@ -75,13 +78,11 @@ impl Audience {
 mod tests {
     use serde_json::json;
 
-    use super::super::{Filter, Policy};
     use super::*;
 
     #[test]
     fn only_the_next_row_of_a_subscribers_own_group_is_accepted() {
-        let shape =
-            Shape { policy: Policy::Owner, filter: Filter::None, subscribers: 2, groups: 2 };
+        let shape = Shape { padding_bytes: 9, ..Shape::owners(2) };
         let mut audience = Audience::new(shape);
         let mut accepts = |client, record| {
             let payload = json!({"data": {"record": record}});
@@ -98,6 +99,10 @@ mod tests {
         assert!(!accepts(0, row(2)), "a row after a lost one");
         assert!(!accepts(2, row(0)), "a row to the stranger");
         assert!(accepts(0, row(0)));
+        assert!(
+            !accepts(0, Shape { padding_bytes: 8, ..shape }.record(FIRST_ROW + 2)),
+            "a cut row"
+        );
         assert!(!accepts(0, row(0)), "a repeat");
         assert!(accepts(0, row(2)) && accepts(1, row(1)));
     }

@@ -14,7 +14,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use self::look_ups::LookUps;
-use self::rig::{Pace, Rig};
+pub(crate) use self::rig::Pace;
+use self::rig::Rig;
 use self::shape::PUBLICATION;
 pub(crate) use self::shape::{Filter, Policy, Shape};
 use super::recvlogical;
@@ -24,17 +25,21 @@ use crate::wire::Dialect;
 use crate::workload::{self, Fanout, Workload};
 
 /// Enough in flight that the worker never waits for the writer.
-const BUSY: Pace = Pace { per_transaction: 100, in_flight: 4000 };
+pub(crate) const BUSY: Pace = Pace { per_transaction: 100, in_flight: 4000 };
 /// For rows that everyone gets. The broadcasts beside them have as many in flight.
 const FANNED_OUT: Pace = Pace { per_transaction: 64, in_flight: 256 };
+
+pub(crate) type Case = (Shape, Pace);
 
 pub(crate) enum Trial {
     /// Beside a look-up for each change and subscriber, and beside `pg_recvlogical`.
     Rate(Shape),
     /// Beside broadcasts to as many subscribers: the usual ones, and ones as large as a change.
     Fanout(Shape),
-    /// Two shapes, each on a server of its own.
-    Pair([Shape; 2]),
+    /// Each on a server of its own.
+    Pair([Case; 2]),
+    /// The same in runs of half the length, since there are many.
+    Growth([Case; 2]),
     /// Beside the commit alone.
     Latency(Shape),
     Idle(Shape),
@@ -44,6 +49,7 @@ impl Trial {
     pub(crate) fn headline(&self) -> Metric {
         match self {
             Self::Rate(_) | Self::Pair(_) => Metric::ChangesPerSecond,
+            Self::Growth(_) => Metric::CpuMicrosPerChange,
             Self::Fanout(_) => Metric::CpuMicrosPerDelivery,
             Self::Latency(_) => Metric::P50Millis,
             Self::Idle(_) => Metric::StatementsPerSecond,
@@ -76,8 +82,8 @@ pub(crate) fn measure(
             let deployment = rig.deployment;
             let broadcast = |min_message_bytes| {
                 let pace = workload::Pace::InFlight(FANNED_OUT.in_flight);
-                let subscribers = shape.subscribers;
-                let load = Fanout { rooms: 1, subscribers, publishers: 1, pace, min_message_bytes };
+                let load =
+                    Fanout { min_message_bytes, ..Fanout::rooms_of(1, shape.subscribers, pace) };
                 Workload::Fanout(load).measure(deployment, Dialect::PhoenixText, duration / 2)
             };
             rig.warm_up(FANNED_OUT)?;
@@ -86,13 +92,16 @@ pub(crate) fn measure(
                 Ok([own, broadcast(0)?, broadcast(rig.audience.last_bytes)?])
             })
         }),
-        Trial::Pair([one, other]) => Rig::with(belfry, one, |one| {
+        Trial::Pair([(one, pace), (other, other_pace)]) => Rig::with(belfry, one, |one| {
             Rig::with(belfry, other, |other| {
-                one.warm_up(BUSY)?;
-                other.warm_up(BUSY)?;
-                take_turns(runs, || Ok([one.run(BUSY, duration)?.0, other.run(BUSY, duration)?.0]))
+                one.warm_up(pace)?;
+                other.warm_up(other_pace)?;
+                take_turns(runs, || {
+                    Ok([one.run(pace, duration)?.0, other.run(other_pace, duration)?.0])
+                })
             })
         }),
+        Trial::Growth(cases) => measure(&Trial::Pair(cases), belfry, runs, duration / 2),
         Trial::Latency(shape) => {
             Rig::with(belfry, shape, |rig| take_turns(runs, || rig.time_commits(duration)))
         }

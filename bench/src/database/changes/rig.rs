@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::audience::Audience;
-use super::shape::Shape;
+use super::shape::{FIRST_ROW, Shape};
 use crate::database::psql::Psql;
 use crate::database::tools::Tools;
 use crate::database::{AFTERMATH, STEP_LIMIT, latency};
 use crate::metric::{Figures, Metric};
 use crate::server::{Deployment, Endpoint};
 use crate::swarm::{Received, Swarm, expect_nothing};
-use crate::usage::CpuMeter;
+use crate::usage::{CpuMeter, peak_resident_bytes};
 use crate::wire::{Dialect, phoenix};
 
 const WARM_UP: Duration = Duration::from_millis(500);
@@ -27,9 +27,9 @@ const BELFRYS_BACKENDS: &str = "
 
 /// In rows. The writer commits whenever there is room for another transaction.
 #[derive(Clone, Copy)]
-pub(super) struct Pace {
-    pub(super) per_transaction: usize,
-    pub(super) in_flight: usize,
+pub(crate) struct Pace {
+    pub(crate) per_transaction: usize,
+    pub(crate) in_flight: usize,
 }
 
 pub(super) struct Rig<'a> {
@@ -53,24 +53,23 @@ impl Rig<'_> {
         let tools = Tools::find(database.db_url)?;
         let mut psql = Psql::open(&tools)?;
         psql.run(&shape.create())?;
-        subscribe(&deployment.endpoint, shape)
-            .and_then(|swarm| {
-                trial(&mut Rig {
-                    deployment: &deployment,
-                    tools,
-                    psql,
-                    postgres_log: database.log,
-                    swarm,
-                    shape,
-                    audience: Audience::new(shape),
-                })
+        deployment.inspect(|deployment| {
+            trial(&mut Rig {
+                deployment,
+                tools,
+                psql,
+                postgres_log: database.log,
+                swarm: subscribe(deployment.endpoint(), shape)?,
+                shape,
+                audience: Audience::new(shape),
             })
-            .inspect_err(|_| eprintln!("{}", deployment.log_tails()))
+        })
     }
 
-    /// Lasts until every subscriber has had a row, so that what is done once is not measured.
+    /// Lasts until every subscriber and table has had a row, so that one-off work is not measured.
     pub(super) fn warm_up(&mut self, pace: Pace) -> Result<()> {
-        while self.audience.deliveries < self.shape.subscribers {
+        let rows = self.shape.groups.max(self.shape.tables * pace.per_transaction);
+        while self.audience.reached() < FIRST_ROW + rows {
             self.write_for(pace, WARM_UP).context("while warming up")?;
         }
         Ok(())
@@ -95,13 +94,20 @@ impl Rig<'_> {
         self.swarm.turn_for(AFTERMATH, expect_nothing)?;
 
         let micros_each = |cpu: Duration| cpu.as_secs_f64() * 1e6 / numbers.len() as f64;
-        let figures = Figures::from([
+        let peak = peak_resident_bytes(self.deployment.process_ids()[0])?;
+        let mut figures = Figures::from([
+            (Metric::NodePeakMegabytes, peak as f64 / 1e6),
             (Metric::ChangesPerSecond, numbers.len() as f64 / elapsed.as_secs_f64()),
             (Metric::CpuMicrosPerChange, micros_each(server)),
             (Metric::PostgresCpuMicrosPerChange, micros_each(postgres)),
             (Metric::CpuMicrosPerDelivery, micros_each(server) / self.shape.group_size() as f64),
             (Metric::GeneratorCpuPercent, generator.div_duration_f64(elapsed) * 100.0),
         ]);
+        if self.shape.padding_bytes > 0 {
+            let kilobytes = self.audience.last_bytes as f64 / 1000.0;
+            figures.insert(Metric::CpuMicrosPerKilobyte, micros_each(server) / kilobytes);
+            figures.insert(Metric::PostgresCpuMicrosPerKilobyte, micros_each(postgres) / kilobytes);
+        }
         Ok((figures, numbers))
     }
 

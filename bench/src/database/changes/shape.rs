@@ -17,6 +17,7 @@ use crate::wire::phoenix;
 pub(crate) const PUBLICATION: &str = "supabase_realtime";
 /// The table holds this many rows before anyone subscribes.
 pub(crate) const FIRST_ROW: usize = 50_000;
+const PADDING: &str = "x";
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
@@ -24,6 +25,10 @@ pub(crate) struct Shape {
     pub(crate) filter: Filter,
     pub(crate) subscribers: usize,
     pub(crate) groups: usize,
+    /// Transactions are dealt out to the tables, and each subscriber's binding covers them all.
+    pub(crate) tables: usize,
+    /// Added to each row but those that the table starts with.
+    pub(crate) padding_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -41,9 +46,17 @@ pub(crate) enum Filter {
     Owner,
     Team,
     TeamInJson,
+    /// Two inequalities that only the team passes.
+    TeamInRange,
 }
 
 impl Shape {
+    /// Each subscriber owns rows of one table, and has no filter.
+    pub(crate) const fn owners(subscribers: usize) -> Self {
+        let (policy, filter) = (Policy::Owner, Filter::None);
+        Self { policy, filter, subscribers, groups: subscribers, tables: 1, padding_bytes: 0 }
+    }
+
     /// The subscribers, and the stranger if there is one.
     pub(crate) fn clients(self) -> usize {
         self.subscribers + usize::from(matches!(self.policy, Policy::Owner | Policy::Membership))
@@ -55,10 +68,25 @@ impl Shape {
 
     pub(crate) fn create(self) -> String {
         let Self { subscribers, groups, .. } = self;
-        let secure = |condition| {
+        let tables: String =
+            (0..self.tables).map(|it| self.create_table(&table_name(it))).collect();
+        format!(
+            "create table public.members (user_id uuid, team integer, primary key (user_id, team));
+             insert into public.members select {}, n % {groups}
+               from generate_series(0, {subscribers} - 1) as n;
+             {tables}
+             {};
+             vacuum analyze public.members, public.items",
+            user_id_sql("n"),
+            Self { padding_bytes: 0, ..self }.insert(0..FIRST_ROW),
+        )
+    }
+
+    fn create_table(self, table: &str) -> String {
+        let secure = |condition: &str| {
             format!(
-                "alter table public.items enable row level security;
-                 create policy items_read on public.items for select to authenticated
+                "alter table public.{table} enable row level security;
+                 create policy items_read on public.{table} for select to authenticated
                    using ({condition});"
             )
         };
@@ -66,32 +94,32 @@ impl Shape {
             Policy::None => String::new(),
             Policy::True => secure("true"),
             Policy::Owner => secure("owner = (select auth.uid())"),
-            Policy::Membership => secure(
+            Policy::Membership => secure(&format!(
                 "exists (select from public.members
-                         where user_id = (select auth.uid()) and members.team = items.team)",
-            ),
+                         where user_id = (select auth.uid()) and members.team = {table}.team)",
+            )),
         };
         format!(
-            "create table public.members (user_id uuid, team integer, primary key (user_id, team));
-             insert into public.members select {}, n % {groups}
-               from generate_series(0, {subscribers} - 1) as n;
-             create table public.items
+            "begin;
+             create table public.{table}
                (id bigint primary key, owner uuid, team integer, data jsonb, body jsonb);
-             {};
-             create index on public.items (owner);
-             create index on public.items (team);
+             create index on public.{table} (owner);
+             create index on public.{table} (team);
              {security}
-             vacuum analyze public.members, public.items;
-             alter publication {PUBLICATION} add table public.items",
-            user_id_sql("n"),
-            self.insert(0..FIRST_ROW),
+             alter publication {PUBLICATION} add table public.{table};
+             commit;"
         )
     }
 
     pub(crate) fn insert(self, numbers: Range<usize>) -> String {
+        let padding = match self.padding_bytes {
+            0 => String::new(),
+            bytes => format!(", 'padding', repeat('{PADDING}', {bytes})"),
+        };
         format!(
-            "insert into public.items select n, {}, team, jsonb_build_object('team', team), {}
+            "insert into public.{} select n, {}, team, jsonb_build_object('team', team{padding}), {}
              from generate_series({}, {} - 1) as n, mod(n, {}) as team",
+            table_name(numbers.start / numbers.len() % self.tables),
             user_id_sql("team"),
             rows::payload("n"),
             numbers.start,
@@ -100,11 +128,19 @@ impl Shape {
         )
     }
 
+    pub(crate) fn padding(self) -> String {
+        PADDING.repeat(self.padding_bytes)
+    }
+
     /// A row as a subscriber must get it.
     pub(crate) fn record(self, number: usize) -> Value {
         let team = number % self.groups;
         let body = json!({"id": format!("{number:0digits$}", digits = rows::DIGITS)});
-        json!({"id": number, "owner": user_id(team), "team": team, "data": {"team": team}, "body": body})
+        let mut data = json!({"team": team});
+        if self.padding_bytes > 0 {
+            data["padding"] = json!(self.padding());
+        }
+        json!({"id": number, "owner": user_id(team), "team": team, "data": data, "body": body})
     }
 
     pub(crate) fn join_frame(self, client: usize, secret: &str) -> Result<Vec<u8>> {
@@ -114,13 +150,19 @@ impl Shape {
 
     pub(crate) fn binding(self, client: usize) -> Value {
         let group = client % self.groups;
-        let mut binding = json!({"event": "INSERT", "schema": "public", "table": "items"});
+        let table = if self.tables > 1 { "items%" } else { "items" };
+        let mut binding = json!({"event": "INSERT", "schema": "public", "table": table});
         binding["filter"] = json!(match self.filter {
             Filter::None => return binding,
             Filter::Owner => format!("owner=eq.{}", user_id(group)),
             Filter::Team => format!("team=eq.{group}"),
             Filter::TeamInJson => format!("data->>team=eq.{group}"),
+            Filter::TeamInRange => format!("team=gte.{group},team=lt.{}", group + 1),
         });
         binding
     }
+}
+
+fn table_name(number: usize) -> String {
+    if number == 0 { "items".to_owned() } else { format!("items_{number}") }
 }
