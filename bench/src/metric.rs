@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// One run's figures, in the order of the report's columns.
 pub(crate) type Figures = BTreeMap<Metric, f64>;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Metric {
     ChangesPerSecond,
@@ -43,6 +43,8 @@ pub(crate) enum Metric {
     SecondsToReturn,
     Rejoins,
     DatabaseConnections,
+    /// Of one core, with sockets joined and nothing sent.
+    IdleCpuPercentPerNode,
     NodeMegabytes,
     NodePeakMegabytes,
     Tasks,
@@ -95,6 +97,7 @@ impl Metric {
             Self::SecondsToReturn => "s until all are subscribed",
             Self::Rejoins => "rejoins",
             Self::DatabaseConnections => "database connections",
+            Self::IdleCpuPercentPerNode => "idle CPU %/node",
             Self::NodeMegabytes => "MB/node",
             Self::NodePeakMegabytes => "peak MB/node",
             Self::Tasks => "tasks",
@@ -116,6 +119,9 @@ impl Metric {
 
 /// Three significant digits, or the whole number if it has more.
 pub(crate) fn rounded(value: f64) -> String {
+    if value == 0.0 {
+        return "0".to_owned();
+    }
     let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 4.0) as usize;
     format!("{value:.decimals$}")
 }

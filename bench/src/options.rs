@@ -16,7 +16,7 @@ const ALL: &str = "all";
 #[derive(Parser)]
 pub(crate) struct Options {
     /// What to measure
-    #[arg(value_name = "SCENARIO", required = true, value_parser = scenario_names())]
+    #[arg(value_name = "SCENARIO", required_unless_present = "load", value_parser = scenario_names())]
     names: Vec<String>,
 
     /// Runs per server and scenario; the report gives their median
@@ -46,6 +46,18 @@ pub(crate) struct Options {
     /// Print JSON, with every run's figures, in place of tables
     #[arg(long)]
     pub(crate) json: bool,
+
+    /// Write that JSON to a file after each scenario
+    #[arg(long, value_name = "FILE")]
+    pub(crate) save: Option<PathBuf>,
+
+    /// Start from saved results. May be repeated: later files win, and new runs win over all
+    #[arg(long, value_name = "FILE")]
+    pub(crate) load: Vec<PathBuf>,
+
+    /// Draw the manual's charts from the results, as SVG files in this directory
+    #[arg(long, value_name = "DIRECTORY")]
+    pub(crate) charts: Option<PathBuf>,
 }
 
 impl Options {

@@ -2,7 +2,7 @@
 
 mod catalogue;
 
-pub(crate) use self::catalogue::{GROUPS, scenarios};
+pub(crate) use self::catalogue::{GROUPS, GROWTH, scenarios};
 use crate::database::{Trial, changes};
 use crate::goal::Goal;
 use crate::metric::Metric;

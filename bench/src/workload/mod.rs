@@ -6,6 +6,7 @@ mod crowd;
 mod fanout;
 pub(crate) mod http_broadcast;
 mod idle;
+mod mesh;
 mod payload;
 mod presence;
 mod roster;
@@ -27,6 +28,8 @@ pub(crate) enum Workload {
     Fanout(Fanout),
     /// The same, with the joining and the leaving measured too.
     Crowd(Fanout),
+    /// The same as `Fanout`, with what each node costs at rest too.
+    Mesh(Fanout),
     Idle {
         sockets: usize,
     },
@@ -40,7 +43,7 @@ impl Workload {
     pub(crate) fn headline(&self) -> Metric {
         match self {
             Self::Connect => Metric::CpuMicrosPerSocket,
-            Self::Fanout(_) | Self::Crowd(_) => Metric::CpuMicrosPerDelivery,
+            Self::Fanout(_) | Self::Crowd(_) | Self::Mesh(_) => Metric::CpuMicrosPerDelivery,
             Self::Idle { .. } => Metric::KilobytesPerSocket,
             Self::Presence { .. } => Metric::SecondsToConverge,
         }
@@ -58,6 +61,7 @@ impl Workload {
                 Load::connect(deployment, dialect, shape)?.measure(deployment, duration)
             }
             Self::Crowd(shape) => crowd::measure(deployment, dialect, shape, duration),
+            Self::Mesh(shape) => mesh::measure(deployment, dialect, shape, duration),
             Self::Idle { sockets } => idle::measure(deployment, dialect, sockets),
             Self::Presence { clients } => presence::measure(deployment, dialect, clients),
         }

@@ -26,12 +26,21 @@ const CROWD_GOALS: &[Goal] = &[
     in_step(Metric::CpuMicrosPerLeave),
     in_step(Metric::KilobytesPerChannel),
 ];
-const DELIVERY_GOALS: &[Goal] = &[in_step(Metric::CpuMicrosPerDelivery)];
+const NODE_GOALS: &[Goal] = &[
+    in_step(Metric::CpuMicrosPerDelivery),
+    in_step(Metric::NodeMegabytes),
+    reported(Metric::IdleCpuPercentPerNode),
+];
 const CHANGE_GOALS: &[Goal] =
     &[in_step(Metric::CpuMicrosPerChange), in_step(Metric::PostgresCpuMicrosPerChange)];
 
 const fn in_step(metric: Metric) -> Goal {
     Goal { basis: Basis::Over(USUAL.name), ..at_most(IN_STEP, metric) }
+}
+
+/// For a figure that is not the cost of a unit of work.
+const fn reported(metric: Metric) -> Goal {
+    Goal { bound: None, ..in_step(metric) }
 }
 
 const fn growth(
@@ -66,12 +75,12 @@ const fn members(clients: usize) -> Size {
 
 const fn one_room_on(nodes: usize) -> Size {
     let shape = Fanout::rooms_of(1, 100 * (nodes - 1), BURST_PACE);
-    Size { layout: Layout::Nodes(nodes), workload: Workload::Fanout(shape) }
+    Size { layout: Layout::Nodes(nodes), workload: Workload::Mesh(shape) }
 }
 
 const fn small_rooms_on(nodes: usize) -> Size {
     let shape = Fanout::rooms_of(200, 1, IN_TURN);
-    Size { layout: Layout::Nodes(nodes), workload: Workload::Fanout(shape) }
+    Size { layout: Layout::Nodes(nodes), workload: Workload::Mesh(shape) }
 }
 
 const fn changes(tenfold: Case, usual: Case) -> Plan {
@@ -135,30 +144,34 @@ pub(super) const SCENARIOS: &[Scenario] = &[
         "growth-presence",
         "2,000 and 200 members of one presence room, who track within a second",
         Plan::Growth([members(2000), members(200)]),
-        &[in_step(Metric::CpuMicrosPerEntry), in_step(Metric::KilobytesPerChannel)],
+        &[
+            in_step(Metric::CpuMicrosPerEntry),
+            in_step(Metric::KilobytesPerChannel),
+            reported(Metric::ServerCpuSeconds),
+        ],
     ),
     growth(
         "growth-nodes",
         "20 and 2 nodes: one has the publisher, and each of the others 100 subscribers",
         Plan::Growth([one_room_on(20), one_room_on(2)]),
-        DELIVERY_GOALS,
+        NODE_GOALS,
     ),
     growth(
         "growth-nodes-rooms",
         "20 and 2 nodes, with 200 rooms that each span two of them",
         Plan::Growth([small_rooms_on(20), small_rooms_on(2)]),
-        DELIVERY_GOALS,
+        NODE_GOALS,
     ),
     SUBSCRIBERS,
     growth(
         "growth-filters",
-        "5,000 and 500 distinct filters on a table, like `team=eq.7`",
+        "5,000 and 500 distinct filters on a table, like team=eq.7",
         changes(filters(5000, Filter::Team), filters(500, Filter::Team)),
         CHANGE_GOALS,
     ),
     growth(
         "growth-ranges",
-        "1,000 and 100 distinct filters on a table, like `team=gte.7,team=lt.8`",
+        "1,000 and 100 distinct filters on a table, like team=gte.7,team=lt.8",
         changes(filters(1000, Filter::TeamInRange), filters(100, Filter::TeamInRange)),
         CHANGE_GOALS,
     ),

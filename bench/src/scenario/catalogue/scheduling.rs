@@ -21,7 +21,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     },
     Scenario {
         name: "neighbour",
-        description: "A quiet tenant's latency, by where a tenant with the load of `threads` is",
+        description: "A quiet tenant's latency, by where a tenant that saturates a node is",
         plan: Plan::Neighbour,
         subject: named("on the same node"),
         rivals: &[within(3.0, ANOTHER_NODE), beside(CALM)],

@@ -1,6 +1,6 @@
-//! Turns runs into medians, ratios and verdicts, as tables or as JSON.
+//! Turns a scenario's runs into medians, ratios and verdicts, as tables or as JSON.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 
 use comfy_table::{CellAlignment, Table, presets};
@@ -8,69 +8,42 @@ use serde::Serialize;
 
 use crate::goal::{Basis, Bound, Goal};
 use crate::metric::{Figures, Metric, rounded};
-use crate::options::Options;
 use crate::scenario::{Rival, Scenario};
-use crate::server::Server;
-use crate::usage::cores;
-
-/// Everything measured. It displays as the conditions alone, since each outcome displays itself.
-#[derive(Serialize)]
-pub(crate) struct Report {
-    runs: u16,
-    seconds: f64,
-    cores: usize,
-    versions: BTreeMap<Server, String>,
-    scenarios: Vec<Outcome>,
-}
 
 #[derive(Serialize)]
 pub(crate) struct Outcome {
-    name: &'static str,
-    description: &'static str,
-    headline: Metric,
-    contenders: Vec<Standing>,
-    comparisons: Vec<Comparison>,
+    pub(crate) name: &'static str,
+    pub(crate) description: &'static str,
+    #[serde(skip)]
+    pub(crate) subject: &'static str,
+    pub(crate) headline: Metric,
+    pub(crate) contenders: Vec<Standing>,
+    pub(crate) comparisons: Vec<Comparison>,
 }
 
 #[derive(Serialize)]
-struct Standing {
-    name: String,
-    medians: Figures,
+pub(crate) struct Standing {
+    pub(crate) name: String,
+    pub(crate) medians: Figures,
     runs: Vec<Figures>,
 }
 
 /// The subject's median figure: over a rival's, minus a rival's, or by itself.
 #[derive(Serialize)]
-struct Comparison {
+pub(crate) struct Comparison {
     subject: &'static str,
-    metric: Metric,
+    pub(crate) metric: Metric,
     over: Option<&'static str>,
     minus: Option<&'static str>,
-    value: f64,
-    target: Option<Target>,
+    pub(crate) value: f64,
+    pub(crate) target: Option<Target>,
 }
 
 #[derive(Serialize)]
-struct Target {
+pub(crate) struct Target {
     #[serde(flatten)]
-    bound: Bound,
-    met: bool,
-}
-
-impl Report {
-    pub(crate) fn new(options: &Options, versions: BTreeMap<Server, String>) -> Self {
-        Self {
-            runs: options.runs,
-            seconds: options.duration.as_secs_f64(),
-            cores: cores(),
-            versions,
-            scenarios: Vec::new(),
-        }
-    }
-
-    pub(crate) fn add(&mut self, outcome: Outcome) {
-        self.scenarios.push(outcome);
-    }
+    pub(crate) bound: Bound,
+    pub(crate) met: bool,
 }
 
 impl Outcome {
@@ -84,10 +57,15 @@ impl Outcome {
         Self {
             name: scenario.name,
             description: scenario.description,
+            subject: scenario.subject.name,
             headline: scenario.headline(),
             comparisons: compare(scenario, &contenders),
             contenders,
         }
+    }
+
+    pub(crate) fn misses_a_target(&self) -> bool {
+        self.comparisons.iter().flat_map(|it| &it.target).any(|target| !target.met)
     }
 
     fn table(&self) -> Table {
@@ -160,18 +138,9 @@ pub(crate) fn medians(runs: &[Figures]) -> Figures {
 }
 
 fn sorted(runs: &[Figures], metric: Metric) -> Vec<f64> {
-    let mut values: Vec<_> = runs.iter().map(|run| run[&metric]).collect();
+    let mut values: Vec<_> = runs.iter().filter_map(|run| run.get(&metric).copied()).collect();
     values.sort_by(f64::total_cmp);
     values
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { runs, seconds, cores, .. } = self;
-        write!(out, "Medians of {runs} × {seconds} s unless a scenario says otherwise, ")?;
-        write!(out, "on {cores} cores shared with the generator")?;
-        self.versions.iter().try_for_each(|(server, version)| write!(out, "\n{server}: {version}"))
-    }
 }
 
 impl fmt::Display for Outcome {
