@@ -11,10 +11,11 @@ pub struct Target {
     pub seeds: &'static [&'static [u8]],
 }
 
-pub const TARGETS: [Target; 5] = [
+pub const TARGETS: [Target; 6] = [
     socket::fuzz::FRAMES,
     protocol::fuzz::MESSAGES,
     changes::fuzz::FILTERS,
+    changes::fuzz::TREES,
     postgres::fuzz::PGOUTPUT,
     postgres::fuzz::VALUES,
 ];

@@ -6,6 +6,8 @@ use super::binding::Binding;
 use super::filter::Filter;
 use crate::fuzz::Target;
 
+pub(crate) use super::check::fuzz::TREES;
+
 pub(crate) const FILTERS: Target = Target {
     name: "filters",
     check,

@@ -9,6 +9,8 @@ mod condition;
 mod court;
 mod derived;
 mod explain;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(super) mod fuzz;
 mod image;
 mod index;
 mod node_tree;
