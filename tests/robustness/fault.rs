@@ -1,7 +1,11 @@
 //! What can be done to a cluster, and whom each thing touches.
 
+use std::time::Duration;
+
+use belfry_shared::timings::Timings;
+
 use crate::cast::{NODES, Node, SEATS, Tenant};
-use crate::cluster::support::{Cut, Party};
+use crate::cluster::support::{Cut, Manner, Party};
 
 /// Each begins and, some time later, ends: what was stopped is started, and what was cut is mended.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,6 +64,17 @@ impl Fault {
             Self::DropSlot { .. } => "dropped slot".into(),
             Self::MoveWorkers(_) => "moved workers".into(),
             Self::StalledReader { .. } => "stalled reader".into(),
+        }
+    }
+
+    /// How long after its end it may first show, although everything seems to work again.
+    pub(crate) fn goes_unnoticed(&self, timings: &Timings) -> Duration {
+        match self {
+            // The old process's feeds stay open beside its successor's.
+            Self::Kill(Party::Node(_)) => timings.peer_silent,
+            // A call on a mute connection waits for as long as it may.
+            Self::Cut(cut) if cut.manner == Manner::Forget => timings.database_call,
+            _ => Duration::ZERO,
         }
     }
 

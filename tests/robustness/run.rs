@@ -1,5 +1,6 @@
 //! One seed, from starting its processes to the verdict.
 
+use std::any::Any;
 use std::fmt::Write;
 use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -51,6 +52,9 @@ pub(crate) fn run(seed: u64, pace: &Pace) -> Option<Tally> {
             }
             Ok(Verdict::Starved) => {}
             Ok(Verdict::Failed) => break,
+            Err(panic) if strain.has_starved() && is_timeout(&*panic) => {
+                println!("seed {seed} was STARVED before its first fault")
+            }
             Err(_) => {
                 println!("seed {seed} FAILED before its first fault");
                 break;
@@ -60,10 +64,17 @@ pub(crate) fn run(seed: u64, pace: &Pace) -> Option<Tally> {
     None
 }
 
+/// Whether one of the support's waits ran out. A process that ends causes another panic.
+fn is_timeout(panic: &(dyn Any + Send)) -> bool {
+    panic.downcast_ref::<String>().is_some_and(|words| words.starts_with("gave up waiting"))
+}
+
 async fn run_and_judge(seed: u64, pace: &Pace, strain: &Strain) -> Verdict {
     let (started, mut schedule) = (Instant::now(), Schedule::new(seed));
     let mut world = World::start(schedule.variant, pace).await;
     let targets = world.add_tenants(schedule.variant, pace).await;
+    // Starting strains the machine most, and excuses nothing that comes after it.
+    strain.forget();
     let load = Load::new(seed, targets, Recorder::new(schedule.variant));
     let running = async {
         tokio::select! {

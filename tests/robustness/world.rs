@@ -204,8 +204,11 @@ async fn start_workers(tenant: &Everywhere) {
 async fn order(targets: &Targets, path: &str) {
     for admin in &targets.admins {
         let answer = admin.request(Method::POST, path).timeout(PATIENCE / 10).send().await;
-        if answer.is_ok_and(|answer| answer.status().is_success()) {
-            return;
+        match answer.map(|answer| answer.status().as_u16()) {
+            // A conflict is a node that is down already.
+            Ok(200..300 | 409) => return,
+            Ok(500..) | Err(_) => {}
+            Ok(status) => panic!("{path} was answered with {status}, so its fault does nothing"),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::cast::Channel;
 use crate::history::{Ending, History, Join, Message, Origin, Span, Time};
 use crate::pace::{Pace, RECOVERY};
 
@@ -11,6 +12,23 @@ pub(super) fn check_losses(history: &History, pace: &Pace) -> Vec<String> {
 
 pub(super) fn check_delays(history: &History, pace: &Pace) -> Vec<String> {
     check(history, pace, |join, message| !is_lost(join, message))
+}
+
+/// No change follows a gap on the same join, so no notice makes up for one that was passed over.
+pub(super) fn check_holes(history: &History, _: &Pace) -> Vec<String> {
+    let joins = history.joins.values().filter(|join| join.channel == Channel::Notes);
+    let holes = joins.filter_map(|join| {
+        let mut missing = sent_to(history, join).filter(|it| !join.first_seen.contains_key(&it.id));
+        let skipped = missing.next().filter(|first| is_overtaken(history, join, first))?;
+        Some(format!("{} got later changes, but not {skipped:?}", join.describe()))
+    });
+    holes.collect()
+}
+
+/// The join has seen a later message from the same node, or from the database.
+fn is_overtaken(history: &History, join: &Join, message: &Message) -> bool {
+    let mut seen = join.seen.iter().filter_map(|(_, id, _)| history.message(*id));
+    seen.any(|other| other.sent > message.sent && other.origin.node() == message.origin.node())
 }
 
 /// Neither the message nor a notice came, however late.
@@ -39,11 +57,21 @@ fn check(history: &History, pace: &Pace, counts: fn(&Join, &Message) -> bool) ->
     found
 }
 
-/// Whether an open join may yet get, or be told of, something that was sent before `time`.
+/// Whether an open join may yet get, or be told of, something that was sent before `time`, or that
+/// has gone missing since.
 pub(super) fn has_debts_to_come(history: &History, pace: &Pace, time: Time) -> bool {
-    let open = history.joins.values().filter(|join| join.over.is_none());
-    open.flat_map(|join| debts(history, pace, join))
-        .any(|(message, due)| message.sent < time && due >= history.end())
+    history.joins.values().filter(|join| join.over.is_none()).any(|join| {
+        debts(history, pace, join).any(|(message, due)| {
+            due >= history.end() && (message.sent < time || is_overtaken(history, join, message))
+        })
+    })
+}
+
+/// The accepted messages that the join is promised, in the order sent.
+fn sent_to<'a>(history: &'a History, join: &'a Join) -> impl Iterator<Item = &'a Message> {
+    let later = &history.messages[history.messages.partition_point(|it| it.sent < join.at)..];
+    let meanwhile = later.iter().take_while(|message| join.is_open_at(message.sent));
+    meanwhile.filter(|message| message.accepted.is_some() && is_owed(join, message))
 }
 
 /// What the join is owed and did not get in time, and when that time is up.
@@ -52,12 +80,10 @@ fn debts<'a>(
     pace: &'a Pace,
     join: &'a Join,
 ) -> impl Iterator<Item = (&'a Message, Time)> {
-    let later = &history.messages[history.messages.partition_point(|it| it.sent < join.at)..];
-    later.iter().take_while(|message| join.is_open_at(message.sent)).filter_map(|message| {
-        let accepted = message.accepted.filter(|_| is_owed(join, message))?;
+    sent_to(history, join).filter_map(|message| {
         let seen = join.first_seen.get(&message.id);
         let is_seen_by = |time| seen.is_some_and(|&seen| seen <= time);
-        if is_seen_by(accepted + limit(pace, message)) {
+        if is_seen_by(message.accepted? + limit(pace, message)) {
             return None;
         }
         let due = counts_from(history, pace, join, message)? + limit(pace, message);
@@ -73,7 +99,12 @@ fn limit(pace: &Pace, message: &Message) -> Duration {
 }
 
 fn is_owed(join: &Join, message: &Message) -> bool {
-    let is_live = || join.tokens[0].live.is_some_and(|live| live < message.sent);
+    // Apps fetch on the reply, so a join that was answered before its changes flowed must be ended.
+    let is_live = || {
+        join.tokens[0]
+            .live
+            .is_some_and(|live| live < message.sent || join.channel == Channel::Notes)
+    };
     (message.tenant, message.channel) == (join.client.tenant, join.channel)
         && match message.origin {
             Origin::Socket { .. } | Origin::Request { .. } => true,
@@ -83,7 +114,7 @@ fn is_owed(join: &Join, message: &Message) -> bool {
                 let is_in_force = |live| live < message.sent;
                 let first =
                     join.tokens.iter().rposition(|token| token.live.is_some_and(is_in_force));
-                first.is_some_and(|first| join.tokens[first..].iter().all(|it| it.user == owner))
+                is_live() && join.tokens[first.unwrap_or(0)..].iter().all(|it| it.user == owner)
             }
         }
 }
@@ -146,9 +177,8 @@ fn was_hearing(
 
 #[cfg(test)]
 mod tests {
-    use super::super::story::{ANN, Story, cut, socket_on};
+    use super::super::story::{ANN, Story, cut, socket_on, usual_pace};
     use super::*;
-    use crate::cast::Channel;
     use crate::cluster::support::Party;
     use crate::fault::Fault;
     use crate::history::{Event, Id};
@@ -179,6 +209,37 @@ mod tests {
             let (mut story, join, _) = missing(channel, origin);
             story.wait(21).interrupt(join, "").fails(check_delays, "neither");
         }
+    }
+
+    #[test]
+    fn a_change_that_follows_a_gap_fails_whatever_notice_comes() {
+        let anns = Origin::Table { owner: Some("ann") };
+        let (mut story, join, _) = missing(Channel::Notes, anns);
+        let later = story.send(Channel::Notes, anns);
+        story.passes(check_holes).see(join, later).interrupt(join, "").wait(60);
+        story.passes(both).fails(check_holes, "later changes");
+
+        let (mut story, join, _) = missing(Channel::Notes, Origin::Table { owner: Some("bob") });
+        let later = story.send(Channel::Notes, anns);
+        story.see(join, later).passes(check_holes);
+    }
+
+    #[test]
+    fn a_change_between_the_reply_and_the_subscription_is_owed() {
+        let (mut story, join, channel) = (Story::default(), 100, Channel::Notes);
+        story.then(Event::Joined { join, client: ANN, node: ANN.home, channel, user: ANN.user });
+        story.send(channel, Origin::Table { owner: Some(ANN.user) });
+        story.wait(1).then(Event::Live { join }).wait(20).fails(check_losses, "neither");
+    }
+
+    #[test]
+    fn a_round_waits_for_a_message_that_went_missing_after_its_heal() {
+        let waits = |story: &Story| has_debts_to_come(&story.history, &usual_pace(), Time::ZERO);
+        let (mut story, join, _) = missing(Channel::Room, Origin::Database);
+        let later = story.send(Channel::Room, Origin::Database);
+        assert!(!waits(&story));
+        assert!(waits(story.see(join, later)));
+        assert!(!waits(story.wait(21).fails(check_losses, "neither")));
     }
 
     #[test]

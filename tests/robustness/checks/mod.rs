@@ -17,7 +17,7 @@ mod workers;
 use std::fmt;
 
 use crate::fault::Fault;
-use crate::history::{History, Round, Time};
+use crate::history::{History, Round, Span, Time};
 use crate::pace::Pace;
 
 pub(crate) use tally::Tally;
@@ -26,11 +26,12 @@ pub(crate) use workers::worker_nodes;
 type Checker = fn(&History, &Pace) -> Vec<String>;
 
 /// No load on the machine excuses what these find.
-const TIMELESS: [(&str, Checker); 10] = [
+const TIMELESS: [(&str, Checker); 11] = [
     ("no more than a select", rows::check),
     ("tenants are apart", tenants::check),
     ("in order, and once", order::check),
     ("no silent gap", gaps::check_losses),
+    ("no change follows a gap", gaps::check_holes),
     ("presence converges", presence::check),
     ("admin writes are kept", edits::check),
     ("epochs only rise", workers::check_epochs),
@@ -84,10 +85,13 @@ fn settled_rounds(history: &History) -> impl Iterator<Item = (Time, Time)> {
     history.rounds.iter().filter_map(|&Round { healed, settled }| Some((healed, settled?)))
 }
 
-/// The faults that may be to blame at `time`: those of a round that had not settled, or only just.
+/// The faults that may be to blame at `time`: those of a round that had not settled, or only just,
+/// and those that had yet to be found out.
 fn suspects<'a>(history: &'a History, pace: &Pace, time: Time) -> Vec<&'a Fault> {
-    let is_over = |settled| time > settled + pace.timings.gap_spread;
-    let recent =
-        history.faults.iter().filter(|it| it.began < time && !it.settled.is_some_and(is_over));
+    let is_over = |span: &Span| {
+        let found_out = span.ended.unwrap_or(span.began) + span.fault.goes_unnoticed(&pace.timings);
+        span.settled.is_some_and(|settled| time > settled.max(found_out) + pace.timings.gap_spread)
+    };
+    let recent = history.faults.iter().filter(|span| span.began < time && !is_over(span));
     recent.map(|span| &span.fault).collect()
 }

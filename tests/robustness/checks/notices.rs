@@ -37,6 +37,7 @@ impl Notice {
             // A new token could not be checked.
             ("Realtime was unable to connect", Self::StreamStopped),
             ("Node request timeout", Self::StreamStopped),
+            ("Query was cancelled", Self::StreamStopped),
         ];
         Some(
             kinds.into_iter().find(|(part, _)| words.contains(part)).map_or(Self::Other, |it| it.1),
@@ -93,10 +94,12 @@ mod tests {
     use super::*;
     use crate::cast::{Channel, SHOP};
     use crate::cluster::support::Party::{Database, Member, Node};
+    use crate::cluster::support::{Cut, Manner};
     use crate::history::Event;
 
     const PEER: &str = "Messages were missed: another server could not deliver them";
     const STOPPED: &str = "Messages may have been missed: the database's stream has stopped";
+    const UNCHECKED: &str = "Query was cancelled, please try again";
     const LOST: &str = crate::connect::support::MISSED;
 
     fn told(faults: &[Fault], words: &str) -> Story {
@@ -114,7 +117,7 @@ mod tests {
         for faults in
             [&[][..], &[Fault::Drain("c")], &[Fault::MoveWorkers(SHOP)], &outage, &[elsewhere]]
         {
-            for words in [PEER, STOPPED, LOST] {
+            for words in [PEER, STOPPED, UNCHECKED, LOST] {
                 told(faults, words).fails(check, words);
             }
         }
@@ -127,6 +130,7 @@ mod tests {
     fn a_notice_that_a_fault_explains_passes() {
         told(&[Fault::Kill(Node("c"))], PEER).passes(check);
         told(&[Fault::Kill(Database)], STOPPED).passes(check);
+        told(&[cut(Node("c"), Database)], UNCHECKED).passes(check);
         told(&[Fault::DropSlot { tenant: SHOP, worker: "connect" }], LOST).passes(check);
         let mut story = told(&[Fault::Drain("c")], LOST);
         story.history.variant.has_temporary_slots = true;
@@ -134,14 +138,23 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_explains_nothing_once_its_round_has_settled() {
-        let mut story = Story::default();
-        let join = story.then(Event::Began(Fault::Kill(Node("c")))).join(ANN, Channel::Room);
-        story
-            .then(Event::Healed)
-            .then(Event::Settled)
-            .wait(4)
-            .interrupt(join, PEER)
-            .fails(check, PEER);
+    fn a_fault_explains_nothing_once_its_round_has_settled_and_it_has_been_found_out() {
+        let told_after = |fault: &Fault, seconds, words| {
+            let mut story = Story::default();
+            let join = story.join(ANN, Channel::Room);
+            story.then(Event::Began(fault.clone())).then(Event::Ended(fault.clone()));
+            story.then(Event::Healed).then(Event::Settled).wait(seconds).interrupt(join, words);
+            story
+        };
+        let (from, to) = (vec![Node("c")], vec![Database]);
+        let mute = Fault::Cut(Cut { from, to, is_one_way: false, manner: Manner::Forget });
+        for (fault, seconds, words) in [
+            (Fault::Freeze(Node("c")), 3, PEER),
+            (Fault::Kill(Node("c")), 13, PEER),
+            (mute, 10, UNCHECKED),
+        ] {
+            told_after(&fault, seconds - 1, words).passes(check);
+            told_after(&fault, seconds + 1, words).fails(check, words);
+        }
     }
 }

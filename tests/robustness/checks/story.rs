@@ -23,6 +23,10 @@ pub(super) fn cut(one: Party, other: Party) -> Fault {
     Fault::Cut(Cut { from: vec![one], to: vec![other], is_one_way: false, manner: Manner::Break })
 }
 
+pub(super) fn usual_pace() -> Pace {
+    Pace::new(NonZeroU32::MIN)
+}
+
 /// It runs at the default timings.
 #[derive(Default)]
 pub(super) struct Story {
@@ -68,14 +72,14 @@ impl Story {
 
     #[track_caller]
     pub(super) fn passes(&mut self, check: Checker) -> &mut Self {
-        assert_eq!(check(&self.history, &Pace::new(NonZeroU32::MIN)), [""; 0]);
+        assert_eq!(check(&self.history, &usual_pace()), [""; 0]);
         self
     }
 
     /// The last violation has these words.
     #[track_caller]
     pub(super) fn fails(&mut self, check: Checker, words: &str) -> &mut Self {
-        let found = check(&self.history, &Pace::new(NonZeroU32::MIN));
+        let found = check(&self.history, &usual_pace());
         assert!(found.last().is_some_and(|last| last.contains(words)), "{words:?} in {found:?}");
         self
     }

@@ -37,10 +37,14 @@ pub(super) async fn edit(load: &Load, tenant: Tenant, mut rng: StdRng) {
             let is_answered = answer.is_ok_and(|answer| answer.status().is_success());
             load.recorder.record(Event::Edited { tenant, value, is_answered });
         }
-        sleep(4 * TICK).await;
-        if let Some(data) = read(any_member(load, &mut rng, Method::GET, &path)).await {
-            load.recorder.record(Event::Read { tenant, value: data[FIELD].as_i64() });
-        }
+        // Until a read is answered, since the next write would cover up a loss.
+        let data = loop {
+            sleep(4 * TICK).await;
+            if let Some(data) = read(any_member(load, &mut rng, Method::GET, &path)).await {
+                break data;
+            }
+        };
+        load.recorder.record(Event::Read { tenant, value: data[FIELD].as_i64() });
         sleep(4 * TICK).await;
     }
 }
