@@ -26,7 +26,7 @@ pub(crate) enum Fault {
         tenant: Tenant,
         worker: &'static str,
     },
-    /// The operator stops the tenant's workers.
+    /// The operator stops the tenant's Connect worker.
     MoveWorkers(Tenant),
     /// A client stops reading, and is sent more than its outbox holds.
     StalledReader {

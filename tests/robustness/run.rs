@@ -118,12 +118,14 @@ async fn do_rounds(world: &mut World, schedule: &mut Schedule, load: &Load, pace
         if !settle(load, pace).await {
             return;
         }
-        // Clients come and go for a while with no fault to blame.
-        sleep(pace.seconds(4.0)).await;
         let leader = world.cluster.leader().await;
         let roles = Roles { leader, worker_nodes: checks::worker_nodes(&recorder.history()) };
-        let start = Instant::now();
+        // Clients come and go for a while with no fault to blame.
+        let start = Instant::now() + pace.seconds(4.0);
         for (at, step) in schedule.round(round, roles, pace) {
+            if matches!(step, Step::Begin(_)) {
+                load.next_fault.set(Some(start + at));
+            }
             sleep_until(start + at).await;
             match step {
                 Step::Begin(fault) => {

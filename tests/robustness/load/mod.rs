@@ -16,6 +16,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
+use tokio::time::Instant;
 
 use crate::cast::{CLIENTS, EDITED, TENANTS, Tenant};
 use crate::cluster::support::{Everywhere, Site};
@@ -56,11 +57,18 @@ pub(crate) struct Load {
     pub(crate) recorder: Recorder,
     /// Clients go home and stay as they are. Messages go on.
     pub(crate) is_calm: Cell<bool>,
+    pub(crate) next_fault: Cell<Option<Instant>>,
 }
 
 impl Load {
     pub(crate) fn new(seed: u64, targets: Targets, recorder: Recorder) -> Self {
-        Self { seed, targets, recorder, is_calm: Cell::new(true) }
+        Self { seed, targets, recorder, is_calm: Cell::new(true), next_fault: Cell::default() }
+    }
+
+    /// Just before it begins, or just after.
+    fn is_fault_near(&self) -> bool {
+        let now = Instant::now();
+        self.next_fault.get().is_some_and(|at| at.max(now) - at.min(now) < 4 * TICK)
     }
 
     /// Never returns.

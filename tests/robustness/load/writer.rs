@@ -52,7 +52,18 @@ impl Writer<'_> {
                 true => _ = outer.execute("rollback").await?,
                 false => self.commit(&mut outer, first).await?,
             }
-            sleep(6 * TICK).await;
+            self.rest().await;
+        }
+    }
+
+    /// Barely around a fault, which should find rows that are delivered and not yet confirmed to the
+    /// slot, and others that are committed while nobody reads it.
+    async fn rest(&self) {
+        for _ in 0..6 {
+            sleep(TICK).await;
+            if self.load.is_fault_near() {
+                break;
+            }
         }
     }
 
