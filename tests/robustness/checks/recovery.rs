@@ -69,7 +69,10 @@ fn unheard(
         }
         // The outsider is owed only deletes, which are too rare to wait for.
         Channel::Notes if !client.may_join(Channel::Room) => None,
-        _ => (!has_database).then(|| "nothing from the database".into()),
+        _ if !has_database => Some("nothing from the database".into()),
+        // A private broadcast needs a policy's answer, which comes by another way than the stream.
+        Channel::Room => (!NODES.into_iter().any(hears)).then(|| "nothing from a client".into()),
+        Channel::Notes => None,
     }
 }
 
@@ -79,7 +82,7 @@ mod tests {
     use super::*;
 
     /// Everything happens `seconds` after the heal, but for the last client's hearing of `unheard`.
-    fn recovering(seconds: u64, unheard: Option<Origin>) -> Story {
+    fn recovering(seconds: u64, unheard: &[Origin]) -> Story {
         let mut story = Story::default();
         story.then(Event::Healed).wait(seconds);
         for party in SEATS.map(Party::Member).into_iter().chain(NODES.map(Party::Node)) {
@@ -95,7 +98,7 @@ mod tests {
             let join = story.join(client, channel);
             for origin in NODES.map(socket_on).into_iter().chain([Origin::Database]) {
                 let id = story.send(channel, origin);
-                if Some(&client) != CLIENTS.last() || Some(origin) != unheard {
+                if Some(&client) != CLIENTS.last() || !unheard.contains(&origin) {
                     story.see(join, id);
                 }
             }
@@ -106,12 +109,13 @@ mod tests {
 
     #[test]
     fn a_late_or_partial_recovery_fails() {
-        recovering(29, None).passes(check);
-        recovering(31, None).fails(check, "no join");
-        let mut story = recovering(1, None);
+        recovering(29, &[]).passes(check);
+        recovering(31, &[]).fails(check, "no join");
+        let mut story = recovering(1, &[]);
         story.wait(30).history.rounds[0].settled = Some(RECOVERY * 2);
         story.fails(check, "did not settle");
-        recovering(1, Some(socket_on("b"))).fails(check, "nothing from b");
-        recovering(1, Some(Origin::Database)).fails(check, "nothing from the database");
+        recovering(1, &[socket_on("b")]).fails(check, "nothing from b");
+        recovering(1, &NODES.map(socket_on)).fails(check, "nothing from a client on room");
+        recovering(1, &[Origin::Database]).fails(check, "nothing from the database");
     }
 }
