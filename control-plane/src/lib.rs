@@ -16,6 +16,8 @@ mod sessions;
 mod state;
 mod store;
 mod tenant;
+#[cfg(test)]
+mod testing;
 mod vault;
 
 pub use placement::PlacementSettings;

@@ -1,5 +1,7 @@
 //! One running member: what its admin API and its gRPC services share, and the way to write.
 
+use std::error::Error;
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +10,8 @@ use belfry_shared::grpc::{LEADER_HEADER, Trust};
 use belfry_shared::step_span;
 use belfry_shared::tenant::TenantSettings;
 use belfry_shared::timings::Timings;
+use parking_lot::RwLock;
+use secrecy::SecretString;
 use serde_json::Value;
 use tokio::sync::watch;
 use tonic::Status;
@@ -16,10 +20,10 @@ use tracing::Instrument;
 use crate::leader::Term;
 use crate::metrics::Moves;
 use crate::placement::PlacementSettings;
-use crate::raft::{Raft, Seat, SharedIdentity};
+use crate::raft::{self, Network, Raft, Seat, SharedIdentity};
 use crate::sessions::Sessions;
 use crate::state::{Command, Outcome};
-use crate::store::Replica;
+use crate::store::{Replica, Store};
 use crate::tenant::TenantRecord;
 use crate::vault::{Unopenable, Vault};
 
@@ -41,7 +45,9 @@ pub(crate) struct Member {
 }
 
 pub(crate) struct Settings {
+    pub(crate) seat: u64,
     pub(crate) data_dir: PathBuf,
+    pub(crate) snapshot_every: u64,
     pub(crate) trust: Trust,
     pub(crate) timings: Arc<Timings>,
     pub(crate) tenant_defaults: TenantSettings,
@@ -78,6 +84,39 @@ impl From<WriteError> for Status {
 }
 
 impl Member {
+    /// Loads the data directory and starts Raft on it. The file keeps other processes out of it.
+    pub(crate) async fn open(
+        settings: Settings,
+        encryption_key: &SecretString,
+    ) -> Result<(Arc<Self>, File), Box<dyn Error + Send + Sync>> {
+        let vault = Vault::new(encryption_key);
+        let (directory, key) = (settings.data_dir.clone(), vault.fingerprint().clone());
+        let opening =
+            tokio::task::spawn_blocking(move || Store::open(&directory, settings.seat, &key));
+        let Store { identity, log, machine, lock } = opening.await??;
+
+        let (replica, sessions) = (machine.replica().clone(), Arc::new(Sessions::default()));
+        replica.on_change({
+            let sessions = sessions.clone();
+            move |change| sessions.handle_change(change)
+        });
+        let (raft_id, identity) = (identity.raft_id, Arc::new(RwLock::new(identity)));
+        let network = Network { trust: settings.trust.clone(), identity: identity.clone() };
+        let raft_config = Arc::new(raft::config(settings.snapshot_every));
+        let member = Self {
+            raft: Raft::new(raft_id, raft_config, network, log, machine).await?,
+            settings,
+            identity,
+            replica,
+            vault,
+            sessions,
+            term: watch::Sender::default(),
+            changing_seats: tokio::sync::Mutex::default(),
+            moves: Moves::default(),
+        };
+        Ok((Arc::new(member), lock))
+    }
+
     pub(crate) fn tenant(&self, id: &str) -> Option<Arc<TenantRecord>> {
         self.replica.state().tenants.get(id).cloned()
     }

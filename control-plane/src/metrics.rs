@@ -9,7 +9,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::Counter;
 
 use crate::member::Member;
-use crate::state::{ClusterState, Command, NodeState, WorkerKind};
+use crate::state::{ClusterState, Command, WorkerKind};
 
 /// Workers that this member, as leader, has freed while their tenants had clients.
 #[derive(Default)]
@@ -21,16 +21,14 @@ pub(crate) struct Moves {
 impl Moves {
     /// Where to count the moves that `command` would cause, and how many they are.
     pub(crate) fn of(&self, command: &Command, state: &ClusterState) -> Option<(&Counter, u64)> {
-        let has_clients = |tenant: &str| state.routes(tenant).next().is_some();
         match command {
             Command::DeclareNodeDown { node } => {
-                let moved = state.workers().filter(|(tenant, _, worker)| {
-                    worker.node == *node && has_clients(tenant.as_str())
-                });
+                let moved =
+                    state.workers_on(node).filter(|tenant| state.has_clients(tenant.as_str()));
                 Some((&self.node_down, moved.count() as u64))
             }
             Command::ReleaseWorker { tenant, .. } => {
-                Some((&self.handover, has_clients(tenant.as_str()).into()))
+                Some((&self.handover, state.has_clients(tenant.as_str()).into()))
             }
             _ => None,
         }
@@ -94,10 +92,9 @@ fn encode_raft(encoder: &mut DescriptorEncoder, member: &Member) -> fmt::Result 
 }
 
 fn encode_state(encoder: &mut DescriptorEncoder, state: &ClusterState) -> fmt::Result {
-    let nodes_up = state.nodes.values().filter(|node| node.state == NodeState::Up).count();
     let gauges = [
         ("belfry_tenants", "Tenants in the cluster", state.tenants.len() as u64),
-        ("belfry_nodes_up", "Nodes that are up, and not draining", nodes_up as u64),
+        ("belfry_nodes_up", "Nodes that are up, and not draining", state.nodes_up().count() as u64),
     ];
     encode_gauges(encoder, gauges)?;
 

@@ -17,7 +17,6 @@ use belfry_shared::telemetry::Metrics;
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use belfry_shared::timings::Timings;
 use futures_util::future::BoxFuture;
-use parking_lot::RwLock;
 use secrecy::SecretString;
 use serde_json::{Map, Value};
 use tokio::net::TcpListener;
@@ -28,13 +27,11 @@ use tonic::service::Routes;
 
 use crate::admin;
 use crate::member::{Member, Settings};
-use crate::metrics::{MemberCollector, Moves};
+use crate::metrics::MemberCollector;
 use crate::placement::PlacementSettings;
-use crate::raft::{self, Network, Raft, RaftService, Seat, votes_in_every_quorum};
+use crate::raft::{RaftService, Seat, votes_in_every_quorum};
 use crate::seats::MembersService;
-use crate::sessions::{ControlService, Sessions};
-use crate::store::Store;
-use crate::vault::Vault;
+use crate::sessions::ControlService;
 
 pub struct Config {
     /// This member's place in the cluster.
@@ -91,38 +88,16 @@ impl ControlPlane {
     }
 
     async fn open(config: Config) -> Result<Self, Error> {
-        let vault = Vault::new(&config.encryption_key);
-        let (directory, key) = (config.data_dir.clone(), vault.fingerprint().clone());
-        let opening =
-            tokio::task::spawn_blocking(move || Store::open(&directory, config.seat, &key));
-        let Store { identity, log, machine, lock } = opening.await.map_err(fail)?.map_err(fail)?;
-
-        let (replica, sessions) = (machine.replica().clone(), Arc::new(Sessions::default()));
-        replica.on_change({
-            let sessions = sessions.clone();
-            move |change| sessions.handle_change(change)
-        });
-        let (raft_id, identity) = (identity.raft_id, Arc::new(RwLock::new(identity)));
-        let network = Network { trust: config.trust.clone(), identity: identity.clone() };
-        let raft_config = Arc::new(raft::config(config.snapshot_every));
-        let raft = Raft::new(raft_id, raft_config, network, log, machine).await.map_err(fail)?;
-        let member = Arc::new(Member {
-            settings: Settings {
-                data_dir: config.data_dir,
-                trust: config.trust.clone(),
-                timings: config.timings.clone(),
-                tenant_defaults: config.tenant_defaults,
-                placement: config.placement,
-            },
-            identity: identity.clone(),
-            raft: raft.clone(),
-            replica,
-            vault,
-            sessions,
-            term: watch::Sender::default(),
-            changing_seats: tokio::sync::Mutex::default(),
-            moves: Moves::default(),
-        });
+        let settings = Settings {
+            seat: config.seat,
+            data_dir: config.data_dir,
+            snapshot_every: config.snapshot_every,
+            trust: config.trust.clone(),
+            timings: config.timings.clone(),
+            tenant_defaults: config.tenant_defaults,
+            placement: config.placement,
+        };
+        let (member, lock) = Member::open(settings, &config.encryption_key).await.map_err(fail)?;
 
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
         let (report_failure, failure) = watch::channel(None);
@@ -139,11 +114,9 @@ impl ControlPlane {
 
         let admin = admin::routers(&member, config.admin_guard, &stop, &tasks);
         let control = ControlService { member: member.clone(), tasks: tasks.clone() };
+        let raft = RaftService { raft: member.raft.clone(), identity: member.identity.clone() };
         let services = Routes::default()
-            .add_service(
-                RaftServer::new(RaftService { raft, identity })
-                    .max_decoding_message_size(MAX_MESSAGE_BYTES),
-            )
+            .add_service(RaftServer::new(raft).max_decoding_message_size(MAX_MESSAGE_BYTES))
             .add_service(ControlServer::new(control).max_decoding_message_size(MAX_MESSAGE_BYTES))
             .add_service(MembersServer::new(MembersService {
                 member: member.clone(),

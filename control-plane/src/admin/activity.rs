@@ -15,8 +15,8 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::openapi::Message;
-use super::view::Data;
-use super::{Answer, tenants};
+use super::view::{Data, rounded};
+use super::{Answer, find_tenant};
 use crate::member::{Member, WriteError};
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
@@ -120,11 +120,7 @@ async fn usage(
     State(member): State<Arc<Member>>,
     Path(id): Path<String>,
 ) -> Answer<Json<Data<Usage>>> {
-    let tenant = tenants::find(&member, &id).await?;
-    let used = member.term().ok_or(WriteError::NoQuorum)?.vitals.lock().usage(&tenant.id);
+    let tenant = find_tenant(&member, &id).await?;
+    let used = member.term().ok_or(WriteError::NoQuorum)?.vitals.lock().ledger.usage(&tenant.id);
     Ok(Json(Data { data: Usage::new(used, &tenant.settings) }))
-}
-
-pub(super) fn rounded(measure: f64) -> f64 {
-    (measure * 1000.0).round() / 1000.0
 }

@@ -9,15 +9,13 @@ use axum::http::StatusCode;
 use belfry_shared::grpc::Address;
 use belfry_shared::http::Failure;
 use serde::Serialize;
-use serde_json::json;
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::activity::rounded;
 use super::openapi::{Errors, MemberRequest, Message};
-use super::view::Data;
-use super::{Answer, read_json, tenants};
+use super::view::{Data, rounded};
+use super::{Answer, find_tenant, invalid, read_json};
 use crate::member::{Member, WriteError};
 use crate::raft::Seat;
 use crate::state::{ClusterState, Command, NodeState, Outcome, WorkerKind};
@@ -95,20 +93,20 @@ async fn status(State(member): State<Arc<Member>>) -> Json<Data<Cluster>> {
 
     let (state, term) = (member.replica.state(), member.term());
     let vitals = term.as_ref().map(|term| term.vitals.lock());
-    let connections = vitals.as_ref().map(|vitals| vitals.connections()).unwrap_or_default();
     let nodes = state.nodes.values().map(|node| {
         let is_alive = node.state != NodeState::Down;
-        let pulse = vitals.as_ref().and_then(|vitals| vitals.pulse(&node.id)).filter(|_| is_alive);
+        let heard = vitals.as_ref().filter(|_| is_alive);
+        let heard = heard.and_then(|vitals| Some((vitals, vitals.pulse(&node.id)?)));
         ClusterNode {
             name: node.id.name.clone(),
             region: node.region.clone(),
             address: node.address.clone(),
-            client_address: pulse
-                .and_then(|_| vitals.as_ref()?.client_address(&node.id))
+            client_address: heard
+                .and_then(|(vitals, _)| vitals.client_address(&node.id))
                 .map(Into::into),
             state: node.state,
-            load: pulse.map_or(0.0, |pulse| rounded(pulse.load)),
-            connections: pulse.and(connections.get(node.id.name.as_str()).copied()).unwrap_or(0),
+            load: heard.map_or(0.0, |(_, pulse)| rounded(pulse.load)),
+            connections: heard.map_or(0, |(vitals, pulse)| vitals.connections(&pulse)),
         }
     });
     Json(Data { data: Cluster { leader, members, nodes: nodes.collect() } })
@@ -127,8 +125,7 @@ async fn add_member(
 ) -> Answer<StatusCode> {
     let body = read_json(&member, body).await?;
     let address = body["address"].as_str().and_then(|address| address.parse::<Address>().ok());
-    let address =
-        address.ok_or_else(|| Failure::invalid(json!({"address": ["must be HOST:PORT"]})))?;
+    let address = address.ok_or_else(|| invalid("address", "must be HOST:PORT"))?;
     member.fill_seat(Seat { number: id, address: address.to_string() }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -171,7 +168,7 @@ async fn placement(
     State(member): State<Arc<Member>>,
     Path(id): Path<String>,
 ) -> Answer<Json<Data<Placement>>> {
-    let tenant = tenants::find(&member, &id).await?;
+    let tenant = find_tenant(&member, &id).await?;
     Ok(Json(Data { data: Placement::of(tenant.id.as_str(), &member.replica.state()) }))
 }
 
@@ -185,7 +182,8 @@ impl Placement {
                 ready: worker.is_ready,
             })
         });
-        let routes = state.routes(tenant).map(|node| node.name.clone()).collect();
-        Self { connect, changes, routes }
+        let routes = state.routes(tenant);
+        let routes = state.nodes.values().filter(|node| routes.contains(&node.id.incarnation));
+        Self { connect, changes, routes: routes.map(|node| node.id.name.clone()).collect() }
     }
 }

@@ -13,7 +13,7 @@ use utoipa_axum::routes;
 
 use super::openapi::Message;
 use super::view::Data;
-use super::{Answer, tenants};
+use super::{Answer, find_tenant};
 use crate::member::Member;
 use crate::state::{Command, WorkerKind};
 
@@ -50,10 +50,11 @@ async fn health(
     Path(id): Path<String>,
     RawQuery(query): RawQuery,
 ) -> Answer<Json<Data<Health>>> {
-    let tenant = tenants::find(&member, &id).await?;
+    let tenant = find_tenant(&member, &id).await?;
     let checked =
         member.run_job(JobKind::Check, &tenant, member.settings.timings.database_job).await;
-    let clients = member.term().map_or(0, |term| term.vitals.lock().tenant_connections(&tenant.id));
+    let clients =
+        member.term().map_or(0, |term| term.vitals.lock().ledger.usage(&tenant.id).connections);
     let state = member.replica.state();
     let node = state
         .worker(tenant.id.as_str(), WorkerKind::Connect)
@@ -77,7 +78,7 @@ async fn health(
     (status = NOT_FOUND, body = Message),
 ))]
 async fn shutdown(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<StatusCode> {
-    let (tenant, kind) = (tenants::find(&member, &id).await?.id.clone(), WorkerKind::Connect);
+    let (tenant, kind) = (find_tenant(&member, &id).await?.id.clone(), WorkerKind::Connect);
     let epoch = member.replica.state().worker(tenant.as_str(), kind).map(|worker| worker.epoch);
     if let Some(epoch) = epoch {
         member.write(Command::ReleaseWorker { tenant: tenant.clone(), kind, epoch }).await?;

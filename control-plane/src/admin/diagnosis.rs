@@ -18,7 +18,7 @@ use utoipa_axum::routes;
 
 use super::openapi::{Errors, Message};
 use super::view::Data;
-use super::{Answer, read_json, tenants};
+use super::{Answer, find_tenant, invalid, read_json};
 use crate::member::Member;
 
 /// Longer than a node gives a job, so that what it has found by then is heard.
@@ -104,7 +104,7 @@ async fn doctor(
     State(member): State<Arc<Member>>,
     Path(id): Path<String>,
 ) -> Answer<Json<Data<Diagnosis>>> {
-    let tenant = tenants::find(&member, &id).await?;
+    let tenant = find_tenant(&member, &id).await?;
     let result = member.run_job(JobKind::Doctor, &tenant, PATIENCE).await;
     let diagnosis = result.diagnosis.ok_or_else(|| unanswered(result.error))?;
     let findings = diagnosis.findings.into_iter().map(|finding| Finding {
@@ -134,9 +134,8 @@ async fn explain(
     Path(id): Path<String>,
     body: Body,
 ) -> Answer<Json<Data<Explanation>>> {
-    let tenant = tenants::find(&member, &id).await?;
-    let question = read_question(read_json(&member, body).await?)
-        .map_err(|(field, fault)| Failure::invalid(json!({field: [fault]})))?;
+    let tenant = find_tenant(&member, &id).await?;
+    let question = read_question(read_json(&member, body).await?)?;
     let result = member.run_job_with(JobKind::Explain, Some(question), &tenant, PATIENCE).await;
     let steps = result.explanation.ok_or_else(|| unanswered(result.error))?.steps;
     let arrives = steps.iter().all(|step| step.status() != StepStatus::Stops);
@@ -161,26 +160,25 @@ fn unanswered(error: Option<String>) -> Failure {
     )
 }
 
-/// The error is a field, and what is wrong with it.
-fn read_question(body: Value) -> Result<proto::Question, (&'static str, String)> {
+fn read_question(body: Value) -> Answer<proto::Question> {
     if body.to_string().len() > MAX_QUESTION_BYTES {
-        return Err(("body", "is over 256 KiB".into()));
+        return Err(invalid("body", "is over 256 KiB"));
     }
     let Question { token, topic, table, row, event, filter, select, snapshot, leave, numbers } =
-        serde_json::from_value(body).map_err(|error| ("body", error.to_string()))?;
+        serde_json::from_value(body).map_err(|error| invalid("body", &error.to_string()))?;
     let is_name = |name: &str| !name.is_empty() && !name.contains('\0');
     let is_event = |event: &str| {
         ["*", "INSERT", "UPDATE", "DELETE"].iter().any(|known| known.eq_ignore_ascii_case(event))
     };
     let subject = match (topic, table) {
         (Some(topic), None) if is_name(&topic) => Subject::Topic(topic),
-        (Some(_), None) => return Err(("topic", "must be a channel's name".into())),
+        (Some(_), None) => return Err(invalid("topic", "must be a channel's name")),
         (None, Some(table)) => {
             let (schema, table) = table.split_once('.').unwrap_or(("public", table.as_str()));
             if !is_name(schema) || !is_name(table) {
-                return Err(("table", "must be schema.table".into()));
+                return Err(invalid("table", "must be schema.table"));
             } else if !event.as_deref().is_none_or(is_event) {
-                return Err(("event", "must be INSERT, UPDATE, DELETE or *".into()));
+                return Err(invalid("event", "must be INSERT, UPDATE, DELETE or *"));
             }
             let binding = json!({
                 "schema": schema, "table": table, "event": event, "filter": filter,
@@ -193,7 +191,7 @@ fn read_question(body: Value) -> Result<proto::Question, (&'static str, String)>
             let row = Value::Object(row.collect()).to_string();
             Subject::Change(ChangeQuestion { binding: binding.to_string(), row })
         }
-        _ => return Err(("body", "must have either table or topic".into())),
+        _ => return Err(invalid("body", "must have either table or topic")),
     };
     Ok(proto::Question { token: token.trim().into(), subject: Some(subject) })
 }

@@ -25,12 +25,13 @@ use axum::routing::get;
 use axum::{Json, Router};
 use belfry_shared::http::{Failure, read_body};
 use belfry_shared::jwt::BearerGuard;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::member::{Member, WriteError};
+use crate::tenant::TenantRecord;
 
 pub(crate) use forward::answer_forwarded;
 
@@ -96,6 +97,16 @@ async fn admit_operators(
 async fn read_json(member: &Member, body: Body) -> Answer<Value> {
     let body = read_body(body, &member.settings.timings).await?;
     serde_json::from_slice(&body).map_err(Failure::bad_json)
+}
+
+/// The 422 for one field.
+fn invalid(field: &str, fault: &str) -> Failure {
+    Failure::invalid(json!({field: [fault]}))
+}
+
+async fn find_tenant(member: &Member, id: &str) -> Answer<Arc<TenantRecord>> {
+    confirm_leadership(member).await?;
+    member.tenant(&id.to_ascii_lowercase()).ok_or_else(Failure::not_found)
 }
 
 /// Makes sure that no other leader has taken writes that this one's reads would miss.

@@ -80,7 +80,7 @@ async fn search(
         return Err(Failure::message(StatusCode::BAD_REQUEST, fault));
     }
     confirm_leadership(&member).await?;
-    let usages = member.term().ok_or(WriteError::NoQuorum)?.vitals.lock().usages();
+    let usages = member.term().ok_or(WriteError::NoQuorum)?.vitals.lock().ledger.usages();
     let usage = |tenant: &TenantRecord| usages.get(&tenant.id).copied().unwrap_or_default();
 
     // Copied, so that no write waits for the search.

@@ -15,9 +15,9 @@ use utoipa_axum::routes;
 
 use super::openapi::{DisconnectRequest, Errors, ImportRequest, Message, TenantRequest};
 use super::view::{Data, Imported, Tenant};
-use super::{Answer, confirm_leadership, read_json};
+use super::{Answer, confirm_leadership, find_tenant, invalid, read_json};
 use crate::member::{Member, WriteError};
-use crate::tenant::{ImportMode, TenantRecord};
+use crate::tenant::{BLANK, Fault, INVALID, ImportMode, TOO_LARGE};
 
 /// Tenants per piece of the list's body, so that 100,000 of them need no buffer for all.
 const LIST_PIECE: usize = 256;
@@ -63,7 +63,7 @@ async fn show(
     State(member): State<Arc<Member>>,
     Path(id): Path<String>,
 ) -> Answer<Json<Data<Tenant>>> {
-    Ok(Json(Data { data: Tenant::from(&*find(&member, &id).await?) }))
+    Ok(Json(Data { data: Tenant::from(&*find_tenant(&member, &id).await?) }))
 }
 
 /// Create or update the tenant that the body's `external_id` names.
@@ -124,7 +124,7 @@ async fn import(
     let switch = |name: &str| match body[name] {
         Value::Null => Ok(false),
         Value::Bool(is_set) => Ok(is_set),
-        _ => Err(Failure::invalid(json!({name: ["is invalid"]}))),
+        _ => Err(invalid(name, INVALID)),
     };
     let mode = ImportMode { overwrites: switch("overwrite")?, is_dry_run: switch("dry_run")? };
     let fields = take_fields(&mut body)?;
@@ -140,7 +140,7 @@ async fn import(
     (status = NOT_FOUND, body = Message),
 ))]
 async fn reload(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<StatusCode> {
-    let id = find(&member, &id).await?.id.clone();
+    let id = find_tenant(&member, &id).await?.id.clone();
     let reloaded = member.edit_tenant(&id, |known| {
         let mut tenant = known.ok_or(WriteError::NotFound)?;
         tenant.close_sockets();
@@ -164,27 +164,21 @@ async fn disconnect(
     Path(id): Path<String>,
     body: Body,
 ) -> Answer<StatusCode> {
-    let id = find(&member, &id).await?.id.clone();
+    let id = find_tenant(&member, &id).await?.id.clone();
     let body = read_json(&member, body).await?;
-    let invalid = |fault| Failure::invalid(json!({"sub": [fault]}));
-    let sub = non_blank(&body["sub"]).map_err(invalid)?;
+    let sub = non_blank(&body["sub"]).map_err(|fault| invalid("sub", fault))?;
     if sub.len() > MAX_SUB_BYTES {
-        return Err(invalid("is too large"));
+        return Err(invalid("sub", TOO_LARGE));
     }
     member.disconnect_user(&id, sub).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(super) async fn find(member: &Member, id: &str) -> Answer<Arc<TenantRecord>> {
-    confirm_leadership(member).await?;
-    member.tenant(&id.to_ascii_lowercase()).ok_or_else(Failure::not_found)
-}
-
-fn non_blank(value: &Value) -> Result<&str, &'static str> {
+fn non_blank(value: &Value) -> Result<&str, Fault> {
     match value {
         Value::String(text) if !text.trim().is_empty() => Ok(text),
-        Value::String(_) | Value::Null => Err("can't be blank"),
-        _ => Err("is invalid"),
+        Value::String(_) | Value::Null => Err(BLANK),
+        _ => Err(INVALID),
     }
 }
 

@@ -9,15 +9,16 @@ use axum::http::StatusCode;
 use belfry_shared::http::Failure;
 use belfry_shared::jwt::{sign_as_operator, unix_now};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::openapi::{Errors, Message};
 use super::view::Data;
-use super::{Answer, read_json, tenants};
+use super::{Answer, find_tenant, invalid, read_json};
 use crate::member::Member;
+use crate::tenant::TOO_LARGE;
 
 const LIFE_SECONDS: u64 = 3_600;
 
@@ -53,14 +54,14 @@ async fn mint(
     Path(id): Path<String>,
     body: Body,
 ) -> Answer<Json<Data<Token>>> {
-    let tenant = tenants::find(&member, &id).await?;
-    let invalid = |fault| Failure::invalid(json!({"claims": [fault]}));
+    let tenant = find_tenant(&member, &id).await?;
     let request = serde_json::from_value::<TokenRequest>(read_json(&member, body).await?);
-    let mut claims = Value::from(request.map_err(|_| invalid("must be an object"))?.claims);
+    let mut claims =
+        Value::from(request.map_err(|_| invalid("claims", "must be an object"))?.claims);
     if claims["role"].as_str().is_none_or(|role| role.trim().is_empty()) {
-        return Err(invalid("must have a role"));
+        return Err(invalid("claims", "must have a role"));
     } else if claims.to_string().len() > MAX_CLAIMS_BYTES {
-        return Err(invalid("is too large"));
+        return Err(invalid("claims", TOO_LARGE));
     }
     let now = unix_now().as_secs();
     claims["iat"] = now.into();

@@ -1,4 +1,4 @@
-//! Tenants as the admin API shows them. No type here has a field for a secret.
+//! Tenants and measures as the admin API shows them. No type here has a field for a secret.
 
 use belfry_shared::tenant::TenantSettings;
 use serde::Serialize;
@@ -57,6 +57,10 @@ impl From<&TenantRecord> for Tenant {
             settings: record.settings.clone(),
         }
     }
+}
+
+pub(super) fn rounded(measure: f64) -> f64 {
+    (measure * 1000.0).round() / 1000.0
 }
 
 fn timestamp(seconds: i64) -> String {

@@ -1,28 +1,17 @@
-//! Places workers when nodes claim them, at a bounded rate, and moves them home.
+//! Places workers when nodes claim them, and moves them home.
 
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
-use std::time::Duration;
 
 use belfry_shared::jwt::unix_now;
 use belfry_shared::tenant::TenantId;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::Term;
+use super::{START_INTERVAL, Term};
 use crate::member::{Member, WRITE_TIMEOUT, WriteError};
 use crate::placement::{Candidate, Claim, home_nodes, place};
-use crate::state::{ClusterState, Command, NodeId, NodeState, Outcome, Worker, WorkerKind};
+use crate::state::{ClusterState, Command, NodeId, Outcome, Worker, WorkerKind};
 use crate::tenant::TenantRecord;
-
-/// At most 200 workers start in a second, so that a dead node's do not all connect at once.
-const START_INTERVAL: Duration = Duration::from_millis(5);
-
-#[derive(Default)]
-pub(super) struct Placements {
-    next_start: Option<Instant>,
-    /// When each node was given workers, within the last bucket.
-    recent: HashMap<String, VecDeque<Instant>>,
-}
 
 impl Member {
     pub(crate) async fn claim_worker(
@@ -36,26 +25,42 @@ impl Member {
         if let Some(worker) = placed() {
             return Ok(worker);
         }
-        let turn = term.placements.lock().take_turn(Instant::now());
-        sleep_until(turn.ok_or(WriteError::Refused("too many workers are starting".into()))?).await;
+        self.tenant(tenant.as_str()).ok_or(WriteError::NotFound)?;
+        let turn = term.turns.lock().take(&tenant, kind, Instant::now());
+        let waiting = async {
+            sleep_until(turn.at).await;
+            turn.is_proposed.lock().await
+        };
+        let mut is_proposed = timeout(WRITE_TIMEOUT, waiting)
+            .await
+            .map_err(|_| WriteError::Refused("too many workers are starting".into()))?;
         if let Some(worker) = placed() {
             return Ok(worker);
+        } else if *is_proposed {
+            return Err(WriteError::Refused("the worker is being placed".into()));
         }
-        let node = self.choose_node(
-            term,
-            &*self.tenant(tenant.as_str()).ok_or(WriteError::NotFound)?,
-            claimant,
-        )?;
-        term.placements
-            .lock()
-            .recent
-            .entry(node.name.clone())
-            .or_default()
-            .push_back(Instant::now());
-        match self.write(Command::ClaimWorker { tenant, kind, node }).await? {
+        let node = self.assign_node(term, &tenant, claimant, Instant::now())?;
+        *is_proposed = true;
+        let outcome = self.write(Command::ClaimWorker { tenant, kind, node }).await?;
+        *is_proposed = false;
+        match outcome {
             Outcome::Claimed(worker) => Ok(worker),
             _ => Err(WriteError::Refused("the tenant or the chosen node has just gone".into())),
         }
+    }
+
+    /// Chooses a node for a worker, and counts the worker toward its load.
+    pub(crate) fn assign_node(
+        &self,
+        term: &Term,
+        tenant: &TenantId,
+        claimant: &str,
+        now: Instant,
+    ) -> Result<NodeId, WriteError> {
+        let tenant = self.tenant(tenant.as_str()).ok_or(WriteError::NotFound)?;
+        let node = self.choose_node(term, &tenant, claimant, now)?;
+        term.new_workers.lock().entry(node.name.clone()).or_default().push_back(now);
+        Ok(node)
     }
 
     pub(super) fn choose_node(
@@ -63,6 +68,7 @@ impl Member {
         term: &Term,
         tenant: &TenantRecord,
         claimant: &str,
+        now: Instant,
     ) -> Result<NodeId, WriteError> {
         let state = self.replica.state();
         let claim = Claim {
@@ -71,63 +77,62 @@ impl Member {
             claimant,
             now: unix_now(),
         };
-        let chosen = place(&self.settings.placement, &claim, &self.candidates(term, &state));
+        let chosen = place(&self.settings.placement, &claim, &self.candidates(term, &state, now));
         let chosen = chosen.and_then(|name| state.nodes.get(name)).map(|node| node.id.clone());
         chosen.ok_or(WriteError::Refused("no node is up".into()))
     }
 
     /// Frees workers that run outside their tenant's region although it has a node, so that their
-    /// next claim takes them home. A node that has only just come up may not stay, and does not count.
+    /// next claim takes them home.
     pub(super) async fn keep_workers_home(&self, term: &Term) -> Infallible {
-        let interval = self.settings.timings.rebalance;
         loop {
-            tokio::time::sleep(interval).await;
-            let strays: Vec<_> = {
-                let state = self.replica.state();
-                let nodes = self.candidates(term, &state);
-                let is_stray = |(tenant, _, worker): &(&TenantId, WorkerKind, &Worker)| {
-                    let region = state.tenants.get(*tenant).and_then(|tenant| tenant.region());
-                    let home = home_nodes(&self.settings.placement, region, &nodes);
-                    home.iter().any(|node| node.uptime >= interval)
-                        && home.iter().all(|node| node.name != worker.node.name)
-                };
-                let release = |(tenant, kind, worker): (&TenantId, _, &Worker)| {
-                    Command::ReleaseWorker { tenant: tenant.clone(), kind, epoch: worker.epoch }
-                };
-                state.workers().filter(is_stray).map(release).collect()
-            };
-            for release in strays {
+            sleep(self.settings.timings.rebalance).await;
+            for release in self.releases_of_strays(term) {
                 // One that fails is found again next time.
                 let _ = self.write(release).await;
-                tokio::time::sleep(START_INTERVAL).await;
+                sleep(START_INTERVAL).await;
             }
         }
     }
 
-    fn candidates<'a>(&self, term: &Term, state: &'a ClusterState) -> Vec<Candidate<'a>> {
-        let (vitals, now) = (term.vitals.lock(), Instant::now());
-        let recent = &mut term.placements.lock().recent;
+    fn releases_of_strays(&self, term: &Term) -> Vec<Command> {
+        let state = self.replica.state();
+        let nodes = self.candidates(term, &state, Instant::now());
+        // A node that has only just come up may not stay, and does not count.
+        let has_settled = |node: &&Candidate| node.uptime >= self.settings.timings.rebalance;
+        let (mut homes, mut releases) = (HashMap::new(), Vec::new());
+        for (tenant, kind, worker) in state.workers() {
+            let region = state.tenants.get(tenant).and_then(|tenant| tenant.region());
+            let home = homes
+                .entry(region)
+                .or_insert_with(|| home_nodes(&self.settings.placement, region, &nodes));
+            let is_home = home.binary_search_by_key(&&*worker.node.name, |node| node.name).is_ok();
+            if !is_home && home.iter().any(has_settled) {
+                let (tenant, epoch) = (tenant.clone(), worker.epoch);
+                releases.push(Command::ReleaseWorker { tenant, kind, epoch });
+            }
+        }
+        releases
+    }
+
+    /// In the order of their names.
+    fn candidates<'a>(
+        &self,
+        term: &Term,
+        state: &'a ClusterState,
+        now: Instant,
+    ) -> Vec<Candidate<'a>> {
+        let (vitals, mut recent) = (term.vitals.lock(), term.new_workers.lock());
         recent.retain(|_, times| {
             times.drain(..times.partition_point(|&at| now - at >= self.settings.placement.bucket));
             !times.is_empty()
         });
-        let nodes = state.nodes.values().filter(|node| node.state == NodeState::Up).map(|node| {
+        let nodes = state.nodes_up().map(|node| {
             let (load, uptime) =
                 vitals.pulse(&node.id).map(|pulse| (pulse.load, pulse.uptime)).unwrap_or_default();
             let new_workers = recent.get(&node.id.name).map_or(0, VecDeque::len);
             Candidate { name: &node.id.name, region: &node.region, load, uptime, new_workers }
         });
         nodes.collect()
-    }
-}
-
-impl Placements {
-    /// `None` if the queue is longer than a caller would wait.
-    fn take_turn(&mut self, now: Instant) -> Option<Instant> {
-        let turn = self.next_start.map_or(now, |next| next.max(now));
-        (turn - now < WRITE_TIMEOUT).then(|| {
-            self.next_start = Some(turn + START_INTERVAL);
-            turn
-        })
     }
 }

@@ -1,20 +1,14 @@
 //! Work on tenants' databases. The control plane never connects to one, so it asks a node: the one
 //! that runs the tenant's Connect worker, or one that could.
 
-use std::convert::Infallible;
 use std::time::Duration;
 
 use belfry_proto::{Job, JobKind, JobResult, Question};
-use belfry_shared::tenant::TenantId;
-use futures_util::future::join_all;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use crate::member::Member;
 use crate::state::WorkerKind;
 use crate::tenant::TenantRecord;
-
-/// Databases that the janitor visits at once.
-const JANITOR_CONCURRENCY: usize = 8;
 
 impl Member {
     /// A job that outlasts `patience` goes on. A tenant without a database has nothing to fail.
@@ -47,7 +41,9 @@ impl Member {
             let node = match worker {
                 Some(_) if kind == JobKind::Tidy => return Ok(JobResult::default()),
                 Some(worker) => worker.node,
-                None => self.choose_node(&term, tenant, "").map_err(|error| error.to_string())?,
+                None => self
+                    .choose_node(&term, tenant, "", Instant::now())
+                    .map_err(|error| error.to_string())?,
             };
             let job = Job {
                 id: rand::random(),
@@ -106,46 +102,5 @@ impl Member {
             _ => {}
         }
         Some(())
-    }
-
-    /// Keeps partitions ahead where no worker does, or `realtime.send` would fail after three days
-    /// without a client.
-    pub(super) async fn keep_idle_databases(&self) -> Infallible {
-        let timings = &self.settings.timings;
-        loop {
-            // Nodes need a moment to reach a new leader, and to say which tenants they hold.
-            sleep(timings.node_down).await;
-            if !self.replica.state().has_node_up() {
-                continue;
-            }
-            let mut tenants: Vec<_> = self
-                .replica
-                .state()
-                .tenants
-                .values()
-                .filter(|tenant| tenant.database.is_some())
-                .map(|tenant| tenant.id.clone())
-                .collect();
-            // From anywhere, so that leaders who come and go still reach every tenant.
-            let start = rand::random_range(0..=tenants.len());
-            tenants.rotate_left(start);
-            let visits = async {
-                for group in tenants.chunks(JANITOR_CONCURRENCY) {
-                    join_all(group.iter().map(|id| self.tidy(id))).await;
-                }
-            };
-            tokio::join!(visits, sleep(timings.janitor));
-        }
-    }
-
-    async fn tidy(&self, id: &TenantId) {
-        // One with clients is between two workers, and must keep its slot.
-        let is_idle = self.replica.state().routes(id.as_str()).next().is_none();
-        if let Some(tenant) = self.tenant(id.as_str()).filter(|_| is_idle)
-            && let Some(cause) =
-                self.run_job(JobKind::Tidy, &tenant, self.settings.timings.migration).await.error
-        {
-            tracing::warn!(tenant = %id, cause, "cannot keep an idle tenant's partitions");
-        }
     }
 }

@@ -1,9 +1,16 @@
 //! What only the leader does and knows. None of it is in the log, and a new leader starts afresh.
 
 mod claims;
+mod janitor;
 mod jobs;
+mod ledger;
+mod roll;
+#[cfg(test)]
+mod tests;
+mod turns;
 mod vitals;
 
+use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,23 +22,37 @@ use tokio_util::sync::CancellationToken;
 
 use crate::member::Member;
 use crate::raft::{RaftId, Seat};
-use crate::state::{Command, NodeState};
-use claims::Placements;
+use crate::state::Command;
+use turns::Turns;
+use vitals::Vitals;
 
-pub(crate) use vitals::Vitals;
+pub(crate) use turns::START_INTERVAL;
 
 /// openraft's leader never steps down by itself. After this long without a quorum another may have
 /// been elected, so this one sends its nodes away.
 const QUORUM_SILENCE_MS: u64 = 2_000;
 
-/// Between looks at the nodes' heartbeats.
-const ROLL_CALL_INTERVAL: Duration = Duration::from_millis(250);
+/// Between a new leader's tries to commit its first entry.
+const RETRY: Duration = Duration::from_millis(250);
 
 /// One unbroken stretch of leading.
 pub(crate) struct Term {
     pub(crate) ended: CancellationToken,
     pub(crate) vitals: Mutex<Vitals>,
-    placements: Mutex<Placements>,
+    pub(crate) turns: Mutex<Turns>,
+    /// When each node, by name, was given workers within the last bucket.
+    new_workers: Mutex<HashMap<String, VecDeque<Instant>>>,
+}
+
+impl Term {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self {
+            ended: CancellationToken::new(),
+            vitals: Mutex::new(Vitals::new(now)),
+            turns: Mutex::default(),
+            new_workers: Mutex::default(),
+        }
+    }
 }
 
 /// The vote under which this member leads with a quorum, if it does.
@@ -62,13 +83,9 @@ impl Member {
 
     async fn lead(&self) -> Infallible {
         while self.write(Command::Barrier).await.is_err() {
-            sleep(ROLL_CALL_INTERVAL).await;
+            sleep(RETRY).await;
         }
-        let term = Arc::new(Term {
-            ended: CancellationToken::new(),
-            vitals: Mutex::new(Vitals::new(Instant::now())),
-            placements: Mutex::default(),
-        });
+        let term = Arc::new(Term::new(Instant::now()));
         let _ends_when_dropped = term.ended.clone().drop_guard();
         self.term.send_replace(Some(term.clone()));
         if self.replica.membership().nodes().count() > 1 {
@@ -86,46 +103,6 @@ impl Member {
         loop {
             sleep(self.settings.timings.rate_tick).await;
             term.vitals.lock().take_samples(Instant::now());
-        }
-    }
-
-    async fn keep_the_roll(&self, term: &Term) -> Infallible {
-        loop {
-            let asleep_at = Instant::now();
-            sleep(ROLL_CALL_INTERVAL).await;
-            // A leader that was itself frozen has not heard the nodes, which is not their silence.
-            if asleep_at.elapsed() > self.settings.timings.node_down / 2 {
-                term.vitals.lock().grant_grace(Instant::now());
-            }
-            self.call_the_roll(term).await;
-        }
-    }
-
-    async fn call_the_roll(&self, term: &Term) {
-        let (timings, now) = (&self.settings.timings, Instant::now());
-        let overdue: Vec<_> = {
-            let (state, vitals) = (self.replica.state(), term.vitals.lock());
-            let is_overdue = |node: &&crate::state::NodeRecord| {
-                let is_down = node.state == NodeState::Down;
-                vitals.silence(&node.id, now)
-                    >= if is_down { timings.node_forgotten } else { timings.node_down }
-            };
-            state
-                .nodes
-                .values()
-                .filter(is_overdue)
-                .map(|node| (node.id.clone(), node.state))
-                .collect()
-        };
-        // A write that fails is proposed again at the next roll call.
-        for (node, state) in overdue {
-            if state == NodeState::Down {
-                term.vitals.lock().forget(&node);
-                let _ = self.write(Command::ForgetNode { node }).await;
-            } else {
-                tracing::warn!(node = node.name, "a node has fallen silent, and is declared down");
-                let _ = self.write(Command::DeclareNodeDown { node }).await;
-            }
         }
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use belfry_proto::Usage;
 use belfry_shared::tenant::TenantId;
 use tokio::time::Instant;
 
+use super::ledger::Ledger;
 use crate::state::NodeId;
 
 /// A quarter of an hour, at one every `rate_tick`.
@@ -21,8 +21,7 @@ pub(crate) struct Vitals {
     client_addresses: HashMap<String, String>,
     /// By name, oldest first. It runs on across a node's restarts.
     history: HashMap<String, VecDeque<Sample>>,
-    /// By tenant, then by the session that reported it.
-    usage: HashMap<TenantId, HashMap<u64, Usage>>,
+    pub(crate) ledger: Ledger,
 }
 
 #[derive(Clone, Copy)]
@@ -49,7 +48,7 @@ impl Vitals {
             nodes: HashMap::new(),
             client_addresses: HashMap::new(),
             history: HashMap::new(),
-            usage: HashMap::new(),
+            ledger: Ledger::default(),
         }
     }
 
@@ -59,6 +58,11 @@ impl Vitals {
 
     pub(crate) fn pulse(&self, node: &NodeId) -> Option<Pulse> {
         self.nodes.get(&node.name).filter(|pulse| pulse.incarnation == node.incarnation).copied()
+    }
+
+    /// Sockets that have joined a channel.
+    pub(crate) fn connections(&self, pulse: &Pulse) -> u64 {
+        pulse.session.map_or(0, |session| self.ledger.connections(session))
     }
 
     pub(super) fn silence(&self, node: &NodeId, now: Instant) -> Duration {
@@ -81,14 +85,11 @@ impl Vitals {
 
     /// Of the nodes that have a session, so that an outage shows as a gap.
     pub(super) fn take_samples(&mut self, at: Instant) {
-        let connections = self.connections();
-        let heard = self.nodes.iter().filter(|(_, pulse)| pulse.session.is_some());
-        let samples = heard.map(|(name, pulse)| {
-            let connections = connections.get(name.as_str()).copied().unwrap_or(0);
-            (name.clone(), Sample { at, load: pulse.load, connections })
-        });
-        for (name, sample) in samples.collect::<Vec<_>>() {
-            let history = self.history.entry(name).or_default();
+        for (name, pulse) in &self.nodes {
+            let Some(session) = pulse.session else { continue };
+            let sample =
+                Sample { at, load: pulse.load, connections: self.ledger.connections(session) };
+            let history = self.history.entry(name.clone()).or_default();
             if history.len() == MAX_SAMPLES {
                 history.pop_front();
             }
@@ -129,6 +130,11 @@ impl Vitals {
     }
 
     /// False if a later session has replaced this one.
+    pub(crate) fn is_current(&self, node: &NodeId, session: u64) -> bool {
+        self.nodes.get(&node.name).is_some_and(|pulse| pulse.session == Some(session))
+    }
+
+    /// False unless the session is current.
     pub(crate) fn handle_heartbeat(
         &mut self,
         node: &NodeId,
@@ -146,61 +152,6 @@ impl Vitals {
         if let Some(pulse) = self.nodes.get_mut(&node.name) {
             pulse.session.take_if(|open| *open == session);
         }
-        let mut changed = Vec::new();
-        self.usage.retain(|tenant, by_session| {
-            changed.extend(by_session.remove(&session).map(|_| tenant.clone()));
-            !by_session.is_empty()
-        });
-        changed
+        self.ledger.close(session)
     }
-
-    pub(crate) fn set_usage(&mut self, tenant: &TenantId, session: u64, usage: Usage) {
-        let by_session = self.usage.entry(tenant.clone()).or_default();
-        by_session.insert(session, usage);
-        by_session.retain(|_, usage| *usage != Usage::default());
-        if by_session.is_empty() {
-            self.usage.remove(tenant);
-        }
-    }
-
-    pub(crate) fn tenant_connections(&self, tenant: &TenantId) -> u64 {
-        self.usage.get(tenant).into_iter().flatten().map(|(_, usage)| usage.connections).sum()
-    }
-
-    pub(crate) fn usage_elsewhere(&self, tenant: &TenantId, session: u64) -> Usage {
-        let others =
-            self.usage.get(tenant).into_iter().flatten().filter(|&(&other, _)| other != session);
-        sum(others.map(|(_, usage)| usage))
-    }
-
-    pub(crate) fn usage(&self, tenant: &TenantId) -> Usage {
-        sum(self.usage.get(tenant).into_iter().flat_map(HashMap::values))
-    }
-
-    /// Of every tenant that has any.
-    pub(crate) fn usages(&self) -> HashMap<TenantId, Usage> {
-        self.usage.iter().map(|(tenant, usage)| (tenant.clone(), sum(usage.values()))).collect()
-    }
-
-    /// Sockets that have joined a channel, by the name of their node.
-    pub(crate) fn connections(&self) -> HashMap<&str, u64> {
-        let mut by_session = HashMap::<u64, u64>::new();
-        for (&session, usage) in self.usage.values().flatten() {
-            *by_session.entry(session).or_default() += usage.connections;
-        }
-        let nodes = self.nodes.iter();
-        nodes
-            .filter_map(|(name, pulse)| Some((name.as_str(), *by_session.get(&pulse.session?)?)))
-            .collect()
-    }
-}
-
-fn sum<'a>(usages: impl Iterator<Item = &'a Usage>) -> Usage {
-    usages.fold(Usage::default(), |sum, usage| Usage {
-        connections: sum.connections.saturating_add(usage.connections),
-        events_per_second: sum.events_per_second + usage.events_per_second,
-        joins_per_second: sum.joins_per_second + usage.joins_per_second,
-        presence_events_per_second: sum.presence_events_per_second
-            + usage.presence_events_per_second,
-    })
 }

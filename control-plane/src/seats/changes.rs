@@ -20,7 +20,7 @@ impl Member {
     /// Makes the process at the seat's address its voter, in place of any other. It votes only once
     /// it has caught up, so the quorum is never weaker than before.
     pub(crate) async fn fill_seat(&self, seat: Seat) -> Result<(), WriteError> {
-        let _one_at_a_time = self.take_turn().await?;
+        let _one_at_a_time = self.lock_seats().await?;
         let found = self.probe(&seat.address).await.map_err(WriteError::Refused)?;
         self.check_fellow(&found, seat.number, &seat.address).map_err(WriteError::Refused)?;
         if found.cluster_id.is_some_and(|id| Some(id) != self.identity.read().cluster_id) {
@@ -42,7 +42,7 @@ impl Member {
     }
 
     pub(crate) async fn remove_seat(&self, number: u64) -> Result<(), WriteError> {
-        let _one_at_a_time = self.take_turn().await?;
+        let _one_at_a_time = self.lock_seats().await?;
         if !self.has_seat(number) {
             return Err(WriteError::NotFound);
         }
@@ -104,7 +104,7 @@ impl Member {
         changed.ok().and_then(Result::ok).map(drop).ok_or(WriteError::NoQuorum)
     }
 
-    async fn take_turn(&self) -> Result<tokio::sync::MutexGuard<'_, ()>, WriteError> {
+    async fn lock_seats(&self) -> Result<tokio::sync::MutexGuard<'_, ()>, WriteError> {
         let turn = timeout(WRITE_TIMEOUT, self.changing_seats.lock()).await;
         turn.map_err(|_| WriteError::Refused("Another change of members is under way".into()))
     }

@@ -60,21 +60,13 @@ impl control_server::Control for ControlService {
     }
 
     async fn mark_worker_ready(&self, request: Request<WorkerEpoch>) -> Reply<WorkerChanged> {
-        self.change_worker(request, |tenant, kind, epoch| Command::MarkWorkerReady {
-            tenant,
-            kind,
-            epoch,
-        })
-        .await
+        let mark = |tenant, kind, epoch| Command::MarkWorkerReady { tenant, kind, epoch };
+        self.change_worker(request, mark).await
     }
 
     async fn release_worker(&self, request: Request<WorkerEpoch>) -> Reply<WorkerChanged> {
-        self.change_worker(request, |tenant, kind, epoch| Command::ReleaseWorker {
-            tenant,
-            kind,
-            epoch,
-        })
-        .await
+        let release = |tenant, kind, epoch| Command::ReleaseWorker { tenant, kind, epoch };
+        self.change_worker(request, release).await
     }
 }
 

@@ -7,6 +7,7 @@ use tokio::sync::mpsc;
 use tonic::Status;
 
 use super::Session;
+use super::mailbox::Owed;
 use crate::state::{NodeRecord, NodeState, Worker, WorkerKind};
 use crate::vault::Unopenable;
 
@@ -15,37 +16,35 @@ pub(super) type Outbound = mpsc::Sender<Result<ToNode, Status>>;
 impl Session {
     /// Ends when the node has gone.
     pub(super) async fn tell(&self, outbound: &Outbound) -> Option<()> {
-        let send = async |message| outbound.send(Ok(ToNode { message: Some(message) })).await.ok();
-        let mut last_receipt = 0;
         loop {
             self.mailbox.has_owed.notified().await;
-            let owed = self.mailbox.take_owed();
-            if owed.cluster {
-                send(Message::Cluster(self.cluster())).await?;
-            }
-            for id in owed.tenants {
-                match self.tenant_state(&id) {
-                    Ok(state) => send(Message::Tenant(state)).await?,
-                    Err(error) => tracing::error!(%error, "cannot send a tenant to a node"),
-                }
-            }
-            for id in owed.assigned {
-                send(Message::Assigned(id.to_string())).await?;
-            }
-            for job in owed.jobs {
-                send(Message::Job(job)).await?;
-            }
-            for disconnect in owed.disconnects {
-                send(Message::DisconnectUser(disconnect)).await?;
-            }
-            if owed.heartbeat_reply {
-                send(Message::HeartbeatReply(self.heartbeat_reply())).await?;
-            }
-            if owed.receipt > last_receipt {
-                last_receipt = owed.receipt;
-                send(Message::Receipt(last_receipt)).await?;
+            for message in self.messages(self.take_owed()) {
+                outbound.send(Ok(ToNode { message: Some(message) })).await.ok()?;
             }
         }
+    }
+
+    pub(super) fn take_owed(&self) -> Owed {
+        self.member.sessions.followers.lock().take_owed(&self.mailbox)
+    }
+
+    /// Each is made only when it is asked for, from the state as it is then.
+    pub(super) fn messages(&self, owed: Owed) -> Box<dyn Iterator<Item = Message> + Send + '_> {
+        let tenants = owed.tenants.into_iter().filter_map(|id| {
+            let state = self.tenant_state(&id);
+            state
+                .inspect_err(|error| tracing::error!(%error, "cannot send a tenant to a node"))
+                .ok()
+        });
+        let reply = owed.heartbeat_reply.into_iter().map(|stale| self.heartbeat_reply(&stale));
+        let messages = (owed.cluster.then(|| Message::Cluster(self.cluster())).into_iter())
+            .chain(tenants.map(Message::Tenant))
+            .chain(owed.assigned.into_iter().map(|id| Message::Assigned(id.to_string())))
+            .chain(owed.jobs.into_iter().map(Message::Job))
+            .chain(owed.disconnects.into_iter().map(Message::DisconnectUser))
+            .chain(reply.map(Message::HeartbeatReply))
+            .chain(owed.receipt.map(Message::Receipt));
+        Box::new(messages)
     }
 
     fn cluster(&self) -> proto::Cluster {
@@ -58,28 +57,23 @@ impl Session {
     }
 
     fn tenant_state(&self, id: &TenantId) -> Result<proto::TenantState, Unopenable> {
-        let usage_elsewhere = Some(self.term.vitals.lock().usage_elsewhere(id, self.id));
+        let usage_elsewhere = Some(self.term.vitals.lock().ledger.usage_elsewhere(id, self.id));
         let state = self.member.replica.state();
-        let tenant =
-            state.tenants.get(id).map(|record| record.to_proto(&self.member.vault)).transpose()?;
+        let (record, routes) = (state.tenants.get(id).cloned(), state.routes(id.as_str()).to_vec());
         let worker = |kind| Some(state.worker(id.as_str(), kind)?.to_proto(kind));
-        Ok(proto::TenantState {
-            id: id.to_string(),
-            tenant,
-            routes: state.routes(id.as_str()).map(|node| node.incarnation).collect(),
-            usage_elsewhere,
-            workers: [WorkerKind::Connect, WorkerKind::Changes]
-                .into_iter()
-                .filter_map(worker)
-                .collect(),
-        })
+        let workers = WorkerKind::ALL.into_iter().filter_map(worker).collect();
+        drop(state);
+        let tenant = record.map(|record| record.to_proto(&self.member.vault)).transpose()?;
+        Ok(proto::TenantState { id: id.to_string(), tenant, routes, usage_elsewhere, workers })
     }
 
-    fn heartbeat_reply(&self) -> proto::HeartbeatReply {
-        let stale = std::mem::take(&mut *self.mailbox.stale_usage.lock());
+    fn heartbeat_reply(&self, stale: &[TenantId]) -> proto::HeartbeatReply {
         let vitals = self.term.vitals.lock();
-        let usage = stale.iter().map(|id| (id.to_string(), vitals.usage_elsewhere(id, self.id)));
-        proto::HeartbeatReply { usage_elsewhere: usage.collect() }
+        let usages: Vec<_> =
+            stale.iter().map(|id| vitals.ledger.usage_elsewhere(id, self.id)).collect();
+        drop(vitals);
+        let usage_elsewhere = stale.iter().map(TenantId::to_string).zip(usages).collect();
+        proto::HeartbeatReply { usage_elsewhere }
     }
 }
 

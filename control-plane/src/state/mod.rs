@@ -3,6 +3,7 @@
 //! Applying a command reads no clock, no load and no randomness, so every member ends up alike.
 
 mod nodes;
+mod routes;
 #[cfg(test)]
 mod tests;
 mod workers;
@@ -14,17 +15,20 @@ use belfry_shared::tenant::TenantId;
 use serde::{Deserialize, Serialize};
 
 use crate::tenant::TenantRecord;
+use routes::RouteIndex;
 
 pub(crate) use nodes::{NodeId, NodeRecord, NodeState};
 pub(crate) use workers::{Worker, WorkerKind};
 
-/// Cheap to clone for a snapshot, since tenants are shared.
+/// A clone for a snapshot shares the tenants. One that was stored is read by [`Self::from_json`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct ClusterState {
     pub(crate) tenants: BTreeMap<TenantId, Arc<TenantRecord>>,
     /// By name.
     pub(crate) nodes: BTreeMap<String, NodeRecord>,
+    #[serde(skip)]
+    route_index: RouteIndex,
     workers: BTreeMap<TenantId, BTreeMap<WorkerKind, Worker>>,
     /// Of the last worker placed. One counter for all, so that none restarts with a tenant.
     pub(crate) last_epoch: u64,
@@ -107,8 +111,10 @@ pub(crate) enum Outcome {
 /// What a command changed, for the nodes that watch it.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Change {
-    /// Its record, routes or workers.
+    /// Its record or workers.
     Tenant(TenantId),
+    /// With the incarnations of the nodes that run the tenant's workers.
+    Routes { tenant: TenantId, worker_nodes: [Option<u64>; WorkerKind::ALL.len()] },
     /// A worker of this tenant was placed on this node.
     Assigned(TenantId, NodeId),
     /// The nodes or the members.
@@ -116,6 +122,12 @@ pub(crate) enum Change {
 }
 
 impl ClusterState {
+    pub(crate) fn from_json(json: &[u8]) -> serde_json::Result<Self> {
+        let mut state: Self = serde_json::from_slice(json)?;
+        state.index_routes();
+        Ok(state)
+    }
+
     pub(crate) fn apply(&mut self, command: Command, changes: &mut Vec<Change>) -> Outcome {
         self.try_apply(command, changes).unwrap_or(Outcome::Conflict)
     }

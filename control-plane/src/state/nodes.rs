@@ -1,4 +1,4 @@
-//! The node registry, and the routes: which nodes hold which tenants' clients.
+//! The node registry.
 
 use std::collections::BTreeSet;
 
@@ -34,12 +34,12 @@ pub(crate) enum NodeState {
 
 impl ClusterState {
     /// In the order of their names.
-    pub(crate) fn routes<'a>(&'a self, tenant: &'a str) -> impl Iterator<Item = &'a NodeId> {
-        self.nodes.values().filter(move |node| node.routes.contains(tenant)).map(|node| &node.id)
+    pub(crate) fn nodes_up(&self) -> impl Iterator<Item = &NodeRecord> {
+        self.nodes.values().filter(|node| node.state == NodeState::Up)
     }
 
     pub(crate) fn has_node_up(&self) -> bool {
-        self.nodes.values().any(|node| node.state == NodeState::Up)
+        self.nodes_up().next().is_some()
     }
 
     /// Unless it is down or replaced.
@@ -72,9 +72,9 @@ impl ClusterState {
     }
 
     pub(super) fn declare_down(&mut self, id: &NodeId, changes: &mut Vec<Change>) -> Option<()> {
-        let node = self.live_node(id)?;
-        node.state = NodeState::Down;
-        changes.extend(std::mem::take(&mut node.routes).into_iter().map(Change::Tenant));
+        let routes = self.node(id)?.routes.iter().cloned().collect();
+        self.change_routes(id, Vec::new(), routes, changes)?;
+        self.live_node(id)?.state = NodeState::Down;
         changes.push(Change::Cluster);
         self.free_workers(id, changes);
         Some(())
@@ -84,20 +84,6 @@ impl ClusterState {
         self.nodes.get(&id.name).filter(|node| node.id == *id && node.state == NodeState::Down)?;
         self.nodes.remove(&id.name);
         changes.push(Change::Cluster);
-        Some(())
-    }
-
-    pub(super) fn change_routes(
-        &mut self,
-        id: &NodeId,
-        added: Vec<TenantId>,
-        removed: Vec<TenantId>,
-        changes: &mut Vec<Change>,
-    ) -> Option<()> {
-        let routes = &mut self.live_node(id)?.routes;
-        changes.extend(removed.into_iter().filter(|id| routes.remove(id)).map(Change::Tenant));
-        changes
-            .extend(added.into_iter().filter(|id| routes.insert(id.clone())).map(Change::Tenant));
         Some(())
     }
 }

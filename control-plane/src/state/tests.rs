@@ -61,13 +61,11 @@ fn a_node_that_goes_down_or_restarts_loses_its_routes_and_workers_in_one_entry()
         let (mut state, shop) = (cluster(), "shop".parse::<TenantId>().unwrap());
         let route =
             |node| Command::ChangeRoutes { node, added: vec![shop.clone()], removed: vec![] };
+        apply(&mut state, register(node("3", 7)));
         apply(&mut state, route(node("0", 1)));
-        apply(&mut state, route(node("1", 1)));
+        apply(&mut state, route(node("3", 7)));
         apply(&mut state, claim(node("0", 1)));
-        assert_eq!(
-            serde_json::from_value::<ClusterState>(serde_json::to_value(&state).unwrap()).unwrap(),
-            state
-        );
+        assert_eq!(ClusterState::from_json(&serde_json::to_vec(&state).unwrap()).unwrap(), state);
 
         let mut changes = Vec::new();
         state.apply(end, &mut changes);
@@ -78,7 +76,7 @@ fn a_node_that_goes_down_or_restarts_loses_its_routes_and_workers_in_one_entry()
 
         assert_eq!(apply(&mut state, route(node("0", 1))), Outcome::Conflict);
         assert_eq!(apply(&mut state, claim(node("0", 1))), Outcome::Conflict);
-        assert_eq!(Vec::from_iter(state.routes("shop")), [&node("1", 1)]);
+        assert_eq!(state.routes("shop"), [7]);
     }
 }
 

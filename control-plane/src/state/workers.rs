@@ -5,11 +5,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{Change, ClusterState, NodeId, NodeState};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum WorkerKind {
     Connect,
     Changes,
+}
+
+impl WorkerKind {
+    pub(crate) const ALL: [Self; 2] = [Self::Connect, Self::Changes];
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +33,11 @@ impl ClusterState {
         self.workers.iter().flat_map(|(tenant, workers)| {
             workers.iter().map(move |(&kind, worker)| (tenant, kind, worker))
         })
+    }
+
+    /// The tenant of each worker that the node runs.
+    pub(crate) fn workers_on(&self, node: &NodeId) -> impl Iterator<Item = &TenantId> {
+        self.workers().filter(move |(.., worker)| worker.node == *node).map(|(tenant, ..)| tenant)
     }
 
     /// `None` if the tenant has gone, or the node is no longer up.

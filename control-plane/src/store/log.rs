@@ -6,14 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use openraft::storage::{LogFlushed, RaftLogStorage};
-use openraft::{
-    AnyError, Entry, LogId, LogState, RaftLogReader, StorageError, StorageIOError, Vote,
-};
+use openraft::{AnyError, Entry, LogId, LogState, RaftLogReader, StorageIOError, Vote};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{StoreError, identity};
+use super::{StoreError, Stored, identity};
 use crate::raft::{RaftId, Types};
 
 const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
@@ -26,7 +24,6 @@ const CACHE_BYTES: usize = 16 * 1024 * 1024;
 
 /// redb's error or serde's.
 type Fault = Box<dyn std::error::Error + Send + Sync>;
-type Stored<T> = Result<T, StorageError<RaftId>>;
 
 #[derive(Clone)]
 pub(crate) struct LogStore(Arc<Database>);

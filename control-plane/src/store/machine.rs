@@ -6,17 +6,15 @@ use std::sync::{Arc, OnceLock};
 
 use openraft::storage::RaftStateMachine;
 use openraft::{
-    Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, StorageError, StorageIOError,
-    StoredMembership,
+    Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, StorageIOError, StoredMembership,
 };
 use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 
-use super::StoreError;
 use super::snapshot::{self, Meta};
+use super::{StoreError, Stored};
 use crate::raft::{RaftId, Seat, Types};
 use crate::state::{Change, ClusterState, Outcome};
 
-type Stored<T> = Result<T, StorageError<RaftId>>;
 type Listener = Box<dyn Fn(&Change) + Send + Sync>;
 
 /// This member's copy of the state.
@@ -48,6 +46,27 @@ impl Replica {
         self.applied.read().membership.clone()
     }
 
+    pub(crate) fn apply(&self, entries: impl IntoIterator<Item = Entry<Types>>) -> Vec<Outcome> {
+        let (mut outcomes, mut changes) = (Vec::new(), Vec::new());
+        for Entry { log_id, payload } in entries {
+            let mut applied = self.applied.write();
+            applied.last = Some(log_id);
+            outcomes.push(match payload {
+                EntryPayload::Normal(command) => applied.state.apply(command, &mut changes),
+                EntryPayload::Membership(membership) => {
+                    applied.membership = StoredMembership::new(Some(log_id), membership);
+                    changes.push(Change::Cluster);
+                    Outcome::Done
+                }
+                EntryPayload::Blank => Outcome::Done,
+            });
+        }
+        if let Some(listener) = self.listener.get() {
+            changes.iter().for_each(listener);
+        }
+        outcomes
+    }
+
     pub(super) fn last_applied(&self) -> Option<LogId<RaftId>> {
         self.applied.read().last
     }
@@ -76,8 +95,8 @@ impl StateMachine {
     }
 
     fn parse(&self, meta: Meta, json: &[u8]) -> Result<Applied, StoreError> {
-        let state =
-            serde_json::from_slice(json).map_err(|error| StoreError::damaged(&self.path, error))?;
+        let state = ClusterState::from_json(json)
+            .map_err(|error| StoreError::damaged(&self.path, error))?;
         Ok(Applied { last: meta.last_log_id, membership: meta.last_membership, state })
     }
 
@@ -133,24 +152,7 @@ impl RaftStateMachine<Types> for StateMachine {
     where
         I: IntoIterator<Item = Entry<Types>> + Send,
     {
-        let (mut outcomes, mut changes) = (Vec::new(), Vec::new());
-        for Entry { log_id, payload } in entries {
-            let mut applied = self.replica.applied.write();
-            applied.last = Some(log_id);
-            outcomes.push(match payload {
-                EntryPayload::Normal(command) => applied.state.apply(command, &mut changes),
-                EntryPayload::Membership(membership) => {
-                    applied.membership = StoredMembership::new(Some(log_id), membership);
-                    changes.push(Change::Cluster);
-                    Outcome::Done
-                }
-                EntryPayload::Blank => Outcome::Done,
-            });
-        }
-        if let Some(listener) = self.replica.listener.get() {
-            changes.iter().for_each(listener);
-        }
-        Ok(outcomes)
+        Ok(self.replica.apply(entries))
     }
 
     async fn get_snapshot_builder(&mut self) -> Self {

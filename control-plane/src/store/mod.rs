@@ -20,6 +20,7 @@ use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use crate::raft::RaftId;
 use crate::vault::KeyFingerprint;
 
 pub(crate) use identity::Identity;
@@ -28,6 +29,9 @@ pub(crate) use machine::{Replica, StateMachine};
 
 /// Of the directory and of everything in it. A release opens every older one.
 pub(crate) const FORMAT: u32 = 1;
+
+/// What openraft's calls to the log and the state machine return.
+type Stored<T> = Result<T, openraft::StorageError<RaftId>>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StoreError {

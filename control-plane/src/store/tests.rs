@@ -4,7 +4,7 @@ use openraft::{RaftSnapshotBuilder, StorageError, Vote};
 use tempfile::TempDir;
 
 use super::*;
-use crate::raft::{RaftId, Types};
+use crate::raft::Types;
 
 fn key() -> KeyFingerprint {
     KeyFingerprint("key".into())

@@ -3,11 +3,11 @@
 use serde_json::Value;
 
 /// What is wrong with a value, in the words that follow its name in a 422.
-pub(super) type Fault = &'static str;
+pub(crate) type Fault = &'static str;
 
-pub(super) const BLANK: Fault = "can't be blank";
-pub(super) const INVALID: Fault = "is invalid";
-pub(super) const TOO_LARGE: Fault = "is too large";
+pub(crate) const BLANK: Fault = "can't be blank";
+pub(crate) const INVALID: Fault = "is invalid";
+pub(crate) const TOO_LARGE: Fault = "is too large";
 
 /// For names, hosts and secrets.
 const MAX_TEXT_BYTES: usize = 4096;

@@ -17,6 +17,7 @@ use uuid::Uuid;
 use crate::vault::{Sealed, Unopenable, Vault};
 
 pub(crate) use database::Database;
+pub(crate) use fields::{BLANK, Fault, INVALID, TOO_LARGE};
 pub(crate) use import::{ImportMode, ImportOutcome};
 
 /// A tenant in the Raft log and in snapshots.
