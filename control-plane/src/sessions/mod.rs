@@ -12,6 +12,8 @@ mod mailbox;
 mod reported;
 mod service;
 mod session;
+#[cfg(test)]
+mod simulation;
 mod tell;
 
 use std::sync::Arc;

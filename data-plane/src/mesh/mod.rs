@@ -12,6 +12,8 @@ mod lane;
 mod peer;
 mod port;
 mod service;
+#[cfg(test)]
+mod simulation;
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
