@@ -4,6 +4,7 @@
 //! and Postgres evaluates all the rest.
 
 use std::cmp::Ordering;
+use std::ops::RangeInclusive;
 
 use serde_json::{Value, json};
 use sqlx::AssertSqlSafe;
@@ -156,6 +157,13 @@ impl Comparison {
         let asks_equality = matches!(self.operator, Operator::Eq | Operator::In) != self.is_negated;
         let is_indexed = matches!(self.way, Way::Equality) && asks_equality;
         is_indexed.then(|| self.values.iter().flatten().map(String::as_str))
+    }
+
+    /// A range outside of which its subject fails, if it comes down to that.
+    pub(super) fn required_range(&self) -> Option<RangeInclusive<i64>> {
+        let Way::Order(bound) = self.way else { return None };
+        let asks_less = matches!(self.operator, Operator::Lt | Operator::Lte) != self.is_negated;
+        Some(if asks_less { i64::MIN..=bound } else { bound..=i64::MAX })
     }
 
     /// All that the client has written into it, to be passed as a parameter.

@@ -16,6 +16,7 @@ mod index;
 mod node_tree;
 mod pass;
 mod policy;
+mod ranges;
 mod record;
 mod shortcuts;
 mod snapshot;

@@ -10,6 +10,7 @@ use super::court::{Court, Failure, Question, key_of};
 use super::image::Image;
 use super::index::{Index, Key, Slot};
 use super::policy::OwnerQuery;
+use super::ranges::{Range, Ranges};
 use super::subject::Subject;
 use super::test::Test;
 use super::{Change, Recipient};
@@ -61,6 +62,8 @@ pub(super) enum Ownership {
 pub(super) struct Targets {
     slots: Slab<Target>,
     by_filter: Index,
+    /// In place of `by_filter`, for filters that have a range and no keys.
+    by_range: Ranges,
     by_owner: Index,
     has_uncomputed: bool,
     leavers: usize,
@@ -117,6 +120,10 @@ impl Target {
     fn filter_keys(&self) -> Option<Vec<Key>> {
         self.test.as_ref()?.keys()
     }
+
+    fn filter_range(&self) -> Option<Range> {
+        self.test.as_ref().filter(|test| test.keys().is_none())?.range()
+    }
 }
 
 impl Ownership {
@@ -152,7 +159,10 @@ impl std::ops::IndexMut<Slot> for Targets {
 impl Targets {
     pub(super) fn insert(&mut self, target: Target) -> Slot {
         let slot = self.slots.vacant_key() as Slot;
-        self.by_filter.insert(slot, target.filter_keys().as_deref());
+        match target.filter_range() {
+            Some(range) => self.by_range.insert(slot, range),
+            None => self.by_filter.insert(slot, target.filter_keys().as_deref()),
+        }
         self.by_owner.insert(slot, None);
         self.has_uncomputed = true;
         self.leavers += usize::from(target.binding.wants_leaves);
@@ -163,7 +173,10 @@ impl Targets {
 
     pub(super) fn remove(&mut self, slot: Slot) {
         let target = self.slots.remove(slot as usize);
-        self.by_filter.remove(slot, target.filter_keys().as_deref());
+        match target.filter_range() {
+            Some(range) => self.by_range.remove(slot, range),
+            None => self.by_filter.remove(slot, target.filter_keys().as_deref()),
+        }
         self.by_owner.remove(slot, target.ownership.keys());
         self.leavers -= usize::from(target.binding.wants_leaves);
         if let Some(others @ 1..) = self.forms.remove(&target.form).map(|count| count - 1) {
@@ -189,14 +202,17 @@ impl Targets {
 
     /// About the most that one change can concern. A delete is not held to its owners.
     pub(super) fn breadth(&self, by_owner: bool) -> usize {
-        self.by_filter.breadth().min(if by_owner { self.by_owner.breadth() } else { usize::MAX })
+        let by_filter = self.by_filter.breadth() + self.by_range.len();
+        by_filter.min(if by_owner { self.by_owner.breadth() } else { usize::MAX })
     }
 
     /// Those that the image may concern, in order, from whichever index leaves fewer.
     pub(super) fn find(&self, image: &Image, by_owner: bool) -> Vec<Slot> {
         let owners =
             (by_owner && self.by_owner.can_judge(image)).then(|| self.by_owner.find(image));
-        let choices = [self.by_filter.find(image)].into_iter().chain(owners);
+        let (mut filters, in_range) = (self.by_filter.find(image), self.by_range.find(image));
+        filters.extend((!in_range.is_empty()).then_some(&in_range[..]));
+        let choices = [filters].into_iter().chain(owners);
         let lists = choices
             .min_by_key(|lists| lists.iter().map(|slots| slots.len()).sum::<usize>())
             .unwrap_or_default();

@@ -10,6 +10,7 @@ use super::condition::{Comparison, Way};
 use super::court::{Court, Failure, OWN_ROLE, Question, Statement, key_of};
 use super::image::Image;
 use super::index::Key;
+use super::ranges::Range;
 use super::table::Table;
 use crate::changes::filter::{Filter, Tree};
 use crate::postgres::Datum;
@@ -135,6 +136,26 @@ impl Test {
                 parts.iter().filter_map(|part| self.keys_of(part)).max_by_key(shortest)
             }
         }
+    }
+
+    /// The narrowest range in which a row that passes lies, if the filter comes down to that.
+    pub(super) fn range(&self) -> Option<Range> {
+        let (mut ranges, mut required) = (IndexMap::new(), vec![&self.tree]);
+        while let Some(tree) = required.pop() {
+            match tree {
+                Tree::Group { is_or: false, is_negated: false, parts } => required.extend(parts),
+                Tree::Group { .. } => {}
+                &Tree::Leaf(index) => {
+                    let comparison = &self.comparisons[index];
+                    let Some(own) = comparison.required_range() else { continue };
+                    let range = ranges.entry(&comparison.subject).or_insert(i64::MIN..=i64::MAX);
+                    *range = *range.start().max(own.start())..=*range.end().min(own.end());
+                }
+            }
+        }
+        let narrowest =
+            ranges.into_iter().min_by_key(|(_, range)| range.end().abs_diff(*range.start()));
+        narrowest.map(|(subject, range)| (subject.clone(), range))
     }
 
     /// A condition on the table's own columns, and the JSON that it takes as `$1`.
