@@ -104,9 +104,13 @@ settings! {
 }
 
 impl TenantSettings {
-    /// Whether a payload of `bytes` is too large. The extra 500 bytes allow for its envelope.
+    /// The extra 500 bytes allow for a payload's envelope.
+    pub fn max_payload_bytes(&self) -> u64 {
+        self.max_payload_size_in_kb.saturating_mul(1000).saturating_add(500)
+    }
+
     pub fn is_oversized(&self, bytes: usize) -> bool {
-        bytes as u64 > self.max_payload_size_in_kb.saturating_mul(1000).saturating_add(500)
+        bytes as u64 > self.max_payload_bytes()
     }
 }
 

@@ -15,6 +15,8 @@ pub(crate) struct Trouble {
 pub(crate) mod sqlstate {
     pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
     pub(crate) const UNDEFINED_COLUMN: &str = "42703";
+    pub(crate) const UNDEFINED_TABLE: &str = "42P01";
+    pub(crate) const PROGRAM_LIMIT_EXCEEDED: &str = "54000";
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";
     pub(crate) const SERIALIZATION_FAILURE: &str = "40001";
     pub(crate) const CANNOT_CONNECT_NOW: &str = "57P03";

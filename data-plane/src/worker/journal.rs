@@ -240,7 +240,8 @@ impl<T: Entry> Journal<T> {
                 timings.feed_drop
             };
             follower.is_awaited &= now - follower.heard_at < patience;
-            follower.is_awaited || now - follower.opened_at < timings.peer_forgotten
+            let is_deaf = follower.opened_at > follower.heard_at;
+            follower.is_awaited || is_deaf && now - follower.opened_at < timings.peer_forgotten
         });
         self.trim();
     }
@@ -353,6 +354,22 @@ mod tests {
         journal.handle_ack(1, journal.name(floor).as_ref(), now);
         (0..ROWS).for_each(|_| stream(&mut journal, &mut next));
         assert_eq!(journal.floor(), floor);
+    }
+
+    #[test]
+    fn a_node_that_left_in_good_order_has_a_place_as_soon_as_it_returns() {
+        let (mut now, mut next, timings) = (Instant::now(), Position::default(), Timings::default());
+        let mut journal = Journal::new(&[], now);
+        journal.begin(7, next, next);
+        journal.handle_open(1, None, now);
+        journal.handle_ack(1, None, now + timings.heartbeat);
+        now += timings.heartbeat + timings.feed_drop;
+        journal.handle_tick(now, &[], &timings);
+
+        journal.handle_open(1, None, now);
+        let cursor = journal.read(1, None, now).unwrap().to;
+        (0..ROWS).for_each(|_| stream(&mut journal, &mut next));
+        assert_eq!(journal.read(1, Some(&cursor), now).unwrap().from, cursor);
     }
 
     proptest! {

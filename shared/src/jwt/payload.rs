@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
@@ -32,10 +32,47 @@ impl<'a, F: Fn(&str) -> bool> Visitor<'a> for Wanted<F> {
             if self.0(&name) {
                 claims.insert(name.into_owned(), object.next_value()?);
             } else {
-                object.next_value::<IgnoredAny>()?;
+                object.next_value::<Skipped>()?;
             }
         }
         Ok(claims)
+    }
+}
+
+/// Unlike `IgnoredAny`, it refuses what a `Value` would, which is how the workers read claims.
+struct Skipped;
+
+impl<'a> Deserialize<'a> for Skipped {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self)
+    }
+}
+
+macro_rules! skip {
+    ($($visit:ident($($value:ty)?)),*) => {
+        $(fn $visit<E>(self $(, _: $value)?) -> Result<Self, E> {
+            Ok(self)
+        })*
+    };
+}
+
+impl<'a> Visitor<'a> for Skipped {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("any value")
+    }
+
+    skip!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut array: A) -> Result<Self, A::Error> {
+        while array.next_element::<Self>()?.is_some() {}
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut object: A) -> Result<Self, A::Error> {
+        while object.next_entry::<Self, Self>()?.is_some() {}
+        Ok(self)
     }
 }
 
@@ -52,6 +89,9 @@ mod tests {
         assert_eq!(role(repeated), Some(json!({"role": "c"})));
         for json in [&br#"{"other": [}"#[..], b"{\"other\": \"\xff\"}", b"{} {}", b"[]"] {
             assert_eq!(role(json), None);
+        }
+        for other in [r#"["\ud83d"]"#.to_owned(), "[".repeat(200) + &"]".repeat(200)] {
+            assert_eq!(role(format!(r#"{{"other": {other}}}"#).as_bytes()), None);
         }
     }
 }

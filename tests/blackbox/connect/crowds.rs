@@ -6,7 +6,8 @@ use sqlx::{Connection, Executor};
 use super::support::{Postgres, Project, private};
 use crate::support::{Socket, topic};
 
-/// A user reads the topic that is named after them. The other topics make the policy misbehave.
+/// A user reads the topic that is named after them. The other topics make the policy misbehave, and
+/// it also lets in whoever sees another's stand-in row.
 const POLICY: &str = "
     create sequence checked_in_groups;
     create function may_read() returns boolean language plpgsql security definer as $$
@@ -14,6 +15,7 @@ const POLICY: &str = "
       if current_query() like 'do %' then perform nextval('checked_in_groups'); end if;
       case realtime.topic()
         when 'gate' then perform pg_advisory_xact_lock(1);
+        when 'hangs' then perform pg_advisory_xact_lock(2);
         when 'raises' then raise exception 'no';
         when 'meddles' then perform set_config('test.all_may_read', 'yes', true);
         when 'dawdles' then perform pg_sleep(0.1);
@@ -21,9 +23,16 @@ const POLICY: &str = "
         else null;
       end case;
       return coalesce(current_setting('test.all_may_read', true) = 'yes', false)
+        or exists (select from realtime.messages where topic <> realtime.topic())
         or realtime.topic() = current_setting('request.jwt.claim.sub');
     end $$;
-    create policy readers on realtime.messages for select using (may_read())";
+    create function is_member() returns boolean language plpgsql as 'begin return true; end';
+    revoke execute on function is_member from public;
+    grant execute on function is_member to authenticated;
+    create function may_ask() returns boolean language plpgsql as 'begin return is_member(); end';
+    create policy readers on realtime.messages for select using (may_read() and may_ask())";
+
+const IS_HANGING: &str = "exists (select from pg_locks where locktype = 'advisory' and not granted)";
 
 const JOINED: &str = "ok";
 const REFUSED: &str = "Unauthorized";
@@ -40,32 +49,41 @@ async fn ask(project: &Project, (name, sub, role, _): Join<'_>) -> Socket {
     socket
 }
 
+/// They stand in line in this order. A join of `hangs` is never answered, and is not waited for.
 async fn join_as_a_crowd(joins: &[Join<'_>]) {
     let postgres = Postgres::start().await;
     let project = Project::start(postgres.fields(json!({"db_queue_target": 20_000})), "").await;
     postgres.until("to_regclass('realtime.messages') is not null").await;
     postgres.run(POLICY).await;
 
+    let mut hook = postgres.connect().await.unwrap();
+    hook.execute("select pg_advisory_lock(2)").await.unwrap();
     let mut gate = postgres.connect().await.unwrap();
     gate.execute("select pg_advisory_lock(1)").await.unwrap();
     let _first = ask(&project, ("gate", "", "authenticated", REFUSED)).await;
-    postgres
-        .until("exists (select from pg_locks where locktype = 'advisory' and not granted)")
-        .await;
-    let asked = futures_util::future::join_all(joins.iter().map(|&join| ask(&project, join))).await;
+    postgres.until(IS_HANGING).await;
+    let mut asked = Vec::new();
+    for &join in joins {
+        asked.push((ask(&project, join).await, join));
+    }
     gate.close().await.unwrap();
 
-    for (mut socket, join @ (name, .., expected)) in asked.into_iter().zip(joins) {
+    let (hanging, asked): (Vec<_>, _) = asked.into_iter().partition(|(_, join)| join.0 == "hangs");
+    for (mut socket, join @ (name, .., expected)) in asked {
         let reply = socket.payload_of(json!(["1", "1", topic(name), "phx_reply"])).await;
         let answer = reply["response"]["reason"].as_str().or(reply["status"].as_str()).unwrap();
         assert!(answer.starts_with(expected), "{join:?} got {reply}");
+    }
+    // Those before it were answered while its own turn still hangs.
+    if !hanging.is_empty() {
+        postgres.until(IS_HANGING).await;
     }
     assert_eq!(postgres.text("select is_called from checked_in_groups").await, "true");
 }
 
 #[tokio::test]
-async fn no_verdict_error_or_setting_passes_from_one_join_to_the_next() {
-    let users: Vec<_> = (0..10).map(|user| format!("user '{user}\" $1")).collect();
+async fn no_verdict_error_setting_row_or_right_passes_from_one_join_to_the_next() {
+    let users: Vec<_> = (0..4).map(|user| format!("user '{user}\" $1")).collect();
     let each = users.iter().map(String::as_str).flat_map(|user| {
         [
             ("meddles", user, "authenticated", JOINED),
@@ -75,6 +93,7 @@ async fn no_verdict_error_or_setting_passes_from_one_join_to_the_next() {
             (user, user, "postgres", REFUSED),
             (user, user, "none", REFUSED),
             (user, user, "authenticated", JOINED),
+            (user, user, "anon", REFUSED),
         ]
     });
     let slow = [("dawdles", "dawdles", "authenticated", JOINED)];
@@ -87,5 +106,11 @@ async fn a_topic_that_postgres_refuses_costs_nobody_else_their_join() {
     let others = users.iter().map(|user| (user.as_str(), user.as_str(), "authenticated", JOINED));
     let mut joins: Vec<_> = others.collect();
     joins.insert(2, ("a\0b", "someone", "authenticated", REFUSED));
+    join_as_a_crowd(&joins).await;
+}
+
+#[tokio::test]
+async fn a_policy_that_hangs_keeps_back_no_join_that_came_before() {
+    let joins = ["ann", "bob", "eve", "hangs"].map(|user| (user, user, "authenticated", JOINED));
     join_as_a_crowd(&joins).await;
 }

@@ -1,27 +1,35 @@
 //! The line for the pool. Whoever has the turn also asks for the read probes that wait behind it.
 //!
 //! Groups grow with the line and no timer adds delay, so a crowd that reconnects costs a few round
-//! trips for dozens of joins.
+//! trips for dozens of joins. A group has one role, since PL/pgSQL checks the right to call a
+//! function only once in a transaction.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
 
 use belfry_proto::connect_call::Call;
 use belfry_proto::{ConnectReply, DatabaseFault as Fault, Probe};
 use parking_lot::Mutex;
+use serde::Deserialize;
 use sqlx::PgConnection;
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
+use tokio::time::Instant;
 
 use super::queries;
-use crate::postgres::Trouble;
+use crate::postgres::{Trouble, sqlstate};
 
 const MAX_GROUP: usize = 64;
+
+/// After a turn on which a group answered nothing, as when the policies are too slow for groups.
+const REST: Duration = Duration::from_secs(2);
 
 type Answer = Result<ConnectReply, Trouble>;
 
 pub(super) struct Line {
     turns: Semaphore,
-    /// Oldest first. Those that have stopped waiting are dropped as they reach the front.
-    reads: Mutex<VecDeque<Waiting>>,
+    /// By role, and oldest first. Those that have stopped waiting go as they reach the front.
+    reads: Mutex<HashMap<String, VecDeque<Waiting>>>,
+    rests_until: Mutex<Instant>,
 }
 
 struct Waiting {
@@ -36,7 +44,11 @@ pub(super) enum Waited<'a> {
 
 impl Line {
     pub(super) fn new(pool_size: u32) -> Self {
-        Self { turns: Semaphore::new(pool_size.max(1) as usize), reads: Mutex::default() }
+        Self {
+            turns: Semaphore::new(pool_size.max(1) as usize),
+            reads: Mutex::default(),
+            rests_until: Mutex::new(Instant::now()),
+        }
     }
 
     pub(super) async fn wait(&self, call: &Call) -> Waited<'_> {
@@ -44,10 +56,13 @@ impl Line {
             return Waited::Turn(Some(turn));
         }
         let (answer, answered) = oneshot::channel();
-        if let Some(probe) = read_probe(call) {
+        if let Some((role, probe)) = groupable(call) {
             let mut reads = self.reads.lock();
-            while reads.pop_front_if(|waiting| waiting.answer.is_closed()).is_some() {}
-            reads.push_back(Waiting { probe: probe.clone(), answer });
+            reads.retain(|_, alike| {
+                while alike.pop_front_if(|waiting| waiting.answer.is_closed()).is_some() {}
+                !alike.is_empty()
+            });
+            reads.entry(role).or_default().push_back(Waiting { probe: probe.clone(), answer });
         }
         tokio::select! {
             biased;
@@ -62,38 +77,53 @@ impl Line {
         connection: &mut PgConnection,
         call: &Call,
     ) -> Option<Answer> {
-        let own = read_probe(call)?;
-        let others = Some(self.take_others()).filter(|others| !others.is_empty())?;
+        if self.reads.lock().is_empty() || Instant::now() < *self.rests_until.lock() {
+            return None;
+        }
+        let (role, own) = groupable(call)?;
+        let others = Some(self.take_others(&role)).filter(|others| !others.is_empty())?;
         let probes: Vec<_> =
             [own].into_iter().chain(others.iter().map(|other| &other.probe)).collect();
-        let mut answers = match queries::answer_reads(connection, &probes).await {
-            Ok(answers) => answers,
-            // A row was refused, and it may be anyone's.
-            Err(trouble) if matches!(trouble.fault, Fault::Policy | Fault::MissingPartition) => {
-                Vec::new()
-            }
-            Err(trouble) => vec![Err(trouble)],
-        }
-        .into_iter();
-        let (answer, mut others) = (answers.next(), others.into_iter());
-        for (answer, other) in answers.zip(&mut others) {
+        let mut answers =
+            queries::answer_reads(connection, &probes).await.unwrap_or_default().into_iter();
+        let (own_answer, mut others) = (answers.next().filter(is_final), others.into_iter());
+        // Those without a final answer go on waiting, for a turn of their own.
+        for (answer, other) in answers.zip(&mut others).filter(|(answer, _)| is_final(answer)) {
             let _ = other.answer.send(answer);
         }
+        if own_answer.is_none() {
+            *self.rests_until.lock() = Instant::now() + REST;
+        }
         let mut reads = self.reads.lock();
-        others.rev().for_each(|unanswered| reads.push_front(unanswered));
-        answer
+        let alike = reads.entry(role).or_default();
+        others.rev().for_each(|unasked| alike.push_front(unasked));
+        own_answer
     }
 
-    fn take_others(&self) -> Vec<Waiting> {
+    fn take_others(&self, role: &str) -> Vec<Waiting> {
         let mut reads = self.reads.lock();
-        let waiting = std::iter::from_fn(|| reads.pop_front());
+        let Some(alike) = reads.get_mut(role) else { return Vec::new() };
+        let waiting = std::iter::from_fn(|| alike.pop_front());
         waiting.filter(|waiting| !waiting.answer.is_closed()).take(MAX_GROUP - 1).collect()
     }
 }
 
-fn read_probe(call: &Call) -> Option<&Probe> {
-    match call {
-        Call::Probe(probe) if !probe.is_write => Some(probe),
-        _ => None,
+/// A read probe, and its role. A NUL would make Postgres refuse its whole group.
+fn groupable(call: &Call) -> Option<(String, &Probe)> {
+    #[derive(Deserialize)]
+    struct Claims {
+        role: String,
     }
+    let Call::Probe(probe) = call else { return None };
+    if probe.is_write || probe.topic.contains('\0') {
+        return None;
+    }
+    Some((serde_json::from_str::<Claims>(&probe.claims).ok()?.role, probe))
+}
+
+/// Alone, a probe has more time, and a missing table or partition is made for it.
+fn is_final(answer: &Answer) -> bool {
+    answer.as_ref().err().is_none_or(|trouble| {
+        trouble.fault == Fault::Policy && !trouble.is(sqlstate::UNDEFINED_TABLE)
+    })
 }

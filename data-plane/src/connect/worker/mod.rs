@@ -25,7 +25,7 @@ use tracing::Instrument;
 
 use crate::metrics::Timed;
 use crate::postgres::slot::Slot;
-use crate::postgres::{self, Loan, Trouble, schema, with_connection};
+use crate::postgres::{self, Loan, Trouble, schema, sqlstate, with_connection};
 use crate::protocol::wire::Message;
 use crate::tenant::Tenant;
 use crate::worker::{Backoff, Journal, Status, Term};
@@ -177,13 +177,11 @@ impl Worker {
         connection: &mut PgConnection,
         call: &Call,
     ) -> Result<ConnectReply, Trouble> {
-        let max_payload_kb = self.term.tenant.config().settings.max_payload_size_in_kb;
-        let max_payload_bytes =
-            max_payload_kb.saturating_mul(1000).saturating_add(500).try_into().unwrap_or(i64::MAX);
+        let max_payload_bytes = self.term.tenant.config().settings.max_payload_bytes();
         match queries::answer(connection, call, max_payload_bytes).await {
             Err(trouble)
                 if trouble.fault == Fault::MissingPartition
-                    || trouble.is("42P01") && !schema::is_maintained(connection).await? =>
+                    || trouble.is(sqlstate::UNDEFINED_TABLE) && !schema::is_maintained(connection).await? =>
             {
                 schema::maintain(connection, false).await.map_err(|_| trouble)?;
                 queries::answer(connection, call, max_payload_bytes).await

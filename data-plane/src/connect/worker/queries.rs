@@ -13,6 +13,7 @@ use sqlx::{Connection, Executor, PgConnection, Row};
 use uuid::Uuid;
 
 use crate::postgres::{Trouble, sqlstate};
+use crate::protocol::MAX_NAME_BYTES;
 
 /// Sets nothing for a superuser, for the connection's own role, or for a name that is no role: as
 /// `none` would, they would leave the statements running above every policy.
@@ -26,12 +27,21 @@ const SELECT_PROBE_ROWS: &str = include_str!("sql/select_probe_rows.sql");
 /// Those three steps for several askers, in one statement. It takes no parameters, so its input and
 /// output pass through settings.
 static PROBE_READS: LazyLock<String> = LazyLock::new(|| {
-    let become_asker = BECOME_ASKER
-        .replace("$1", "probe.claims")
-        .replace("$2", "probe.headers")
-        .replace("$3", "probe.topic");
-    include_str!("sql/probe_reads.sql").replace("{become_asker}", &become_asker)
+    let step = |sql: &str, fields: &[&str]| {
+        let bind = |sql: String, (number, field)| {
+            sql.replace(&format!("${number}"), &format!("asker.{field}"))
+        };
+        (1..).zip(fields).fold(sql.replace("now() at time zone 'utc'", "utc_now"), bind)
+    };
+    include_str!("sql/probe_reads.sql")
+        .replace("{insert_probe_rows}", &step(INSERT_PROBE_ROWS, &["topic", "ids", "extensions"]))
+        .replace("{become_asker}", &step(BECOME_ASKER, &["claims", "headers", "topic"]))
+        .replace("{select_probe_rows}", &step(SELECT_PROBE_ROWS, &["ids"]))
 });
+
+/// A policy that hangs must not keep the answers before it.
+const PREPARE_READS: &str = "
+    select set_config('belfry.askers', $1, true) is null, set_config('statement_timeout', '250ms', true)";
 
 /// What that statement says of one asker.
 #[derive(Deserialize)]
@@ -54,7 +64,7 @@ const REPLAY: &str = "
         and inserted_at >= to_timestamp($2::float8 / 1000) at time zone 'utc'
         and inserted_at <= now() at time zone 'utc' + interval '1 minute'
         and coalesce(expires_at > now() at time zone 'utc', true)
-        and octet_length(event) <= 4096
+        and octet_length(event) <= $5
         and coalesce(octet_length(binary_payload), octet_length(payload::text)) <= $4
       order by inserted_at desc, ctid desc
       limit $3
@@ -76,7 +86,7 @@ const MAX_REPLAY_BYTES: usize = 24 * 1024 * 1024;
 pub(crate) async fn answer(
     connection: &mut PgConnection,
     call: &Call,
-    max_payload_bytes: i64,
+    max_payload_bytes: u64,
 ) -> Result<ConnectReply, Trouble> {
     let mut reply = ConnectReply::default();
     match call {
@@ -104,7 +114,7 @@ pub(crate) async fn answer(
     Ok(reply)
 }
 
-/// Answers read probes in order: at least the first, and as many more as are quickly done.
+/// Answers read probes in order: as many as are quickly done.
 pub(super) async fn answer_reads(
     connection: &mut PgConnection,
     probes: &[&Probe],
@@ -114,7 +124,7 @@ pub(super) async fn answer_reads(
         json!({"topic": topic, "claims": claims, "headers": headers, "extensions": extensions, "ids": ids})
     });
     let mut transaction = connection.begin().await?;
-    sqlx::query("select set_config('belfry.probes', $1, true) is null")
+    sqlx::query(PREPARE_READS)
         .bind(asked.collect::<Value>().to_string())
         .execute(&mut *transaction)
         .await?;
@@ -195,13 +205,14 @@ async fn insert_probe_rows(
 async fn newest(
     connection: &mut PgConnection,
     replay: &Replay,
-    max_payload_bytes: i64,
+    max_payload_bytes: u64,
 ) -> Result<Vec<StoredMessage>, Trouble> {
     let query = sqlx::query_as(REPLAY)
         .bind(&replay.topic)
         .bind(replay.since_ms.clamp(0, MAX_SINCE_MS))
         .bind(replay.limit)
-        .bind(max_payload_bytes);
+        .bind(i64::try_from(max_payload_bytes).unwrap_or(i64::MAX))
+.bind(MAX_NAME_BYTES as i32);
     let rows: Vec<(String, String, Option<String>, Option<_>)> =
         query.fetch_all(connection).await?;
     let messages = rows.into_iter().rev().map(|(id, event, json, bytes)| {

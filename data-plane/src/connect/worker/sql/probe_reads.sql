@@ -1,30 +1,26 @@
 do $$
 declare
-  probes constant jsonb := current_setting('belfry.probes');
+  askers constant jsonb := current_setting('belfry.askers');
   -- As a variable, it lets the planner skip every other partition.
-  written_at constant timestamp := now() at time zone 'utc';
-  -- Slow policies leave the rest for later, so that each has nearly all of the statement's time.
+  utc_now constant timestamp := now() at time zone 'utc';
+  -- The rest are left for later, so that the first need not wait for them.
   ends_at constant timestamptz := clock_timestamp() + interval '50 ms';
-  probe record;
+  asker record;
   answer jsonb;
   answers jsonb := '[]';
 begin
-  perform set_config('belfry.probes', '', true);
-  insert into realtime.messages (id, topic, extension, private, inserted_at, updated_at)
-  select stand_in.id, asked.topic, stand_in.extension, false, written_at, written_at
-  from jsonb_to_recordset(probes) as asked (topic text, ids uuid[], extensions text[]),
-       unnest(asked.ids, asked.extensions) as stand_in (id, extension);
-
-  for probe in
-    select * from jsonb_to_recordset(probes) as asked (topic text, claims text, headers text, ids uuid[])
+  perform set_config('belfry.askers', '', true);
+  for asker in
+    select * from jsonb_to_recordset(askers)
+      as given (topic text, claims text, headers text, ids text[], extensions text[])
   loop
     answer := null;
     begin
+      {insert_probe_rows};
       perform from ({become_asker}) as became;
-      answer := case when found then jsonb_build_object('seen', array(
-        select extension from realtime.messages where id = any(probe.ids) and inserted_at = written_at
-      )) else '"no_role"' end;
-      -- Undoes the role, the claims, and whatever the policies have done.
+      answer := case when found then jsonb_build_object('seen', array({select_probe_rows}))
+                     else '"no_role"' end;
+      -- Undoes the rows, the role, the claims, and whatever the policies have done.
       raise exception 'rolled back';
     exception when query_canceled or others then
       answer := coalesce(answer, jsonb_build_object('raised', array[sqlstate, sqlerrm]));
