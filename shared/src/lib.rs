@@ -6,7 +6,6 @@ pub mod file;
 pub mod grpc;
 pub mod http;
 pub mod jwt;
-mod lobby;
 pub mod telemetry;
 pub mod tenant;
 pub mod timings;

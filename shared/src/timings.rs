@@ -1,4 +1,4 @@
-//! Every duration that shapes behaviour, in one place so that tests can shorten them.
+//! The waits that tests can shorten, in one place.
 
 use std::str::FromStr;
 use std::time::Duration;

@@ -133,7 +133,7 @@ impl Follower<'_> {
         let requests = stream::iter([first]).chain(later);
         let batches =
             client.max_decoding_message_size(MAX_MESSAGE_BYTES).follow(requests).await.ok()?;
-        Some(batches.into_inner().scan((), |(), batch| std::future::ready(batch.ok())).boxed())
+        Some(tokio_stream::StreamExt::map_while(batches.into_inner(), Result::ok).boxed())
     }
 
     fn handle_batch(&self, batch: ChangeBatch) {

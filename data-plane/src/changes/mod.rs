@@ -126,7 +126,7 @@ impl Watch {
         bindings: Arc<Bindings>,
         claims: String,
     ) -> Self {
-        tenant.changes.post.note_asker();
+        tenant.changes.post.note_trace();
         let (key, progress) =
             tenant.changes.edit(|roster| roster.insert(subscription, bindings.clone(), claims));
         Self { tenant, key, bindings, progress }

@@ -24,7 +24,7 @@ impl changes_server::Changes for ChangesService {
         let first = requests.message().await?.ok_or_else(not_here)?;
         let tenant = self.0.find_for_worker(&first.tenant).await?;
         let worker = tenant.changes.post.started(first.epoch, &tenant).await?;
-        let requests = requests.scan((), |(), request| std::future::ready(request.ok())).boxed();
+        let requests = tokio_stream::StreamExt::map_while(requests, Result::ok).boxed();
         Ok(Response::new(worker.follow(first, requests).map(Ok).boxed()))
     }
 }

@@ -143,7 +143,7 @@ impl Follower {
                 ConnectClient::new(remote?).max_decoding_message_size(MAX_MESSAGE_BYTES);
             requests.mark_changed();
             let batches = client.follow(each_change(requests)).await.ok()?.into_inner();
-            Some(batches.scan((), |(), batch| std::future::ready(batch.ok())).boxed())
+            Some(tokio_stream::StreamExt::map_while(batches, Result::ok).boxed())
         }
     }
 

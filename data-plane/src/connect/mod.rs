@@ -132,7 +132,7 @@ impl Connect {
     }
 
     fn note_demand(&self) {
-        self.post.note_asker();
+        self.post.note_trace();
         self.demand.send_if_modified(|demand| !std::mem::replace(demand, true));
     }
 }

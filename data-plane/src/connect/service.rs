@@ -37,7 +37,7 @@ impl connect_server::Connect for ConnectService {
     ) -> Result<Response<Self::FollowStream>, Status> {
         let mut requests = request.into_inner();
         let first = requests.message().await?.ok_or_else(not_here)?;
-        let acks = requests.scan((), |(), ack| std::future::ready(ack.ok())).boxed();
+        let acks = tokio_stream::StreamExt::map_while(requests, Result::ok).boxed();
         let batches = self.worker(&first.tenant, first.epoch).await?.follow(&first, acks);
         Ok(Response::new(batches.map(Ok).boxed()))
     }

@@ -80,15 +80,14 @@ fn read_message(
     let payload = match given(message, "payload") {
         None => Err(BLANK),
         Some(payload) if tenant.is_oversized(payload.get().len()) => Err(OVERSIZED),
-        Some(payload) if !json::is_object(payload) || json::is_too_deep(payload) => Err(INVALID),
+        Some(payload) if !Broadcast::is_text_payload(payload) => Err(INVALID),
         Some(payload) => Ok(payload),
     };
     let is_private = given(message, "private").map_or(Ok(false), |flag| {
         flag.get().trim_matches('"').to_ascii_lowercase().parse().map_err(|_| INVALID)
     });
-    let meta = given(message, "id").map_or(Ok(String::new()), |id| {
-        self::name(Some(id)).map(|id| json!({"id": id}).to_string())
-    });
+    let meta = given(message, "id")
+        .map_or(Ok(Box::default()), |id| self::name(Some(id)).map(|id| Broadcast::live_meta(&id)));
     if let (Ok(name), Ok(event), Ok(payload), Ok(is_private), Ok(meta)) =
         (&name, &event, payload, is_private, &meta)
     {

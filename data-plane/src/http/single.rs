@@ -49,7 +49,10 @@ pub(super) async fn broadcast(
         let bad_ttl = || {
             Failure::message(
                 StatusCode::UNPROCESSABLE_ENTITY,
-                "persist ttl must be a positive integer of seconds from 1 to 259200",
+                format_args!(
+                    "persist ttl must be a positive integer of seconds from 1 to {}",
+                    Broadcast::MAX_TTL
+                ),
             )
         };
         let ttl = ttl.map(|ttl| ttl.ok_or_else(bad_ttl)).transpose()?;

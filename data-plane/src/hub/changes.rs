@@ -12,10 +12,8 @@ use bytes::Bytes;
 use super::Subscription;
 use super::outlets::Outlets;
 use super::room::Room;
+use super::run::MAX_RUN_BYTES;
 use crate::protocol::{Envelope, Format, Topic};
-
-/// As for a run of broadcasts.
-const MAX_RUN_BYTES: usize = 64 * 1024;
 
 /// Channels that can share no frame each get a copy of a run, so many of those get short runs.
 const MAX_COPIED_BYTES: usize = 16 * 1024 * 1024;

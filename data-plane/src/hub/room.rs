@@ -40,7 +40,7 @@ pub(super) struct Subscriber {
     /// It is to be told when the database's stream stands still.
     counts_on_database: bool,
     /// It has been sent Postgres Changes, or word of them.
-    follows_changes: bool,
+    reads_changes: bool,
     /// It has a gap, and is yet to be told.
     missed: Option<Interruption>,
     /// How many broadcasts of the run being delivered it sent and does not want.
@@ -80,7 +80,7 @@ impl Room {
             replayed: None,
             reads_broadcasts: false,
             counts_on_database,
-            follows_changes: false,
+            reads_changes: false,
             entry: None,
             held: Some(Box::default()),
             missed: None,
@@ -139,7 +139,7 @@ impl Room {
         outlets: &mut Outlets,
     ) {
         let Some(subscriber) = self.subscriber(to) else { return };
-        subscriber.follows_changes = true;
+        subscriber.reads_changes = true;
         match &mut subscriber.held {
             Some(held) => held.keep_changes(&start.unwrap_or_default(), &frames),
             None => outlets.push_after(&to.reader, start, frames),
@@ -148,9 +148,9 @@ impl Room {
 
     /// Whether anyone who follows Postgres Changes has read all that it was sent. Its next change may
     /// be anywhere behind those that wait.
-    pub(super) fn has_idle_follower(&self) -> bool {
+    pub(super) fn has_idle_changes_reader(&self) -> bool {
         self.subscribers.values().any(|subscriber| {
-            subscriber.follows_changes && subscriber.subscription.reader.outbox.is_empty()
+            subscriber.reads_changes && subscriber.subscription.reader.outbox.is_empty()
         })
     }
 

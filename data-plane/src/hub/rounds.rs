@@ -317,7 +317,7 @@ impl Rounds {
             self.rooms.get(topic).is_some_and(|room: &Room| room.has_idle_reader(sender))
         };
         audiences.into_iter().any(has_idle_reader)
-            || !self.dispatches.is_empty() && self.rooms.values().any(Room::has_idle_follower)
+            || !self.dispatches.is_empty() && self.rooms.values().any(Room::has_idle_changes_reader)
             || self.inbox.others_waited_at.lock().is_some_and(|at| at.elapsed() < OTHERS_WAIT_HOLDS)
             || paused_since.is_some_and(|since| since.elapsed() >= self.timings.publisher_pause)
     }

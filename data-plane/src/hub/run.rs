@@ -11,7 +11,7 @@ use super::{Publication, ReaderId};
 use crate::protocol::Format;
 
 /// A heartbeat's reply cannot overtake a chunk that has begun, so chunks stay about this small.
-const MAX_RUN_BYTES: usize = 64 * 1024;
+pub(super) const MAX_RUN_BYTES: usize = 64 * 1024;
 
 /// An estimate of what a frame adds to its broadcast and topic.
 const FRAME_OVERHEAD: usize = 40;

@@ -58,8 +58,12 @@ impl BroadcastFault {
 }
 
 impl Broadcast {
+    pub(crate) fn is_text_payload(payload: &RawValue) -> bool {
+        json::is_object(payload) && !json::is_too_deep(payload)
+    }
+
     pub(crate) fn text(payload: &RawValue) -> Result<Self, BroadcastFault> {
-        if !json::is_object(payload) || json::is_too_deep(payload) {
+        if !Self::is_text_payload(payload) {
             return Err(BroadcastFault::InvalidPayload);
         }
         Ok(Self::Text(Bytes::copy_from_slice(payload.get().as_bytes())))

@@ -358,7 +358,8 @@ mod tests {
 
     #[test]
     fn a_node_that_left_in_good_order_has_a_place_as_soon_as_it_returns() {
-        let (mut now, mut next, timings) = (Instant::now(), Position::default(), Timings::default());
+        let (mut now, mut next, timings) =
+            (Instant::now(), Position::default(), Timings::default());
         let mut journal = Journal::new(&[], now);
         journal.begin(7, next, next);
         journal.handle_open(1, None, now);

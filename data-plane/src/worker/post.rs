@@ -18,7 +18,7 @@ pub(crate) struct Post<W> {
     /// The worker and its epoch, while it runs on this node.
     local: watch::Sender<Option<(u64, Arc<W>)>>,
     /// The traced request that the next claim is for.
-    asker: Mutex<Option<TraceParent>>,
+    trace: Mutex<Option<TraceParent>>,
 }
 
 /// What the control plane last said.
@@ -45,7 +45,7 @@ impl<W> Post<W> {
             kind,
             placement: watch::Sender::default(),
             local: watch::Sender::default(),
-            asker: Mutex::default(),
+            trace: Mutex::default(),
         }
     }
 
@@ -61,7 +61,7 @@ impl<W> Post<W> {
         let worker = state.workers.iter().find(|worker| worker.kind() == self.kind).copied();
         let placement =
             Placement { database: database.clone(), worker, routes: state.routes.clone() };
-        self.asker.lock().take_if(|_| worker.is_some());
+        self.trace.lock().take_if(|_| worker.is_some());
         self.placement.send_if_modified(|known| std::mem::replace(known, placement) != *known);
         if let Some((proto::Worker { node, epoch, .. }, database)) = worker.zip(database)
             && node == tenant.node.mesh.own.incarnation
@@ -96,11 +96,11 @@ impl<W> Post<W> {
     }
 
     /// A claim is made by another task than the one that needs the worker.
-    pub(crate) fn note_asker(&self) {
-        if let Some(asker) = TraceParent::current()
+    pub(crate) fn note_trace(&self) {
+        if let Some(trace) = TraceParent::current()
             && self.placement.borrow().worker.is_none()
         {
-            self.asker.lock().get_or_insert(asker);
+            self.trace.lock().get_or_insert(trace);
         }
     }
 
@@ -111,9 +111,9 @@ impl<W> Post<W> {
             kind: self.kind.into(),
             claimant: tenant.node.settings.name.clone(),
         };
-        let asker = self.asker.lock().take();
-        let span = asker.map_or(Span::none(), |asker| {
-            asker.adopt(tracing::info_span!("claim the worker", kind = ?self.kind))
+        let trace = self.trace.lock().take();
+        let span = trace.map_or(Span::none(), |trace| {
+            trace.adopt(tracing::info_span!("claim the worker", kind = ?self.kind))
         });
         let claiming = tenant.node.ask_leader(async |mut leader| leader.claim_worker(claim).await);
         if claiming.instrument(span).await.is_none() {

@@ -63,7 +63,14 @@ impl<'a> Visitor<'a> for Skipped {
         formatter.write_str("any value")
     }
 
-    skip!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+    skip!(
+        visit_unit(),
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str)
+    );
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut array: A) -> Result<Self, A::Error> {
         while array.next_element::<Self>()?.is_some() {}

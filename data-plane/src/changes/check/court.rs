@@ -1,4 +1,4 @@
-//! The worker's one SQL connection, on which Postgres is asked about rows.
+//! The engine's own SQL connection, on which Postgres is asked about rows.
 //!
 //! A question is a prepared statement that takes JSON and gives an array. It runs once per identity,
 //! in a read-only transaction that is rolled back. One that runs out of time is left to rest.

@@ -8,36 +8,36 @@ use super::subject::Subject;
 pub(super) type Key = (Subject, Box<str>);
 
 /// A target's place among those of its table and role.
-pub(in crate::changes) type Slot = u32;
+pub(in crate::changes) type Place = u32;
 
-/// Every list of slots is sorted.
+/// Every list of places is sorted.
 #[derive(Default)]
 pub(super) struct Index {
-    by_value: HashMap<Subject, HashMap<Box<str>, Vec<Slot>>>,
+    by_value: HashMap<Subject, HashMap<Box<str>, Vec<Place>>>,
     /// Those that any row may concern.
-    unkeyed: Vec<Slot>,
+    unkeyed: Vec<Place>,
     /// The most that have ever waited for one value.
     longest: usize,
 }
 
 impl Index {
-    pub(super) fn insert(&mut self, slot: Slot, keys: Option<&[Key]>) {
-        let Some(keys) = keys else { return insert(&mut self.unkeyed, slot) };
+    pub(super) fn insert(&mut self, place: Place, keys: Option<&[Key]>) {
+        let Some(keys) = keys else { return insert(&mut self.unkeyed, place) };
         for (subject, value) in keys.iter().cloned() {
-            let slots = self.by_value.entry(subject).or_default().entry(value).or_default();
-            insert(slots, slot);
-            self.longest = self.longest.max(slots.len());
+            let places = self.by_value.entry(subject).or_default().entry(value).or_default();
+            insert(places, place);
+            self.longest = self.longest.max(places.len());
         }
     }
 
     /// With the keys that it was inserted with.
-    pub(super) fn remove(&mut self, slot: Slot, keys: Option<&[Key]>) {
-        let Some(keys) = keys else { return remove(&mut self.unkeyed, slot) };
+    pub(super) fn remove(&mut self, place: Place, keys: Option<&[Key]>) {
+        let Some(keys) = keys else { return remove(&mut self.unkeyed, place) };
         for (subject, value) in keys {
             let Some(values) = self.by_value.get_mut(subject) else { continue };
-            if let Some(slots) = values.get_mut(value) {
-                remove(slots, slot);
-                if slots.is_empty() {
+            if let Some(places) = values.get_mut(value) {
+                remove(places, place);
+                if places.is_empty() {
                     values.remove(value);
                 }
             }
@@ -60,23 +60,27 @@ impl Index {
     }
 
     /// Lists that may overlap.
-    pub(super) fn find(&self, image: &Image) -> Vec<&[Slot]> {
+    pub(super) fn find(&self, image: &Image) -> Vec<&[Place]> {
         let keyed = self
             .by_value
             .iter()
             .filter_map(|(subject, values)| values.get(&*subject.value(image)??));
-        keyed.chain([&self.unkeyed]).map(Vec::as_slice).filter(|slots| !slots.is_empty()).collect()
+        keyed
+            .chain([&self.unkeyed])
+            .map(Vec::as_slice)
+            .filter(|places| !places.is_empty())
+            .collect()
     }
 }
 
-fn insert(slots: &mut Vec<Slot>, slot: Slot) {
-    if let Err(at) = slots.binary_search(&slot) {
-        slots.insert(at, slot);
+fn insert(places: &mut Vec<Place>, place: Place) {
+    if let Err(at) = places.binary_search(&place) {
+        places.insert(at, place);
     }
 }
 
-fn remove(slots: &mut Vec<Slot>, slot: Slot) {
-    if let Ok(at) = slots.binary_search(&slot) {
-        slots.remove(at);
+fn remove(places: &mut Vec<Place>, place: Place) {
+    if let Ok(at) = places.binary_search(&place) {
+        places.remove(at);
     }
 }

@@ -16,6 +16,7 @@ mod index;
 mod node_tree;
 mod pass;
 mod policy;
+mod predicate;
 mod ranges;
 mod record;
 mod shortcuts;
@@ -24,7 +25,6 @@ mod subject;
 mod table;
 mod targets;
 mod tellings;
-mod test;
 mod verdicts;
 mod view;
 
@@ -38,8 +38,8 @@ use crate::postgres::replication::{Commit, Position};
 
 pub(super) use court::{Court, Failure, answered, connection_options};
 pub(crate) use explain::{Checking, explain, how_checked};
-pub(super) use index::Slot;
-pub(super) use snapshot::{Snapshot, SnapshotQuery, TOO_LARGE};
+pub(super) use index::Place;
+pub(super) use snapshot::{Snapshot, SnapshotQuery};
 pub(super) use targets::Start;
 pub(super) use view::{Accepted, Batch, View, check_role};
 

@@ -9,12 +9,12 @@ use belfry_proto::{Action, Database, GapCause};
 use super::court::{Court, Failure};
 use super::derived::{self, Generated};
 use super::image::{Image, Layout, Versions};
-use super::index::Slot;
+use super::index::Place;
 use super::policy::Policy;
+use super::predicate::{Findings, Inquiry};
 use super::table::Table;
 use super::targets::{Target, Targets};
 use super::tellings::{Telling, Tellings};
-use super::test::{Findings, Inquiry};
 use super::verdicts::{Case, Judge, Verdict};
 use super::{Change, Delivery, Gaps};
 
@@ -35,10 +35,10 @@ pub(super) struct Pass<'a> {
 /// The targets that each version of a change may concern, by their filters.
 #[derive(Default)]
 struct Concerned {
-    new: Vec<Slot>,
-    old: Vec<Slot>,
+    new: Vec<Place>,
+    old: Vec<Place>,
     /// Those that get a delete whatever the policies say, since they learn only its key.
-    by_key: Vec<Slot>,
+    by_key: Vec<Place>,
 }
 
 /// What of a change a filter is tried on.
@@ -87,7 +87,7 @@ impl Pass<'_> {
     /// no policy, filter or start can tell them apart. One then stands for all.
     fn kinds(&self, changes: &[&Change]) -> Vec<usize> {
         let takes_all = |target: &Target| {
-            target.test.is_none()
+            target.predicate.is_none()
                 && !target.binding.wants_leaves
                 && changes.first().is_some_and(|first| target.awaits_all_from(first))
         };
@@ -167,28 +167,30 @@ impl Pass<'_> {
         cases: &mut [[Option<Case<'_>>; 2]],
         gaps: &mut Gaps,
     ) -> Result<(), Failure> {
-        let pattern_of =
-            |slot: Slot| self.targets[slot].test.as_deref().filter(|test| test.has_pattern);
+        let pattern_of = |place: Place| {
+            self.targets[place].predicate.as_deref().filter(|predicate| predicate.has_pattern)
+        };
         let mut trials = Vec::new();
         for (at, (concerned, [new, old])) in concerned.iter().zip(&*cases).enumerate() {
-            for (case, slots) in [(new, &concerned.new), (old, &concerned.old)] {
+            for (case, places) in [(new, &concerned.new), (old, &concerned.old)] {
                 let Some(case) = case else { continue };
-                for (slot, test) in slots.iter().filter_map(|&slot| Some((slot, pattern_of(slot)?)))
+                for (place, predicate) in
+                    places.iter().filter_map(|&place| Some((place, pattern_of(place)?)))
                 {
-                    if case.verdict(slot) == Verdict::Admitted {
+                    if case.verdict(place) == Verdict::Admitted {
                         trials.push((
                             at,
                             if case.is_new { Part::New } else { Part::Old },
-                            slot,
-                            test,
+                            place,
+                            predicate,
                             Cow::Borrowed(case.image),
                         ));
                     } else if new.is_none() && self.tells_deletes_by_key() {
                         trials.push((
                             at,
                             Part::Key,
-                            slot,
-                            test,
+                            place,
+                            predicate,
                             Cow::Owned(case.image.key_alone(self.table)),
                         ));
                     }
@@ -199,21 +201,21 @@ impl Pass<'_> {
             return Ok(());
         }
         let mut inquiry = Inquiry::default();
-        trials.iter().for_each(|(.., test, image)| inquiry.add(test, image));
+        trials.iter().for_each(|(.., predicate, image)| inquiry.add(predicate, image));
         court.hurry().await?;
         let findings = inquiry.ask(court).await?;
         court.run("set local statement_timeout = default").await?;
-        for (at, part, slot, test, image) in &trials {
-            let passes = test.passes(image, &findings).unwrap_or_else(|sqlstate| {
-                gaps.add(self.targets[*slot].recipient, GapCause::Check, sqlstate);
+        for (at, part, place, predicate, image) in &trials {
+            let passes = predicate.passes(image, &findings).unwrap_or_else(|sqlstate| {
+                gaps.add(self.targets[*place].recipient, GapCause::Check, sqlstate);
                 false
             });
             match (part, passes, &mut cases[*at][0]) {
-                (Part::New, false, Some(new)) => new.hide_from(*slot),
-                (Part::Old, false, _) => concerned[*at].old.retain(|own| own != slot),
+                (Part::New, false, Some(new)) => new.hide_from(*place),
+                (Part::Old, false, _) => concerned[*at].old.retain(|own| own != place),
                 (Part::Key, true, _) => {
-                    concerned[*at].old.retain(|own| own != slot);
-                    concerned[*at].by_key.push(*slot);
+                    concerned[*at].old.retain(|own| own != place);
+                    concerned[*at].by_key.push(*place);
                 }
                 _ => {}
             }
@@ -233,22 +235,20 @@ impl Pass<'_> {
         let mut find =
             |image: Option<&'a Image>, by_owner: bool, wants: &dyn Fn(&Target) -> bool| {
                 let Some(image) = image else { return Vec::new() };
-                let mut slots = self.targets.find(image, by_owner);
-                slots.retain(|&slot| {
-                    let target = &self.targets[slot];
+                let mut places = self.targets.find(image, by_owner);
+                places.retain(|&place| {
+                    let target = &self.targets[place];
                     let is_candidate = target.awaits(change, self.round)
                         && wants(target)
                         && !(by_owner && target.ownership.covers(image) == Some(false));
-                    if let Some(test) = target
-                        .test
-                        .as_ref()
-                        .filter(|test| is_candidate && test.needs_postgres && !test.has_pattern)
-                    {
-                        inquiry.add(test, image);
+                    if let Some(predicate) = target.predicate.as_ref().filter(|predicate| {
+                        is_candidate && predicate.needs_postgres && !predicate.has_pattern
+                    }) {
+                        inquiry.add(predicate, image);
                     }
                     is_candidate
                 });
-                slots
+                places
             };
         let may_leave = |target: &Target| action == Action::Update && target.binding.wants_leaves;
         let new = find(each.new.as_ref(), true, &|target| {
@@ -281,18 +281,18 @@ impl Pass<'_> {
         findings: &Findings,
         gaps: &mut Gaps,
     ) {
-        let mut keep_passing = |slots: &mut Vec<Slot>, image: &Image, if_pattern: bool| {
+        let mut keep_passing = |places: &mut Vec<Place>, image: &Image, if_pattern: bool| {
             // Neighbours often have the same filter.
             let mut last = None;
-            slots.retain(|&slot| {
-                let target = &self.targets[slot];
-                let Some(test) = &target.test else { return true };
-                if test.has_pattern {
+            places.retain(|&place| {
+                let target = &self.targets[place];
+                let Some(predicate) = &target.predicate else { return true };
+                if predicate.has_pattern {
                     return if_pattern;
                 }
                 last = last
-                    .filter(|&(key, _)| key == test.key)
-                    .or_else(|| Some((test.key, test.passes(image, findings))));
+                    .filter(|&(key, _)| key == predicate.key)
+                    .or_else(|| Some((predicate.key, predicate.passes(image, findings))));
                 last.is_some_and(|(_, passes)| {
                     passes.inspect_err(|sqlstate| {
                         gaps.add(target.recipient, GapCause::Check, sqlstate)
@@ -307,7 +307,7 @@ impl Pass<'_> {
         {
             concerned.by_key.clone_from(&concerned.old);
             keep_passing(&mut concerned.by_key, &old.key_alone(self.table), false);
-            concerned.old.retain(|slot| concerned.by_key.binary_search(slot).is_err());
+            concerned.old.retain(|place| concerned.by_key.binary_search(place).is_err());
         }
     }
 
@@ -327,21 +327,21 @@ impl Pass<'_> {
         let age_micros =
             self.now_micros.saturating_sub(change.commit.at_micros).max(0).unsigned_abs();
         let is_stale = age_micros >= self.database.policy_lag_ms.saturating_mul(1000);
-        let case = |image, is_new, slots: &[Slot]| Case {
+        let case = |image, is_new, places: &[Place]| Case {
             image,
             is_new,
             is_stale,
-            verdicts: slots.iter().map(|&slot| (slot, first)).collect(),
+            verdicts: places.iter().map(|&place| (place, first)).collect(),
         };
         cases.extend(each.new.as_ref().map(|new| case(new, true, &concerned.new)));
         if let Some(old) = &each.old {
-            let mut slots = concerned.old.clone();
+            let mut places = concerned.old.clone();
             if each.is_old_revealing && first == Verdict::Unsure {
-                slots.extend(&concerned.new);
-                slots.sort();
-                slots.dedup();
+                places.extend(&concerned.new);
+                places.sort();
+                places.dedup();
             }
-            cases.push(case(old, false, &slots));
+            cases.push(case(old, false, &places));
         }
     }
 
@@ -354,18 +354,18 @@ impl Pass<'_> {
         gaps: &mut Gaps,
     ) -> Tellings {
         let verdict =
-            |case: Option<&Case>, slot| case.map_or(Verdict::Hidden, |case| case.verdict(slot));
+            |case: Option<&Case>, place| case.map_or(Verdict::Hidden, |case| case.verdict(place));
         let (mut tellings, is_old_judged) =
             (Tellings::new(), each.is_old_revealing && self.policy.rule().is_some());
-        for &(slot, _) in new
+        for &(place, _) in new
             .iter()
             .flat_map(|case| &case.verdicts)
             .filter(|(_, verdict)| *verdict == Verdict::Admitted)
         {
-            if self.targets[slot].binding.wants(action) {
-                let hides_old = is_old_judged && verdict(old, slot) != Verdict::Admitted;
+            if self.targets[place].binding.wants(action) {
+                let hides_old = is_old_judged && verdict(old, place) != Verdict::Admitted;
                 tellings
-                    .push((slot, if hides_old { Telling::OldKeyAlone } else { Telling::Whole }));
+                    .push((place, if hides_old { Telling::OldKeyAlone } else { Telling::Whole }));
             }
         }
         let keeps_key = each.new.as_ref().zip(each.old.as_ref()).is_some_and(|(new, old)| {
@@ -373,15 +373,15 @@ impl Pass<'_> {
         });
         let deleted =
             if self.table.has_row_security { Telling::OldKeyAlone } else { Telling::Whole };
-        for &slot in concerned
+        for &place in concerned
             .old
             .iter()
-            .filter(|&&slot| !(keeps_key && verdict(new, slot) == Verdict::Admitted))
+            .filter(|&&place| !(keeps_key && verdict(new, place) == Verdict::Admitted))
         {
-            let target = &self.targets[slot];
-            match verdict(old, slot) {
+            let target = &self.targets[place];
+            match verdict(old, place) {
                 Verdict::Admitted => tellings
-                    .push((slot, if action == Action::Delete { deleted } else { Telling::Left })),
+                    .push((place, if action == Action::Delete { deleted } else { Telling::Left })),
                 // These count on hearing of every row that they could see. Others know that they may not.
                 Verdict::Unsure
                     if target.binding.wants_leaves || self.database.deletes_respect_policies =>
@@ -391,7 +391,7 @@ impl Pass<'_> {
                 _ => {}
             }
         }
-        tellings.extend(concerned.by_key.iter().map(|&slot| (slot, deleted)));
+        tellings.extend(concerned.by_key.iter().map(|&place| (place, deleted)));
         tellings
     }
 }

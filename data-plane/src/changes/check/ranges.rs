@@ -7,28 +7,28 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 
 use super::image::Image;
-use super::index::Slot;
+use super::index::Place;
 use super::subject::Subject;
 
 pub(super) type Range = (Subject, RangeInclusive<i64>);
 
 /// By start, each with its end.
-type Alike = BTreeMap<(i64, Slot), i64>;
+type Alike = BTreeMap<(i64, Place), i64>;
 
 /// By subject, and by the most that an end lies past its start.
 #[derive(Default)]
 pub(super) struct Ranges(HashMap<(Subject, u64), Alike>);
 
 impl Ranges {
-    pub(super) fn insert(&mut self, slot: Slot, (subject, range): Range) {
+    pub(super) fn insert(&mut self, place: Place, (subject, range): Range) {
         let alike = self.0.entry((subject, reach(&range))).or_default();
-        alike.insert((*range.start(), slot), *range.end());
+        alike.insert((*range.start(), place), *range.end());
     }
 
-    pub(super) fn remove(&mut self, slot: Slot, (subject, range): Range) {
+    pub(super) fn remove(&mut self, place: Place, (subject, range): Range) {
         let key = (subject, reach(&range));
         let Some(alike) = self.0.get_mut(&key) else { return };
-        alike.remove(&(*range.start(), slot));
+        alike.remove(&(*range.start(), place));
         if alike.is_empty() {
             self.0.remove(&key);
         }
@@ -39,20 +39,20 @@ impl Ranges {
     }
 
     /// In order.
-    pub(super) fn find(&self, image: &Image) -> Vec<Slot> {
+    pub(super) fn find(&self, image: &Image) -> Vec<Place> {
         self.holding(|subject| subject.value(image)??.parse().ok())
     }
 
-    fn holding(&self, value_of: impl Fn(&Subject) -> Option<i64>) -> Vec<Slot> {
-        let mut slots = Vec::new();
+    fn holding(&self, value_of: impl Fn(&Subject) -> Option<i64>) -> Vec<Place> {
+        let mut places = Vec::new();
         for ((subject, reach), alike) in &self.0 {
             let Some(value) = value_of(subject) else { continue };
-            let near = (value.saturating_sub_unsigned(*reach), Slot::MIN)..=(value, Slot::MAX);
+            let near = (value.saturating_sub_unsigned(*reach), Place::MIN)..=(value, Place::MAX);
             let holding = alike.range(near).filter(|&(_, &end)| end >= value);
-            slots.extend(holding.map(|(&(_, slot), _)| slot));
+            places.extend(holding.map(|(&(_, place), _)| place));
         }
-        slots.sort_unstable();
-        slots
+        places.sort_unstable();
+        places
     }
 }
 
@@ -80,13 +80,13 @@ mod tests {
             value in integer(),
         ) {
             let (mut ranges, mut expected) = (Ranges::default(), Vec::new());
-            for (slot, (start, end, is_removed)) in (0..).zip(drawn) {
+            for (place, (start, end, is_removed)) in (0..).zip(drawn) {
                 let range = || (Subject::of_column(1), start..=end);
-                ranges.insert(slot, range());
+                ranges.insert(place, range());
                 if is_removed {
-                    ranges.remove(slot, range());
+                    ranges.remove(place, range());
                 } else if (start..=end).contains(&value) {
-                    expected.push(slot);
+                    expected.push(place);
                 }
             }
             prop_assert_eq!(ranges.holding(|_| Some(value)), expected);

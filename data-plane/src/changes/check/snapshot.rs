@@ -9,12 +9,13 @@ use sqlx::{AssertSqlSafe, Connection, PgConnection};
 
 use super::court::{Failure, has_read_rewritten};
 use super::image::Image;
+use super::predicate::Predicate;
 use super::record::Writer;
 use super::table::{Table, text_of};
 use super::targets::Target;
-use super::test::Test;
 use crate::changes::binding::Binding;
 use crate::postgres::Visibility;
+use crate::postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
 
 /// It is held in memory until it is whole, on the worker and then on the subscriber's node.
 const MAX_SNAPSHOT_BYTES: usize = 32 * 1024 * 1024;
@@ -34,7 +35,7 @@ pub(in crate::changes) struct SnapshotQuery {
     role: Arc<str>,
     claims: Arc<str>,
     binding: Arc<Binding>,
-    test: Option<Arc<Test>>,
+    predicate: Option<Arc<Predicate>>,
 }
 
 pub(in crate::changes) struct Snapshot {
@@ -44,9 +45,6 @@ pub(in crate::changes) struct Snapshot {
     pub(in crate::changes) seen_before: u64,
 }
 
-/// The SQLSTATE of a limit that is exceeded. Another try would meet it again.
-pub(in crate::changes) const TOO_LARGE: &str = "54000";
-
 impl SnapshotQuery {
     pub(super) fn new(table: Arc<Table>, role: Arc<str>, target: &Target) -> Self {
         Self {
@@ -54,7 +52,7 @@ impl SnapshotQuery {
             role,
             claims: target.claims.clone(),
             binding: target.binding.clone(),
-            test: target.test.clone(),
+            predicate: target.predicate.clone(),
         }
     }
 
@@ -107,7 +105,7 @@ impl SnapshotQuery {
         });
         let key: Vec<_> = self.table.key().map(|column| column.sql_name()).collect();
         let (condition, operands) =
-            self.test.as_ref().map_or(("true".into(), 0.into()), |test| test.sql());
+            self.predicate.as_ref().map_or(("true".into(), 0.into()), |predicate| predicate.sql());
         let sql = format!(
             "select array[{}] as belfry_values, array[{}]::text[] as belfry_jsons from {} where {condition} order by {} limit $2",
             values.join(", "),
@@ -134,14 +132,14 @@ impl SnapshotQuery {
             rows.push(row);
             if rows.len() as u64 > limit {
                 return Err(Failure::rejected(
-                    TOO_LARGE,
+                    PROGRAM_LIMIT_EXCEEDED,
                     format!(
                         "the snapshot has over {limit} rows; narrow the filter, or raise snapshot_max_rows"
                     ),
                 ));
             } else if bytes > MAX_SNAPSHOT_BYTES {
                 return Err(Failure::rejected(
-                    TOO_LARGE,
+                    PROGRAM_LIMIT_EXCEEDED,
                     "the snapshot is over 32 MiB; narrow the filter, or select fewer columns",
                 ));
             }

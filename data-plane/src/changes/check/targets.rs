@@ -8,11 +8,11 @@ use tokio::time::Instant;
 
 use super::court::{Court, Failure, Question, key_of};
 use super::image::Image;
-use super::index::{Index, Key, Slot};
+use super::index::{Index, Key, Place};
 use super::policy::OwnerQuery;
+use super::predicate::Predicate;
 use super::ranges::{Range, Ranges};
 use super::subject::Subject;
-use super::test::Test;
 use super::{Change, Recipient};
 use crate::changes::binding::Binding;
 use crate::changes::lasting_claims;
@@ -29,7 +29,7 @@ pub(in crate::changes) struct Target {
     pub(super) form: u64,
     /// The same under its user's next token.
     pub(super) user: u64,
-    pub(super) test: Option<Arc<Test>>,
+    pub(super) predicate: Option<Arc<Predicate>>,
     /// `None` while it waits for its snapshot.
     pub(super) start: Option<Start>,
     pub(super) ownership: Ownership,
@@ -60,7 +60,7 @@ pub(super) enum Ownership {
 
 #[derive(Default)]
 pub(super) struct Targets {
-    slots: Slab<Target>,
+    places: Slab<Target>,
     by_filter: Index,
     /// In place of `by_filter`, for filters that have a range and no keys.
     by_range: Ranges,
@@ -76,13 +76,13 @@ impl Target {
         recipient: Recipient,
         binding: Arc<Binding>,
         claims: Arc<str>,
-        test: Option<Test>,
+        predicate: Option<Predicate>,
         start: Option<Start>,
     ) -> Self {
-        let (identity, form, test) = (
+        let (identity, form, predicate) = (
             key_of(&claims),
             key_of(&binding.form),
-            test.map(|test| Arc::new(test.asked_by(key_of(recipient.subscription)))),
+            predicate.map(|predicate| Arc::new(predicate.asked_by(key_of(recipient.subscription)))),
         );
         Self {
             user: key_of(lasting_claims(&claims)),
@@ -91,7 +91,7 @@ impl Target {
             claims,
             identity,
             form,
-            test,
+            predicate,
             start,
             ownership: Ownership::Uncomputed,
             refused_at: None,
@@ -118,11 +118,11 @@ impl Target {
     }
 
     fn filter_keys(&self) -> Option<Vec<Key>> {
-        self.test.as_ref()?.keys()
+        self.predicate.as_ref()?.keys()
     }
 
     fn filter_range(&self) -> Option<Range> {
-        self.test.as_ref().filter(|test| test.keys().is_none())?.range()
+        self.predicate.as_ref().filter(|predicate| predicate.keys().is_none())?.range()
     }
 }
 
@@ -142,42 +142,42 @@ impl Ownership {
     }
 }
 
-impl std::ops::Index<Slot> for Targets {
+impl std::ops::Index<Place> for Targets {
     type Output = Target;
 
-    fn index(&self, slot: Slot) -> &Target {
-        &self.slots[slot as usize]
+    fn index(&self, place: Place) -> &Target {
+        &self.places[place as usize]
     }
 }
 
-impl std::ops::IndexMut<Slot> for Targets {
-    fn index_mut(&mut self, slot: Slot) -> &mut Target {
-        &mut self.slots[slot as usize]
+impl std::ops::IndexMut<Place> for Targets {
+    fn index_mut(&mut self, place: Place) -> &mut Target {
+        &mut self.places[place as usize]
     }
 }
 
 impl Targets {
-    pub(super) fn insert(&mut self, target: Target) -> Slot {
-        let slot = self.slots.vacant_key() as Slot;
+    pub(super) fn insert(&mut self, target: Target) -> Place {
+        let place = self.places.vacant_key() as Place;
         match target.filter_range() {
-            Some(range) => self.by_range.insert(slot, range),
-            None => self.by_filter.insert(slot, target.filter_keys().as_deref()),
+            Some(range) => self.by_range.insert(place, range),
+            None => self.by_filter.insert(place, target.filter_keys().as_deref()),
         }
-        self.by_owner.insert(slot, None);
+        self.by_owner.insert(place, None);
         self.has_uncomputed = true;
         self.leavers += usize::from(target.binding.wants_leaves);
         *self.forms.entry(target.form).or_default() += 1;
-        self.slots.insert(target);
-        slot
+        self.places.insert(target);
+        place
     }
 
-    pub(super) fn remove(&mut self, slot: Slot) {
-        let target = self.slots.remove(slot as usize);
+    pub(super) fn remove(&mut self, place: Place) {
+        let target = self.places.remove(place as usize);
         match target.filter_range() {
-            Some(range) => self.by_range.remove(slot, range),
-            None => self.by_filter.remove(slot, target.filter_keys().as_deref()),
+            Some(range) => self.by_range.remove(place, range),
+            None => self.by_filter.remove(place, target.filter_keys().as_deref()),
         }
-        self.by_owner.remove(slot, target.ownership.keys());
+        self.by_owner.remove(place, target.ownership.keys());
         self.leavers -= usize::from(target.binding.wants_leaves);
         if let Some(others @ 1..) = self.forms.remove(&target.form).map(|count| count - 1) {
             self.forms.insert(target.form, others);
@@ -185,7 +185,7 @@ impl Targets {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.slots.is_empty()
+        self.places.is_empty()
     }
 
     pub(super) fn forms(&self) -> usize {
@@ -196,8 +196,8 @@ impl Targets {
         self.leavers > 0
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (Slot, &Target)> {
-        self.slots.iter().map(|(slot, target)| (slot as Slot, target))
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Place, &Target)> {
+        self.places.iter().map(|(place, target)| (place as Place, target))
     }
 
     /// About the most that one change can concern. A delete is not held to its owners.
@@ -207,29 +207,29 @@ impl Targets {
     }
 
     /// Those that the image may concern, in order, from whichever index leaves fewer.
-    pub(super) fn find(&self, image: &Image, by_owner: bool) -> Vec<Slot> {
+    pub(super) fn find(&self, image: &Image, by_owner: bool) -> Vec<Place> {
         let owners =
             (by_owner && self.by_owner.can_judge(image)).then(|| self.by_owner.find(image));
         let (mut filters, in_range) = (self.by_filter.find(image), self.by_range.find(image));
         filters.extend((!in_range.is_empty()).then_some(&in_range[..]));
         let choices = [filters].into_iter().chain(owners);
         let lists = choices
-            .min_by_key(|lists| lists.iter().map(|slots| slots.len()).sum::<usize>())
+            .min_by_key(|lists| lists.iter().map(|places| places.len()).sum::<usize>())
             .unwrap_or_default();
-        let mut slots = lists.concat();
+        let mut places = lists.concat();
         if lists.len() > 1 {
-            slots.sort();
-            slots.dedup();
+            places.sort();
+            places.dedup();
         }
-        slots
+        places
     }
 
     /// For policies that have changed.
     pub(super) fn forget_owners(&mut self) {
         (self.by_owner, self.has_uncomputed) = (Index::default(), true);
-        for (slot, target) in &mut self.slots {
+        for (place, target) in &mut self.places {
             target.ownership = Ownership::Uncomputed;
-            self.by_owner.insert(slot as Slot, None);
+            self.by_owner.insert(place as Place, None);
         }
     }
 
@@ -242,22 +242,22 @@ impl Targets {
         if !self.has_uncomputed {
             return Ok(());
         }
-        let mut identities: HashMap<u64, Vec<Slot>> = HashMap::new();
-        for (slot, target) in
+        let mut identities: HashMap<u64, Vec<Place>> = HashMap::new();
+        for (place, target) in
             self.iter().filter(|(_, target)| target.ownership == Ownership::Uncomputed)
         {
-            identities.entry(target.identity).or_default().push(slot);
+            identities.entry(target.identity).or_default().push(place);
         }
-        let questions = identities.values().map(|slots| self[slots[0]].question("null"));
+        let questions = identities.values().map(|places| self[places[0]].question("null"));
         let questions: Vec<_> = questions.collect();
         let answers = court.ask(role, &query.statement, &questions).await?;
-        for (slots, answer) in identities.into_values().zip(answers) {
+        for (places, answer) in identities.into_values().zip(answers) {
             let values = answer.ok().filter(|values| values.len() == query.columns.len());
             let ownership = values.map_or(Ownership::Unknown, |values| ownership(query, values));
-            for slot in slots {
-                self.by_owner.remove(slot, None);
-                self.by_owner.insert(slot, ownership.keys());
-                self[slot].ownership = ownership.clone();
+            for place in places {
+                self.by_owner.remove(place, None);
+                self.by_owner.insert(place, ownership.keys());
+                self[place].ownership = ownership.clone();
             }
         }
         self.has_uncomputed = false;

@@ -6,10 +6,11 @@ use std::collections::HashMap;
 use belfry_proto::{self as proto, Action, GapCause};
 
 use super::image::Versions;
-use super::index::Slot;
+use super::index::Place;
 use super::pass::Pass;
 use super::record::Writer;
-use super::{Audiences, Change, Delivery, Gaps, TOO_LARGE, audiences};
+use super::{Audiences, Change, Delivery, Gaps, audiences};
+use crate::postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
 
 /// All the forms of one change. It takes many different `select` lists on a large row to reach this.
 const MAX_CHANGE_BYTES: usize = 16 * 1024 * 1024;
@@ -23,12 +24,12 @@ pub(super) enum Telling {
     OldKeyAlone,
 }
 
-pub(super) type Tellings = Vec<(Slot, Telling)>;
+pub(super) type Tellings = Vec<(Place, Telling)>;
 
 /// Those that are sent the same JSON.
 struct Group {
     telling: Telling,
-    example: Slot,
+    example: Place,
     audiences: Audiences,
 }
 
@@ -53,7 +54,7 @@ impl Pass<'_> {
             let mut bytes = 0;
             for Group { telling, example, audiences } in &groups {
                 if bytes >= MAX_CHANGE_BYTES {
-                    gaps.end_audiences(audiences, GapCause::Check, TOO_LARGE);
+                    gaps.end_audiences(audiences, GapCause::Check, PROGRAM_LIMIT_EXCEEDED);
                     continue;
                 }
                 let target = &self.targets[*example];
@@ -93,13 +94,13 @@ impl Pass<'_> {
     }
 
     fn groups(&self, tellings: &Tellings) -> Vec<Group> {
-        let kind = |&(slot, telling): &(Slot, Telling)| (telling, self.targets[slot].form);
+        let kind = |&(place, telling): &(Place, Telling)| (telling, self.targets[place].form);
         let mut tellings = tellings.clone();
         tellings.sort_unstable_by_key(|telling| (kind(telling), self.targets[telling.0].recipient));
-        let group = |alike: &[(Slot, Telling)]| Group {
+        let group = |alike: &[(Place, Telling)]| Group {
             telling: alike[0].1,
             example: alike[0].0,
-            audiences: audiences(alike.iter().map(|&(slot, _)| self.targets[slot].recipient)),
+            audiences: audiences(alike.iter().map(|&(place, _)| self.targets[place].recipient)),
         };
         let mut alike: Vec<_> = tellings.chunk_by(|one, other| kind(one) == kind(other)).collect();
         // The rarest forms go last, and are the ones left out if there are too many.

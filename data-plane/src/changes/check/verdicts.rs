@@ -14,7 +14,7 @@ use super::court::{
     Answer, Court, Failure, OWN_ROLE, Question, Statement, answered, has_read_rewritten, is_denied,
 };
 use super::image::Image;
-use super::index::Slot;
+use super::index::Place;
 use super::policy::Rule;
 use super::table::{Column, TUPLES, Table, text_of};
 use super::targets::{Target, Targets};
@@ -46,8 +46,8 @@ pub(super) struct Case<'a> {
     pub(super) is_new: bool,
     /// Other tables may have changed too much since its commit.
     pub(super) is_stale: bool,
-    /// By slot.
-    pub(super) verdicts: Vec<(Slot, Verdict)>,
+    /// By place.
+    pub(super) verdicts: Vec<(Place, Verdict)>,
 }
 
 pub(super) struct Judge<'a> {
@@ -172,8 +172,8 @@ impl Judge<'_> {
     fn consult_owners(&self, rule: &Rule, cases: &mut [Case<'_>]) {
         let Some(owners) = &rule.owners else { return };
         for case in cases {
-            for (slot, verdict) in &mut case.verdicts {
-                match self.targets[*slot].ownership.covers(case.image) {
+            for (place, verdict) in &mut case.verdicts {
+                match self.targets[*place].ownership.covers(case.image) {
                     Some(false) => *verdict = Verdict::Hidden,
                     Some(true) if owners.is_exact => *verdict = Verdict::Admitted,
                     _ => {}
@@ -190,7 +190,7 @@ impl Judge<'_> {
         cases: &mut [Case<'_>],
     ) -> Result<bool, Failure> {
         let identity =
-            |slot: Slot| if rule.depends_on_claims { self.targets[slot].identity } else { 0 };
+            |place: Place| if rule.depends_on_claims { self.targets[place].identity } else { 0 };
         let (mut hearing, mut tuples) = (Hearing::default(), Vec::new());
         for case in cases.iter() {
             let is_open = case.unsure().next().is_some();
@@ -198,8 +198,8 @@ impl Judge<'_> {
                 .then(|| case.image.tuple(&rule.columns))
                 .flatten()
                 .map(|tuple| hearing.number(tuple));
-            for (slot, tuple) in case.unsure().zip(tuple.iter().cycle()) {
-                hearing.add(identity(slot), Some(&self.targets[slot]), *tuple);
+            for (place, tuple) in case.unsure().zip(tuple.iter().cycle()) {
+                hearing.add(identity(place), Some(&self.targets[place]), *tuple);
             }
             tuples.push(tuple);
         }
@@ -210,12 +210,12 @@ impl Judge<'_> {
         for (case, tuple) in
             cases.iter_mut().zip(tuples).filter_map(|(case, tuple)| Some((case, tuple?)))
         {
-            for (slot, verdict) in
+            for (place, verdict) in
                 case.verdicts.iter_mut().filter(|(_, verdict)| *verdict == Verdict::Unsure)
             {
                 let is_admitted =
-                    hearing.admits(identity(*slot), tuple).unwrap_or_else(|sqlstate| {
-                        self.gaps.add(self.targets[*slot].recipient, GapCause::Check, sqlstate);
+                    hearing.admits(identity(*place), tuple).unwrap_or_else(|sqlstate| {
+                        self.gaps.add(self.targets[*place].recipient, GapCause::Check, sqlstate);
                         false
                     });
                 *verdict = if is_admitted { Verdict::Admitted } else { Verdict::Hidden };
@@ -262,8 +262,8 @@ impl Judge<'_> {
         let (mut as_subscriber, mut tuples) = (Hearing::default(), Vec::new());
         for case in &cases {
             let tuple = as_subscriber.number(probe_tuple(case.image, &readable));
-            case.unsure().for_each(|slot| {
-                as_subscriber.add(self.targets[slot].identity, Some(&self.targets[slot]), tuple)
+            case.unsure().for_each(|place| {
+                as_subscriber.add(self.targets[place].identity, Some(&self.targets[place]), tuple)
             });
             tuples.push(tuple);
         }
@@ -276,10 +276,10 @@ impl Judge<'_> {
             (self.table.columns.iter().collect(), Hearing::default());
         for (case, tuple) in cases.iter_mut().zip(tuples) {
             let mut missed_by = Vec::new();
-            for (slot, verdict) in
+            for (place, verdict) in
                 case.verdicts.iter_mut().filter(|(_, verdict)| *verdict == Verdict::Unsure)
             {
-                let target = &self.targets[*slot];
+                let target = &self.targets[*place];
                 *verdict = Verdict::Hidden;
                 match as_subscriber.admits(target.identity, tuple) {
                     Ok(true) => *verdict = Verdict::Admitted,
@@ -308,22 +308,22 @@ impl Judge<'_> {
 }
 
 impl Case<'_> {
-    pub(super) fn verdict(&self, slot: Slot) -> Verdict {
-        let found = self.verdicts.binary_search_by_key(&slot, |&(own, _)| own);
+    pub(super) fn verdict(&self, place: Place) -> Verdict {
+        let found = self.verdicts.binary_search_by_key(&place, |&(own, _)| own);
         found.map_or(Verdict::Hidden, |at| self.verdicts[at].1)
     }
 
-    pub(super) fn hide_from(&mut self, slot: Slot) {
-        if let Ok(at) = self.verdicts.binary_search_by_key(&slot, |&(own, _)| own) {
+    pub(super) fn hide_from(&mut self, place: Place) {
+        if let Ok(at) = self.verdicts.binary_search_by_key(&place, |&(own, _)| own) {
             self.verdicts[at].1 = Verdict::Hidden;
         }
     }
 
-    fn unsure(&self) -> impl Iterator<Item = Slot> {
+    fn unsure(&self) -> impl Iterator<Item = Place> {
         self.verdicts
             .iter()
             .filter(|(_, verdict)| *verdict == Verdict::Unsure)
-            .map(|&(slot, _)| slot)
+            .map(|&(place, _)| place)
     }
 }
 

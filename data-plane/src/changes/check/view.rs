@@ -8,13 +8,13 @@ use tokio::time::{Instant, sleep};
 
 use super::court::{Court, Failure, answered};
 use super::derived::Generated;
-use super::index::Slot;
+use super::index::Place;
 use super::pass::Pass;
 use super::policy::Policy;
+use super::predicate::Predicate;
 use super::snapshot::SnapshotQuery;
 use super::table::{Guard, Table};
 use super::targets::{Start, Target, Targets};
-use super::test::Test;
 use super::{Change, Delivery, Gaps, Recipient, audiences, record};
 use crate::changes::binding::Binding;
 use crate::postgres::{Row, Trouble, sqlstate};
@@ -46,7 +46,7 @@ pub(in crate::changes) struct View {
 }
 
 /// A binding that suits the table.
-pub(in crate::changes) struct Accepted(Option<Test>);
+pub(in crate::changes) struct Accepted(Option<Predicate>);
 
 /// The changes of one table.
 #[derive(Clone, Copy)]
@@ -125,13 +125,13 @@ impl View {
             return Ok(Accepted(None));
         };
         check_needs(table, binding)?;
-        let test = match &binding.filter {
-            Some(filter) => Some(Test::resolve(court, table, filter).await?),
+        let predicate = match &binding.filter {
+            Some(filter) => Some(Predicate::resolve(court, table, filter).await?),
             None => None,
         };
         match binding.form.select.iter().flatten().find(|name| table.readable(name).is_none()) {
             Some(name) => Err(Failure::invalid(format!("invalid column for select {name}"))),
-            None => Ok(Accepted(test)),
+            None => Ok(Accepted(predicate)),
         }
     }
 
@@ -142,25 +142,25 @@ impl View {
         claims: Arc<str>,
         accepted: Accepted,
         start: Option<Start>,
-    ) -> Slot {
+    ) -> Place {
         self.targets.insert(Target::new(recipient, binding, claims, accepted.0, start))
     }
 
-    pub(in crate::changes) fn remove(&mut self, slot: Slot) {
-        self.targets.remove(slot);
+    pub(in crate::changes) fn remove(&mut self, place: Place) {
+        self.targets.remove(place);
     }
 
-    pub(in crate::changes) fn snapshot_query(&self, slot: Slot) -> Option<SnapshotQuery> {
+    pub(in crate::changes) fn snapshot_query(&self, place: Place) -> Option<SnapshotQuery> {
         Some(SnapshotQuery::new(
             self.known.as_ref()?.0.clone(),
             self.role.clone(),
-            &self.targets[slot],
+            &self.targets[place],
         ))
     }
 
     /// For a target that has had its snapshot.
-    pub(in crate::changes) fn set_start(&mut self, slot: Slot, start: Start) {
-        self.targets[slot].start = Some(start);
+    pub(in crate::changes) fn set_start(&mut self, place: Place, start: Start) {
+        self.targets[place].start = Some(start);
     }
 
     pub(in crate::changes) fn end_all(&self, cause: GapCause, gaps: &mut Gaps) {
@@ -196,7 +196,9 @@ impl View {
                 Ok(Some(deliveries)) => return Ok(deliveries),
                 Ok(None) if Instant::now() < batch.visible_by => sleep(pause).await,
                 Ok(None) => break (GapCause::Invisible, String::new()),
-                Err(Failure::Rejected { sqlstate, .. }) if sqlstate == GONE => {
+                Err(Failure::Rejected { sqlstate, .. })
+                    if sqlstate == sqlstate::UNDEFINED_TABLE =>
+                {
                     break (GapCause::Schema, sqlstate);
                 }
                 Err(Failure::Rejected { sqlstate, .. }) => break (GapCause::Check, sqlstate),
@@ -281,10 +283,9 @@ impl View {
         guard: &'a Guard,
         gaps: &mut Gaps,
     ) -> Result<(Arc<Table>, &'a str), Failure> {
-        let stamp = guard
-            .stamp
-            .as_deref()
-            .ok_or_else(|| Failure::rejected(GONE, "the table or the role is gone"))?;
+        let stamp = guard.stamp.as_deref().ok_or_else(|| {
+            Failure::rejected(sqlstate::UNDEFINED_TABLE, "the table or the role is gone")
+        })?;
         let rule = self.rules.as_ref().and_then(|(policy, _)| policy.rule());
         if let Some((table, known)) = &self.known
             && known == stamp
@@ -294,7 +295,7 @@ impl View {
         }
         let table = Arc::new(Table::read(court, self.table_id, &self.role).await?);
         for (_, target) in self.targets.iter() {
-            if target.test.as_ref().is_some_and(|test| !test.fits(&table))
+            if target.predicate.as_ref().is_some_and(|predicate| !predicate.fits(&table))
                 || check_needs(&table, &target.binding).is_err()
             {
                 gaps.add(target.recipient, GapCause::Schema, "");
@@ -345,10 +346,11 @@ impl View {
                 .targets
                 .iter()
                 .filter(|(_, target)| is_due(target))
-                .map(|(slot, target)| (target.recipient, slot))
+                .map(|(place, target)| (target.recipient, place))
                 .collect();
             due.sort_unstable();
-            due.iter().for_each(|&(_, slot)| self.targets[slot].refused_at = Some(Instant::now()));
+            due.iter()
+                .for_each(|&(_, place)| self.targets[place].refused_at = Some(Instant::now()));
             refusals.push(Delivery {
                 position: change.position,
                 change: record::refusal(table, change.row.action, error),
@@ -358,9 +360,6 @@ impl View {
         (refusals, if table.is_key_readable() { deletes } else { Vec::new() })
     }
 }
-
-/// The SQLSTATE of a table that does not exist.
-const GONE: &str = "42P01";
 
 /// What `snapshot` and `leave` ask of a table.
 fn check_needs(table: &Table, binding: &Binding) -> Result<(), Failure> {

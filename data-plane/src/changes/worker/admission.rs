@@ -15,9 +15,10 @@ use super::engine::Engine;
 use super::registry::{Bound, Identity, Subscriber};
 use crate::changes::binding::Binding;
 use crate::changes::check::{
-    Accepted, Court, Failure, Recipient, Start, SubscriptionId, TOO_LARGE, check_role,
+    Accepted, Court, Failure, Recipient, Start, SubscriptionId, check_role,
 };
 use crate::postgres::replication::Position;
+use crate::postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
 use crate::postgres::{Trouble, Visibility, sqlstate};
 
 /// Subscriptions are admitted for this long at a time, between two batches of changes.
@@ -190,7 +191,10 @@ impl Engine {
         let mut accepted = Vec::new();
         for &table in tables.iter().filter(|table| !bound.targets.contains_key(table)) {
             let outcome = if self.worker.listing.rows() >= MAX_TARGETS {
-                Err(Failure::rejected(TOO_LARGE, "the project has too many subscriptions"))
+                Err(Failure::rejected(
+                    PROGRAM_LIMIT_EXCEEDED,
+                    "the project has too many subscriptions",
+                ))
             } else if bound.binding.keeps_list() && self.publication.lacks_actions {
                 Err(Failure::invalid(
                     "`snapshot` and `leave` need a publication that publishes insert, update and delete",
@@ -270,14 +274,14 @@ impl Engine {
         };
         for (table, acceptance) in accepted {
             let view = self.registry.views.open(table, &identity.role);
-            let slot = view.insert(
+            let place = view.insert(
                 recipient,
                 bound.binding.clone(),
                 identity.claims.clone(),
                 acceptance,
                 bound.start.clone(),
             );
-            bound.targets.insert(table, slot);
+            bound.targets.insert(table, place);
             listing.insert(bound.listed_as, table, bound.binding.clone(), identity.claims.clone());
         }
         if bound.start.is_none() {

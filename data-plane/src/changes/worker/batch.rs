@@ -55,7 +55,7 @@ impl Engine {
         let mut cost = 0;
         let fits = |change: &&Arc<Change>| {
             let had_room = cost < MAX_BATCH_COST;
-            for table in self.publication.lineage(change.row.relation.id) {
+            for table in self.publication.with_ancestors(change.row.relation.id) {
                 let views = self.registry.views.of_table(table);
                 cost += views.map(|view| view.cost(&change.row)).sum::<usize>();
             }
@@ -72,7 +72,7 @@ impl Engine {
     ) -> Result<Vec<Delivery>, Trouble> {
         let mut by_table: IndexMap<u32, Vec<&Change>> = IndexMap::new();
         for change in changes {
-            for table in self.publication.lineage(change.row.relation.id) {
+            for table in self.publication.with_ancestors(change.row.relation.id) {
                 by_table.entry(table).or_default().push(change);
             }
         }

@@ -18,7 +18,7 @@ use super::outgoing::Outgoing;
 use super::publication::Publication;
 use super::registry::Registry;
 use super::snapshots::Snapshots;
-use super::stream::Source;
+use super::stream::Streamed;
 use crate::changes::check::{Court, Delivery, Start, SubscriptionId};
 use crate::postgres::replication::Position;
 use crate::postgres::{Relation, Trouble, schema, sqlstate, with_connection};
@@ -47,7 +47,7 @@ pub(super) struct Engine {
     /// The `synchronous_standby_names` under which the reader was taken for a standby.
     pub(super) standby_names: Option<String>,
 
-    source: Option<Source>,
+    streamed: Option<Streamed>,
     /// The publication whose changes the journal has.
     last_streamed: Option<u32>,
     /// The journal's, when the engine last looked.
@@ -78,7 +78,7 @@ impl Engine {
             look_at: Instant::now(),
             relations: HashMap::new(),
             standby_names: None,
-            source: None,
+            streamed: None,
             last_streamed: None,
             restarts: 0,
             lineage: None,
@@ -117,12 +117,12 @@ impl Engine {
         with_connection(&term.pool, schema::migrate).await?;
         worker.listing.rewrite();
         self.look_at = Instant::now();
-        let mut source = worker.source.subscribe();
+        let mut streamed = worker.streamed.subscribe();
         loop {
             let appended = term.appended.notified();
-            let now_streamed = source.borrow_and_update().clone();
-            if self.source != now_streamed {
-                (self.source, self.look_at) = (now_streamed, Instant::now());
+            let now_streamed = streamed.borrow_and_update().clone();
+            if self.streamed != now_streamed {
+                (self.streamed, self.look_at) = (now_streamed, Instant::now());
             }
             let again_at = self.take_turn(&mut court).await?;
             Status::Working.announce(
@@ -138,7 +138,7 @@ impl Engine {
                 () = appended => {}
                 () = worker.has_news.notified() => {}
                 () = self.snapshots.finished() => {}
-                _ = source.changed() => {}
+                _ = streamed.changed() => {}
                 () = sleep_until(again_at) => {}
             }
         }
@@ -148,15 +148,15 @@ impl Engine {
     async fn take_turn(&mut self, court: &mut Court) -> Result<Instant, Trouble> {
         self.take_requests();
         self.follow_restart();
-        if let Some(source) = &self.source {
-            court.set_time_zone(&source.time_zone).await?;
+        if let Some(streamed) = &self.streamed {
+            court.set_time_zone(&streamed.time_zone).await?;
         }
         let has_newcomers = !self.waiting.is_empty() && self.can_admit();
         let is_look_due =
             has_newcomers || self.look_at <= Instant::now() || self.unseen.len() >= MAX_UNSEEN;
         let fresh = if is_look_due { Some(self.look(court).await?) } else { None };
         self.last_streamed =
-            self.source.as_ref().map(|source| source.publication).or(self.last_streamed);
+            self.streamed.as_ref().map(|streamed| streamed.publication).or(self.last_streamed);
         // Also while the stream reconnects, since the journal is still being checked.
         if self.can_admit() || self.behind.is_none() && self.last_streamed == self.publication.id {
             self.is_rebind_due |= self.publication.forget_left(self.cursor.lsn);
@@ -184,7 +184,7 @@ impl Engine {
 
     /// No subscription is reported before its changes can flow. Without a publication all are refused.
     fn can_admit(&self) -> bool {
-        let streamed = self.source.as_ref().map(|source| source.publication);
+        let streamed = self.streamed.as_ref().map(|streamed| streamed.publication);
         self.behind.is_none()
             && streamed == self.publication.id
             && self.worker.wanted.borrow().is_some()
@@ -272,10 +272,10 @@ impl Engine {
     fn release_journal(&mut self) -> bool {
         let (term, timings) = (&self.worker.term, self.worker.term.timings());
         let mut journal = term.journal.lock();
-        if let Some(source) = &self.source {
+        if let Some(streamed) = &self.streamed {
             let patience =
                 if journal.is_full() { timings.peer_wait } else { timings.stream_silent };
-            self.awaits_nodes &= source.resumed_at.is_some_and(|at| at.elapsed() < patience);
+            self.awaits_nodes &= streamed.resumed_at.is_some_and(|at| at.elapsed() < patience);
         }
         if !self.awaits_nodes && journal.restarts() == self.restarts {
             let held = self.snapshots.hold(journal.is_full());

@@ -34,7 +34,7 @@ use crate::worker::{Entry, Journal, Status, Term};
 use engine::Engine;
 use link::Link;
 use listing::Listing;
-use stream::{Source, Wanted};
+use stream::{Streamed, Wanted};
 
 pub(super) use coverage::covered_now;
 
@@ -51,7 +51,7 @@ pub(super) struct Worker {
     /// What the engine has found there is to stream. `None` until it has looked, and while Postgres stops.
     wanted: watch::Sender<Option<Wanted>>,
     /// What is being streamed.
-    source: watch::Sender<Option<Source>>,
+    streamed: watch::Sender<Option<Streamed>>,
     listing: Listing,
 }
 
@@ -77,7 +77,7 @@ impl Worker {
             engine_status: watch::Sender::new(Status::Starting),
             stream_status: watch::Sender::new(Status::Starting),
             wanted: watch::Sender::default(),
-            source: watch::Sender::default(),
+            streamed: watch::Sender::default(),
             listing: Listing::default(),
         });
         worker.term.tenant.node.workers.spawn(worker.clone().run());
@@ -91,7 +91,7 @@ impl Worker {
     }
 
     fn is_flowing(&self) -> bool {
-        *self.engine_status.borrow() == Status::Working && self.source.borrow().is_some()
+        *self.engine_status.borrow() == Status::Working && self.streamed.borrow().is_some()
     }
 
     async fn run(self: Arc<Self>) {

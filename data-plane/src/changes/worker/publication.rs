@@ -104,14 +104,17 @@ impl Publication {
             .collect();
         let after = tables.iter().map(|table| (table.id, table.parent)).collect();
         let parents = before.symmetric_difference(&after).filter_map(|&(_, parent)| parent);
-        reshaped.extend(parents.flat_map(|parent| self.lineage(parent)));
+        reshaped.extend(parents.flat_map(|parent| self.with_ancestors(parent)));
         let is_renewed = |now: &&Published| {
             self.tables.get(&now.id).is_some_and(|old| {
                 old.left_at.is_some() || old.entry.is_some() && old.entry != now.entry
             })
         };
-        let renewed =
-            tables.iter().filter(is_renewed).flat_map(|table| self.lineage(table.id)).collect();
+        let renewed = tables
+            .iter()
+            .filter(is_renewed)
+            .flat_map(|table| self.with_ancestors(table.id))
+            .collect();
         self.digest.clone_from(&look.digest);
         self.by_name = tables
             .iter()
@@ -136,7 +139,7 @@ impl Publication {
     }
 
     /// The table, and the partitioned tables above it.
-    pub(super) fn lineage(&self, table: u32) -> impl Iterator<Item = u32> {
+    pub(super) fn with_ancestors(&self, table: u32) -> impl Iterator<Item = u32> {
         let above = |table: &u32| self.tables.get(table)?.parent;
         // A table that has left keeps its old parent, which could close a circle.
         std::iter::successors(Some(table), above).take(self.tables.len().max(1))
@@ -151,7 +154,7 @@ impl Publication {
         let is_below_root = |table: u32| {
             self.is_via_root
                 && self
-                    .lineage(table)
+                    .with_ancestors(table)
                     .skip(1)
                     .any(|above| self.tables.get(&above).is_some_and(|above| above.entry.is_some()))
         };

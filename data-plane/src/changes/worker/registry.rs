@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::listing::Listing;
 use crate::changes::binding::Binding;
-use crate::changes::check::{Recipient, Slot, Start, SubscriptionId, View};
+use crate::changes::check::{Place, Recipient, Start, SubscriptionId, View};
 use crate::postgres::replication::Position;
 
 #[derive(Default)]
@@ -39,7 +39,7 @@ pub(super) struct Bound {
     /// `None` until it has had its snapshot.
     pub(super) start: Option<Start>,
     /// By table. It waits for a table while there is none.
-    pub(super) targets: BTreeMap<u32, Slot>,
+    pub(super) targets: BTreeMap<u32, Place>,
     /// Its `subscription_id` in `realtime.subscription`.
     pub(super) listed_as: Uuid,
 }
@@ -73,8 +73,8 @@ impl Views {
         listing: &Listing,
         goes: impl Fn(u32) -> bool,
     ) {
-        for (table, slot) in bound.targets.extract_if(.., |&table, _| goes(table)) {
-            self.open(table, role).remove(slot);
+        for (table, place) in bound.targets.extract_if(.., |&table, _| goes(table)) {
+            self.open(table, role).remove(place);
             listing.remove(bound.listed_as, table);
         }
     }
@@ -123,11 +123,14 @@ impl Registry {
             .map(|(&id, _)| id)
     }
 
-    /// A binding that has one table, with its view and its slot there.
-    pub(super) fn target(&mut self, recipient: Recipient) -> Option<(&mut Bound, &mut View, Slot)> {
+    /// A binding that has one table, with its view and its place there.
+    pub(super) fn target(
+        &mut self,
+        recipient: Recipient,
+    ) -> Option<(&mut Bound, &mut View, Place)> {
         let subscriber = self.subscribers.get_mut(&recipient.subscription)?;
         let bound = subscriber.bindings.iter_mut().find(|bound| bound.id == recipient.binding)?;
-        let (&table, &slot) = bound.targets.first_key_value()?;
-        Some((bound, self.views.open(table, &subscriber.identity.role), slot))
+        let (&table, &place) = bound.targets.first_key_value()?;
+        Some((bound, self.views.open(table, &subscriber.identity.role), place))
     }
 }

@@ -14,8 +14,9 @@ use tokio::time::Instant;
 use super::Worker;
 use super::admission::failed;
 use super::engine::Engine;
-use crate::changes::check::{Failure, Recipient, Snapshot, SnapshotQuery, Start, TOO_LARGE};
+use crate::changes::check::{Failure, Recipient, Snapshot, SnapshotQuery, Start};
 use crate::postgres::replication::Position;
+use crate::postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
 use crate::postgres::with_connection;
 
 /// Snapshots are taken in groups, each of which ends with the one that passes any of these.
@@ -86,9 +87,9 @@ impl Engine {
             return;
         }
         let due = std::iter::from_fn(|| self.snapshots.queue.pop_front()).filter_map(|recipient| {
-            let (_, view, slot) =
+            let (_, view, place) =
                 self.registry.target(recipient).filter(|(bound, ..)| bound.start.is_none())?;
-            Some((recipient, view.snapshot_query(slot)?))
+            Some((recipient, view.snapshot_query(place)?))
         });
         let group: Vec<_> = due.take(MAX_GROUP).collect();
         if !group.is_empty() {
@@ -109,11 +110,11 @@ impl Engine {
         from: Position,
     ) {
         let (id, round) = (recipient.subscription, self.round);
-        let Some((bound, view, slot)) = self.registry.target(recipient) else { return };
+        let Some((bound, view, place)) = self.registry.target(recipient) else { return };
         let outcome = match snapshot {
             Ok(Snapshot { rows, seen, seen_before }) => {
                 let start = Start { from, seen: seen.into(), seen_before, round };
-                view.set_start(slot, start.clone());
+                view.set_start(place, start.clone());
                 bound.start = Some(start.clone());
                 let tables = self.publication.fingerprint(bound.targets.keys().copied());
                 self.catch_up_from(Some(from));
@@ -125,7 +126,7 @@ impl Engine {
                     completes_snapshot: true,
                 }
             }
-            Err(Failure::Rejected { sqlstate, message }) if sqlstate == TOO_LARGE => {
+            Err(Failure::Rejected { sqlstate, message }) if sqlstate == PROGRAM_LIMIT_EXCEEDED => {
                 let error = bound.binding.exception(&sqlstate, &message);
                 self.registry.remove_binding(recipient, &self.worker.listing);
                 failed(recipient.binding, error)

@@ -21,7 +21,7 @@ pub(super) struct Wanted {
 }
 
 #[derive(Clone, PartialEq)]
-pub(super) struct Source {
+pub(super) struct Streamed {
     pub(super) publication: u32,
     pub(super) time_zone: String,
     /// When it began, if other nodes may have positions in it from an earlier worker.
@@ -45,7 +45,7 @@ impl Worker {
                 let Some(wanted) = now_wanted else { return std::future::pending().await };
                 let Err(trouble) = self.stream(wanted, &mut is_slot_spoiled).await;
                 is_slot_spoiled |= Slot::is_spoiled_by(&trouble);
-                self.source.send_replace(None);
+                self.streamed.send_replace(None);
                 Status::Failing(trouble).announce(
                     &self.stream_status,
                     &self.term.tenant.id,
@@ -58,7 +58,7 @@ impl Worker {
             };
             tokio::select! {
                 () = attempt => {}
-                _ = wanted.changed() => drop(self.source.send_replace(None)),
+                _ = wanted.changed() => drop(self.streamed.send_replace(None)),
             }
         }
     }
@@ -86,7 +86,7 @@ impl Worker {
             self.term.open_stream(&self.term.pool, &name, &publication.to_string()).await?;
         let (time_zone, resumed_at) =
             (stream.system.time_zone.clone(), stream.is_resumed.then(Instant::now));
-        self.source.send_replace(Some(Source { publication, time_zone, resumed_at }));
+        self.streamed.send_replace(Some(Streamed { publication, time_zone, resumed_at }));
         Status::Working.announce(
             &self.stream_status,
             &self.term.tenant.id,

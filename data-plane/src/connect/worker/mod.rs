@@ -181,7 +181,8 @@ impl Worker {
         match queries::answer(connection, call, max_payload_bytes).await {
             Err(trouble)
                 if trouble.fault == Fault::MissingPartition
-                    || trouble.is(sqlstate::UNDEFINED_TABLE) && !schema::is_maintained(connection).await? =>
+                    || trouble.is(sqlstate::UNDEFINED_TABLE)
+                        && !schema::is_maintained(connection).await? =>
             {
                 schema::maintain(connection, false).await.map_err(|_| trouble)?;
                 queries::answer(connection, call, max_payload_bytes).await

@@ -212,7 +212,7 @@ async fn newest(
         .bind(replay.since_ms.clamp(0, MAX_SINCE_MS))
         .bind(replay.limit)
         .bind(i64::try_from(max_payload_bytes).unwrap_or(i64::MAX))
-.bind(MAX_NAME_BYTES as i32);
+        .bind(MAX_NAME_BYTES as i32);
     let rows: Vec<(String, String, Option<String>, Option<_>)> =
         query.fetch_all(connection).await?;
     let messages = rows.into_iter().rev().map(|(id, event, json, bytes)| {

@@ -13,7 +13,6 @@ use belfry_proto::{Action, ChangeQuestion, StepStatus};
 
 use super::connection_options;
 use super::court::{Court, Failure};
-use super::snapshot::TOO_LARGE;
 use super::table::{Column, Table};
 use super::view::check_role;
 use crate::changes::binding::Binding;
@@ -21,6 +20,7 @@ use crate::changes::filter::Filter;
 use crate::diagnosis::roles::Standing;
 use crate::diagnosis::tables::TableFacts;
 use crate::diagnosis::{PublicationFacts, Site, Steps, User, listed};
+use crate::postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
 use crate::postgres::{self, Trouble};
 use crate::protocol::action_name;
 use row::{Lookup, Stored};
@@ -145,7 +145,7 @@ impl Walk<'_> {
 
     /// False if the subscription would be refused.
     async fn explain_acceptance(&mut self) -> Result<bool, Failure> {
-        let (view, slot) = match self.subscribe().await {
+        let (view, place) = match self.subscribe().await {
             Err(Failure::Rejected { message, .. }) => {
                 let (step, fix) = self.remedy_for_refusal();
                 self.steps.stops(step, format!("The subscription is refused: {message}"), fix);
@@ -158,7 +158,7 @@ impl Walk<'_> {
                 "A row that an update takes out of the filter or the policies arrives as a DELETE.";
             self.steps.ok("leave", message);
         }
-        let Some(query) = view.snapshot_query(slot).filter(|_| self.binding.wants_snapshot) else {
+        let Some(query) = view.snapshot_query(place).filter(|_| self.binding.wants_snapshot) else {
             return Ok(true);
         };
         let database = self.site.database;
@@ -173,7 +173,7 @@ impl Walk<'_> {
                     .ok("snapshot", format!("The snapshot has {rows} of at most {limit} rows."));
                 return Ok(true);
             }
-            Err(Failure::Rejected { sqlstate, message }) if sqlstate == TOO_LARGE => {
+            Err(Failure::Rejected { sqlstate, message }) if sqlstate == PROGRAM_LIMIT_EXCEEDED => {
                 (message, "Narrow the filter, or raise the tenant's `snapshot_max_rows`.")
             }
             Err(Failure::Rejected { sqlstate, .. }) => {

@@ -11,6 +11,7 @@ use super::Walk;
 use super::row::Stored;
 use super::trial::{SEE_ERROR, SUBSCRIBER, raises};
 use crate::diagnosis::{Site, fix, listed};
+use crate::postgres::sqlstate::{UNDEFINED_COLUMN, UNDEFINED_FUNCTION};
 use crate::postgres::{Datum, Trouble, sqlstate};
 
 /// Those for `SELECT` on the table `$1`, each with its roles and whether the role `$2` is under it.
@@ -215,7 +216,9 @@ impl Walk<'_> {
             .await?;
         // Its text may name what the stand-in lacks, or what the role cannot name.
         let is_unfit = is_denied(&answer)
-            || answer.as_ref().is_err_and(|code| code == "42703" || code == "42883");
+            || answer
+                .as_ref()
+                .is_err_and(|code| code == UNDEFINED_COLUMN || code == UNDEFINED_FUNCTION);
         Ok((!is_unfit).then(|| answer.map(|found| !found.is_empty())))
     }
 
@@ -238,11 +241,11 @@ impl Walk<'_> {
             return Ok(None);
         };
         let (mut targets, claims) = (Targets::default(), self.user.claims.as_str().into());
-        let slot =
+        let place =
             targets.insert(Target::new(SUBSCRIBER, self.binding.clone(), claims, None, None));
         self.court.begin().await?;
         let computed = targets.compute_owners(&mut self.court, &self.user.role, query).await;
         self.court.end(computed).await?;
-        Ok(Some(targets[slot].ownership.clone()))
+        Ok(Some(targets[place].ownership.clone()))
     }
 }

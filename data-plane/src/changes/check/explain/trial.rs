@@ -5,8 +5,8 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::super::court::{Answer, Failure, Question, Statement, key_of};
-use super::super::test::{Inquiry, Test};
-use super::super::{Batch, Gaps, Recipient, Slot, Start, SubscriptionId, View};
+use super::super::predicate::{Inquiry, Predicate};
+use super::super::{Batch, Gaps, Place, Recipient, Start, SubscriptionId, View};
 use super::Walk;
 use super::row::Stored;
 use crate::changes::filter::Filter;
@@ -36,15 +36,15 @@ pub(super) fn raises(code: &str) -> String {
 }
 
 impl Walk<'_> {
-    pub(super) async fn subscribe(&mut self) -> Result<(View, Slot), Failure> {
+    pub(super) async fn subscribe(&mut self) -> Result<(View, Place), Failure> {
         let mut view = View::new(self.table.id, self.user.role.as_str().into());
         view.refresh(&mut self.court, &mut Gaps::default()).await?;
         let accepted = view.accept(&mut self.court, &self.binding).await?;
         let start =
             Start { from: Position::default(), seen: Default::default(), seen_before: 0, round: 0 };
         let (binding, claims) = (self.binding.clone(), self.user.claims.as_str().into());
-        let slot = view.insert(SUBSCRIBER, binding, claims, accepted, Some(start));
-        Ok((view, slot))
+        let place = view.insert(SUBSCRIBER, binding, claims, accepted, Some(start));
+        Ok((view, place))
     }
 
     pub(super) async fn try_change(
@@ -82,13 +82,13 @@ impl Walk<'_> {
         filter: &Filter,
         stored: &Stored,
     ) -> Result<Result<bool, String>, Failure> {
-        let test = Test::resolve(&mut self.court, &self.table, filter).await?;
+        let predicate = Predicate::resolve(&mut self.court, &self.table, filter).await?;
         let mut inquiry = Inquiry::default();
-        inquiry.add(&test, &stored.image);
+        inquiry.add(&predicate, &stored.image);
         self.court.begin().await?;
         let findings = inquiry.ask(&mut self.court).await;
         let findings = self.court.end(findings).await?;
-        Ok(test.passes(&stored.image, &findings).map_err(String::from))
+        Ok(predicate.passes(&stored.image, &findings).map_err(String::from))
     }
 
     /// Runs a query for one array under the user's claims.

@@ -2,6 +2,10 @@
 //!
 //! It drives hyper directly so that an upgrade gives back the `TcpStream` itself.
 
+mod body;
+mod failure;
+mod lobby;
+
 use std::future::poll_fn;
 use std::os::fd::AsRawFd;
 use std::pin::pin;
@@ -10,29 +14,27 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 use std::time::Duration;
 
-use axum::body::{Body, Bytes};
+use axum::Router;
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::{Json, Router};
-use futures_util::{FutureExt, StreamExt};
+use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
-use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
-use crate::lobby::Lobby;
 use crate::timings::Timings;
+use lobby::Lobby;
 
-/// For every route that states no other.
-pub const MAX_BODY_BYTES: usize = 8_000_000;
+pub use body::{MAX_BODY_BYTES, read_body, read_body_while, read_body_within};
+pub use failure::Failure;
 
 /// For the request line and all headers together, which may hold several large tokens.
 const MAX_HEAD_BYTES: usize = 128 * 1024;
@@ -180,80 +182,4 @@ pub fn with_health(
         .route("/readyz", get(readyz))
         .fallback(not_found)
         .method_not_allowed_fallback(not_found)
-}
-
-/// A refused request: its status and its JSON body.
-#[derive(Debug)]
-pub struct Failure {
-    pub status: StatusCode,
-    pub body: serde_json::Value,
-}
-
-impl Failure {
-    /// `{"message": …}`
-    pub fn message(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, body: json!({"message": message.to_string()}) }
-    }
-
-    /// `{"error": …}`
-    pub fn error(status: StatusCode, error: impl ToString) -> Self {
-        Self { status, body: json!({"error": error.to_string()}) }
-    }
-
-    /// 422 with `{"errors": …}`, which lists messages by field.
-    pub fn invalid(errors: serde_json::Value) -> Self {
-        Self { status: StatusCode::UNPROCESSABLE_ENTITY, body: json!({"errors": errors}) }
-    }
-
-    pub fn not_found() -> Self {
-        Self::message(StatusCode::NOT_FOUND, "not found")
-    }
-
-    pub fn bad_json(error: impl std::fmt::Display) -> Self {
-        Self::message(StatusCode::BAD_REQUEST, format_args!("The body is not valid JSON: {error}"))
-    }
-}
-
-impl IntoResponse for Failure {
-    fn into_response(self) -> Response {
-        (self.status, Json(self.body)).into_response()
-    }
-}
-
-/// Reads a body, within the limits of size and time.
-pub async fn read_body(body: Body, timings: &Timings) -> Result<Bytes, Failure> {
-    read_body_within(body, MAX_BODY_BYTES, timings.request_body).await
-}
-
-pub async fn read_body_within(
-    body: Body,
-    max_bytes: usize,
-    patience: Duration,
-) -> Result<Bytes, Failure> {
-    read_body_while(body, max_bytes, patience, |_| Ok(())).await
-}
-
-/// `has_room` is told the size so far after each piece, and may refuse the rest.
-pub async fn read_body_while(
-    body: Body,
-    max_bytes: usize,
-    patience: Duration,
-    mut has_room: impl FnMut(usize) -> Result<(), Failure>,
-) -> Result<Bytes, Failure> {
-    let reading = async {
-        let (mut pieces, mut bytes) = (body.into_data_stream(), Vec::new());
-        while let Some(piece) = pieces.next().await {
-            let piece = piece
-                .map_err(|_| Failure::message(StatusCode::BAD_REQUEST, "The body was cut short"))?;
-            if bytes.len() + piece.len() > max_bytes {
-                let message = format!("The body is over the limit of {max_bytes} bytes");
-                return Err(Failure::message(StatusCode::PAYLOAD_TOO_LARGE, message));
-            }
-            has_room(bytes.len() + piece.len())?;
-            bytes.extend_from_slice(&piece);
-        }
-        Ok(bytes.into())
-    };
-    let too_slow = |_| Failure::message(StatusCode::REQUEST_TIMEOUT, "The body came too slowly");
-    tokio::time::timeout(patience, reading).await.map_err(too_slow)?
 }

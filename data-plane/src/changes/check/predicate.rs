@@ -15,7 +15,7 @@ use super::table::Table;
 use crate::changes::filter::{Filter, Tree};
 use crate::postgres::Datum;
 
-pub(super) struct Test {
+pub(super) struct Predicate {
     /// Over the indexes of `comparisons`.
     tree: Tree<usize>,
     comparisons: Vec<Comparison>,
@@ -51,7 +51,7 @@ pub(super) struct Findings<'a>(HashMap<u64, Result<Truths<'a>, String>>);
 
 type Truths<'a> = HashMap<Option<&'a str>, Option<bool>>;
 
-impl Test {
+impl Predicate {
     pub(super) async fn resolve(
         court: &mut Court,
         table: &Table,
@@ -199,13 +199,13 @@ fn evaluate(tree: &Tree<usize>, leaf: &mut impl FnMut(usize) -> Option<bool>) ->
 }
 
 impl<'a> Inquiry<'a> {
-    pub(super) fn add(&mut self, test: &'a Test, image: &'a Image) {
-        for comparison in &test.comparisons {
+    pub(super) fn add(&mut self, predicate: &'a Predicate, image: &'a Image) {
+        for comparison in &predicate.comparisons {
             let value = image.get(comparison.column.number);
             if let Way::Postgres { statement, key } = &comparison.way
                 && value != Datum::Absent
             {
-                let (asker, values) = (test.asker, IndexSet::new());
+                let (asker, values) = (predicate.asker, IndexSet::new());
                 let wanted =
                     self.0.entry(*key).or_insert(Wanted { comparison, statement, asker, values });
                 wanted.values.insert(value.text());

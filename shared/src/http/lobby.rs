@@ -12,7 +12,7 @@ use std::task::{Context, Poll};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-pub(crate) struct Lobby {
+pub(super) struct Lobby {
     capacity: usize,
     /// In the order of arrival. Dropping a sender pushes its connection out.
     places: Mutex<BTreeMap<u64, oneshot::Sender<()>>>,
@@ -20,18 +20,18 @@ pub(crate) struct Lobby {
 }
 
 /// Given up when dropped. As a future, it ends when it has been pushed out.
-pub(crate) struct Place {
+pub(super) struct Place {
     lobby: Arc<Lobby>,
     number: u64,
     lost: oneshot::Receiver<()>,
 }
 
 impl Lobby {
-    pub(crate) fn new(capacity: usize) -> Arc<Self> {
+    pub(super) fn new(capacity: usize) -> Arc<Self> {
         Arc::new(Self { capacity, places: Mutex::default(), arrivals: AtomicU64::new(0) })
     }
 
-    pub(crate) fn enter(self: &Arc<Self>) -> Place {
+    pub(super) fn enter(self: &Arc<Self>) -> Place {
         let (number, (kept, lost)) =
             (self.arrivals.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         let mut places = self.places.lock();
