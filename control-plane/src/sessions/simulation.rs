@@ -7,6 +7,7 @@
 mod workload;
 
 use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -228,8 +229,9 @@ impl Cluster {
         }
         if self.reports_usage {
             let tick = self.member.settings.timings.rate_tick.as_secs() as usize;
-            let has_new_rates =
-                (self.second as usize + number / REGIONS.len()).is_multiple_of(tick);
+            let phase =
+                BuildHasherDefault::<DefaultHasher>::default().hash_one(number) as usize % tick;
+            let has_new_rates = self.second as usize % tick == phase;
             let rated = 0..if has_new_rates { stages.len() } else { 0 };
             let rated = rated.filter(|&tenant| stages[tenant] == Stage::Route);
             for tenant in rated.chain(touched.iter().copied()) {
