@@ -2,9 +2,9 @@
 //!
 //! A `scenario` names a `workload` and who takes part. The `runner` starts each `server` and
 //! drives it with a `swarm` of clients that speak its `wire` dialect, and `report` compares the
-//! medians with each `goal`, for tables, JSON and each `chart`. Belfry may run as a `cluster`, whose
-//! control plane `tenants` measures. The `database` scenarios set it beside Postgres's own tools,
-//! `overload` floods it, and `scheduling` saturates it.
+//! medians with each `goal`, for tables, JSON and each `chart`. Belfry may run as a `cluster`,
+//! whose control plane `tenants` measures. The `database` scenarios set it beside Postgres's own
+//! tools, `overload` floods it, and `scheduling` saturates it.
 //! Linux only: CPU and memory are read from `/proc`.
 
 mod chart;

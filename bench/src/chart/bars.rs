@@ -121,8 +121,8 @@ impl Bar {
         }
 
         let (figure, x) = (escaped(&self.figure), BARS_LEFT + length + GAP);
-        let cut = if self.value > scale { "… " } else { "" };
-        writeln!(out, r#"<text class="figure" x="{x}" y="{baseline}">{cut}{figure}</text>"#)
+        let cut = if self.value > scale { ", cut off" } else { "" };
+        writeln!(out, r#"<text class="figure" x="{x}" y="{baseline}">{figure}{cut}</text>"#)
     }
 }
 
@@ -150,6 +150,6 @@ mod tests {
         let svg = Chart { title: text, note: text, sections }.to_string();
 
         assert!(svg.contains(r#"width="100""#) && svg.contains(r#"width="400""#), "{svg}");
-        assert!(svg.contains("… &lt;b&gt;&amp;") && !svg.contains("<b>"), "{svg}");
+        assert!(svg.contains("&lt;b&gt;&amp;, cut off") && !svg.contains("<b>"), "{svg}");
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use self::bars::{Bar, Chart, Section, Tone};
 use crate::goal::Bound;
-use crate::metric::rounded;
+use crate::metric::{Metric, rounded};
 use crate::report::{Outcome, Report};
 use crate::scenario::GROWTH;
 
@@ -68,7 +68,7 @@ fn growth(report: &Report) -> Chart {
             let target = ratio.target.as_ref()?;
             let Bound::AtMost(limit) = target.bound else { return None };
             Some(Bar {
-                label: ratio.metric.label().to_owned(),
+                label: without_unit(ratio.metric),
                 value: ratio.value,
                 figure: format!("{:.2}", ratio.value),
                 tone: if target.met { Tone::Own } else { Tone::Missed },
@@ -86,6 +86,16 @@ fn growth(report: &Report) -> Chart {
     }
 }
 
+/// What a metric measures, since a ratio has no unit.
+fn without_unit(metric: Metric) -> String {
+    match metric {
+        Metric::KilobytesPerChannel => "memory/channel".to_owned(),
+        Metric::NodeMegabytes => "memory/node".to_owned(),
+        Metric::NodePeakMegabytes => "peak memory".to_owned(),
+        cpu => cpu.label().replace(" µs", ""),
+    }
+}
+
 fn threads(report: &Report) -> Chart {
     let section = |outcome| {
         let mut section = headlines(outcome);
@@ -96,7 +106,7 @@ fn threads(report: &Report) -> Chart {
     };
     Chart {
         title: "CPU seconds of each thread during one tenant's fan-out",
-        note: "The runtime has one thread for each core. A full bar would be all of the server's CPU.",
+        note: "The runtime has a thread for each core. A full bar would be all the server's CPU.",
         sections: report.outcome("threads").into_iter().map(section).collect(),
     }
 }

@@ -1,4 +1,4 @@
-//! Everything measured: each scenario's outcome and the conditions, as a file that can be read back.
+//! Everything measured: each scenario's outcome and the conditions, saved as JSON and read back.
 
 mod outcome;
 

@@ -21,7 +21,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     },
     Scenario {
         name: "neighbour",
-        description: "A quiet tenant's latency, by where a tenant that saturates a node is",
+        description: "A quiet tenant's latency, with a busy one on its node, on another, or idle",
         plan: Plan::Neighbour,
         subject: named("on the same node"),
         rivals: &[within(3.0, ANOTHER_NODE), beside(CALM)],
