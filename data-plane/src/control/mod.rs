@@ -1,8 +1,8 @@
 //! The node's session with the control plane's leader, kept up for as long as the node runs.
 
 mod heartbeat;
+mod search;
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use belfry_proto::{
 use belfry_shared::grpc::{Channel, LEADER_HEADER, MAX_MESSAGE_BYTES, Trust, describe};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
@@ -24,6 +24,7 @@ use crate::load::LoadMeter;
 use crate::node::Node;
 use crate::tenant::Directory;
 use heartbeat::Reported;
+use search::Search;
 
 /// Between two tries. Short, since a node that is cut off learns of no new tenant.
 const RETRY: Duration = Duration::from_millis(100);
@@ -83,30 +84,18 @@ impl ControlLink {
     }
 
     pub(crate) async fn run(self: Arc<Self>) {
-        let (mut untried, mut was_redirected) = (VecDeque::new(), false);
-        let (mut last_session, mut name_taken_since) = (String::new(), None);
+        let (mut search, mut name_taken_since) = (Search::default(), None);
         let (mut refusals, mut logged) = (0, None::<(Code, Instant)>);
         while !self.node.leaving.is_cancelled() {
-            if untried.is_empty() {
-                let learned = self.learned.lock().clone();
-                untried.extend(self.configured.iter().cloned());
-                untried.extend(
-                    learned.into_iter().filter(|address| !self.configured.contains(address)),
-                );
-            }
-            // The member that was just lost may hang, and the new leader's grace is running out.
-            if untried.len() > 1 && untried.front() == Some(&last_session) && !was_redirected {
-                untried.rotate_left(1);
-            }
-            let Some(member) = untried.pop_front() else { return };
+            let Some(member) = search.next(|| self.members()) else { return };
+            let tried_at = Instant::now();
             let Some(opened) = self.node.leaving.run_until_cancelled(self.open(&member)).await
             else {
                 return;
             };
             let fault = match opened {
                 Ok((inbound, outbound, channel)) => {
-                    last_session.clone_from(&member);
-                    untried.clear();
+                    search.handle_session(&member);
                     self.node.leader.send_replace(Some(channel));
                     if logged.take().is_some() {
                         tracing::info!(member, "in session with the control plane");
@@ -117,9 +106,9 @@ impl ControlLink {
             };
             let leader =
                 fault.metadata().get(LEADER_HEADER).and_then(|leader| leader.to_str().ok());
-            was_redirected = leader.is_some() && !was_redirected;
-            if let Some(leader) = leader.filter(|_| was_redirected) {
-                untried.push_front(leader.to_owned());
+            if leader.is_none() && tried_at.elapsed() >= self.node.settings.timings.heartbeat {
+                search.handle_hang(&member);
+            } else if search.handle_refusal(&member, leader) {
                 continue;
             }
 
@@ -148,8 +137,14 @@ impl ControlLink {
                 );
                 logged = Some((fault.code(), Instant::now()));
             }
-            self.node.leaving.run_until_cancelled(sleep(RETRY)).await;
+            self.node.leaving.run_until_cancelled(sleep_until(tried_at + RETRY)).await;
         }
+    }
+
+    fn members(&self) -> Vec<String> {
+        let learned = self.learned.lock();
+        let added = learned.iter().filter(|address| !self.configured.contains(address));
+        self.configured.iter().chain(added).cloned().collect()
     }
 
     async fn open(&self, member: &str) -> Result<(Streaming<ToNode>, Outbound, Channel), Status> {
