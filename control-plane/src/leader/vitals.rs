@@ -101,7 +101,8 @@ impl Vitals {
         self.history.get(&node.name).into_iter().flatten()
     }
 
-    /// False if another process has a session under the node's name, and was heard within `patience`.
+    /// `None` if another process has a session under the node's name, and was heard within `patience`.
+    /// Else the tenants whose usage has fallen, since a session that is replaced may linger.
     pub(crate) fn open_session(
         &mut self,
         node: &NodeId,
@@ -109,7 +110,7 @@ impl Vitals {
         session: u64,
         now: Instant,
         patience: Duration,
-    ) -> bool {
+    ) -> Option<Vec<TenantId>> {
         let is_taken = self.nodes.get(&node.name).is_some_and(|pulse| {
             pulse.incarnation != node.incarnation
                 && pulse.session.is_some()
@@ -120,13 +121,14 @@ impl Vitals {
             || namesake.is_some_and(|other| {
                 self.pulse(other).is_none() && self.silence(other, now) < patience
             });
-        if !is_taken {
-            let (incarnation, session) = (node.incarnation, Some(session));
-            let pulse =
-                Pulse { incarnation, session, heard_at: now, load: 0.0, uptime: Duration::ZERO };
-            self.nodes.insert(node.name.clone(), pulse);
+        if is_taken {
+            return None;
         }
-        !is_taken
+        let (incarnation, session) = (node.incarnation, Some(session));
+        let pulse =
+            Pulse { incarnation, session, heard_at: now, load: 0.0, uptime: Duration::ZERO };
+        let replaced = self.nodes.insert(node.name.clone(), pulse).and_then(|old| old.session);
+        Some(replaced.map(|session| self.ledger.close(session)).unwrap_or_default())
     }
 
     /// False if a later session has replaced this one.
@@ -153,5 +155,24 @@ impl Vitals {
             pulse.session.take_if(|open| *open == session);
         }
         self.ledger.close(session)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use belfry_proto::Usage;
+
+    use super::*;
+
+    #[test]
+    fn a_node_that_reconnects_is_not_counted_beside_its_lingering_session() {
+        let (now, patience, shop) =
+            (Instant::now(), Duration::from_secs(5), "shop".parse().unwrap());
+        let (mut vitals, node) = (Vitals::new(now), NodeId { name: "a".into(), incarnation: 1 });
+        vitals.open_session(&node, None, 1, now, patience);
+        vitals.ledger.set(&shop, 1, Usage { connections: 7, ..Usage::default() });
+
+        assert_eq!(vitals.open_session(&node, None, 2, now, patience), Some(vec![shop.clone()]));
+        assert_eq!(vitals.ledger.usage_elsewhere(&shop, 2), Usage::default());
     }
 }

@@ -47,11 +47,12 @@ impl Session {
             may_live.then(|| known.id.clone())
         });
         let patience = member.settings.timings.node_down;
-        if !term.vitals.lock().open_session(&node, namesake.as_ref(), id, Instant::now(), patience)
-        {
+        let opened =
+            term.vitals.lock().open_session(&node, namesake.as_ref(), id, Instant::now(), patience);
+        let Some(fallen) = opened else {
             let refusal = format!("another running node is named {}; change --name", node.name);
             return Err(Status::already_exists(refusal));
-        }
+        };
         term.vitals.lock().set_client_address(&node, client_address);
         let session = Self {
             id,
@@ -61,6 +62,7 @@ impl Session {
             reported: Mutex::default(),
             has_reported: Notify::new(),
         };
+        session.member.sessions.followers.lock().handle_usage(&fallen, &session.mailbox);
         if session.member.replica.state().node(&node).is_none() {
             if !address.is_empty() {
                 tracing::info!(node = node.name, region, address, "a node is up");
