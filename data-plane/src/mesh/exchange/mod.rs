@@ -77,7 +77,8 @@ pub(super) struct Exchange {
     last_entry: u64,
     next_presence_check: Instant,
     has_room: bool,
-    peers: BTreeMap<PeerId, Side>,
+    /// Boxed, since half of a map's places are empty and every tenant has one for every peer.
+    peers: BTreeMap<PeerId, Box<Side>>,
     pub(super) effects: Vec<Effect>,
 }
 
@@ -153,7 +154,9 @@ impl Exchange {
         });
         interest.wanted_at = now;
         let is_heard_of = |side: &Side| side.confirmed.is_some() || !side.status.path.is_heard;
-        interest.wait_until.take_if(|until| now >= *until || self.peers.values().all(is_heard_of));
+        interest.wait_until.take_if(|until| {
+            now >= *until || self.peers.values().map(Box::as_ref).all(is_heard_of)
+        });
         if interest.wait_until.is_none() {
             interest.earliest_join.get_or_insert(now);
         }
@@ -338,7 +341,12 @@ impl Exchange {
                 self.routes.as_ref().map_or(side.status.is_listed, |routes| routes.contains(&peer));
             side.sending.is_some() || !side.status.path.is_heard && might_be
         };
-        let path = self.peers.get(&peer).filter(is_route).map(|side| side.status.path.clone());
+        let path = self
+            .peers
+            .get(&peer)
+            .map(Box::as_ref)
+            .filter(is_route)
+            .map(|side| side.status.path.clone());
         self.origin.set_receiver(peer, path);
     }
 
