@@ -9,7 +9,10 @@ const RECEIVED: &str = "belfry_peer_messages_received_total";
 
 #[tokio::test]
 async fn a_broadcast_sent_right_after_a_join_elsewhere_arrives_a_thousand_times() {
-    let cluster = Plan::full().timings("route_cooldown=1").start().await;
+    // A join that had to give up on a stalled peer would rightly get a notice instead.
+    let timings = "route_cooldown=1,peer_wait=20000,peer_unheard=20000,peer_silent=25000,join=25000,\
+                   feed_drop=20000,http_credit=25000,control_call=20000,leader_wait=20000,node_down=20000";
+    let cluster = Plan::full().timings(timings).start().await;
     // A node's first join of a tenant is the one that races, so tenants keep changing.
     for first in (0..1000).step_by(NODES.len()) {
         let tenant = cluster.add_tenant(&format!("shop-{first}"), json!({})).await;
