@@ -3,6 +3,7 @@
 //! No topic, presence key or counter exists outside one of these, which keeps tenants apart.
 
 mod directory;
+mod project_keys;
 mod published_keys;
 mod rates;
 mod usage;
@@ -23,6 +24,7 @@ use crate::hub::{Hub, Notice, Publication, Reader, ReaderId};
 use crate::mesh::Port;
 use crate::metrics::MessageType;
 use crate::node::Node;
+use project_keys::ProjectKeys;
 use published_keys::PublishedKeys;
 
 pub(crate) use directory::{Directory, LookupError};
@@ -49,6 +51,8 @@ pub(crate) struct Tenant {
 pub(crate) struct Config {
     pub(crate) settings: TenantSettings,
     keyring: Keyring,
+    /// Only those that `keyring` has verified.
+    project_keys: ProjectKeys,
     jwks_url: Option<String>,
     pub(crate) sockets_generation: u64,
 }
@@ -68,6 +72,7 @@ impl From<proto::Tenant> for Config {
             settings: tenant.settings.map(Into::into).unwrap_or_default(),
             keyring: Keyring::new(tenant.jwt_secret.as_deref(), jwks.as_ref())
                 .with_operator(tenant.operator_secret.as_deref()),
+            project_keys: ProjectKeys::default(),
             jwks_url: tenant.jwt_jwks_url,
             sockets_generation: tenant.sockets_generation,
         }
@@ -110,15 +115,18 @@ impl Tenant {
     }
 
     pub(crate) fn verify(&self, token: &str) -> Result<Claims, TokenError> {
-        let verify = |keyring: &Keyring| {
-            keyring.verify(token, &self.node.settings.claim_validators, unix_now())
-        };
-        match verify(&self.config().keyring) {
+        let (config, now) = (self.config(), unix_now());
+        if let Some(claims) = config.project_keys.recall(token, now) {
+            return Ok(claims);
+        }
+        let verify =
+            |keyring: &Keyring| keyring.verify(token, &self.node.settings.claim_validators, now);
+        match verify(&config.keyring) {
             unknown @ Err(TokenError::UnknownKey(_)) => {
                 let published = self.published_keys.read().as_ref().map(PublishedKeys::keyring);
                 published.map_or(unknown, |keyring| verify(&keyring))
             }
-            verdict => verdict,
+            verdict => verdict.inspect(|claims| config.project_keys.remember(token, claims)),
         }
     }
 
