@@ -49,7 +49,10 @@ fn changes(report: &Report) -> Chart {
     for outcome in names.into_iter().filter_map(|name| report.outcome(name)) {
         let mut section = headlines(outcome);
         let to_baseline = outcome.comparisons.iter().find(|it| it.target.is_some());
-        if let (Some(ratio), Some(own)) = (to_baseline, section.bars.first_mut()) {
+        if outcome.name != names[0] {
+            // Look-ups apply no filter, so they are no fair peer where there is one.
+            section.bars.retain(|bar| to_baseline.is_none_or(|it| it.over != Some(&bar.label)));
+        } else if let (Some(ratio), Some(own)) = (to_baseline, section.bars.first_mut()) {
             own.figure += &format!(" ({} × look-ups)", rounded(ratio.value));
         }
         sections.push(section);
@@ -64,16 +67,17 @@ fn changes(report: &Report) -> Chart {
 
 fn growth(report: &Report) -> Chart {
     let section = |outcome: &Outcome| {
-        let costs = outcome.comparisons.iter().filter_map(|ratio| {
-            let target = ratio.target.as_ref()?;
-            let Bound::AtMost(limit) = target.bound else { return None };
-            Some(Bar {
-                label: without_unit(ratio.metric),
-                value: ratio.value,
-                figure: format!("{:.2}", ratio.value),
-                tone: if target.met { Tone::Own } else { Tone::Missed },
-                limit: Some(limit),
-            })
+        let ratios = outcome.comparisons.iter().filter(|it| it.over.is_some());
+        let costs = ratios.filter_map(|ratio| {
+            let (tone, limit) = match ratio.target.as_ref().map(|target| (target.bound, target.met))
+            {
+                Some((Bound::AtLeast(_), _)) => return None,
+                Some((Bound::AtMost(limit), true)) => (Tone::Own, Some(limit)),
+                Some((Bound::AtMost(limit), false)) => (Tone::Missed, Some(limit)),
+                None => (Tone::Other, None),
+            };
+            let (label, value) = (without_unit(ratio.metric), ratio.value);
+            Some(Bar { label, value, figure: format!("{value:.2}"), tone, limit })
         });
         let Outcome { name, description, .. } = outcome;
         Section { name, description, scale: GROWTH_SCALE, bars: costs.collect() }
@@ -81,7 +85,7 @@ fn growth(report: &Report) -> Chart {
     let outcomes = GROWTH.scenarios.iter().filter_map(|scenario| report.outcome(scenario.name));
     Chart {
         title: "Cost of a unit of work at ten times the size, over its usual cost",
-        note: "At 1, the cost grows in step with the job. The dashed line is the target.",
+        note: "At 1, the cost grows in step with the job. The dashed line is the target; grey bars have none.",
         sections: outcomes.map(section).collect(),
     }
 }

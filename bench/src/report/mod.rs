@@ -132,7 +132,7 @@ impl Report {
 impl fmt::Display for Conditions {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { runs, seconds, cores, versions } = self;
-        write!(out, "Medians of {runs} × {seconds} s unless a scenario says otherwise, ")?;
+        write!(out, "Medians of {runs} × {seconds} s, or half as long for growth, ")?;
         write!(out, "on {cores} cores shared with the generator")?;
         versions.iter().try_for_each(|(server, version)| write!(out, "\n{server}: {version}"))
     }

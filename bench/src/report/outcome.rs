@@ -33,7 +33,7 @@ pub(crate) struct Standing {
 pub(crate) struct Comparison {
     subject: &'static str,
     pub(crate) metric: Metric,
-    over: Option<&'static str>,
+    pub(crate) over: Option<&'static str>,
     minus: Option<&'static str>,
     pub(crate) value: f64,
     pub(crate) target: Option<Target>,
@@ -109,7 +109,9 @@ fn compare(scenario: &Scenario, standings: &[Standing]) -> Vec<Comparison> {
             Basis::Over(rival) => (own / figure_of(rival)?, Some(rival), None),
             Basis::Minus(rival) => (own - figure_of(rival)?, None, Some(rival)),
         };
-        let target = bound.map(|bound| Target { bound, met: bound.admits(value) });
+        // Resident memory can shrink during a run, and a ratio of that says nothing.
+        let is_sound = over.is_none() || value > 0.0;
+        let target = bound.map(|bound| Target { bound, met: is_sound && bound.admits(value) });
         Some(Comparison { subject, metric, over, minus, value, target })
     };
 

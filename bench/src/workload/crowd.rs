@@ -1,4 +1,4 @@
-//! The whole stay of a crowd on a fresh server: what it costs to join, to hold, to reach and to
+//! The whole stay of a crowd on a warm server: what it costs to join, to hold, to reach and to
 //! lose each of its channels.
 
 use std::thread::sleep;
@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use super::fanout::{Fanout, Load};
+use super::idle::WARM_UP_SOCKETS;
 use crate::metric::{Figures, Metric};
 use crate::server::Deployment;
+use crate::swarm::{Swarm, expect_nothing};
 use crate::usage::{CpuMeter, descriptors, resident_bytes};
-use crate::wire::Dialect;
+use crate::wire::{Dialect, Join};
 
 const REST: Duration = Duration::from_millis(50);
 /// A server that uses less than this in [`REST`] has finished.
@@ -25,6 +27,9 @@ pub(super) fn measure(
     shape: Fanout,
     duration: Duration,
 ) -> Result<Figures> {
+    let (mut early, join) = (Swarm::new(dialect)?, Join { room: "warm-up", presence: false });
+    early.add(WARM_UP_SOCKETS, deployment.endpoint(), &join, expect_nothing)?;
+
     let ids = deployment.process_ids();
     let channels = (shape.rooms * (shape.publishers + shape.subscribers)) as f64;
     let micros_each = |cpu: Duration| cpu.as_secs_f64() * 1e6 / channels;

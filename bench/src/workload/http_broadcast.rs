@@ -17,15 +17,18 @@ use crate::server::{Deployment, Endpoint};
 use crate::usage::CpuMeter;
 use crate::wire::phoenix::EVENT;
 use crate::wire::{Dialect, Envelope, Join, excerpt};
+use crate::{jwt, users};
 
 const CONNECTIONS: usize = 16;
-const CALLS: [Call; 3] = [Call::Unheard, Call::Heard, Call::Healthcheck];
+const CALLS: [Call; 4] = [Call::Unheard, Call::Heard, Call::AsUser, Call::Healthcheck];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Call {
     /// A broadcast to a topic that nobody has joined.
     Unheard,
     Heard,
+    /// As `Unheard`, with a token that is verified each time, which the project's key is not.
+    AsUser,
     Healthcheck,
 }
 
@@ -33,12 +36,13 @@ struct Caller {
     connection: Connection,
     heard_path: String,
     unheard_path: String,
+    user_token: String,
     listener: Client,
     inbound: Envelope,
     last_sent: MessageId,
 }
 
-/// Returns the runs with no listener, those with one, and those of `/healthcheck`.
+/// Returns the runs with no listener, those with one, those with a user's token, and those of `/healthcheck`.
 pub(crate) fn measure(
     deployment: &Deployment,
     runs: u16,
@@ -63,8 +67,8 @@ pub(crate) fn measure(
         run(call, WARM_UP / CALLS.len() as u32).context("while warming up")?;
     }
     take_turns(runs, || {
-        let [unheard, heard, healthcheck] = CALLS.map(|call| run(call, duration));
-        Ok([unheard?, heard?, healthcheck?])
+        let [unheard, heard, as_user, healthcheck] = CALLS.map(|call| run(call, duration));
+        Ok([unheard?, heard?, as_user?, healthcheck?])
     })
 }
 
@@ -82,6 +86,7 @@ impl Caller {
             connection: Connection::open(endpoint.address)?,
             heard_path: path(&room),
             unheard_path: path(&format!("unheard-{index}")),
+            user_token: jwt::sign(&users::claims(index), &endpoint.secret)?,
             listener,
             inbound: dialect.delivery_envelope(&room, payload::LEN),
             last_sent: MessageId { publisher: index, number: 0 },
@@ -90,7 +95,7 @@ impl Caller {
 
     fn send(&mut self, call: Call, endpoint: &Endpoint) -> Result<()> {
         let path = match call {
-            Call::Unheard => &self.unheard_path,
+            Call::Unheard | Call::AsUser => &self.unheard_path,
             Call::Heard => &self.heard_path,
             Call::Healthcheck => return self.connection.send(&Request::get("/healthcheck")),
         };
@@ -100,7 +105,7 @@ impl Caller {
             method: "POST",
             path,
             host: &endpoint.host,
-            token: key,
+            token: if call == Call::AsUser { Some(&self.user_token) } else { key },
             api_key: key,
             body: str::from_utf8(&payload)?,
         })

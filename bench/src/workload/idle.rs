@@ -12,7 +12,7 @@ use crate::usage::resident_bytes;
 use crate::wire::{Dialect, Join};
 
 /// These join before the first reading, which keeps one-off costs out of the growth.
-const WARM_UP_SOCKETS: usize = 200;
+pub(super) const WARM_UP_SOCKETS: usize = 200;
 const OTHER_FILES: usize = 100;
 const SETTLE: Duration = Duration::from_secs(1);
 

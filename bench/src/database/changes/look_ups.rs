@@ -1,5 +1,6 @@
-//! The baseline, which is Supabase Realtime's method: for each change and each subscriber, take the
-//! subscriber's role and claims and look the row up by its key, in a loop inside the database.
+//! The baseline, which is Supabase Realtime's method for subscribers without a filter: for each
+//! change and each subscriber, take the subscriber's role and claims and look the row up by its key,
+//! in a loop inside the database.
 //!
 //! Only that loop is timed. It has the machine to itself, reads no WAL and delivers nothing.
 

@@ -142,7 +142,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
     ),
     growth(
         "growth-presence",
-        "2,000 and 200 members of one presence room, who track within a second",
+        "2,000 and 200 members of one presence room, who see 100 times the entries",
         Plan::Growth([members(2000), members(200)]),
         &[
             in_step(Metric::CpuMicrosPerEntry),

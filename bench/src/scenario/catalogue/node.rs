@@ -16,10 +16,20 @@ const BUN: Contender = Contender {
 };
 const NATS: Contender =
     Contender { name: "nats", server: Server::Nats, layout: Layout::Alone, dialect: Dialect::Nats };
+const AS_USER: Contender = named("a user's token");
 const ONE_LISTENER: Contender = named("one listener");
 const HEALTHCHECK: Contender = named("healthcheck");
 const CROWD: Fanout = Fanout { publishers: 64, pace: Pace::InFlight(1), ..BURST };
 const ROOMS: Fanout = Fanout { rooms: 1000, subscribers: 4, pace: Pace::InFlight(1), ..BURST };
+
+const fn over_healthcheck(rival: Contender) -> Goal {
+    Goal {
+        rival: Some(rival.name),
+        metric: Metric::CpuMicrosPerRequest,
+        basis: Basis::Over(HEALTHCHECK.name),
+        bound: None,
+    }
+}
 
 pub(super) const SCENARIOS: &[Scenario] = &[
     Scenario {
@@ -102,13 +112,8 @@ pub(super) const SCENARIOS: &[Scenario] = &[
         description: "One message a request, over 16 connections that are kept alive",
         plan: Plan::HttpBroadcast,
         subject: named("no listener"),
-        rivals: &[beside(ONE_LISTENER), within(2.0, HEALTHCHECK)],
-        goals: &[Goal {
-            rival: Some(ONE_LISTENER.name),
-            metric: Metric::CpuMicrosPerRequest,
-            basis: Basis::Over(HEALTHCHECK.name),
-            bound: None,
-        }],
+        rivals: &[beside(ONE_LISTENER), beside(AS_USER), within(2.0, HEALTHCHECK)],
+        goals: &[over_healthcheck(ONE_LISTENER), over_healthcheck(AS_USER)],
     },
     Scenario {
         name: "idle",
