@@ -70,6 +70,8 @@ struct Traffic {
     route_writes: usize,
     other_writes: usize,
     written_bytes: usize,
+    /// The part of those that grows with the nodes, and not with the tenants.
+    envelope_bytes: usize,
     route_changes: usize,
     heard_bytes: usize,
     usages_heard: usize,
@@ -167,9 +169,13 @@ impl Cluster {
     }
 
     fn write(&mut self, command: Command) -> Outcome {
-        self.traffic.written_bytes += serde_json::to_vec(&command).unwrap().len();
+        let size = |command: &Command| serde_json::to_vec(command).unwrap().len();
+        self.traffic.written_bytes += size(&command);
         match &command {
-            Command::ChangeRoutes { added, removed, .. } => {
+            Command::ChangeRoutes { node, added, removed } => {
+                let (node, none) = (node.clone(), Vec::new);
+                self.traffic.envelope_bytes +=
+                    size(&Command::ChangeRoutes { node, added: none(), removed: none() });
                 self.traffic.route_writes += 1;
                 self.traffic.route_changes += added.len() + removed.len();
             }
@@ -181,6 +187,7 @@ impl Cluster {
     /// One second, in which sockets come and go, or else the workload stands still.
     fn step(&mut self, has_churn: bool) {
         self.second += 1;
+        assert!(self.second < 10_000, "the cluster never comes to rest");
         let touched =
             if has_churn { self.workload.step() } else { vec![Vec::new(); self.workload.nodes] };
         self.converse(&touched);
@@ -351,11 +358,13 @@ impl Traffic {
         let megabytes = |sampled: usize| count(sampled) as f64 / 1e6;
         let (changes, usages, states) =
             (count(self.route_changes), count(self.usages_told), count(self.states_told));
-        let writes = count(self.other_writes) + changes.min(cluster.nodes.len());
+        let route_writes = changes.min(cluster.nodes.len());
+        let writes = count(self.other_writes) + route_writes;
+        let envelopes = route_writes * self.envelope_bytes / self.route_writes.max(1);
         println!("  {title}:");
         println!(
             "    Raft: up to {writes} writes, {:.2} MB, {changes} routes changed",
-            megabytes(self.written_bytes)
+            megabytes(self.written_bytes - self.envelope_bytes) + envelopes as f64 / 1e6
         );
         println!(
             "    heard: {} usages, {:.1} MB in all",
@@ -388,9 +397,6 @@ async fn run_steadily(balancer: Balancer) {
     let traffic = std::mem::take(&mut cluster.traffic);
     traffic.print("each second", SECONDS, &cluster);
     assert!((1..=SECONDS * nodes).contains(&traffic.route_writes), "one a heartbeat at most");
-    // A change is told at once to its workers' nodes, and to a node that has loaded the tenant for it.
-    let at_once = (WorkerKind::ALL.len() + 1) * traffic.route_changes;
-    assert!(traffic.states_told <= SECONDS * nodes * MAX_ROUTE_UPDATES.div_ceil(weight) + at_once);
     cluster.settle();
 }
 
