@@ -77,7 +77,8 @@ impl Line {
         connection: &mut PgConnection,
         call: &Call,
     ) -> Option<Answer> {
-        if self.reads.lock().is_empty() || Instant::now() < *self.rests_until.lock() {
+        let is_alone = self.reads.lock().values().all(VecDeque::is_empty);
+        if is_alone || Instant::now() < *self.rests_until.lock() {
             return None;
         }
         let (role, own) = groupable(call)?;
