@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Session;
 use super::waits::Purpose;
 use crate::connect::Asker;
-use crate::hub::{Publication, Source};
+use crate::hub::{Parcel, Source};
 use crate::protocol::{Address, Broadcast, BroadcastFault, Inbound, Push, Ref, Reply};
 use crate::tenant::Count;
 
@@ -38,7 +38,7 @@ impl Session {
             }
         };
         let ack = reference.as_ref().filter(|_| ttl.is_none());
-        let publication = Publication {
+        let parcel = Parcel {
             topic: address.topic.clone(),
             broadcast,
             source: Source::Socket,
@@ -47,39 +47,39 @@ impl Session {
         };
         match ttl.and_then(|ttl| Some((ttl, self.channels.get(&*inbound.topic)?))) {
             Some((ttl, channel)) => self.publish_and_store(
-                publication,
+                parcel,
                 ttl,
                 self.asker(channel),
                 channel.address.clone(),
                 reference,
             ),
-            None => self.publish(publication),
+            None => self.publish(parcel),
         }
     }
 
     /// A burst slows its publisher: the socket is not read while a broadcast waits for room.
-    fn publish(&mut self, publication: Publication) {
-        if let Some(publication) = self.tenant.try_publish(publication, None) {
+    fn publish(&mut self, parcel: Parcel) {
+        if let Some(parcel) = self.tenant.try_publish(parcel, None) {
             let tenant = self.tenant.clone();
-            self.pause = Some(async move { tenant.publish(vec![publication]).await }.boxed());
+            self.pause = Some(async move { tenant.publish(vec![parcel]).await }.boxed());
         }
     }
 
     /// The ack waits for the store. The live copy has the row's id, so that a replay cannot double it.
     fn publish_and_store(
         &mut self,
-        mut publication: Publication,
+        mut parcel: Parcel,
         ttl: i64,
         asker: Asker,
         address: Arc<Address>,
         ack_to: Option<Ref>,
     ) {
         let id = uuid::Uuid::new_v4().to_string();
-        publication.broadcast = publication.broadcast.with_id(&id);
+        parcel.broadcast = parcel.broadcast.with_id(&id);
         // In a task, so that a client that closes at once still has its message stored.
         let storing = self.tenant.node.tasks.spawn(async move {
-            let broadcast = publication.broadcast.clone();
-            asker.tenant.publish(vec![publication]).await;
+            let broadcast = parcel.broadcast.clone();
+            asker.tenant.publish(vec![parcel]).await;
             asker.store(&id, broadcast, ttl).await.map(|is_stored| is_stored.then_some(id))
         });
         self.wait(&address.topic.path.clone(), Purpose::Answer, storing, move |session, stored| {

@@ -114,17 +114,17 @@ async fn publish(
     tenant: &Tenant,
     broadcasts: Vec<(Topic, Broadcast)>,
 ) -> Result<StatusCode, Failure> {
-    let publication = |(topic, broadcast)| Message::new(topic, broadcast).coming_from(Source::Http);
+    let parcel = |(topic, broadcast)| Message::new(topic, broadcast).coming_from(Source::Http);
     let span = step_span!("publish", broadcasts = broadcasts.len());
     let is_alone = broadcasts.len() == 1;
-    let mut publications: Vec<_> = broadcasts.into_iter().map(publication).collect();
-    if let Some(only) = publications.pop_if(|_| is_alone) {
-        publications.extend(span.in_scope(|| tenant.try_publish(only, TraceParent::current())));
+    let mut parcels: Vec<_> = broadcasts.into_iter().map(parcel).collect();
+    if let Some(only) = parcels.pop_if(|_| is_alone) {
+        parcels.extend(span.in_scope(|| tenant.try_publish(only, TraceParent::current())));
     }
-    if !publications.is_empty() {
+    if !parcels.is_empty() {
         let patience = tenant.node.settings.timings.http_credit;
         // Boxed, so that the usual request's future stays small.
-        let waiting = Box::pin(timeout(patience, tenant.publish(publications)).instrument(span));
+        let waiting = Box::pin(timeout(patience, tenant.publish(parcels)).instrument(span));
         waiting
             .await
             .map_err(|_| too_many("Subscribers are not keeping up with these broadcasts"))?;

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{Answer, Dispatch, Grant, Mirrored, Publication, Reader, ReaderId, Subscription};
+use super::{Answer, Dispatch, Grant, Mirrored, Parcel, Reader, ReaderId, Subscription};
 use crate::presence::Entry;
 use crate::protocol::{Close, Interruption, Topic};
 
@@ -43,7 +43,7 @@ pub(super) type Credit = [usize; SOURCES];
 const SOURCES: usize = 6;
 
 pub(super) enum Command {
-    Publish(Publication),
+    Publish(Parcel),
     Dispatch(Dispatch),
     Listen { subscription: Subscription, counts_on_database: bool },
     Release { subscription: Subscription, answer: Answer },
@@ -59,7 +59,7 @@ pub(super) enum Command {
     Stop,
 }
 
-impl Publication {
+impl Parcel {
     pub(super) fn cost(&self) -> usize {
         COMMAND_BYTES + self.topic.path.len() + self.broadcast.size()
     }
@@ -68,7 +68,7 @@ impl Publication {
 impl Command {
     pub(super) fn cost(&self) -> (Source, usize) {
         let carried = match self {
-            Self::Publish(publication) => return (publication.source, publication.cost()),
+            Self::Publish(parcel) => return (parcel.source, parcel.cost()),
             Self::Dispatch(dispatch) => return (Source::Changes, dispatch.cost()),
             Self::Release { answer: Answer { frames, .. }, .. } | Self::Send { frames, .. } => {
                 frames.len()

@@ -34,7 +34,7 @@ pub(crate) use inbox::Source;
 pub(crate) use reader::{Notice, Reader, ReaderId};
 
 /// A broadcast on its way to a topic.
-pub(crate) struct Publication {
+pub(crate) struct Parcel {
     pub(crate) topic: Topic,
     pub(crate) broadcast: Broadcast,
     pub(crate) source: Source,
@@ -45,14 +45,8 @@ pub(crate) struct Publication {
 }
 
 impl Message {
-    pub(crate) fn coming_from(self, source: Source) -> Publication {
-        Publication {
-            topic: self.topic,
-            broadcast: self.broadcast,
-            source,
-            except: None,
-            ack: None,
-        }
+    pub(crate) fn coming_from(self, source: Source) -> Parcel {
+        Parcel { topic: self.topic, broadcast: self.broadcast, source, except: None, ack: None }
     }
 }
 
@@ -102,8 +96,8 @@ impl Hub {
         (Self(inbox.clone()), rounds::Rounds::new(inbox, usage, budget, timings).run())
     }
 
-    pub(crate) fn publish_all(&self, publications: impl IntoIterator<Item = Publication>) {
-        self.0.push_all(publications.into_iter().map(Command::Publish));
+    pub(crate) fn publish_all(&self, parcels: impl IntoIterator<Item = Parcel>) {
+        self.0.push_all(parcels.into_iter().map(Command::Publish));
     }
 
     pub(crate) fn has_room(&self, source: Source) -> bool {
@@ -120,9 +114,9 @@ impl Hub {
     }
 
     /// Waits behind earlier publishers, and then for room.
-    pub(crate) async fn turn(&self, source: Source, publications: &[Publication]) -> Turn<'_> {
+    pub(crate) async fn turn(&self, source: Source, parcels: &[Parcel]) -> Turn<'_> {
         let mut audiences: Vec<_> =
-            publications.iter().map(|sent| (sent.topic.clone(), sent.except)).collect();
+            parcels.iter().map(|sent| (sent.topic.clone(), sent.except)).collect();
         audiences.dedup();
         self.0.turn(source, audiences).await
     }

@@ -189,7 +189,7 @@ impl Room {
         lists_receivers: bool,
         outlets: &mut Outlets,
     ) -> Delivered {
-        for sender in run.publications.iter().filter_map(|publication| publication.except) {
+        for sender in run.parcels.iter().filter_map(|parcel| parcel.except) {
             if let Some(subscriber) = self.subscribers.get_mut(&sender) {
                 subscriber.own_in_run += 1;
             }
@@ -198,7 +198,7 @@ impl Room {
         for (&id, subscriber) in &mut self.subscribers {
             subscriber.replayed.take_if(|replayed| replayed.until <= Instant::now());
             let own = std::mem::take(&mut subscriber.own_in_run) as usize;
-            let (wanted, reader) = (run.publications.len() - own, &subscriber.subscription.reader);
+            let (wanted, reader) = (run.parcels.len() - own, &subscriber.subscription.reader);
             let skipped = if let Some(held) = &mut subscriber.held {
                 held.keep(&run, id);
                 continue;
@@ -207,7 +207,7 @@ impl Room {
             } else if subscriber.replayed.as_ref().is_some_and(|replayed| replayed.has_any_of(&run))
             {
                 let (wanted, mut frames) =
-                    (run.publications.iter().filter(|sent| sent.except != Some(id)), Vec::new());
+                    (run.parcels.iter().filter(|sent| sent.except != Some(id)), Vec::new());
                 subscriber.append_unseen(wanted.map(|sent| &sent.broadcast), &mut frames);
                 outlets.send(reader, frames);
                 0
@@ -261,7 +261,7 @@ impl Replayed {
     }
 
     fn has_any_of(&self, run: &Run) -> bool {
-        run.publications.iter().any(|sent| self.has(&sent.broadcast))
+        run.parcels.iter().any(|sent| self.has(&sent.broadcast))
     }
 }
 
@@ -274,10 +274,10 @@ impl Held {
     }
 
     fn keep(&mut self, run: &Run, reader: ReaderId) {
-        for publication in run.publications.iter().filter(|sent| sent.except != Some(reader)) {
-            self.bytes += publication.cost();
+        for parcel in run.parcels.iter().filter(|sent| sent.except != Some(reader)) {
+            self.bytes += parcel.cost();
             if self.bytes <= MAX_HELD_BYTES {
-                self.broadcasts.push(publication.broadcast.clone());
+                self.broadcasts.push(parcel.broadcast.clone());
             }
         }
     }

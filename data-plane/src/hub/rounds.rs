@@ -16,7 +16,7 @@ use super::outlets::Outlets;
 use super::room::Room;
 use super::run::Run;
 use super::stalls::Stalls;
-use super::{Dispatch, Mirrored, Publication, Reader, ReaderId, Subscription};
+use super::{Dispatch, Mirrored, Parcel, Reader, ReaderId, Subscription};
 use crate::budget::Budget;
 use crate::protocol::{Interruption, Topic};
 use crate::tenant::{Count, Rate, Usage};
@@ -36,11 +36,11 @@ pub(super) struct Rounds {
     usage: Arc<Usage>,
     rooms: HashMap<Topic, Room>,
     /// Broadcasts not yet delivered. It outlasts a round only while an outbox is full.
-    backlog: VecDeque<Publication>,
+    backlog: VecDeque<Parcel>,
     /// The same for Postgres Changes, which take turns with them.
     dispatches: VecDeque<Dispatch>,
     /// The run being delivered, kept for its buffer.
-    run: Vec<Publication>,
+    run: Vec<Parcel>,
     /// Rooms whose presence waits out a pause, and subscribers yet to be told of a gap.
     due: BTreeSet<(Instant, Topic, Option<ReaderId>)>,
     outlets: Outlets,
@@ -122,7 +122,7 @@ impl Rounds {
 
     fn handle(&mut self, command: Command) -> ControlFlow<()> {
         match command {
-            Command::Publish(publication) => self.backlog.push_back(publication),
+            Command::Publish(parcel) => self.backlog.push_back(parcel),
             Command::Dispatch(dispatch) => self.dispatches.push_back(dispatch),
             Command::Listen { subscription, counts_on_database } => {
                 let topic = subscription.address.topic.clone();
@@ -271,7 +271,7 @@ impl Rounds {
 
     fn deliver_run(&mut self) {
         self.run.extend(self.backlog.drain(..Run::length(&self.backlog)));
-        if let Some(Publication { topic, .. }) = self.run.first()
+        if let Some(Parcel { topic, .. }) = self.run.first()
             && let Some(room) = self.rooms.get_mut(topic)
         {
             let is_over_rate = self.usage.is_tripped(Rate::Events);
@@ -285,9 +285,9 @@ impl Rounds {
                 self.settle(&topic.clone());
             }
         }
-        for publication in self.run.drain(..) {
-            self.credit[publication.source as usize] += publication.cost();
-            if let Some((sender, ack)) = publication.ack {
+        for parcel in self.run.drain(..) {
+            self.credit[parcel.source as usize] += parcel.cost();
+            if let Some((sender, ack)) = parcel.ack {
                 self.outlets.send(&sender, ack);
             }
         }

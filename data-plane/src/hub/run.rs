@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::outlets::Outlets;
-use super::{Publication, ReaderId};
+use super::{Parcel, ReaderId};
 use crate::protocol::Format;
 
 /// A heartbeat's reply cannot overtake a chunk that has begun, so chunks stay about this small.
@@ -17,7 +17,7 @@ pub(super) const MAX_RUN_BYTES: usize = 64 * 1024;
 const FRAME_OVERHEAD: usize = 40;
 
 pub(super) struct Run<'a> {
-    pub(super) publications: &'a [Publication],
+    pub(super) parcels: &'a [Parcel],
     encoded: [Option<Encoded>; 2],
 }
 
@@ -30,19 +30,19 @@ struct Encoded {
 }
 
 impl<'a> Run<'a> {
-    /// How many publications at the front of `backlog` make one run.
-    pub(super) fn length(backlog: &VecDeque<Publication>) -> usize {
+    /// How many parcels at the front of `backlog` make one run.
+    pub(super) fn length(backlog: &VecDeque<Parcel>) -> usize {
         let mut bytes = 0;
-        let joins = |publication: &&Publication| {
+        let joins = |parcel: &&Parcel| {
             let had_room = bytes < MAX_RUN_BYTES;
-            bytes += estimated_size(publication);
-            had_room && publication.topic == backlog[0].topic
+            bytes += estimated_size(parcel);
+            had_room && parcel.topic == backlog[0].topic
         };
         backlog.iter().take_while(joins).count()
     }
 
-    pub(super) fn new(publications: &'a [Publication]) -> Self {
-        Self { publications, encoded: [None, None] }
+    pub(super) fn new(parcels: &'a [Parcel]) -> Self {
+        Self { parcels, encoded: [None, None] }
     }
 
     /// All of the run's frames, and how many broadcasts they lack.
@@ -71,9 +71,9 @@ impl<'a> Run<'a> {
 
     fn encoded(&mut self, format: Format, outlets: &Outlets) -> &Encoded {
         self.encoded[format as usize].get_or_insert_with(|| {
-            let mut frames = Vec::with_capacity(self.publications.iter().map(estimated_size).sum());
+            let mut frames = Vec::with_capacity(self.parcels.iter().map(estimated_size).sum());
             let (mut skipped, mut unwanted) = (0, Vec::new());
-            for Publication { topic, broadcast, except, .. } in self.publications {
+            for Parcel { topic, broadcast, except, .. } in self.parcels {
                 let start = frames.len();
                 broadcast.append(&mut frames, format, topic);
                 skipped += usize::from(frames.len() == start);
@@ -84,6 +84,6 @@ impl<'a> Run<'a> {
     }
 }
 
-fn estimated_size(publication: &Publication) -> usize {
-    publication.topic.path.len() + publication.broadcast.size() + FRAME_OVERHEAD
+fn estimated_size(parcel: &Parcel) -> usize {
+    parcel.topic.path.len() + parcel.broadcast.size() + FRAME_OVERHEAD
 }

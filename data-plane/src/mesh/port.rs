@@ -14,7 +14,7 @@ use super::exchange::{Conditions, Effect, Exchange};
 use super::feed::WINDOW_BYTES;
 use super::{Mesh, PeerId};
 use crate::budget::{Budget, Charge};
-use crate::hub::{Hub, Publication, Source};
+use crate::hub::{Hub, Parcel, Source};
 use crate::presence::Entry;
 use crate::protocol::Topic;
 use crate::protocol::wire::Message;
@@ -80,7 +80,7 @@ impl Port {
     /// Sends a broadcast to peers. Unless `has_waited`, only if the feed is ready for it.
     pub(crate) fn publish(
         self: &Arc<Self>,
-        publication: &Publication,
+        parcel: &Parcel,
         has_waited: bool,
         trace: Option<TraceParent>,
     ) -> bool {
@@ -88,7 +88,7 @@ impl Port {
         self.update(|Exchange { origin, .. }| {
             let is_ready = has_waited || origin.is_ready(now, self.window());
             if is_ready {
-                let Publication { topic, broadcast, .. } = publication;
+                let Parcel { topic, broadcast, .. } = parcel;
                 origin.publish(now, || Message {
                     topic: topic.clone(),
                     broadcast: broadcast.clone(),
@@ -210,7 +210,7 @@ impl Port {
         }
     }
 
-    fn receive(&self, message: Message) -> Publication {
+    fn receive(&self, message: Message) -> Parcel {
         if let Some(trace) = &message.trace {
             trace.adopt(
                 tracing::info_span!("receive", otel.kind = "consumer", tenant = %self.tenant),

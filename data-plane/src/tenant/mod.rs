@@ -20,7 +20,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::budget::Budget;
 use crate::changes::Changes;
 use crate::connect::Connect;
-use crate::hub::{Hub, Notice, Publication, Reader, ReaderId};
+use crate::hub::{Hub, Notice, Parcel, Reader, ReaderId};
 use crate::mesh::Port;
 use crate::metrics::MessageType;
 use crate::node::Node;
@@ -153,40 +153,35 @@ impl Tenant {
         }
     }
 
-    /// Publishes here and to peers, or gives the publication back if that would have to wait.
-    pub(crate) fn try_publish(
-        &self,
-        publication: Publication,
-        trace: Option<TraceParent>,
-    ) -> Option<Publication> {
-        let has_turn =
-            self.hub.has_room(publication.source) && self.hub.waiting(publication.source) == 0;
-        if !has_turn || !self.port.publish(&publication, false, trace) {
-            return Some(publication);
+    /// Publishes here and to peers, or gives the parcel back if that would have to wait.
+    pub(crate) fn try_publish(&self, parcel: Parcel, trace: Option<TraceParent>) -> Option<Parcel> {
+        let has_turn = self.hub.has_room(parcel.source) && self.hub.waiting(parcel.source) == 0;
+        if !has_turn || !self.port.publish(&parcel, false, trace) {
+            return Some(parcel);
         }
-        self.publish_here(publication);
+        self.publish_here(parcel);
         None
     }
 
     /// Waits until this node and its peers have room, and publishes all. Cancelled, it publishes none.
-    pub(crate) async fn publish(&self, publications: Vec<Publication>) {
-        let Some(first) = publications.first() else { return };
-        let _turn = self.hub.turn(first.source, &publications).await;
+    pub(crate) async fn publish(&self, parcels: Vec<Parcel>) {
+        let Some(first) = parcels.first() else { return };
+        let _turn = self.hub.turn(first.source, &parcels).await;
         self.port.credit().await;
         // The first stands for all, so that a batch of any size has one span on each node.
         let mut trace = TraceParent::current();
-        for publication in publications {
-            self.port.publish(&publication, true, trace.take());
-            self.publish_here(publication);
+        for parcel in parcels {
+            self.port.publish(&parcel, true, trace.take());
+            self.publish_here(parcel);
         }
     }
 
-    fn publish_here(&self, publication: Publication) {
+    fn publish_here(&self, parcel: Parcel) {
         self.usage.add(Count::Events, 1);
-        self.usage.observe_payload(MessageType::Broadcast, publication.broadcast.size());
+        self.usage.observe_payload(MessageType::Broadcast, parcel.broadcast.size());
         // A socket has its seat before it listens, so without any the hub need not be woken.
         if self.usage.connections() > 0 {
-            self.hub.publish_all([publication]);
+            self.hub.publish_all([parcel]);
         }
     }
 
