@@ -58,6 +58,13 @@ pub(super) enum Ownership {
     Rows(Vec<Key>),
 }
 
+/// What a target's filter is indexed under.
+enum Filing {
+    /// `None` if any row may match.
+    Keys(Option<Vec<Key>>),
+    Range(Range),
+}
+
 #[derive(Default)]
 pub(super) struct Targets {
     places: Slab<Target>,
@@ -117,12 +124,12 @@ impl Target {
         Question { claims: &self.claims, input, asker: self.user }
     }
 
-    fn filter_keys(&self) -> Option<Vec<Key>> {
-        self.predicate.as_ref()?.keys()
-    }
-
-    fn filter_range(&self) -> Option<Range> {
-        self.predicate.as_ref().filter(|predicate| predicate.keys().is_none())?.range()
+    fn filing(&self) -> Filing {
+        let Some(predicate) = &self.predicate else { return Filing::Keys(None) };
+        match predicate.keys() {
+            None => predicate.range().map_or(Filing::Keys(None), Filing::Range),
+            keys => Filing::Keys(keys),
+        }
     }
 }
 
@@ -159,9 +166,9 @@ impl std::ops::IndexMut<Place> for Targets {
 impl Targets {
     pub(super) fn insert(&mut self, target: Target) -> Place {
         let place = self.places.vacant_key() as Place;
-        match target.filter_range() {
-            Some(range) => self.by_range.insert(place, range),
-            None => self.by_filter.insert(place, target.filter_keys().as_deref()),
+        match target.filing() {
+            Filing::Keys(keys) => self.by_filter.insert(place, keys.as_deref()),
+            Filing::Range(range) => self.by_range.insert(place, range),
         }
         self.by_owner.insert(place, None);
         self.has_uncomputed = true;
@@ -173,9 +180,9 @@ impl Targets {
 
     pub(super) fn remove(&mut self, place: Place) {
         let target = self.places.remove(place as usize);
-        match target.filter_range() {
-            Some(range) => self.by_range.remove(place, range),
-            None => self.by_filter.remove(place, target.filter_keys().as_deref()),
+        match target.filing() {
+            Filing::Keys(keys) => self.by_filter.remove(place, keys.as_deref()),
+            Filing::Range(range) => self.by_range.remove(place, range),
         }
         self.by_owner.remove(place, target.ownership.keys());
         self.leavers -= usize::from(target.binding.wants_leaves);
