@@ -107,3 +107,18 @@ async fn an_idle_worker_stops_drops_its_slot_and_comes_back_when_needed() {
     postgres.send(1).await;
     Listener::join(&project.tenant).await.expect_delivery(&postgres, 2).await;
 }
+
+#[tokio::test]
+async fn a_worker_is_not_idle_while_a_call_waits() {
+    let postgres = Postgres::start().await;
+    let timings = "worker_idle=500,route_cooldown=100,heartbeat=200";
+    let project = Project::start(postgres.fields(json!({})), timings).await;
+    postgres.allow_all().await;
+    postgres
+        .run("alter policy everyone on realtime.messages with check (pg_sleep(2) is not null)")
+        .await;
+
+    // Over HTTP, since a socket would keep the worker in any case.
+    let broadcast = project.tenant.post("/api/broadcast/room/events/count?private=true");
+    broadcast.json(&json!({})).ask().await.assert_status(202);
+}
