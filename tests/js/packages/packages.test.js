@@ -4,9 +4,9 @@
 import assert from "node:assert/strict";
 import { execFile, spawn } from "node:child_process";
 import { once } from "node:events";
-import { chmod, chown, mkdir, mkdtemp, readFile, rm, stat } from "node:fs/promises";
+import { chmod, chown, mkdir, mkdtemp, readdir, readFile, rm, stat } from "node:fs/promises";
 import { tmpdir } from "node:os";
-import { basename, join } from "node:path";
+import { basename, dirname, join } from "node:path";
 import { after, before, describe, test } from "node:test";
 import { fileURLToPath } from "node:url";
 import { promisify } from "node:util";
@@ -54,6 +54,7 @@ describe("packages", () => {
     const docs = (name) => readFile(join(prefix, "share/doc/belfry", name), "utf8");
     assert.match(await docs("LICENSE"), /Apache License\s+Version 2.0/);
     assert.match(await docs("THIRD-PARTY-NOTICES"), /^tokio [\d.]+ \(MIT\)$/m);
+    await expectWholeLinks(join(prefix, "share/doc/belfry"));
   });
 
   test("the .deb's unit starts a server once its file has a secret", LIMIT, async (t) => {
@@ -200,4 +201,18 @@ async function expectAllThreeFeatures(t, server) {
   } finally {
     await database.close();
   }
+}
+
+/** Every relative link in the folder's pages leads to a file. */
+async function expectWholeLinks(folder) {
+  const names = await readdir(folder, { recursive: true });
+  const targets = [];
+  for (const page of names.filter((name) => name.endsWith(".md"))) {
+    const text = await readFile(join(folder, page), "utf8");
+    const links = text.matchAll(/\]\(([\w./-]+)[#)]/g);
+    targets.push(...Array.from(links, ([, link]) => join(dirname(page), link)));
+  }
+  assert.ok(targets.includes("docs/installing.md"));
+  const missing = targets.filter((target) => !names.includes(target));
+  assert.deepEqual(missing, []);
 }
