@@ -98,8 +98,20 @@ async fn quick_commits_are_each_judged_with_what_they_brought() {
 
 #[tokio::test]
 async fn the_reader_does_not_stay_a_synchronous_standby() {
+    name_the_reader_a_standby("in role postgres, pg_read_all_stats").await;
+}
+
+#[tokio::test]
+async fn nor_does_a_reader_that_may_not_see_its_state() {
+    name_the_reader_a_standby("in role postgres").await;
+}
+
+async fn name_the_reader_a_standby(rights: &str) {
     let postgres = Postgres::with_settings(&["synchronous_commit=local"]).await;
-    let stage = Stage::on(postgres, json!({}), "heartbeat=200,stream_silent=3000").await;
+    postgres.run(&format!("create role keeper login replication password 'keeper' {rights}")).await;
+    let keeper = json!({"db_user": "keeper", "db_password": "keeper"});
+    let stage = Stage::on(postgres, keeper, "heartbeat=200,stream_silent=3000").await;
+    stage.run("grant anon to keeper").await;
     stage.table("todos", "id int primary key").await;
     let mut subscriber = stage.watch(anon(), "todos").await;
     let name_standbys = async |names| {

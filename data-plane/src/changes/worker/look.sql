@@ -61,7 +61,12 @@ select json_build_object(
   'standby_names', current_setting('synchronous_standby_names'),
   'is_standby', current_setting('synchronous_standby_names') <> '' and exists (
     select from pg_replication_slots join pg_stat_replication on pid = active_pid
-    where slot_name = $3::text::name and sync_state in ('sync', 'quorum')
+    where slot_name = $3::text::name and coalesce(
+      sync_state in ('sync', 'quorum'),
+      -- Without pg_read_all_stats the state is hidden, but a * has nobody else to mean.
+      position('*' in current_setting('synchronous_standby_names')) > 0
+        and not exists (select from pg_stat_replication where application_name not like 'belfry %')
+    )
   )
 )::text
 from tables, digest
