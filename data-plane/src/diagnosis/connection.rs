@@ -22,7 +22,7 @@ pub(super) async fn open(
         Err(trouble) => {
             let (code, fix) = remedy(&trouble);
             let Database { host, port, .. } = site.database;
-            let message = format!("Belfry cannot connect to {host}:{port}: {}.", cause(&trouble));
+            let message = format!("Belfry cannot connect to {host}:{port}: {}.", trouble.cause());
             findings.fault(code, message, fix);
             return Ok(None);
         }
@@ -43,13 +43,8 @@ pub(super) async fn open(
     Ok(Some(connection))
 }
 
-/// A trouble's message, without the general advice that ends it.
-pub(super) fn cause(trouble: &Trouble) -> &str {
-    trouble.message.rsplit_once("; ").map_or(trouble.message.as_str(), |(cause, _)| cause)
-}
-
 fn remedy(trouble: &Trouble) -> (&'static str, String) {
-    let says = |words: &str| cause(trouble).contains(words);
+    let says = |words: &str| trouble.cause().contains(words);
     let (code, fix) = match trouble.sqlstate.as_deref() {
         None if says("does not support TLS") => {
             return ("tls", fix::setting("ssl_enforced", "false"));

@@ -12,7 +12,7 @@ pub(crate) fn setting(name: &str, value: impl Display) -> String {
 }
 
 /// The same statement for each of `names`.
-pub(crate) fn for_each(
+pub(super) fn for_each(
     names: impl IntoIterator<Item = impl AsRef<str>>,
     statement: impl Fn(&str) -> String,
 ) -> String {

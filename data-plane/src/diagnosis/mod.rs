@@ -182,7 +182,7 @@ async fn check_token(tenant: &Tenant, token: &str, steps: &mut Steps) -> Option<
 }
 
 /// Runs a query whose one value is JSON, as text.
-pub(crate) async fn fetch_json<T: DeserializeOwned>(
+async fn fetch_json<T: DeserializeOwned>(
     connection: &mut PgConnection,
     query: QueryScalar<'_, Postgres, String, PgArguments>,
 ) -> Result<T, Trouble> {

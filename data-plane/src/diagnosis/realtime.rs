@@ -5,7 +5,6 @@ use std::collections::{BTreeSet, HashMap};
 use serde::Deserialize;
 use sqlx::{Connection, Executor, PgConnection};
 
-use super::connection::cause;
 use super::{Findings, fetch_json, fix, listed};
 use crate::postgres::{Trouble, quote_identifier, schema, sqlstate};
 
@@ -235,7 +234,7 @@ async fn refusal(
         sqlx::query_scalar(FOREIGN_TRIGGERS).bind(table).fetch_all(connection).await?;
     Ok(Some(match constraint {
         Some(name) => {
-            (cause(&trouble).into(), Some(format!("alter table {table} drop constraint {name};")))
+            (trouble.cause().into(), Some(format!("alter table {table} drop constraint {name};")))
         }
         // A trigger's own message can quote data.
         None if !triggers.is_empty() => (
@@ -248,7 +247,7 @@ async fn refusal(
         ),
         None => {
             let fix = trouble.is(sqlstate::UNDEFINED_COLUMN).then(|| MIGRATE_AGAIN.to_owned());
-            (cause(&trouble).into(), fix)
+            (trouble.cause().into(), fix)
         }
     }))
 }

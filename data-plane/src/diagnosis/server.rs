@@ -6,7 +6,6 @@ use belfry_proto::{SlotMode, SlotReport, WorkerKind};
 use serde::Deserialize;
 use sqlx::PgConnection;
 
-use super::connection::cause;
 use super::{Findings, Site, fetch_json, fix, listed};
 use crate::postgres::replication::Replication;
 use crate::postgres::slot::Slot;
@@ -81,7 +80,7 @@ pub(super) async fn check(
         Err(trouble) if trouble.message.contains("max_wal_senders") => {}
         Err(trouble) => findings.fault(
             "replication_connection",
-            format!("SQL works, but a replication connection fails: {}.", cause(&trouble)),
+            format!("SQL works, but a replication connection fails: {}.", trouble.cause()),
             "Point the tenant's `db_host` and `db_port` at Postgres itself, not at a pooler."
                 .to_owned(),
         ),

@@ -5,7 +5,6 @@ use belfry_proto::connect_call::Call;
 use belfry_proto::{DatabaseFault as Fault, Probe, StepStatus};
 use sqlx::PgConnection;
 
-use super::connection::cause;
 use super::realtime::grant_messages;
 use super::roles::Standing;
 use super::{Steps, User, fix, listed};
@@ -149,9 +148,9 @@ impl Way {
 fn failure(trouble: &Trouble) -> String {
     match trouble.sqlstate.as_deref() {
         Some(code) if sqlstate::is_timeout(code) => "the check runs out of time".into(),
-        Some(code) if !trouble.message.starts_with("permission denied for") => {
+        Some(code) if !trouble.is_missing_grant() => {
             format!("the check raises SQLSTATE {code}")
         }
-        _ => cause(trouble).into(),
+        _ => trouble.cause().into(),
     }
 }

@@ -33,6 +33,19 @@ pub(crate) mod sqlstate {
 const CHECK_ADDRESS: &str = "check that it runs, and db_host and db_port";
 const CHECK_TLS: &str = "check ssl_enforced, ssl_verify and ssl_ca_cert: a server without TLS needs ssl_enforced set to false";
 
+/// What follows "permission denied" when a grant is missing.
+const GRANTED: [&str; 9] = [
+    "for table",
+    "for foreign table",
+    "for view",
+    "for materialized view",
+    "for sequence",
+    "for function",
+    "for schema",
+    "for database",
+    "to set role",
+];
+
 impl Trouble {
     pub(crate) fn new(fault: Fault, message: impl Into<String>) -> Self {
         Self { fault, sqlstate: None, message: message.into() }
@@ -44,6 +57,17 @@ impl Trouble {
 
     pub(crate) fn is(&self, sqlstate: &str) -> bool {
         self.sqlstate.as_deref() == Some(sqlstate)
+    }
+
+    /// The message, without the general advice that ends it.
+    pub(crate) fn cause(&self) -> &str {
+        self.message.rsplit_once("; ").map_or(&self.message, |(cause, _)| cause)
+    }
+
+    /// In Postgres's words, which name an object. A policy's own can quote claims or data.
+    pub(crate) fn is_missing_grant(&self) -> bool {
+        let names = |what: &&str| self.message.starts_with(&format!("permission denied {what} "));
+        self.is(sqlstate::INSUFFICIENT_PRIVILEGE) && GRANTED.iter().any(names)
     }
 
     pub(crate) fn from_server(code: &str, message: &str, hint: Option<&str>) -> Self {
@@ -133,5 +157,19 @@ impl From<PgWireError> for Trouble {
             }
             (None, _) => Self::new(Fault::Unavailable, text),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_policys_own_refusal_is_no_missing_grant() {
+        let is_missing =
+            |code, message| Trouble::from_server(code, message, None).is_missing_grant();
+        assert!(is_missing("42501", "permission denied for table members"));
+        assert!(!is_missing("42501", "permission denied for ann@example.com"));
+        assert!(!is_missing("P0001", "permission denied for table 7 of ann@example.com"));
     }
 }

@@ -36,6 +36,10 @@ pub(crate) use queries::answer;
 /// Calls that may wait for the pool at once.
 const MAX_WAITING_CALLS: usize = 20_000;
 
+/// Logged in the place of a policy's own message, which can quote claims or data.
+const RAISED: &str =
+    "a statement on realtime.messages, or a policy or trigger behind it, raised an error";
+
 pub(super) struct Worker {
     pub(super) term: Term<Message>,
     database_status: watch::Sender<Status>,
@@ -147,9 +151,10 @@ impl Worker {
                 self.suspicion.notify_one();
             }
             if self.term.tenant.usage.is_due_to_log(trouble.fault.as_str_name()) {
-                // A policy's own message can quote claims or data.
-                let is_own_words = trouble.fault == Fault::Policy && trouble.sqlstate.is_some() && !trouble.message.starts_with("permission denied");
-                let cause = if is_own_words { "a statement on realtime.messages, or a policy or trigger behind it, raised an error".into() } else { trouble.to_string() };
+                let is_own_words = trouble.fault == Fault::Policy
+                    && trouble.sqlstate.is_some()
+                    && !trouble.is_missing_grant();
+                let cause = if is_own_words { RAISED } else { &trouble.message };
                 tracing::warn!(tenant = %self.term.tenant.id, sqlstate = trouble.sqlstate, cause, "a call to the database failed");
             }
         })
