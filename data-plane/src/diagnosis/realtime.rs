@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use belfry_proto::DatabaseFault as Fault;
 use serde::Deserialize;
 use sqlx::{Connection, Executor, PgConnection};
 
@@ -48,7 +49,8 @@ struct Object {
 
 #[derive(Deserialize)]
 struct Schema {
-    is_adopted: bool,
+    /// Supabase Realtime's list of its migrations.
+    has_ledger: bool,
     /// Their bodies, by name.
     functions: HashMap<String, String>,
     has_row_security: Option<bool>,
@@ -67,6 +69,9 @@ pub(super) async fn check_migration(
     if let Err(trouble) = schema::maintain(connection, false).await {
         let fix = if trouble.message.contains("from a newer Belfry") {
             "Upgrade the nodes."
+        } else if !matches!(trouble.fault, Fault::Policy | Fault::MissingPartition) {
+            // A lock, a full disk or a lost connection is no reason to drop anything.
+            return Err(trouble);
         } else {
             "Remove what is in the way. Dropping the schema realtime does, at the cost of its messages and policies."
         };
@@ -144,8 +149,10 @@ pub(super) async fn check_tables(
     findings: &mut Findings,
 ) -> Result<(), Trouble> {
     let schema = read_schema(connection).await?;
+    let has_entries = sqlx::query_scalar("select exists (select from realtime.schema_migrations)");
+    let is_adopted = schema.has_ledger && has_entries.fetch_one(&mut *connection).await?;
     let remake = |first: &str| {
-        if schema.is_adopted {
+        if is_adopted {
             "Let Supabase Realtime migrate the database again.".to_owned()
         } else {
             format!("{first}{MIGRATE_AGAIN}")
@@ -154,8 +161,10 @@ pub(super) async fn check_tables(
     let mut missing = APP_FUNCTIONS.to_vec();
     missing.retain(|&name| !schema.functions.contains_key(name));
     if !missing.is_empty() {
+        // Belfry adds that one to an adopted database too.
+        let fix = if missing == ["send_binary"] { MIGRATE_AGAIN.into() } else { remake("") };
         let message = format!("Missing from the schema realtime: {}.", listed(missing));
-        findings.fault("schema_drift", message, remake(""));
+        findings.fault("schema_drift", message, fix);
     }
     if let Some((cause, fix)) = refusal(connection, "realtime.messages", TRY_MESSAGE).await? {
         let message = format!(

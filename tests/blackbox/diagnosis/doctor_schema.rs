@@ -1,6 +1,7 @@
 //! `doctor` on the role's privileges, and on the schema `realtime`.
 
 use serde_json::json;
+use sqlx::Executor;
 
 use super::support::{ADVICE, Expected, FAULT, apply, configure, explain, findings, start};
 use crate::changes::support::{Stage, anon, insert, on_one_stage};
@@ -37,6 +38,8 @@ async fn the_printed_grants_make_a_bare_role_enough() {
 }
 
 async fn functions_that_have_drifted(stage: &Stage) {
+    // Without an entry in this table, the schema is still Belfry's.
+    stage.run("create table realtime.schema_migrations (version int8)").await;
     stage.run("drop function realtime.send").await;
     Expected("schema_drift", "send").cure(stage, FAULT).await;
     stage
@@ -108,4 +111,15 @@ async fn a_schema_that_has_drifted() {
         access_to_private_channels,
         a_schema_that_cannot_be_migrated,
     );
+}
+
+#[tokio::test]
+async fn a_lock_is_no_reason_to_drop_the_schema() {
+    let stage = start().await;
+    stage.until("to_regclass('realtime.belfry_migrations') is not null").await;
+    let mut holder = stage.connect().await.unwrap();
+    holder.execute("begin; lock table realtime.belfry_migrations").await.unwrap();
+    let found = findings(&stage).await;
+    let faults = found.iter().filter(|finding| finding["severity"] == FAULT);
+    assert_eq!(Vec::from_iter(faults.map(|fault| &fault["code"])), ["unfinished"], "{found:?}");
 }

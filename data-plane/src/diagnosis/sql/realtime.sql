@@ -1,6 +1,6 @@
 -- The schema realtime, once it has been migrated.
 select json_build_object(
-  'is_adopted', to_regclass('realtime.schema_migrations') is not null,
+  'has_ledger', to_regclass('realtime.schema_migrations') is not null,
   'functions', coalesce((
     select json_object_agg(proname, prosrc) from pg_proc where pronamespace = 'realtime'::regnamespace
   ), '{}'),
