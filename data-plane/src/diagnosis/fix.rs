@@ -40,7 +40,21 @@ pub(crate) fn publish_whole(publication: &str, table: &str) -> String {
     )
 }
 
+/// Control characters are escaped, so that it stays on its line and can be copied from a terminal.
 pub(super) fn literal(text: &str) -> String {
-    let prefix = if text.contains('\\') { "E" } else { "" };
-    format!("{prefix}'{}'", text.replace('\\', r"\\").replace('\'', "''"))
+    let escaped: String = text
+        .chars()
+        .map(|c| match c {
+            '\'' | '\\' => format!("{c}{c}"),
+            _ if c.is_control() => format!(r"\u{:04X}", u32::from(c)),
+            _ => c.into(),
+        })
+        .collect();
+    let prefix = if escaped.contains('\\') { "E" } else { "" };
+    format!("{prefix}'{escaped}'")
+}
+
+pub(super) fn shell_word(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_=,".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

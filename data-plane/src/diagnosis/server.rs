@@ -101,7 +101,8 @@ impl Server {
         let statement = format!("alter system set {name} = {};", fix::literal(value));
         match self.settings.get(name) {
             Some(Setting { is_from_command: true, .. }) => {
-                format!("Restart Postgres with `-c {name}={value}` on its command line.")
+                let setting = fix::shell_word(&format!("{name}={value}"));
+                format!("Restart Postgres with `-c {setting}` on its command line.")
             }
             Some(Setting { needs_restart: true, .. }) => {
                 format!("-- Restart Postgres afterwards.\n{statement}")
@@ -128,7 +129,7 @@ impl Server {
                      name, commits wait for none.",
                     listed(&self.standbys)
                 ),
-                self.set("synchronous_standby_names", &self.standbys.join(",")),
+                self.set("synchronous_standby_names", &self.without_wildcard()),
             );
         }
         let cost =
@@ -152,6 +153,15 @@ impl Server {
             ),
             (_, false) => {}
         }
+    }
+
+    /// `synchronous_standby_names` with the real standbys for its `*`. Commits wait for as many.
+    fn without_wildcard(&self) -> String {
+        if self.standbys.is_empty() {
+            return String::new();
+        }
+        let names = self.value("synchronous_standby_names").replace("\"*\"", "*");
+        names.replace('*', &self.standbys.join(","))
     }
 
     /// For the slots `names`, and their readers.
@@ -217,5 +227,28 @@ impl Server {
                 findings.slots.push(SlotReport { name, is_active, retained_bytes, lag_bytes });
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_fix_of_a_wildcard_keeps_the_quorum_and_is_one_word_to_a_shell() {
+        let name = "synchronous_standby_names";
+        let server: Server = serde_json::from_value(json!({
+            "settings": {name: {"value": "ANY 2 (*)", "is_from_command": true, "needs_restart": false}},
+            "standbys": ["east", "\"ann's\""],
+            "role": "belfry", "slots": [], "senders": 2, "has_other_sync_standby": true, "long_writers": [],
+        }))
+        .unwrap();
+        let fix = server.set(name, &server.without_wildcard());
+        assert!(
+            fix.contains(r#"`-c 'synchronous_standby_names=ANY 2 (east,"ann'\''s")'`"#),
+            "{fix}"
+        );
     }
 }

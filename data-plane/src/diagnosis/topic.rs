@@ -125,8 +125,8 @@ impl Way {
                 // Postgres cuts a name at 63 bytes, so what tells two apart comes early.
                 let hash = digest::digest(&digest::SHA256, format!("{role} {topic}").as_bytes());
                 let hash = hex::encode(&hash.as_ref()[..4]);
-                let policy =
-                    quote_identifier(&format!("{verb} {extension} {hash}: {}, {topic}", user.role));
+                let policy = format!("{verb} {extension} {hash}: {}, {topic}", user.role);
+                let policy = quote_identifier(&policy.replace(char::is_control, " "));
                 let fix = format!(
                     "-- This admits every user of the role. Add the real condition.\n\
                      create policy {policy} on realtime.messages for {command} to {role} \

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::support::{apply, cure_step, explain, start};
 use crate::changes::support::{ANN, anon, user};
 
-const TOPIC: &str = r"ann's \ room";
+const TOPIC: &str = "ann's \\ room\nupstairs";
 
 #[tokio::test]
 async fn each_permission_is_granted_by_its_fix_and_joins_agree() {
