@@ -3,13 +3,7 @@
 use sqlx::PgConnection;
 
 use super::Findings;
-use crate::postgres::Trouble;
-
-/// A role's name, the connection's, whether it is above the policies, and whether it can be assumed.
-const STANDING: &str = "
-    select quote_ident($1), quote_ident(session_user), r.rolsuper or r.rolname = session_user,
-           pg_has_role(r.oid, case when current_setting('server_version_num')::int < 160000 then 'member' else 'set' end)
-    from (select) as one left join pg_roles r on r.rolname::text = $1";
+use crate::postgres::{Access, Role, Trouble};
 
 /// A role that a token names.
 pub(crate) struct Standing {
@@ -26,23 +20,22 @@ pub(crate) struct Obstacle {
 
 impl Standing {
     pub(crate) async fn read(connection: &mut PgConnection, role: &str) -> Result<Self, Trouble> {
-        let (name, own, is_above, is_usable): (String, String, Option<bool>, Option<bool>) =
-            sqlx::query_as(STANDING).bind(role).fetch_one(connection).await?;
-        let obstacle = match (is_above, is_usable) {
-            (None, _) => Some(Obstacle {
+        let Role { name, own, access } = Role::read(connection, role).await?;
+        let obstacle = match access {
+            Access::Usable => None,
+            Access::Missing => Some(Obstacle {
                 code: "missing_role",
                 message: format!("There is no role {name}, so tokens that name it are refused."),
                 fix: format!("create role {name} nologin;\ngrant {name} to {own};"),
             }),
-            (Some(true), _) => Some(Obstacle {
+            Access::Privileged => Some(Obstacle {
                 code: "privileged_role",
                 message: format!(
                     "{name} is a superuser or the tenant's `db_user`, so tokens that name it are refused."
                 ),
                 fix: "Give the token another `role`, such as `service_role`.".into(),
             }),
-            (_, Some(true)) => None,
-            _ => Some(Obstacle {
+            Access::NotMember => Some(Obstacle {
                 code: "role_membership",
                 message: format!(
                     "{own} may not act as {name}, so tokens that name it are refused."

@@ -7,6 +7,7 @@ pub(crate) mod fuzz;
 pub(crate) mod json;
 mod pgoutput;
 pub(crate) mod replication;
+mod role;
 pub(crate) mod schema;
 pub(crate) mod slot;
 mod trouble;
@@ -20,6 +21,7 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
 
 pub(crate) use pgoutput::{Attribute, Datum, Relation, Row, Tuple};
+pub(crate) use role::{Access, Role};
 pub(crate) use trouble::{Trouble, sqlstate};
 pub(crate) use visibility::Visibility;
 

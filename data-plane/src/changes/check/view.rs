@@ -17,7 +17,7 @@ use super::table::{Guard, Table};
 use super::targets::{Start, Target, Targets};
 use super::{Change, Delivery, Gaps, Recipient, audiences, record};
 use crate::changes::binding::Binding;
-use crate::postgres::{Row, Trouble, sqlstate};
+use crate::postgres::{Access, Role, Row, Trouble, sqlstate};
 
 /// A binding hears this often at most that a table's changes cannot be sent, so that it cannot count
 /// the writes.
@@ -61,24 +61,19 @@ pub(in crate::changes) struct Batch<'a> {
 
 /// Refuses a role under which the policies would not be the token's own.
 pub(in crate::changes) async fn check_role(court: &mut Court, role: &str) -> Result<(), Failure> {
-    // From Postgres 16 on, a member may lack the right to set the role.
-    let query = "
-        select rolsuper or rolname = session_user,
-               pg_has_role(oid, case when current_setting('server_version_num')::int < 160000 then 'member' else 'set' end)
-        from pg_roles where rolname::text = $1";
-    match answered(sqlx::query_as(query).bind(role).fetch_optional(court.connection())).await? {
-        None => Err(Failure::rejected(
+    match answered(Role::read(court.connection(), role)).await?.access {
+        Access::Usable => Ok(()),
+        Access::Missing => Err(Failure::rejected(
             sqlstate::UNDEFINED_OBJECT,
             format!("role \"{role}\" does not exist"),
         )),
-        Some((true, _)) => Err(Failure::invalid(format!(
+        Access::Privileged => Err(Failure::invalid(format!(
             "role \"{role}\" is a superuser or the server's own, and gets no changes"
         ))),
-        Some((_, false)) => Err(Failure::rejected(
+        Access::NotMember => Err(Failure::rejected(
             sqlstate::INSUFFICIENT_PRIVILEGE,
             format!("permission denied to set role \"{role}\""),
         )),
-        Some((false, true)) => Ok(()),
     }
 }
 
