@@ -126,7 +126,7 @@ impl Tracking {
         self.tracked = Some(Box::new(Tracked {
             entry: entry.clone(),
             shared,
-            _charge: tenant.budget.reserve(bytes),
+            _charge: tenant.budget.reserve(entry.key.len() + entry.meta.len()),
         }));
         Outcome::Changed(Some(entry))
     }
