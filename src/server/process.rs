@@ -3,15 +3,13 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, bail};
+use belfry_shared::http::reserved_files;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Connections that may wait to be accepted. The default of 128 drops a crowd that reconnects.
 const BACKLOG: u32 = 4096;
-
-/// Descriptors that go to listeners, the store, peers and databases, in round figures.
-const OWN_FILES: u64 = 64;
 
 /// Room for this many descriptors takes 2 MB of the kernel's memory.
 const PREPARED_FILES: u64 = 256 * 1024;
@@ -79,7 +77,7 @@ pub(super) fn set_open_file_limit(wanted: Option<u64>) -> anyhow::Result<u64> {
 }
 
 pub(super) fn log_capacity(open_files: u64) {
-    let connections = open_files.saturating_sub(OWN_FILES);
+    let connections = open_files - reserved_files(open_files as usize) as u64;
     tracing::info!(open_files, "the open-file limit allows about {connections} connections");
 }
 

@@ -61,6 +61,11 @@ struct Terms {
     is_brief: bool,
 }
 
+/// How many of `open_files` descriptors are kept from clients that would stay.
+pub fn reserved_files(open_files: usize) -> usize {
+    (open_files / RESERVE_SHARE).max(MIN_RESERVE).min(open_files / 2)
+}
+
 /// Serves `router` until `stop`, then gives requests under way a moment to finish.
 pub async fn serve(
     listener: TcpListener,
@@ -69,7 +74,7 @@ pub async fn serve(
     stop: CancellationToken,
 ) {
     let open_files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |it| it as usize);
-    let reserve = (open_files / RESERVE_SHARE).max(MIN_RESERVE).min(open_files / 2);
+    let reserve = reserved_files(open_files);
     let lobby = |descriptors: usize| Lobby::new((descriptors / 4).min(MAX_WAITING));
     let refusing = router.clone().layer(middleware::from_fn(refuse_upgrades));
     let brief = Terms { router: refusing, lobby: lobby(reserve), is_brief: true };

@@ -150,20 +150,20 @@ async fn the_open_file_limit_is_the_hard_one_unless_a_variable_sets_it() {
     let stack = Stack::without_database();
     let limited = || {
         let mut command = std::process::Command::new("/bin/sh");
-        let script = r#"ulimit -Sn 256 && ulimit -Hn 1024 && exec "$0" standalone"#;
+        let script = r#"ulimit -Sn 256 && ulimit -Hn 2048 && exec "$0" standalone"#;
         command.env_clear().args(["-c", script, env!("CARGO_BIN_EXE_belfry")]);
         stack.set_up(&mut command, stack.dir.path());
         command
     };
     let server = Standalone::launch(&mut limited()).await;
-    assert_eq!(soft_and_hard(&server), ["1000", "1024"]);
+    assert_eq!(soft_and_hard(&server), ["1000", "2048"]);
     server.stop().await;
 
     let server = Standalone::launch(limited().env_remove("RLIMIT_NOFILE")).await;
-    assert_eq!(soft_and_hard(&server), ["1024", "1024"]);
-    assert!(server.process.log().contains("allows about 960 connections"));
+    assert_eq!(soft_and_hard(&server), ["2048", "2048"]);
+    assert!(server.process.log().contains("allows about 1920 connections"));
     server.stop().await;
 
     let refused = run(limited().env("RLIMIT_NOFILE", "10000")).await;
-    refused.assert_complains_of(&["RLIMIT_NOFILE", "10000", "1024"]);
+    refused.assert_complains_of(&["RLIMIT_NOFILE", "10000", "2048"]);
 }
