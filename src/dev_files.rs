@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::secrets::generate;
+use crate::text::without_byte_order_mark;
 
 pub(crate) const DEFAULT_DIRECTORY: &str = ".belfry";
 
@@ -84,10 +85,6 @@ impl DevSecrets {
         save(&directory.join(Self::FILE), &secrets)?;
         Ok(secrets)
     }
-}
-
-pub(crate) fn without_byte_order_mark(text: &str) -> &str {
-    text.trim_start_matches('\u{feff}')
 }
 
 fn load<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {

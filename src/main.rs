@@ -6,6 +6,7 @@ mod dev_files;
 mod logging;
 mod secrets;
 mod server;
+mod text;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -21,7 +21,7 @@ pub(crate) fn optional(name: &str) -> anyhow::Result<Option<SecretString>> {
 }
 
 pub(crate) fn read(path: &Path) -> anyhow::Result<SecretString> {
-    match crate::dev_files::without_byte_order_mark(&std::fs::read_to_string(path)?).trim() {
+    match crate::text::without_byte_order_mark(&std::fs::read_to_string(path)?).trim() {
         "" => bail!("it is empty"),
         secret => Ok(secret.into()),
     }

@@ -17,7 +17,7 @@ use tokio::time::{Instant, interval_at, timeout};
 use tokio_tungstenite::tungstenite::{self, Message};
 use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
 
-use super::target::{TIMEOUT, Target, TenantFlags, refusal};
+use super::target::{ClientFlags, TIMEOUT, Target, refusal};
 use super::{print, printable};
 
 const HEARTBEAT: Duration = Duration::from_secs(25);
@@ -43,7 +43,7 @@ pub(crate) struct Flags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    tenant: TenantFlags,
+    tenant: ClientFlags,
 }
 
 #[derive(Serialize)]

@@ -5,7 +5,7 @@ use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::target::{TIMEOUT, TenantFlags};
+use super::target::{ClientFlags, TIMEOUT};
 use super::{print, printable};
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub(crate) struct Flags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    tenant: TenantFlags,
+    tenant: ClientFlags,
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {

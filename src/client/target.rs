@@ -18,7 +18,7 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]
-pub(super) struct TenantFlags {
+pub(super) struct ClientFlags {
     /// The directory of `belfry dev`, for what --url and --key leave out
     #[arg(long, default_value = DEFAULT_DIRECTORY)]
     dir: PathBuf,
@@ -64,7 +64,7 @@ pub(super) struct Target {
     client: OnceLock<Client>,
 }
 
-impl TenantFlags {
+impl ClientFlags {
     pub(super) fn target(&self) -> anyhow::Result<Target> {
         let dev = |info: DevInfo| (info.url, info.anon_key);
         Target::new(self.url.as_ref(), self.key.as_deref(), "--url and --key", || {

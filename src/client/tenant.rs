@@ -10,8 +10,8 @@ use serde_json::{Map, Value, json};
 
 use super::target::{AdminFlags, Refusal, Target};
 use super::{cell, import, print, print_table};
-use crate::dev_files::without_byte_order_mark;
 use crate::secrets;
+use crate::text::without_byte_order_mark;
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {

@@ -53,7 +53,7 @@ pub(super) fn read_pem(path: &Path, flag: &str) -> anyhow::Result<String> {
     let pem = std::fs::read_to_string(path)
         .with_context(|| format!("cannot read {} ({flag})", path.display()))?;
     ensure!(pem.contains("-----BEGIN "), "{} ({flag}) is not in PEM", path.display());
-    Ok(crate::dev_files::without_byte_order_mark(&pem).into())
+    Ok(crate::text::without_byte_order_mark(&pem).into())
 }
 
 /// Reads a flag that says where to listen.

@@ -9,7 +9,6 @@ use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::pin::pin;
 
 use anyhow::{Context, ensure};
 use belfry_shared::jwt;
@@ -55,7 +54,7 @@ pub(crate) struct Flags {
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
-    let mut termination = pin!(process::termination()?);
+    let termination = process::termination()?;
     // Not read by clap, whose error would repeat the password.
     let given_url =
         flags.db_url.as_deref().map(DbUrl::parse).transpose().context("--db-url cannot be used")?;
@@ -110,7 +109,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     };
     let outcome = tokio::select! {
         failure = serving => failure,
-        () = &mut termination => Ok(()),
+        () = termination => Ok(()),
     };
     node.stop().await;
     let stopping_postgres = async {
