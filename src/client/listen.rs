@@ -31,7 +31,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "SCHEMA.TABLE")]
     table: Option<String>,
     /// Only the table's rows that pass, such as id=eq.1
-    #[arg(long, requires = "table")]
+    #[arg(long)]
     filter: Option<String>,
     /// Join the private channel of that name
     #[arg(long)]
@@ -58,6 +58,7 @@ struct Arrival {
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
+    anyhow::ensure!(flags.filter.is_none() || flags.table.is_some(), "--filter needs --table");
     let mut socket = connect(&flags.tenant.target()?).await?;
     socket.send(join(&flags)).await?;
     let mut heartbeats = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);

@@ -13,26 +13,27 @@ use crate::secrets;
 #[command(next_help_heading = "Mutual TLS between members and nodes")]
 pub(super) struct TrustFlags {
     /// This process's certificate, in PEM, good for both a server and a client
-    #[arg(long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
+    #[arg(long, value_name = "FILE")]
     tls_cert: Option<PathBuf>,
     /// Its private key
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    #[arg(long, value_name = "FILE")]
     tls_key: Option<PathBuf>,
     /// The authority that signed every process's certificate
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    #[arg(long, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
     /// The name in the others' certificates [default: the host of each address]
-    #[arg(long, value_name = "NAME", requires = "tls_cert")]
+    #[arg(long, value_name = "NAME")]
     tls_server_name: Option<String>,
 }
 
 impl TrustFlags {
     pub(super) fn trust(&self) -> anyhow::Result<Trust> {
         let trust = Trust::new(&secrets::required_long("BELFRY_CLUSTER_SECRET")?);
+        // clap's `requires` would miss a variable that had to be trimmed.
         let (certificate, key, ca) = match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
             (Some(certificate), Some(key), Some(ca)) => (certificate, key, ca),
-            (None, None, None) => return Ok(trust),
-            _ => return Err(anyhow!("--tls-cert, --tls-key and --tls-ca go together")),
+            (None, None, None) if self.tls_server_name.is_none() => return Ok(trust),
+            _ => return Err(anyhow!("TLS needs all of --tls-cert, --tls-key and --tls-ca")),
         };
         let tls = Tls {
             certificate: read_pem(certificate, "--tls-cert")?,

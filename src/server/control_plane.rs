@@ -15,9 +15,11 @@ use super::flags::{CommonFlags, MemberFlags};
 use super::process;
 use crate::secrets;
 
-/// Needs API_JWT_SECRET, BELFRY_CLUSTER_SECRET and BELFRY_ENCRYPTION_KEY, and takes
-/// API_JWT_SECRET_NEXT and METRICS_JWT_SECRET.
 #[derive(clap::Args)]
+#[command(
+    after_help = "Needs API_JWT_SECRET, BELFRY_CLUSTER_SECRET and BELFRY_ENCRYPTION_KEY, and takes \
+    API_JWT_SECRET_NEXT and METRICS_JWT_SECRET."
+)]
 pub(crate) struct Flags {
     /// This member's seat
     #[arg(long, value_name = "SEAT")]

@@ -11,8 +11,8 @@ use super::flags::{CommonFlags, NodeFlags};
 use super::process;
 use crate::secrets;
 
-/// Needs BELFRY_CLUSTER_SECRET, and takes METRICS_JWT_SECRET.
 #[derive(clap::Args)]
+#[command(after_help = "Needs BELFRY_CLUSTER_SECRET, and takes METRICS_JWT_SECRET.")]
 pub(crate) struct Flags {
     /// Unique among the running nodes
     #[arg(long, value_parser = label)]

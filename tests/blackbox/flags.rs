@@ -76,3 +76,32 @@ async fn variables_alone_set_a_server_up_even_from_a_windows_env_file() {
         assert_eq!(ann.interrupted("room").await, "Client presence rate limit exceeded");
     }
 }
+
+#[tokio::test]
+async fn variables_that_go_together_may_end_in_different_ways() {
+    let mut node =
+        belfry(&["data-plane", "--name", "a", "--region", "r", "--control-plane", "127.0.0.1:1"]);
+    node.env("BELFRY_CLUSTER_SECRET", "s".repeat(32));
+    node.envs([("BELFRY_LISTEN", "127.0.0.1:0"), ("BELFRY_PEER_LISTEN", "127.0.0.1:0")]);
+    node.envs([
+        ("BELFRY_TLS_CERT", "a.pem\r"),
+        ("BELFRY_TLS_KEY", "b.pem\r"),
+        ("BELFRY_TLS_CA", "c.pem"),
+    ]);
+    run(&mut node).await.assert_complains_of(&["cannot read a.pem"]);
+
+    let mut listen = belfry(&["listen", "room", "--filter", "id=eq.1"]);
+    run(&mut listen).await.assert_complains_of(&["--filter needs --table"]);
+    run(listen.env("BELFRY_TABLE", "public.todos\r")).await.assert_complains_of(&["belfry dev"]);
+}
+
+#[tokio::test]
+async fn a_servers_help_names_its_secrets() {
+    for (server, secret) in [
+        ("standalone", "API_JWT_SECRET"),
+        ("control-plane", "BELFRY_ENCRYPTION_KEY"),
+        ("data-plane", "BELFRY_CLUSTER_SECRET"),
+    ] {
+        assert!(run(&mut belfry(&[server, "--help"])).await.success().contains(secret), "{server}");
+    }
+}

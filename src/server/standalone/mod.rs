@@ -17,9 +17,11 @@ use crate::secrets;
 
 const NODE_NAME: &str = "standalone";
 
-/// Needs API_JWT_SECRET, and takes DB_PASSWORD, API_JWT_JWKS, API_JWT_JWKS_URL,
-/// API_JWT_SECRET_NEXT, METRICS_JWT_SECRET and BELFRY_ENCRYPTION_KEY.
 #[derive(clap::Args)]
+#[command(
+    after_help = "Needs API_JWT_SECRET, and takes DB_PASSWORD, API_JWT_JWKS, API_JWT_JWKS_URL, \
+    API_JWT_SECRET_NEXT, METRICS_JWT_SECRET and BELFRY_ENCRYPTION_KEY."
+)]
 pub(crate) struct Flags {
     /// Where tenants are kept. It may be empty at every start
     #[arg(long, value_name = "DIR", default_value = "belfry-data")]
