@@ -1,7 +1,7 @@
 //! The command line, and the environment variables behind its flags.
 
 use clap::builder::BoolishValueParser;
-use clap::error::{ContextKind, ErrorKind};
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{client, logging, server};
@@ -91,11 +91,19 @@ impl Cli {
     /// The error is one line that names the mistake. Help is printed, and ends the process.
     pub(crate) fn read() -> Result<Self, String> {
         let matches = with_variables(Self::command()).try_get_matches();
-        matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
+        matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|mut error| {
             if !error.use_stderr()
                 || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
             {
                 error.exit();
+            }
+            // A tenant's field may hold a secret.
+            if error
+                .get(ContextKind::InvalidArg)
+                .is_some_and(|flag| flag.to_string().starts_with("--set "))
+                && error.kind() == ErrorKind::ValueValidation
+            {
+                error.insert(ContextKind::InvalidValue, ContextValue::String("…".into()));
             }
             let text = error.to_string();
             let lines = text.trim_start_matches("error: ").lines().map(str::trim);

@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use belfry_shared::file::write_private;
 use belfry_shared::grpc::Address;
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::target::{AdminFlags, data_of};
-use super::{cell, print, print_table};
+use super::{cell, even_if_unread, print, print_table};
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -66,6 +66,9 @@ pub(crate) async fn run(Flags { action, admin }: Flags) -> anyhow::Result<()> {
             (format!("Member {seat} is removed, and can be stopped"), json!({"removed": seat}))
         }
         Action::Backup { file } => {
+            // It takes the place of whatever has that name, even /dev/stdout.
+            let is_special = file.symlink_metadata().is_ok_and(|found| !found.is_file());
+            ensure!(!is_special && file != *"-", "{} is not a regular file", file.display());
             let url = target.url(&["api", "cluster", "backup"]);
             let backup = target.call(|http| http.get(url)).await?.bytes().await?;
             write_private(&file, &[&backup])
@@ -95,26 +98,26 @@ fn count(tenants: u64) -> String {
 }
 
 fn status(cluster: &Value, as_json: bool) -> anyhow::Result<()> {
-    if as_json {
-        print(cluster)?;
-    } else {
-        let rows = |name| cluster[name].as_array().into_iter().flatten();
-        let role = |member: &Value| match member["voter"].as_bool() {
-            _ if member["id"] == cluster["leader"] => "leader",
-            Some(false) => "learner",
-            _ => "voter",
-        };
-        let members = rows("members")
-            .map(|member| [cell(&member["id"]), cell(&member["address"]), role(member).into()]);
-        print_table(["MEMBER", "ADDRESS", "ROLE"], members)?;
-        print("")?;
-        let columns = ["name", "region", "address", "state", "load", "connections"];
-        let nodes = rows("nodes").map(|node| columns.map(|name| cell(&node[name])));
-        print_table(["NODE", "REGION", "ADDRESS", "STATE", "LOAD", "CONNECTIONS"], nodes)?;
-    }
-    anyhow::ensure!(
+    even_if_unread(if as_json { print(cluster) } else { print_status(cluster) })?;
+    ensure!(
         !cluster["leader"].is_null(),
         "the control plane has no leader; this is what the member last knew"
     );
     Ok(())
+}
+
+fn print_status(cluster: &Value) -> anyhow::Result<()> {
+    let rows = |name| cluster[name].as_array().into_iter().flatten();
+    let role = |member: &Value| match member["voter"].as_bool() {
+        _ if member["id"] == cluster["leader"] => "leader",
+        Some(false) => "learner",
+        _ => "voter",
+    };
+    let members = rows("members")
+        .map(|member| [cell(&member["id"]), cell(&member["address"]), role(member).into()]);
+    print_table(["MEMBER", "ADDRESS", "ROLE"], members)?;
+    print("")?;
+    let columns = ["name", "region", "address", "state", "load", "connections"];
+    let nodes = rows("nodes").map(|node| columns.map(|name| cell(&node[name])));
+    print_table(["NODE", "REGION", "ADDRESS", "STATE", "LOAD", "CONNECTIONS"], nodes)
 }

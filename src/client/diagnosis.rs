@@ -5,7 +5,7 @@ use reqwest::{Method, StatusCode};
 use serde_json::{Map, Value, json};
 
 use super::target::{AdminFlags, Refusal};
-use super::{OutputClosed, cell, print, print_table, printable};
+use super::{cell, even_if_unread, print, print_table, printable};
 
 #[derive(clap::Args)]
 pub(crate) struct DoctorFlags {
@@ -77,8 +77,7 @@ pub(crate) async fn doctor(DoctorFlags { subject }: DoctorFlags) -> anyhow::Resu
     let diagnosis = subject.ask("doctor", None).await?;
     let faults = items(&diagnosis["findings"]).filter(|found| found["severity"] == "fault").count();
     let printed = if subject.admin.json { print(&diagnosis) } else { print_diagnosis(&diagnosis) };
-    // The exit code holds even for a reader that has seen enough.
-    printed.or_else(|error| if error.is::<OutputClosed>() { Ok(()) } else { Err(error) })?;
+    even_if_unread(printed)?;
     let plural = if faults == 1 { "" } else { "s" };
     ensure!(faults == 0, "{faults} fault{plural} in the database of {}", subject.tenant);
     if subject.admin.json { Ok(()) } else { print("No faults.") }

@@ -25,6 +25,11 @@ fn print(line: impl Display) -> anyhow::Result<()> {
     })
 }
 
+/// For a command whose exit code must hold even for a reader that has seen enough.
+fn even_if_unread(printed: anyhow::Result<()>) -> anyhow::Result<()> {
+    printed.or_else(|error| if error.is::<OutputClosed>() { Ok(()) } else { Err(error) })
+}
+
 fn print_table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use reqwest::{Method, StatusCode};
 use secrecy::ExposeSecret;
@@ -66,8 +66,7 @@ pub(crate) async fn run(Flags { action, admin }: Flags) -> anyhow::Result<()> {
         }
         Action::Import(flags) => return import::run(&flags, &target, admin.json).await,
         Action::Show { tenant: id } => {
-            let mut tenant =
-                find(&target, &id).await?.with_context(|| format!("there is no tenant {id}"))?;
+            let mut tenant = require(&target, &id).await?;
             tenant["placement"] =
                 target.api(Method::GET, &["tenants", id.as_str(), "placement"], None).await?;
             tenant
@@ -76,11 +75,11 @@ pub(crate) async fn run(Flags { action, admin }: Flags) -> anyhow::Result<()> {
         Action::Update { tenant: id, fields } => {
             let fields = fields.read()?;
             ensure!(!fields.is_empty(), "nothing to change; give --set, --file or --secret");
-            find(&target, &id).await?.with_context(|| format!("there is no tenant {id}"))?;
+            require(&target, &id).await?;
             put(&target, &id, fields).await?
         }
         Action::Delete { tenant: id } => {
-            find(&target, &id).await?.with_context(|| format!("there is no tenant {id}"))?;
+            require(&target, &id).await?;
             target.api(Method::DELETE, &["tenants", id.as_str()], None).await?;
             return if admin.json {
                 print(json!({"deleted": id}))
@@ -119,15 +118,19 @@ async fn create(
         find(target, id).await?.is_none(),
         "tenant {id} exists; `belfry tenant update` changes it"
     );
-    let has_key =
-        ["jwt_secret", "jwt_jwks", "jwt_jwks_url"].iter().any(|&key| fields.contains_key(key));
+    let is_given = |key| fields.get(key).is_some_and(|value| !value.is_null());
+    let has_key = ["jwt_secret", "jwt_jwks", "jwt_jwks_url"].into_iter().any(is_given);
     let made = (!has_key).then(|| json!(secrets::generate()));
     fields.extend(made.clone().map(|secret| ("jwt_secret".into(), secret)));
     let name = fields.remove("name");
     let mut tenant = put(target, id, fields).await?;
     // The API ignores a name on creation.
     if let Some(name) = name {
-        tenant = put(target, id, Map::from_iter([("name".into(), name)])).await?;
+        let named = put(target, id, Map::from_iter([("name".into(), name)])).await;
+        let lacks = if has_key { "its name" } else { "its name and a new --secret" };
+        tenant = named.with_context(|| {
+            format!("tenant {id} was created; give it {lacks} with `belfry tenant update`")
+        })?;
     }
     if let Some(secret) = made {
         tenant["jwt_secret"] = secret;
@@ -148,6 +151,14 @@ async fn find(target: &Target, id: &TenantId) -> anyhow::Result<Option<Value>> {
     }
 }
 
+/// A port that is for clients alone gives the same 404.
+async fn require(target: &Target, id: &TenantId) -> anyhow::Result<Value> {
+    let found = find(target, id).await?;
+    found.with_context(|| {
+        format!("there is no tenant {id}, or the URL is not that of an admin port")
+    })
+}
+
 async fn put(target: &Target, id: &TenantId, fields: Map<String, Value>) -> anyhow::Result<Value> {
     target.api(Method::PUT, &["tenants", id.as_str()], Some(json!({"tenant": fields}))).await
 }
@@ -159,8 +170,9 @@ impl FieldFlags {
         });
         let mut fields = file.transpose()?.unwrap_or_default();
         fields.extend(self.set);
-        fields
-            .extend(self.secret.map(|secret| ("jwt_secret".into(), secret.expose_secret().into())));
+        fields.extend(
+            self.secret.map(|secret| ("jwt_secret".into(), secret.expose_secret().trim().into())),
+        );
         Ok(fields)
     }
 }
@@ -181,9 +193,12 @@ fn field(text: &str) -> anyhow::Result<(String, Value)> {
     let (name, value) = text.split_once('=').context("it must be FIELD=VALUE")?;
     let name = name.trim().to_ascii_lowercase().replace('-', "_");
     let value = match name.as_str() {
-        "name" | "jwt_secret" => value.into(),
+        "name" => value.into(),
+        "jwt_secret" => value.trim().into(),
         "jwt_jwks_url" if value.trim() != "null" => value.into(),
-        "jwt_jwks" | "jwt_jwks_url" | "extensions" => serde_json::from_str(value)?,
+        "jwt_jwks" | "jwt_jwks_url" | "extensions" => {
+            serde_json::from_str(value).map_err(|error| anyhow!("{name} is not JSON: {error}"))?
+        }
         _ if json!(TenantSettings::default()).get(&name).is_none() => {
             bail!("a tenant has no field {name}")
         }

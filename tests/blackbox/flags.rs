@@ -105,3 +105,11 @@ async fn a_servers_help_names_its_secrets() {
         assert!(run(&mut belfry(&[server, "--help"])).await.success().contains(secret), "{server}");
     }
 }
+
+#[tokio::test]
+async fn a_field_that_is_refused_is_named_without_its_value() {
+    let set = r#"extensions=[{"settings": {"db_password": "a-secret"}]"#;
+    let outcome = run(&mut belfry(&["tenant", "create", "shop", "--set", set])).await;
+    outcome.assert_complains_of(&["--set", "extensions is not JSON"]);
+    assert!(!outcome.stderr.contains("a-secret"), "{outcome:?}");
+}

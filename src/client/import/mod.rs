@@ -20,7 +20,7 @@ use serde_json::{Map, Value, json};
 use self::cipher::Keys;
 use self::metadata::{Metadata, Row};
 use super::target::{Refusal, Target};
-use super::{print, print_table, printable};
+use super::{even_if_unread, print, print_table, printable};
 
 /// Requests under way at once, which lets the leader write several to disk together.
 const CONCURRENCY: usize = 16;
@@ -127,16 +127,16 @@ fn show(reports: &[Report], is_dry_run: bool, as_json: bool) -> anyhow::Result<(
     if as_json {
         let mut summary = json!({"dry_run": is_dry_run, "tenants": reports});
         OUTCOMES.into_iter().for_each(|outcome| summary[outcome] = count(outcome).into());
-        print(summary)?;
+        even_if_unread(print(summary))?;
     } else {
         let row = |report: &Report| {
             [&report.external_id, &report.outcome, report.reason.as_deref().unwrap_or_default()]
                 .map(printable)
         };
-        print_table(["ID", "OUTCOME", "REASON"], reports.iter().map(row))?;
+        even_if_unread(print_table(["ID", "OUTCOME", "REASON"], reports.iter().map(row)))?;
         let counts = OUTCOMES.map(|outcome| format!("{} {outcome}", count(outcome))).join(", ");
         let remark = if is_dry_run { ". This was a dry run, and nothing has changed" } else { "" };
-        print(format_args!("\n{counts}{remark}"))?;
+        even_if_unread(print(format_args!("\n{counts}{remark}")))?;
     }
     let failed = count(FAILED);
     ensure!(failed == 0, "{failed} of {} tenants cannot be imported", reports.len());

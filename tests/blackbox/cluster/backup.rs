@@ -41,6 +41,11 @@ async fn a_backup_that_does_not_fit_is_refused_and_changes_nothing() {
     let old = Plan::of(1, &[]).start().await;
     old.add_tenant("shop", json!({})).await;
     run(&mut command(&old, "backup", &file)).await.success();
+    let link = dir.path().join("link");
+    std::os::unix::fs::symlink(&file, &link).unwrap();
+    for special in [&link, Path::new("-")] {
+        run(&mut command(&old, "backup", special)).await.assert_complains_of(&["regular file"]);
+    }
     let bytes = std::fs::read(&file).unwrap();
     std::fs::write(&cut, &bytes[..bytes.len() - 10]).unwrap();
 

@@ -52,6 +52,20 @@ async fn a_tenant_is_created_shown_changed_and_deleted() {
 }
 
 #[tokio::test]
+async fn a_secret_is_taken_without_the_end_of_its_line() {
+    let cluster = Plan::of(1, &["a"]).start().await;
+    table(&cluster, "tenant create shop --secret one\r").await;
+    table(&cluster, "tenant create mill --set jwt_secret=two\n").await;
+    let made = json_of(&cluster, "tenant create farm --set jwt_jwks=null").await;
+    for (id, secret) in
+        [("shop", "one"), ("mill", "two"), ("farm", made["jwt_secret"].as_str().unwrap())]
+    {
+        let tenant = Everywhere { id: id.into(), secret: secret.into(), site: cluster.site };
+        tenant.at("a").joined("room", json!({})).await;
+    }
+}
+
+#[tokio::test]
 async fn status_shows_members_and_a_drained_node_and_fails_without_a_leader() {
     let mut cluster = Plan::of(3, &["a", "c"]).start().await;
     let (leader, follower) = (cluster.leader().await, cluster.follower().await);
@@ -73,4 +87,8 @@ async fn status_shows_members_and_a_drained_node_and_fails_without_a_leader() {
     .await;
     assert!(outcome.stderr.contains("no leader"), "{outcome:?}");
     assert!(has_row(&outcome.stdout, &["c", EU]), "{outcome:?}");
+
+    let (_, unread) = std::io::pipe().unwrap();
+    let piped = cluster.client(&["cluster", "status"]).stdout(unread).output().unwrap();
+    assert_eq!(piped.status.code(), Some(1), "{piped:?}");
 }
