@@ -12,7 +12,7 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use cli::{Cli, Command};
+use cli::{Cli, Command, MissingFlag};
 
 /// For blocking calls that are still under way at the end. A DNS lookup can hang for minutes.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -26,6 +26,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read our output has seen enough, as `head` does.
         Err(error) if error.is::<client::OutputClosed>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<MissingFlag>() => fail(&error.to_string(), 2),
         Err(error) => fail(&format!("{error:#}"), 1),
     }
 }

@@ -19,6 +19,7 @@ use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
 
 use super::target::{ClientFlags, TIMEOUT, Target, refusal};
 use super::{print, printable};
+use crate::cli::MissingFlag;
 
 const HEARTBEAT: Duration = Duration::from_secs(25);
 const JOIN_REF: &str = "join";
@@ -58,7 +59,10 @@ struct Arrival {
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
-    anyhow::ensure!(flags.filter.is_none() || flags.table.is_some(), "--filter needs --table");
+    anyhow::ensure!(
+        flags.filter.is_none() || flags.table.is_some(),
+        MissingFlag("--filter needs --table")
+    );
     let mut socket = connect(&flags.tenant.target()?).await?;
     socket.send(join(&flags)).await?;
     let mut heartbeats = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);

@@ -3,10 +3,11 @@
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use belfry_shared::grpc::{Address, Tls, Trust};
 use tokio::net::TcpListener;
 
+use crate::cli::MissingFlag;
 use crate::secrets;
 
 #[derive(clap::Args)]
@@ -29,11 +30,10 @@ pub(super) struct TrustFlags {
 impl TrustFlags {
     pub(super) fn trust(&self) -> anyhow::Result<Trust> {
         let trust = Trust::new(&secrets::required_long("BELFRY_CLUSTER_SECRET")?);
-        // clap's `requires` would miss a variable that had to be trimmed.
         let (certificate, key, ca) = match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
             (Some(certificate), Some(key), Some(ca)) => (certificate, key, ca),
             (None, None, None) if self.tls_server_name.is_none() => return Ok(trust),
-            _ => return Err(anyhow!("TLS needs all of --tls-cert, --tls-key and --tls-ca")),
+            _ => bail!(MissingFlag("TLS needs all of --tls-cert, --tls-key and --tls-ca")),
         };
         let tls = Tls {
             certificate: read_pem(certificate, "--tls-cert")?,

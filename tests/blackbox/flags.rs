@@ -91,7 +91,9 @@ async fn variables_that_go_together_may_end_in_different_ways() {
     run(&mut node).await.assert_complains_of(&["cannot read a.pem"]);
 
     let mut listen = belfry(&["listen", "room", "--filter", "id=eq.1"]);
-    run(&mut listen).await.assert_complains_of(&["--filter needs --table"]);
+    let outcome = run(&mut listen).await;
+    outcome.assert_complains_of(&["--filter needs --table"]);
+    assert_eq!(outcome.status.code(), Some(2));
     run(listen.env("BELFRY_TABLE", "public.todos\r")).await.assert_complains_of(&["belfry dev"]);
 }
 
