@@ -69,8 +69,7 @@ pub(super) async fn check_migration(
     if let Err(trouble) = schema::maintain(connection, false).await {
         let fix = if trouble.message.contains("from a newer Belfry") {
             "Upgrade the nodes."
-        } else if !matches!(trouble.fault, Fault::Policy | Fault::MissingPartition) {
-            // A lock, a full disk or a lost connection is no reason to drop anything.
+        } else if !is_about_schema(&trouble) {
             return Err(trouble);
         } else {
             "Remove what is in the way. Dropping the schema realtime does, at the cost of its messages and policies."
@@ -81,6 +80,13 @@ pub(super) async fn check_migration(
         return Ok(false);
     }
     Ok(true)
+}
+
+/// A lock, a deadlock, a failing disk or a lost connection is no reason to drop anything.
+fn is_about_schema(trouble: &Trouble) -> bool {
+    let class = trouble.sqlstate.as_deref().and_then(|code| code.get(..2));
+    matches!(trouble.fault, Fault::Policy | Fault::MissingPartition)
+        && !matches!(class, Some("40" | "58" | "XX"))
 }
 
 /// False if the Changes worker could not check a row.
@@ -150,7 +156,9 @@ pub(super) async fn check_tables(
 ) -> Result<(), Trouble> {
     let schema = read_schema(connection).await?;
     let has_entries = sqlx::query_scalar("select exists (select from realtime.schema_migrations)");
-    let is_adopted = schema.has_ledger && has_entries.fetch_one(&mut *connection).await?;
+    // Nothing else needs the right to read it, and one that cannot be read is not Belfry's.
+    let is_adopted =
+        schema.has_ledger && has_entries.fetch_one(&mut *connection).await.unwrap_or(true);
     let remake = |first: &str| {
         if is_adopted {
             "Let Supabase Realtime migrate the database again.".to_owned()

@@ -126,7 +126,7 @@ impl Server {
                 format!(
                     "synchronous_standby_names has *, which takes Belfry's reader for a standby. Commits would \
                      wait for it, so it stops. Name the real standbys; those connected now are: {}. With no \
-                     name, commits wait for none.",
+                     name, commits wait for none; otherwise until as many are connected as it asks for.",
                     listed(&self.standbys)
                 ),
                 self.set("synchronous_standby_names", &self.without_wildcard()),
