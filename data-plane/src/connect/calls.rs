@@ -16,7 +16,7 @@ use tracing::Instrument;
 
 use crate::protocol::{Broadcast, Encoding, Replay, Topic};
 use crate::tenant::Tenant;
-use crate::worker::RETRY;
+use crate::worker::Backoff;
 
 /// Between two tries at a worker that cannot be reached. A crowd may be trying, and a move ends it.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
@@ -140,7 +140,8 @@ async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
     let _calling = connect.callers.clone();
     let mut if_late = Fault::Initializing;
     let attempts = async {
-        let (mut placement, mut pause) = (connect.post.placement.subscribe(), Duration::ZERO);
+        let mut placement = connect.post.placement.subscribe();
+        let mut backoff = Backoff::up_to(MAX_PAUSE);
         loop {
             connect.note_demand();
             let placed = placement
@@ -175,8 +176,7 @@ async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
             let attempt = async {
                 let reply = attempt.await;
                 if reply.is_none() {
-                    pause = (2 * pause).clamp(RETRY, MAX_PAUSE);
-                    sleep(pause).await;
+                    sleep(backoff.lengthen()).await;
                 }
                 reply
             };

@@ -38,14 +38,33 @@ impl Status {
     }
 }
 
-/// Doubles from 100 ms to 3 s, and starts over after a try that lasted.
-#[derive(Default)]
-pub(crate) struct Backoff(Duration);
+/// A pause between tries that doubles from 100 ms, by default to 3 s.
+pub(crate) struct Backoff {
+    last: Duration,
+    longest: Duration,
+}
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self::up_to(Duration::from_secs(3))
+    }
+}
 
 impl Backoff {
+    pub(crate) fn up_to(longest: Duration) -> Self {
+        Self { last: Duration::ZERO, longest }
+    }
+
+    pub(crate) fn lengthen(&mut self) -> Duration {
+        self.last = (2 * self.last).clamp(RETRY, self.longest);
+        self.last
+    }
+
+    /// Starts over after a try that lasted.
     pub(crate) fn after(&mut self, tried_at: Instant) -> Duration {
-        const MAX: Duration = Duration::from_secs(3);
-        self.0 = if tried_at.elapsed() > 2 * MAX { RETRY } else { (2 * self.0).clamp(RETRY, MAX) };
-        self.0
+        if tried_at.elapsed() > 2 * self.longest {
+            self.last = Duration::ZERO;
+        }
+        self.lengthen()
     }
 }

@@ -38,7 +38,7 @@ struct Waiting {
 }
 
 pub(super) enum Waited<'a> {
-    Turn(Option<SemaphorePermit<'a>>),
+    Turn(SemaphorePermit<'a>),
     Answered(Answer),
 }
 
@@ -53,7 +53,7 @@ impl Line {
 
     pub(super) async fn wait(&self, call: &Call) -> Waited<'_> {
         if let Ok(turn) = self.turns.try_acquire() {
-            return Waited::Turn(Some(turn));
+            return Waited::Turn(turn);
         }
         let (answer, answered) = oneshot::channel();
         if let Some((role, probe)) = groupable(call) {
@@ -65,10 +65,11 @@ impl Line {
             reads.entry(role).or_default().push_back(Waiting { probe: probe.clone(), answer });
         }
         tokio::select! {
-            biased;
-            Ok(answer) = answered => Waited::Answered(answer),
-            turn = self.turns.acquire() => Waited::Turn(turn.ok()),
-        }
+                    biased;
+                    Ok(answer) = answered => Waited::Answered(answer),
+                    // The semaphore is never closed.
+        Ok(turn) = self.turns.acquire() => Waited::Turn(turn),
+                }
     }
 
     /// `None` if the call is to be made alone.
