@@ -49,8 +49,10 @@ impl Follower<'_> {
             // The time can move back.
             sleep_until(due().min(Instant::now() + timings.heartbeat)).await;
             if due() <= Instant::now() {
-                let ended =
-                    self.tenant.changes.edit(|roster| roster.remove_if(|is_promised| is_promised));
+                let ended = self
+                    .tenant
+                    .changes
+                    .edit(|subscriptions| subscriptions.remove_if(|is_promised| is_promised));
                 self.tenant.hub.report_missed(ended, Interruption::ChangesSilent);
                 *self.heard_at.lock() = Instant::now();
             }
@@ -88,9 +90,9 @@ impl Follower<'_> {
             tenant: self.tenant.id.to_string(),
             epoch: worker.epoch,
             follower: node.mesh.own.incarnation,
-            ..changes.edit(|roster| {
-                roster.restate();
-                roster.next_request()
+            ..changes.edit(|subscriptions| {
+                subscriptions.restate();
+                subscriptions.next_request()
             })
         };
         let (requests, outgoing) = mpsc::channel(1);
@@ -99,14 +101,14 @@ impl Follower<'_> {
         let (mut received, mut handled, mut is_owed) = (0, 0, false);
         let mut heard_at = Instant::now();
         loop {
-            let has_news = is_owed || changes.roster.lock().has_news();
+            let has_news = is_owed || changes.subscriptions.lock().has_news();
             // Always reads, so that one tenant never blocks a connection that others share. What it
             // holds back is `handled`, and the worker's window does the rest.
             tokio::select! {
                 biased;
                 () = hub.room(Source::Changes), if handled < received => (handled, is_owed) = (received, true),
                 permit = requests.reserve(), if has_news => {
-                    permit.ok()?.send(ChangesRequest { handled, ..changes.roster.lock().next_request() });
+                    permit.ok()?.send(ChangesRequest { handled, ..changes.subscriptions.lock().next_request() });
                     is_owed = false;
                 }
                 () = changes.has_news.notified(), if !has_news => {}
@@ -144,6 +146,8 @@ impl Follower<'_> {
         if batch.others_wait {
             self.tenant.hub.note_others_wait();
         }
-        self.tenant.changes.edit(|roster| roster.handle_batch(batch, &self.tenant.hub));
+        self.tenant
+            .changes
+            .edit(|subscriptions| subscriptions.handle_batch(batch, &self.tenant.hub));
     }
 }

@@ -1,8 +1,8 @@
 //! Postgres Changes: a tenant's tables, as each subscriber's own `SELECT` would show them.
 //!
-//! Every node keeps its channels' subscriptions in a `roster`, and its `follower` states them to the
-//! tenant's one `worker`. That reads the WAL, has `check` decide who may see what, and sends each
-//! node only its own subscribers' changes.
+//! Every node keeps its channels' `subscriptions`, and its `follower` states them to the tenant's
+//! one `worker`. That reads the WAL, has `check` decide who may see what, and sends each node only
+//! its own subscribers' changes.
 
 mod binding;
 mod check;
@@ -10,8 +10,8 @@ mod filter;
 mod follower;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
-mod roster;
 mod service;
+mod subscriptions;
 mod worker;
 
 use std::sync::Arc;
@@ -29,19 +29,19 @@ use crate::metrics::WorkerGauges;
 use crate::protocol::{Bindings, Interruption};
 use crate::tenant::Tenant;
 use crate::worker::Post;
-use roster::Roster;
+use subscriptions::Subscriptions;
 use worker::Worker;
 
 pub(crate) use check::{Checking, explain, how_checked};
-pub(crate) use roster::Progress;
 pub(crate) use service::ChangesService;
+pub(crate) use subscriptions::Progress;
 
 pub(crate) struct Changes {
     post: Post<Worker>,
-    roster: Mutex<Roster>,
-    /// Whether the roster has any subscription.
+    subscriptions: Mutex<Subscriptions>,
+    /// Whether there is any subscription.
     demand: watch::Sender<bool>,
-    /// The roster has something to tell the worker.
+    /// There is something to tell the worker.
     has_news: Notify,
     /// Stops the follower when the tenant goes, or loses its database.
     follower: Mutex<Option<DropGuard>>,
@@ -59,7 +59,7 @@ impl Default for Changes {
     fn default() -> Self {
         Self {
             post: Post::new(WorkerKind::Changes),
-            roster: Mutex::default(),
+            subscriptions: Mutex::default(),
             demand: watch::Sender::default(),
             has_news: Notify::new(),
             follower: Mutex::default(),
@@ -78,7 +78,7 @@ impl Changes {
         let mut follower = changes.follower.lock();
         if database.is_none() {
             *follower = None;
-            let ended = changes.edit(|roster| roster.remove_if(|_| true));
+            let ended = changes.edit(|subscriptions| subscriptions.remove_if(|_| true));
             tenant.hub.report_missed(ended, Interruption::ChangesSilent);
         } else if follower.is_none() {
             let stop = CancellationToken::new();
@@ -91,7 +91,7 @@ impl Changes {
 
     /// The bindings of this node's channels.
     pub(crate) fn bindings(&self) -> usize {
-        self.roster.lock().bindings()
+        self.subscriptions.lock().bindings()
     }
 
     /// `None` unless the worker runs here.
@@ -109,9 +109,9 @@ impl Changes {
         until_steady(&self.post.placement, span, |placement| placement.worker.is_none()).await;
     }
 
-    fn edit<T>(&self, edit: impl FnOnce(&mut Roster) -> T) -> T {
-        let mut roster = self.roster.lock();
-        let (outcome, is_needed) = (edit(&mut roster), !roster.is_empty());
+    fn edit<T>(&self, edit: impl FnOnce(&mut Subscriptions) -> T) -> T {
+        let mut subscriptions = self.subscriptions.lock();
+        let (outcome, is_needed) = (edit(&mut subscriptions), !subscriptions.is_empty());
         self.demand.send_if_modified(|demand| std::mem::replace(demand, is_needed) != is_needed);
         self.has_news.notify_one();
         outcome
@@ -127,20 +127,21 @@ impl Watch {
         claims: String,
     ) -> Self {
         tenant.changes.post.note_trace();
-        let (key, progress) =
-            tenant.changes.edit(|roster| roster.insert(subscription, bindings.clone(), claims));
+        let (key, progress) = tenant
+            .changes
+            .edit(|subscriptions| subscriptions.insert(subscription, bindings.clone(), claims));
         Self { tenant, key, bindings, progress }
     }
 
     /// No change that this node has not had yet is judged under the old claims.
     pub(crate) fn renew(&mut self, claims: String) {
-        self.key = self.tenant.changes.edit(|roster| roster.renew(self.key, claims));
+        self.key = self.tenant.changes.edit(|subscriptions| subscriptions.renew(self.key, claims));
     }
 
     /// For a join that is answered early: its channel is sent nothing of what is served, since it is
     /// about to be interrupted. False if the report has come after all.
     pub(crate) fn hold_for_rejoin(&self) -> bool {
-        self.tenant.changes.roster.lock().hold(self.key)
+        self.tenant.changes.subscriptions.lock().hold(self.key)
     }
 
     /// Hands it to a rejoin, unless that asks for something else or the subscription has ended.
@@ -153,14 +154,14 @@ impl Watch {
         let Tenant { changes, hub, .. } = &*self.tenant;
         let is_same = *self.bindings == *bindings && !bindings.has_snapshot();
         let has_moved =
-            is_same && changes.roster.lock().move_to(self.key, subscription, claims, hub);
+            is_same && changes.subscriptions.lock().move_to(self.key, subscription, claims, hub);
         has_moved.then_some(self)
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        self.tenant.changes.edit(|roster| roster.remove(self.key));
+        self.tenant.changes.edit(|subscriptions| subscriptions.remove(self.key));
     }
 }
 

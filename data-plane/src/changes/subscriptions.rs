@@ -33,7 +33,7 @@ pub(crate) enum Progress {
 }
 
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct Subscriptions {
     entries: HashMap<u64, Entry>,
     last_key: u64,
     /// Those that the stream is yet to carry, and those that have left since it did.
@@ -64,7 +64,7 @@ struct Standing {
     snapshot: Vec<proto::Change>,
 }
 
-impl Roster {
+impl Subscriptions {
     pub(super) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
