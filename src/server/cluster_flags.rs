@@ -1,7 +1,7 @@
 //! How a member or a node is reached, and how it proves that it belongs to its cluster.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use belfry_shared::grpc::{Address, Tls, Trust};
@@ -9,6 +9,7 @@ use tokio::net::TcpListener;
 
 use crate::cli::MissingFlag;
 use crate::secrets;
+use crate::text::read_pem;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Mutual TLS between members and nodes")]
@@ -50,13 +51,6 @@ impl TrustFlags {
     }
 }
 
-pub(super) fn read_pem(path: &Path, flag: &str) -> anyhow::Result<String> {
-    let pem = std::fs::read_to_string(path)
-        .with_context(|| format!("cannot read {} ({flag})", path.display()))?;
-    ensure!(pem.contains("-----BEGIN "), "{} ({flag}) is not in PEM", path.display());
-    Ok(crate::text::without_byte_order_mark(&pem).into())
-}
-
 /// Reads a flag that says where to listen.
 pub(super) fn socket_address(text: &str) -> anyhow::Result<SocketAddr> {
     let found: Vec<_> = text.trim().to_socket_addrs().context("it must be HOST:PORT")?.collect();
@@ -84,15 +78,4 @@ pub(super) fn advertised(
         "others cannot reach this process at {address}; {advice}"
     );
     Ok(address)
-}
-
-/// Names and regions are compared, and so have no letter case.
-pub(super) fn label(text: &str) -> anyhow::Result<String> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
-    let text = text.trim();
-    ensure!(
-        (1..=253).contains(&text.len()) && text.chars().all(is_plain),
-        "it must be 1 to 253 letters, digits or - _ . @"
-    );
-    Ok(text.to_ascii_lowercase())
 }

@@ -6,8 +6,8 @@ use belfry_data_plane::{Config, DataPlane, MAX_LANES, PeerConfig};
 use belfry_shared::grpc::Address;
 use belfry_shared::tenant::TenantId;
 
-use super::cluster_flags::{TrustFlags, advertised, label, socket_address};
-use super::flags::{CommonFlags, NodeFlags};
+use super::cluster_flags::{TrustFlags, advertised, socket_address};
+use super::flags::{CommonFlags, NodeFlags, label};
 use super::process;
 use crate::secrets;
 

@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::ensure;
 use belfry_data_plane::{ClientPresenceLimit, Settings};
 use belfry_shared::jwt::{BearerGuard, ClaimValidators};
 use belfry_shared::telemetry::Metrics;
@@ -163,4 +164,15 @@ impl NodeFlags {
 
 fn millis(millis: NonZeroU32) -> Duration {
     Duration::from_millis(millis.get().into())
+}
+
+/// Names and regions are compared, and so have no letter case.
+pub(super) fn label(text: &str) -> anyhow::Result<String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
+    let text = text.trim();
+    ensure!(
+        (1..=253).contains(&text.len()) && text.chars().all(is_plain),
+        "it must be 1 to 253 letters, digits or - _ . @"
+    );
+    Ok(text.to_ascii_lowercase())
 }

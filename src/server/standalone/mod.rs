@@ -10,7 +10,7 @@ use belfry_control_plane::ControlPlane;
 
 use self::directory::Directory;
 use self::seed::{Seed, SeedFlags};
-use super::cluster_flags::label;
+use super::flags::label;
 use super::one_process::{PlaneFlags, Secrets};
 use super::process;
 use crate::secrets;

@@ -13,9 +13,9 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value, json};
 
 use crate::secrets;
-use crate::server::cluster_flags::read_pem;
 use crate::server::flags::MemberFlags;
 use crate::server::one_process::lifted_limits;
+use crate::text::read_pem;
 
 pub(super) const REGION: &str = "us-east-1";
 
