@@ -14,7 +14,7 @@ import { until } from "../support/wait.js";
 import { Dns } from "./support/dns.js";
 import { everything } from "./support/helm.js";
 import { Kubelet } from "./support/kubelet.js";
-import { Kubernetes, SLOW } from "./support/kubernetes.js";
+import { Kubernetes, selecting, SLOW } from "./support/kubernetes.js";
 import { answers, CHART, run } from "./support/programs.js";
 
 const [dns, kubernetes] = [new Dns(), new Kubernetes()];
@@ -60,7 +60,7 @@ test("an install forms a cluster, and its notes create a tenant", async () => {
 });
 
 test("a broadcast crosses from one node of the Service to the other", async () => {
-  await broadcastsBetween(...(await endpointsOf("home", "belfry")));
+  await broadcastsBetween(...(await nodesIn("home")));
 });
 
 test("every pod that a ServiceMonitor selects takes its token", async () => {
@@ -70,8 +70,7 @@ test("every pod that a ServiceMonitor selects takes its token", async () => {
     const [{ port, path, authorization }] = spec.endpoints;
     const { name, key } = authorization.credentials;
     const headers = { authorization: `Bearer ${(await kubernetes.secret("home", name))[key]}` };
-    const labels = Object.entries(spec.selector.matchLabels).map((pair) => pair.join("="));
-    for (const endpoint of await kubernetes.endpoints(`labelSelector=${labels}`)) {
+    for (const endpoint of await kubernetes.endpoints(selecting(spec.selector.matchLabels))) {
       if (endpoint.port.name !== port) continue;
       scraped.push((await fetch(endpoint.url + path, { headers })).status);
     }
@@ -104,11 +103,11 @@ test("a release of nodes joins from another region", async () => {
 
   const [away] = await until(
     "a node in the other region",
-    async () => (await endpointsOf("away", "belfry")).length > 0 && endpointsOf("away", "belfry"),
+    async () => (await nodesIn("away")).length > 0 && nodesIn("away"),
     () => kubelet.logs,
     SLOW,
   );
-  await broadcastsBetween((await endpointsOf("home", "belfry"))[0], away);
+  await broadcastsBetween((await nodesIn("home"))[0], away);
   assert.equal((await status()).nodes.filter(({ region }) => region === "europe").length, 1);
 });
 
@@ -116,7 +115,7 @@ test("an upgrade replaces every pod, drains the nodes, and keeps secrets and ten
   const secrets = () =>
     Promise.all(["belfry", "belfry-tls"].map((name) => kubernetes.secret("home", name)));
   const [kept, old] = [await secrets(), [...kubelet.pods.values()]];
-  const user = userOf((await endpointsOf("home", "belfry"))[0]);
+  const user = userOf((await nodesIn("home"))[0]);
   try {
     await user.room("room").join();
 
@@ -135,10 +134,7 @@ test("an upgrade replaces every pod, drains the nodes, and keeps secrets and ten
   );
   // The node in the other region has followed the members to their new addresses.
   await shell("belfry tenant update shop --set max_events_per_second=77");
-  const [[home], [away]] = [
-    await endpointsOf("home", "belfry"),
-    await endpointsOf("away", "belfry"),
-  ];
+  const [[home], [away]] = [await nodesIn("home"), await nodesIn("away")];
   const limit = async () => (await fetch(`${away.url}/api/ping`)).headers.get("x-rate-limit");
   await until(
     "the new limit",
@@ -196,6 +192,15 @@ async function rolledOut(namespace) {
     .catch((cause) => {
       throw new Error(`The rollout failed: ${kubelet.faults}\n${kubelet.logs}`, { cause });
     });
+  // Endpoints have a controller of their own, which backs off for a second or more when pods turn
+  // ready together.
+  let lagging;
+  await until(
+    "the Services to list their pods",
+    async () => (lagging = await kubernetes.laggingServices(namespace)).length === 0,
+    () => lagging,
+    SLOW,
+  );
 }
 
 /** Runs `command` after the notes' definition of `belfry`, with `kubectl exec` played locally. */
@@ -212,9 +217,8 @@ async function status() {
   return JSON.parse(await shell("belfry cluster status --json"));
 }
 
-async function endpointsOf(namespace, service) {
-  const all = await kubernetes.endpoints(`labelSelector=kubernetes.io/service-name=${service}`);
-  return all.filter((endpoint) => endpoint.namespace === namespace);
+function nodesIn(namespace) {
+  return kubernetes.endpointsOf(namespace, "belfry");
 }
 
 function userOf({ url }) {

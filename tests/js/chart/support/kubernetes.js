@@ -5,6 +5,7 @@ import { generateKeyPairSync } from "node:crypto";
 import { mkdtemp, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { isDeepStrictEqual } from "node:util";
 
 import { until } from "../../support/wait.js";
 import { helm } from "./helm.js";
@@ -117,6 +118,27 @@ export class Kubernetes {
     );
   }
 
+  async endpointsOf(namespace, service) {
+    const all = await this.endpoints(selecting({ "kubernetes.io/service-name": service }));
+    return all.filter((endpoint) => endpoint.namespace === namespace);
+  }
+
+  /** The names of the Services whose endpoints are not yet the pods that they select. */
+  async laggingServices(namespace) {
+    const list = async (what) =>
+      (await this.call("GET", `/api/v1/namespaces/${namespace}/${what}`)).items;
+    const lagging = [];
+    for (const { metadata, spec } of await list("services")) {
+      const pods = await list(`pods?${selecting(spec.selector)}`);
+      const staying = pods.filter((pod) => !pod.metadata.deletionTimestamp);
+      const endpoints = await this.endpointsOf(namespace, metadata.name);
+      const selected = new Set(staying.map(({ status }) => status.podIP));
+      const listed = new Set(endpoints.map(({ address }) => address));
+      if (!isDeepStrictEqual(listed, selected)) lagging.push(metadata.name);
+    }
+    return lagging;
+  }
+
   #start(program, ...args) {
     this.#daemons.push(new Daemon(program, args, this.#env));
     return this.#daemons.at(-1);
@@ -125,6 +147,11 @@ export class Kubernetes {
 
 /** For waits that a busy machine stretches. */
 export const SLOW = 180_000;
+
+/** The query for objects that have all these `labels`. */
+export function selecting(labels) {
+  return `labelSelector=${Object.entries(labels).map((pair) => pair.join("="))}`;
+}
 
 function kubeconfig() {
   const cluster = { server: "https://127.0.0.1:6443", "insecure-skip-tls-verify": true };
