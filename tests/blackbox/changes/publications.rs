@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::bindings::NOT_PUBLISHED;
-use super::support::{Event, Stage, Subscriber, all_of, anon, insert, on_one_stage};
+use super::support::{Bystander, Event, Stage, Subscriber, all_of, anon, insert, on_one_stage};
 use crate::support::eventually;
 
 #[tokio::test]
@@ -172,6 +172,7 @@ async fn after_a_reset_of_the_database_channels_recover() {
     stage.run(REBORN).await;
     stage.protect("reborn", "id > 0").await;
     let mut subscriber = stage.watch(anon(), "reborn").await;
+    let bystander = Bystander::join(&stage.project.tenant).await;
 
     stage.run("drop schema realtime cascade; drop table reborn").await;
     stage
@@ -181,7 +182,16 @@ async fn after_a_reset_of_the_database_channels_recover() {
         ))
         .await;
     expect_no_silent_gap(&stage, &mut subscriber, "reborn").await;
-    stage
-        .until("select count(*) = 1 from realtime.subscription where entity = 'reborn'::regclass")
-        .await;
+
+    // The stream of realtime.messages has a gap too, which may end the channel after that row.
+    bystander.until_told().await;
+    let listed = "select count(*) from realtime.subscription where entity = 'reborn'::regclass";
+    eventually("the binding to be listed", async || {
+        if let Some(Event::Interrupted(_)) = subscriber.events().await.pop() {
+            subscriber.recover().await;
+        }
+        let count = stage.text(listed).await;
+        if count == "1" { Ok(()) } else { Err(count) }
+    })
+    .await;
 }
