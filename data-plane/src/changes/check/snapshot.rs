@@ -20,6 +20,9 @@ use crate::postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
 /// It is held in memory until it is whole, on the worker and then on the subscriber's node.
 const MAX_SNAPSHOT_BYTES: usize = 32 * 1024 * 1024;
 
+/// Rows that have arrived are read without a wait, so other tasks are given a turn after this much.
+const BYTES_PER_TURN: usize = 256 * 1024;
+
 /// Between two tries, while a commit that the stream has passed is not visible yet.
 const VISIBILITY_RETRY: Duration = Duration::from_millis(5);
 
@@ -120,6 +123,7 @@ impl SnapshotQuery {
             .bind(operands.to_string())
             .bind(limit as i64 + 1);
         let (mut found, mut rows, mut bytes) = (query.fetch(connection), Vec::new(), 0);
+        let mut yields_at = BYTES_PER_TURN;
         while let Some((values, jsons)) = found.try_next().await? {
             let (values, jsons): (Vec<Option<String>>, Vec<Option<String>>) = (values, jsons);
             let mut image = Image::empty(&self.table);
@@ -142,6 +146,9 @@ impl SnapshotQuery {
                     PROGRAM_LIMIT_EXCEEDED,
                     "the snapshot is over 32 MiB; narrow the filter, or select fewer columns",
                 ));
+            } else if bytes >= yields_at {
+                yields_at = bytes + BYTES_PER_TURN;
+                tokio::task::yield_now().await;
             }
         }
         Ok(rows)

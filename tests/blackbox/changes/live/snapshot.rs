@@ -37,21 +37,21 @@ async fn refusal(stage: &Stage, claims: Value, binding: Value) -> String {
 #[tokio::test]
 async fn snapshots() {
     on_one_stage!(Stage::with(json!({"snapshot_max_rows": MAX_ROWS}), "");
-            rows_come_before_the_marker_and_changes_after_it,
-            a_row_looks_as_its_insert_did,
-            an_empty_one_is_still_marked,
-            it_holds_no_hidden_row_or_column,
-            a_transaction_that_spans_it_comes_once,
-            one_over_the_limit_is_refused_whole,
-            hidden_rows_do_not_count_toward_the_limit,
-            a_policy_that_raises_quotes_no_row,
-            a_table_without_a_key_is_refused,
-            every_join_takes_a_new_one,
-            only_a_token_for_other_claims_makes_it_rejoin,
-            an_option_that_cannot_work_is_named,
-    one_of_too_many_bytes_is_refused,
-            a_crowd_holds_up_neither_changes_nor_private_joins,
-        );
+        rows_come_before_the_marker_and_changes_after_it,
+        a_row_looks_as_its_insert_did,
+        an_empty_one_is_still_marked,
+        it_holds_no_hidden_row_or_column,
+        a_transaction_that_spans_it_comes_once,
+        one_over_the_limit_is_refused_whole,
+        hidden_rows_do_not_count_toward_the_limit,
+        a_policy_that_raises_quotes_no_row,
+        a_table_without_a_key_is_refused,
+        every_join_takes_a_new_one,
+        only_a_token_for_other_claims_makes_it_rejoin,
+        an_option_that_cannot_work_is_named,
+        one_of_too_many_bytes_is_refused,
+        a_crowd_holds_up_neither_changes_nor_private_joins,
+    );
 }
 
 async fn rows_come_before_the_marker_and_changes_after_it(stage: &Stage) {
@@ -149,13 +149,17 @@ async fn one_over_the_limit_is_refused_whole(stage: &Stage) {
 }
 
 async fn one_of_too_many_bytes_is_refused(stage: &Stage) {
-    // Published last, so that the stream need not carry the rows meanwhile.
+    // Postgres writes a composite's JSON, which takes a debug build too long on a loaded machine.
     stage
-        .run("create table heavy (id int primary key, body text); grant select on heavy to anon")
+        .run(
+            "create type parcel as (words text);
+             create table heavy (id int primary key, body parcel); grant select on heavy to anon;
+             insert into heavy select generate_series(1, 34), row(repeat('x', 1000000))::parcel",
+        )
         .await;
-    stage.run("insert into heavy select generate_series(1, 34), repeat('x', 1000000)").await;
+    // Published last, so that the stream need not carry the rows meanwhile.
     stage.run("alter publication supabase_realtime add table heavy").await;
-    // On a loaded machine, a debug build may run out of time first. A client would then rejoin.
+    // It may still run out of time first. A client would then rejoin.
     let refused = async || match refusal(stage, anon(), snapshot_of("heavy")).await {
         late if late.contains("57014") => Err(late),
         error => Ok(error),
