@@ -1,4 +1,4 @@
-# Belfry and a Postgres, without the rest of Supabase. See docs/self-hosting.md.
+# Belfry and a Postgres, without the rest of Supabase. See docs/installing.md.
 
 name: belfry
 
