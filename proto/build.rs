@@ -10,6 +10,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "belfry/v1/peer.proto",
         "belfry/v1/raft.proto",
     ];
-    tonic_prost_build::configure().bytes(".").compile_fds(protox::compile(files, ["."])?)?;
+    tonic_prost_build::configure()
+        .bytes(".")
+        .boxed(".belfry.v1.ToNode.message.tenant")
+        .boxed(".belfry.v1.ToNode.message.job")
+        .compile_fds(protox::compile(files, ["."])?)?;
     Ok(())
 }

@@ -34,7 +34,29 @@ pub(crate) fn required(name: &str) -> anyhow::Result<SecretString> {
 
 /// The admin API's secret, and then the one that is to replace it, if there is one.
 pub(crate) fn admin() -> anyhow::Result<Vec<SecretString>> {
-    Ok([required("API_JWT_SECRET")?].into_iter().chain(optional("API_JWT_SECRET_NEXT")?).collect())
+    let name = "API_JWT_SECRET";
+    let next = optional_signing("API_JWT_SECRET_NEXT")?;
+    Ok([signing(name, required(name)?)?].into_iter().chain(next).collect())
+}
+
+pub(crate) fn metrics() -> anyhow::Result<Option<SecretString>> {
+    optional_signing("METRICS_JWT_SECRET")
+}
+
+fn optional_signing(name: &str) -> anyhow::Result<Option<SecretString>> {
+    optional(name)?.map(|secret| signing(name, secret)).transpose()
+}
+
+/// For a secret that others sign tokens with. They would not have the quotes.
+fn signing(name: &str, secret: SecretString) -> anyhow::Result<SecretString> {
+    let value = variable(name)?.unwrap_or_default();
+    let is_quoted =
+        ['"', '\''].iter().any(|&mark| value.starts_with(mark) && value.ends_with(mark));
+    ensure!(
+        !is_quoted,
+        "{name} has quotes around it, which `docker --env-file` passes on; remove them, or if they are part of the secret, use {name}_FILE"
+    );
+    long(name, secret)
 }
 
 pub(crate) fn required_long(name: &str) -> anyhow::Result<SecretString> {
@@ -45,7 +67,7 @@ pub(crate) fn optional_long(name: &str) -> anyhow::Result<Option<SecretString>> 
     optional(name)?.map(|secret| long(name, secret)).transpose()
 }
 
-/// For the secrets that Belfry derives keys from.
+/// A short secret can be found from one token or one handshake.
 fn long(name: &str, secret: SecretString) -> anyhow::Result<SecretString> {
     ensure!(
         secret.expose_secret().chars().count() >= MIN_CHARACTERS,

@@ -7,9 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_shared::grpc::{LEADER_HEADER, Trust};
+use belfry_shared::jwt::SecretDigest;
 use belfry_shared::step_span;
 use belfry_shared::tenant::TenantSettings;
 use belfry_shared::timings::Timings;
+use openraft::LogId;
+use openraft::storage::RaftLogStorage;
 use parking_lot::RwLock;
 use secrecy::SecretString;
 use serde_json::Value;
@@ -20,11 +23,11 @@ use tracing::Instrument;
 use crate::leader::Term;
 use crate::metrics::Moves;
 use crate::placement::PlacementSettings;
-use crate::raft::{self, Network, Raft, Seat, SharedIdentity};
+use crate::raft::{self, Network, Raft, RaftId, Seat, SharedIdentity};
 use crate::sessions::Sessions;
-use crate::state::{Command, Outcome};
+use crate::state::{Change, Command, Outcome};
 use crate::store::{Replica, Store};
-use crate::tenant::TenantRecord;
+use crate::tenant::{SecretIndex, TenantRecord};
 use crate::vault::{Unopenable, Vault};
 
 /// For a write to commit, retries included.
@@ -42,6 +45,9 @@ pub(crate) struct Member {
     /// Raft takes one change of members at a time, and each takes several steps.
     pub(crate) changing_seats: tokio::sync::Mutex<()>,
     pub(crate) moves: Moves,
+    secrets: RwLock<SecretIndex>,
+    /// Where the log ended at the start. Until that is applied, the state lacks tenants.
+    stored_log_end: Option<LogId<RaftId>>,
 }
 
 pub(crate) struct Settings {
@@ -93,28 +99,74 @@ impl Member {
         let (directory, key) = (settings.data_dir.clone(), vault.fingerprint().clone());
         let opening =
             tokio::task::spawn_blocking(move || Store::open(&directory, settings.seat, &key));
-        let Store { identity, log, machine, lock } = opening.await??;
+        let Store { identity, mut log, machine, lock } = opening.await??;
 
-        let (replica, sessions) = (machine.replica().clone(), Arc::new(Sessions::default()));
-        replica.on_change({
-            let sessions = sessions.clone();
-            move |change| sessions.handle_change(change)
-        });
-        let (raft_id, identity) = (identity.raft_id, Arc::new(RwLock::new(identity)));
+        let (replica, raft_id) = (machine.replica().clone(), identity.read().raft_id);
+        let stored_log_end = log.get_log_state().await?.last_log_id;
         let network = Network { trust: settings.trust.clone(), identity: identity.clone() };
         let raft_config = Arc::new(raft::config(settings.snapshot_every));
-        let member = Self {
+        let member = Arc::new(Self {
             raft: Raft::new(raft_id, raft_config, network, log, machine).await?,
             settings,
             identity,
             replica,
             vault,
-            sessions,
+            sessions: Arc::default(),
             term: watch::Sender::default(),
             changing_seats: tokio::sync::Mutex::default(),
             moves: Moves::default(),
-        };
-        Ok((Arc::new(member), lock))
+            secrets: RwLock::default(),
+            stored_log_end,
+        });
+        let listener = Arc::downgrade(&member);
+        member.replica.on_change(move |change| {
+            if let Some(member) = listener.upgrade() {
+                member.handle_change(change);
+            }
+        });
+        member.handle_change(&Change::Everything);
+        Ok((member, lock))
+    }
+
+    fn handle_change(&self, change: &Change) {
+        match change {
+            Change::Tenant(id) => {
+                let touched = self.secrets.write().update(
+                    id,
+                    self.tenant(id.as_str()).as_deref(),
+                    &self.vault,
+                );
+                self.sessions.handle_secrets(&touched);
+            }
+            Change::Everything => {
+                let mut secrets = self.secrets.write();
+                *secrets = SecretIndex::default();
+                for (id, record) in &self.replica.state().tenants {
+                    secrets.update(id, Some(record), &self.vault);
+                }
+            }
+            _ => {}
+        }
+        self.sessions.handle_change(change);
+    }
+
+    /// Whether it is certain that no tenant has this secret.
+    pub(crate) fn is_unshared(&self, secret: SecretDigest) -> bool {
+        self.knows_tenants() && !self.secrets.read().contains(secret)
+    }
+
+    /// False if this member has not caught up within the time that an election takes.
+    pub(crate) async fn wait_to_know_tenants(&self) -> bool {
+        let mut metrics = self.raft.metrics();
+        let caught_up = metrics.wait_for(|_| self.knows_tenants());
+        tokio::time::timeout(self.settings.timings.leader_wait, caught_up).await.is_ok()
+    }
+
+    /// A new member votes only once it has copied the state.
+    fn knows_tenants(&self) -> bool {
+        let own = self.identity.read().raft_id;
+        self.replica.last_applied() >= self.stored_log_end
+            && self.replica.membership().voter_ids().any(|voter| voter == own)
     }
 
     pub(crate) fn tenant(&self, id: &str) -> Option<Arc<TenantRecord>> {
@@ -144,7 +196,13 @@ impl Member {
         server.membership_config.membership().get_node(&leader).cloned()
     }
 
+    /// Refuses a command that some member could not read.
     pub(crate) async fn write(&self, command: Command) -> Result<Outcome, WriteError> {
+        self.require_format(command.format()).await?;
+        self.propose(command).await
+    }
+
+    pub(crate) async fn propose(&self, command: Command) -> Result<Outcome, WriteError> {
         let moves = self.moves.of(&command, &self.replica.state());
         let writing = self.raft.client_write(command).instrument(step_span!("commit to Raft"));
         let Ok(Ok(response)) = tokio::time::timeout(WRITE_TIMEOUT, writing).await else {

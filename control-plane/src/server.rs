@@ -125,6 +125,10 @@ impl ControlPlane {
         tasks.spawn(config.trust.serve(config.listener, services, stop.clone()));
 
         config.metrics.register(&[], MemberCollector(Arc::downgrade(&member)));
+        config.metrics.admit_without_role_if({
+            let member = Arc::downgrade(&member);
+            move |secret| member.upgrade().is_some_and(|member| member.is_unshared(secret))
+        });
         let router = with_health(admin.for_operators.merge(config.metrics.router()), {
             let member = member.clone();
             move || readiness(&member)

@@ -1,8 +1,8 @@
-//! The memory that clients can make a node hold: frames waiting to be written, large messages and
-//! bodies half read, presence entries and unacknowledged feeds.
+//! The memory that clients can make a node hold: frames waiting to be written, input that is half
+//! read or deferred, channels with their bindings, snapshots, presence entries and unacknowledged feeds.
 //!
 //! It is one sum for the node. When that is used up, only the tenants that hold much of it are
-//! *strained*, and get small limits until it falls.
+//! *strained*, and get small limits until it falls. One socket can have only a share of it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,13 +15,21 @@ const SHARES: usize = 16;
 /// An unfinished message or body counts from this size on, which is that of two full reads.
 const LARGE_INPUT_BYTES: usize = 128 * 1024;
 
+/// A socket may hold this part of the budget.
+const SOCKET_SHARES: usize = 8;
+
+/// Whatever the budget's state, a socket may hold this much, which is dozens of usual channels.
+const SOCKET_ALLOWANCE: usize = 256 * 1024;
+
 pub(crate) struct NodeBudget {
     limit: usize,
     used: AtomicUsize,
 }
 
-/// One tenant's use of its node's.
+/// One tenant's use of its node's, or one socket's use of its tenant's.
 pub(crate) struct Budget {
+    /// `None` for a tenant's own.
+    tenant: Option<Arc<Budget>>,
     node: Arc<NodeBudget>,
     used: AtomicUsize,
 }
@@ -43,7 +51,7 @@ impl NodeBudget {
     }
 
     pub(crate) fn for_tenant(self: &Arc<Self>) -> Arc<Budget> {
-        Arc::new(Budget { node: self.clone(), used: AtomicUsize::new(0) })
+        Arc::new(Budget { tenant: None, node: self.clone(), used: AtomicUsize::new(0) })
     }
 
     pub(crate) fn used(&self) -> usize {
@@ -52,6 +60,21 @@ impl NodeBudget {
 }
 
 impl Budget {
+    pub(crate) fn for_socket(self: &Arc<Self>) -> Arc<Self> {
+        let (tenant, node) = (Some(self.clone()), self.node.clone());
+        Arc::new(Self { tenant, node, used: AtomicUsize::new(0) })
+    }
+
+    /// The most that one socket may hold.
+    pub(crate) fn socket_share(&self) -> usize {
+        (self.node.limit / SOCKET_SHARES).max(SOCKET_ALLOWANCE)
+    }
+
+    /// For a socket. `None` if that would take it past its share, or its tenant is strained.
+    pub(crate) fn try_reserve(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
+        let mut charge = self.reserve(0);
+        charge.try_grow(bytes).then_some(charge)
+    }
     pub(crate) fn reserve(self: &Arc<Self>, bytes: usize) -> Charge {
         let mut charge = Charge { budget: self.clone(), bytes: 0 };
         charge.resize(bytes);
@@ -66,11 +89,23 @@ impl Budget {
     /// At twice the budget, which takes many tenants, all are.
     pub(crate) fn is_strained(&self) -> bool {
         let (used, limit) = (self.node.used(), self.node.limit);
-        used >= limit && (self.used.load(Ordering::Relaxed) >= limit / SHARES || used / 2 >= limit)
+        let tenant = self.tenant.as_deref().unwrap_or(self);
+        used >= limit
+            && (tenant.used.load(Ordering::Relaxed) >= limit / SHARES || used / 2 >= limit)
     }
 }
 
 impl Charge {
+    /// As [`Budget::try_reserve`]. False, and no change, if there is no room.
+    pub(crate) fn try_grow(&mut self, bytes: usize) -> bool {
+        let held = self.budget.used.load(Ordering::Relaxed) + bytes;
+        let has_room = held <= SOCKET_ALLOWANCE
+            || held <= self.budget.socket_share() && !self.budget.is_strained();
+        if has_room {
+            self.resize(self.bytes + bytes);
+        }
+        has_room
+    }
     /// Stands for input of which `bytes` have come. False if there is no room to go on.
     pub(crate) fn hold_input(&mut self, bytes: usize) -> bool {
         let is_large = bytes >= LARGE_INPUT_BYTES;
@@ -78,11 +113,27 @@ impl Charge {
         !is_large || !self.budget.is_strained()
     }
 
+    pub(crate) fn try_resize(&mut self, bytes: usize) -> bool {
+        if bytes <= self.bytes {
+            self.resize(bytes);
+            return true;
+        }
+        self.try_grow(bytes - self.bytes)
+    }
+
+    /// For one part of what it stands for.
+    pub(crate) fn replace(&mut self, old_bytes: usize, new_bytes: usize) {
+        self.resize((self.bytes + new_bytes).saturating_sub(old_bytes));
+    }
+
     pub(crate) fn resize(&mut self, bytes: usize) {
         let growth = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
         if growth != 0 {
             // Atomic addition wraps, so this also subtracts.
             self.budget.used.fetch_add(growth, Ordering::Relaxed);
+            if let Some(tenant) = &self.budget.tenant {
+                tenant.used.fetch_add(growth, Ordering::Relaxed);
+            }
             self.budget.node.used.fetch_add(growth, Ordering::Relaxed);
         }
     }

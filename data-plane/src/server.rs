@@ -78,6 +78,7 @@ impl DataPlane {
             region: settings.region.clone(),
             client_address: client_address(listens_at, &address),
             address,
+            metrics_secret: metrics.secret().map(|digest| digest.0),
             ..Default::default()
         };
         let timings = settings.timings.clone();
@@ -96,6 +97,10 @@ impl DataPlane {
         let Settings { name, region, .. } = &node.settings;
         let collector = NodeCollector { node: node.clone(), directory: directory.clone() };
         metrics.register(&[("region", region), ("host", name), ("id", name)], collector);
+        metrics.admit_without_role_if({
+            let control = Arc::downgrade(&control);
+            move |_| control.upgrade().is_some_and(|control| control.is_metrics_secret_unshared())
+        });
         let router = with_health(crate::http::router(directory.clone()).merge(metrics.router()), {
             let (draining, is_ready) = (node.draining.clone(), is_ready.clone());
             move || match (draining.is_cancelled(), is_ready.is_cancelled()) {

@@ -1,6 +1,6 @@
 //! A process's metrics, and the guarded route that shows them.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use axum::Router;
 use axum::extract::State;
@@ -10,7 +10,9 @@ use axum::routing::get;
 use prometheus_client::collector::Collector;
 use prometheus_client::registry::Registry;
 
-use crate::jwt::BearerGuard;
+use crate::jwt::{Bearer, BearerGuard, SecretDigest};
+
+type SecretCheck = Box<dyn Fn(SecretDigest) -> bool + Send + Sync>;
 
 /// One per process: where both planes share one, each listener shows both.
 #[derive(Clone)]
@@ -18,12 +20,26 @@ pub struct Metrics(Arc<Shared>);
 
 struct Shared {
     guard: BearerGuard,
+    is_unshared: OnceLock<SecretCheck>,
     registry: RwLock<Registry>,
 }
 
 impl Metrics {
     pub fn new(guard: BearerGuard) -> Self {
-        Self(Arc::new(Shared { guard, registry: RwLock::default() }))
+        Self(Arc::new(Shared { guard, is_unshared: OnceLock::new(), registry: RwLock::default() }))
+    }
+
+    pub fn secret(&self) -> Option<SecretDigest> {
+        self.0.guard.secrets().next()
+    }
+
+    /// Lets in tokens without a role while `is_unshared` knows that no tenant has their secret.
+    /// Where both planes share a process, the first to say is asked.
+    pub fn admit_without_role_if(
+        &self,
+        is_unshared: impl Fn(SecretDigest) -> bool + Send + Sync + 'static,
+    ) {
+        self.0.is_unshared.get_or_init(|| Box::new(is_unshared));
     }
 
     /// Adds a collector, whose series all get `labels`.
@@ -42,7 +58,14 @@ impl Metrics {
 }
 
 async fn show(State(Metrics(shared)): State<Metrics>, headers: HeaderMap) -> Response {
-    if shared.guard.admit(&headers).is_none() {
+    let is_operator = match shared.guard.admit(&headers) {
+        Some(Bearer::Operator) => true,
+        Some(Bearer::WithoutRole(secret)) => {
+            shared.is_unshared.get().is_some_and(|is_unshared| is_unshared(secret))
+        }
+        Some(Bearer::User) | None => false,
+    };
+    if !is_operator {
         return StatusCode::FORBIDDEN.into_response();
     }
     let mut text = String::new();

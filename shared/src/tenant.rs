@@ -65,6 +65,10 @@ macro_rules! settings {
             $($(#[$doc])* pub $name: $kind,)*
         }
 
+        impl TenantSettings {
+            pub const NAMES: &[&str] = &[$(stringify!($name),)*];
+        }
+
         impl Default for TenantSettings {
             fn default() -> Self {
                 Self { $($name: $default,)* }
@@ -94,6 +98,8 @@ settings! {
     max_bytes_per_second: u64 = 100_000,
     max_presence_events_per_second: u64 = 1_000,
     max_payload_size_in_kb: u64 = 3_000,
+    /// Of one socket: its broadcasts and presence events. `None` is no limit.
+    max_client_events_per_second: Option<u64> = None,
     /// `None` leaves it to the node.
     max_client_presence_events_per_window: Option<u64> = None,
     /// `None` leaves it to the node.

@@ -139,6 +139,10 @@ timings! {
     commit_visible = 10_000,
     /// For one statement that checks changes against a policy or a filter.
     policy_check = 3_000,
+    /// For the same where others wait behind it. Subscriptions that need longer move to the slow lane.
+    quick_check = 200,
+    /// How long a subscription stays in the slow lane before it is tried among the others again.
+    slow_lane = 120_000,
     /// How long a check that ran out of time is not tried again. It doubles each time, up to 12 times this.
     policy_backoff = 5_000,
     /// Without clients or calls, after which a worker stops.

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use belfry_shared::grpc::{Address, Tls, Trust};
 use tokio::net::TcpListener;
 
@@ -14,7 +14,8 @@ use crate::text::read_pem;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Mutual TLS between members and nodes")]
 pub(super) struct TrustFlags {
-    /// This process's certificate, in PEM, good for both a server and a client
+    /// This process's certificate, in PEM, good for both a server and a client [default: one
+    /// derived from BELFRY_CLUSTER_SECRET]
     #[arg(long, value_name = "FILE")]
     tls_cert: Option<PathBuf>,
     /// Its private key
@@ -26,10 +27,22 @@ pub(super) struct TrustFlags {
     /// The name in the others' certificates [default: the host of each address]
     #[arg(long, value_name = "NAME")]
     tls_server_name: Option<String>,
+    /// Also talk in clear to processes that speak no TLS, as during an upgrade from such a release
+    #[arg(long, value_name = "BOOL", default_value = "false", num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
+    allow_cleartext: bool,
 }
 
 impl TrustFlags {
     pub(super) fn trust(&self) -> anyhow::Result<Trust> {
+        let trust = self.encrypted()?;
+        if !self.allow_cleartext {
+            return Ok(trust);
+        }
+        tracing::warn!("--allow-cleartext lets tenants' secrets cross the network unencrypted");
+        Ok(trust.allowing_cleartext())
+    }
+
+    fn encrypted(&self) -> anyhow::Result<Trust> {
         let trust = Trust::new(&secrets::required_long("BELFRY_CLUSTER_SECRET")?);
         let (certificate, key, ca) = match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
             (Some(certificate), Some(key), Some(ca)) => (certificate, key, ca),
@@ -42,12 +55,7 @@ impl TrustFlags {
             ca: read_pem(ca, "--tls-ca")?,
             server_name: self.tls_server_name.clone(),
         };
-        trust.with_tls(tls).map_err(|error| {
-            anyhow!(
-                "cannot use --tls-cert, --tls-key and --tls-ca: {}",
-                anyhow!(error).root_cause()
-            )
-        })
+        trust.with_tls(tls).context("cannot use --tls-cert, --tls-key and --tls-ca")
     }
 }
 

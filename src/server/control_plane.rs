@@ -65,7 +65,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let admin_secrets = secrets::admin()?;
     let trust = flags.trust.trust()?;
     let encryption_key = secrets::required_long("BELFRY_ENCRYPTION_KEY")?;
-    let metrics = flags.common.metrics(secrets::optional("METRICS_JWT_SECRET")?.as_ref());
+    let metrics = flags.common.metrics(secrets::metrics()?.as_ref());
     let mut peers = flags.peers.unwrap_or_default();
     let own = peers.remove(&flags.id);
     ensure!(

@@ -49,7 +49,7 @@ pub(crate) struct Flags {
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let termination = process::termination()?;
     let trust = flags.trust.trust()?;
-    let metrics = flags.common.metrics(secrets::optional("METRICS_JWT_SECRET")?.as_ref());
+    let metrics = flags.common.metrics(secrets::metrics()?.as_ref());
     let open_files = flags.common.set_open_file_limit()?;
     let listener = process::listen(flags.listen, "--listen")?;
     let peer_listener = process::listen(flags.peer_listen, "--peer-listen")?;

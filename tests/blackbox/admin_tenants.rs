@@ -36,7 +36,7 @@ async fn a_tenant_is_created_with_defaults_read_listed_and_deleted() {
         "max_concurrent_users": 200, "max_channels_per_client": 100, "max_events_per_second": 100,
         "max_joins_per_second": 100, "max_bytes_per_second": 100_000,
         "max_presence_events_per_second": 1000, "max_payload_size_in_kb": 3000,
-        "max_client_presence_events_per_window": null, "client_presence_window_ms": null,
+        "max_client_events_per_second": null, "max_client_presence_events_per_window": null, "client_presence_window_ms": null,
         "private_only": false, "presence_enabled": false,
     });
     assert_includes(&shop, defaults);

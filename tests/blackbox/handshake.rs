@@ -93,3 +93,20 @@ async fn a_tenant_is_found_as_soon_as_it_is_created_though_it_was_just_unknown()
     dev.tenant.with_host("shop.belfry.test").expect_refusal(404, "Tenant not found").await;
     dev.add_tenant("shop", json!({})).await.joined("room", json!({})).await;
 }
+
+#[tokio::test]
+async fn the_connection_header_may_come_on_two_lines() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let dev = Dev::start().await;
+    let mut stream = tokio::net::TcpStream::connect(dev.tenant.address).await.unwrap();
+    let request = format!(
+        "GET /socket/websocket?apikey={} HTTP/1.1\r\nHost: localhost\r\nConnection: keep-alive\r\n\
+         Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
+         Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n",
+        dev.tenant.key
+    );
+    stream.write_all(request.as_bytes()).await.unwrap();
+    let mut status = [0; 12];
+    stream.read_exact(&mut status).await.unwrap();
+    assert_eq!(str::from_utf8(&status), Ok("HTTP/1.1 101"));
+}

@@ -139,3 +139,57 @@ async fn es512_and_ed448_get_the_signer_error() {
         shop.with_key(&token).expect_refusal(401, NO_SIGNER).await;
     }
 }
+
+#[tokio::test]
+async fn a_key_serves_only_its_stated_use_and_algorithm() {
+    let dev = Dev::start().await;
+    let with = |changes: Value| {
+        let Key(mut jwk, sign) = Key::secret(hmac::HMAC_SHA256, "the-key");
+        jwk.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        Key(jwk, sign)
+    };
+    let keys = [
+        ("fits", with(json!({"use": "sig", "alg": "HS256", "key_ops": ["verify"]}))),
+        ("encrypts", with(json!({"use": "enc"}))),
+        ("wraps", with(json!({"key_ops": ["wrapKey"]}))),
+        ("longer", with(json!({"alg": "HS512"}))),
+    ];
+    let shop = tenant_with(&dev, &keys).await;
+    let admits = async |kid: &str, header: Value| {
+        let mut whole = json!({"alg": "HS256", "kid": kid});
+        whole.as_object_mut().unwrap().extend(header.as_object().unwrap().clone());
+        let answer =
+            shop.with_key(&keys[0].1.token(whole)).post("/api/broadcast/a/events/b").ask().await;
+        answer.status == 202
+    };
+    for (kid, _) in &keys {
+        assert_eq!(admits(kid, json!({})).await, *kid == "fits", "{kid}");
+    }
+    assert!(!admits("fits", json!({"crit": ["b64"], "b64": false})).await);
+}
+
+#[tokio::test]
+async fn a_modulus_may_have_a_leading_zero() {
+    use base64::Engine;
+    let dev = Dev::start().await;
+    let mut key = Key::rsa();
+    let modulus =
+        base64::engine::general_purpose::URL_SAFE_NO_PAD.decode(key.0["n"].as_str().unwrap());
+    key.0["n"] = json!(base64url([vec![0], modulus.unwrap()].concat()));
+    let token = key.token(json!({"alg": "RS256", "kid": "padded"}));
+    tenant_with(&dev, &[("padded", key)]).await.with_key(&token).joined("room", json!({})).await;
+}
+
+#[tokio::test]
+async fn an_audience_may_be_a_list() {
+    let dev = Dev::with_flags(&["--jwt-claim-validators", r#"{"aud": "authenticated"}"#]).await;
+    for (audience, status) in [
+        (json!("authenticated"), 202),
+        (json!(["other", "authenticated"]), 202),
+        (json!(["other"]), 401),
+        (json!([]), 401),
+    ] {
+        let tenant = dev.tenant.with_key(&dev.tenant.token(json!({"aud": audience})));
+        tenant.post("/api/broadcast/a/events/b").ask().await.assert_status(status);
+    }
+}

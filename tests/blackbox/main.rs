@@ -37,12 +37,15 @@ mod manual;
 #[cfg(target_os = "linux")]
 mod memory;
 mod memory_budget;
+mod misnamed_fields;
 mod operations;
 #[cfg(target_os = "linux")]
 mod overload;
 mod presence;
 mod published_keys;
 mod rates;
+#[cfg(target_os = "linux")]
+mod releases;
 #[cfg(target_os = "linux")]
 mod self_hosting;
 mod tokens;

@@ -7,9 +7,6 @@ use crate::support::{belfry, run};
 const MANUAL: &str = include_str!("../../docs/commands.md");
 const SERVERS: [&str; 4] = ["dev", "standalone", "control-plane", "data-plane"];
 
-/// Described in the manual, and left out of `--help`.
-const HIDDEN: &str = "--timings";
-
 /// What `--help` says of each flag of `command` and of the commands below it.
 async fn flags_of(command: &[&str], variables: &[(String, &str)]) -> BTreeMap<String, String> {
     let help = run(belfry(command).arg("--help").envs(variables.iter().cloned())).await.success();
@@ -61,7 +58,7 @@ async fn commands() -> Vec<String> {
 
 #[tokio::test]
 async fn the_manual_has_every_command_and_flag_and_no_other() {
-    let mut real = BTreeSet::from([HIDDEN.to_owned()]);
+    let mut real = BTreeSet::new();
     for command in commands().await {
         let (own, shared) = sections_of(&command);
         assert!(!own.is_empty(), "docs/commands.md has no heading with `belfry {command}`");

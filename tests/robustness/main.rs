@@ -1,7 +1,7 @@
 //! Belfry's promises under faults: a real cluster and Postgres, clients that record all they do and
 //! see, faults drawn from a seed, and checkers that judge the record.
 //!
-//! `docs/guarantees.md` says how to run many seeds. A seed fixes the faults and the tenants'
+//! `docs/testing.md` says how to run many seeds. A seed fixes the faults and the tenants'
 //! settings. It cannot fix how the processes interleave, so a failure may need several tries.
 
 #![cfg(target_os = "linux")]

@@ -1,4 +1,4 @@
-//! The workload of `docs/sizing.md`: where each tenant's sockets are, second by second.
+//! The workload of `docs/benchmarks.md`: where each tenant's sockets are, second by second.
 //!
 //! The planes do not import each other, so each includes this file in its own simulation.
 

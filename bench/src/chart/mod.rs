@@ -85,7 +85,7 @@ fn growth(report: &Report) -> Chart {
     let outcomes = GROWTH.scenarios.iter().filter_map(|scenario| report.outcome(scenario.name));
     Chart {
         title: "Cost of a unit of work at ten times the size, over its usual cost",
-        note: "At 1, the cost grows in step with the job. The dashed line is the target; grey bars have none.",
+        note: "At 1, the cost grows in step with the job. The dashed line marks 1.5. Grey bars are for context.",
         sections: outcomes.map(section).collect(),
     }
 }

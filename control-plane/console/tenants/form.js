@@ -70,6 +70,7 @@ const LIMITS = [
   ["max_joins_per_second", "Joins a second"],
   ["max_presence_events_per_second", "Presence events a second"],
   ["max_payload_size_in_kb", "Payload size, in kB"],
+  ["max_client_events_per_second", "A socket's events a second"],
   ["max_client_presence_events_per_window", "A channel's presence calls in a window"],
   ["client_presence_window_ms", "That window, in ms"],
 ].map(([name, label]) => ({ name, label, kind: "number", blank: "Default" }));

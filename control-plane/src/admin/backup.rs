@@ -32,6 +32,8 @@ const UPLOAD_TIMEOUT: Duration = Duration::from_secs(600);
 /// Of each log entry of a restore.
 const ENTRY_BYTES: usize = 256 * 1024;
 
+const IDS_PER_ENTRY: usize = 1000;
+
 /// The old cluster may have gone on placing workers after the backup, but not this many.
 const EPOCH_HEADROOM: u64 = 1_000_000_000;
 
@@ -54,6 +56,7 @@ async fn backup(State(member): State<Arc<Member>>) -> Answer<impl IntoResponse> 
         let state = member.replica.state();
         let backup = Backup {
             tenants: state.tenants.values().cloned().collect(),
+            deleted: state.deleted.in_order(),
             last_epoch: state.last_epoch,
             cluster_id: member.identity.read().cluster_id,
         };
@@ -90,6 +93,9 @@ async fn restore(State(member): State<Arc<Member>>, body: Body) -> Answer<Json<D
         return Err(WriteError::Refused(cause).into());
     }
 
+    for ids in backup.deleted.chunks(IDS_PER_ENTRY) {
+        member.write(Command::RetireTenants { ids: ids.into() }).await?;
+    }
     // The clock keeps two restores of one backup apart.
     let epoch_floor =
         backup.last_epoch.saturating_add(EPOCH_HEADROOM).max(unix_now().as_millis() as u64);

@@ -151,9 +151,14 @@ async fn remove_member(
     (status = CONFLICT, body = Message),
 ))]
 async fn drain(State(member): State<Arc<Member>>, Path(name): Path<String>) -> Answer<StatusCode> {
-    let node =
-        member.replica.state().nodes.get(&name.to_ascii_lowercase()).map(|node| node.id.clone());
-    match member.write(Command::DrainNode { node: node.ok_or_else(Failure::not_found)? }).await? {
+    let found = member.replica.state().nodes.get(&name.to_ascii_lowercase()).cloned();
+    let node = found.ok_or_else(Failure::not_found)?;
+    if node.address.is_empty() {
+        let cause =
+            "This node runs alone, so its clients would have nowhere to go; restart it instead";
+        return Err(WriteError::Refused(cause.into()).into());
+    }
+    match member.write(Command::DrainNode { node: node.id }).await? {
         Outcome::Conflict => Err(WriteError::Refused("The node is down".into()).into()),
         _ => Ok(StatusCode::ACCEPTED),
     }

@@ -1,5 +1,6 @@
 //! The admin API. Any member checks the token, and the leader answers.
 
+mod access;
 mod activity;
 mod backup;
 mod cluster;
@@ -17,10 +18,8 @@ mod view;
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::{Request, State};
 use axum::http::StatusCode;
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
+use axum::middleware;
 use axum::routing::get;
 use axum::{Json, Router};
 use belfry_shared::http::{Failure, read_body};
@@ -61,37 +60,18 @@ pub(crate) fn routers(
         .with_state(member.clone())
         .split_for_parts();
     let forwarder = Arc::new(forward::Forwarder::new(member.clone(), routes.clone()));
+    let access = Arc::new(access::Access { guard, member: member.clone() });
     let for_operators = routes
         .clone()
         .route_layer(middleware::from_fn_with_state(forwarder, forward::to_leader))
-        .route_layer(middleware::from_fn_with_state(Arc::new(guard), admit_operators))
+        .route_layer(middleware::from_fn_with_state(access, access::admit_operators))
         .route("/api/openapi", get(Json(document)));
     let relay = relay::router(member, for_operators.clone(), stop, tasks);
-    let for_operators = for_operators.merge(relay).merge(console::router());
+    let for_operators = for_operators
+        .merge(relay)
+        .merge(console::router())
+        .route_layer(middleware::from_fn(access::refuse_gateway));
     Routers { for_operators, for_members: routes }
-}
-
-/// Self-hosted Supabase signs its public anon key and its users' tokens with the admin secret, so
-/// a good signature alone does not make an operator. Its health check calls with the anon key.
-async fn admit_operators(
-    State(guard): State<Arc<BearerGuard>>,
-    mut request: Request,
-    next: Next,
-) -> Response {
-    let segments: Vec<_> = request.uri().path().split('/').collect();
-    let is_open_to_any_role = matches!(segments[..], ["", "api", "tenants", _, "health"]);
-    let is_operator = guard.admit(request.headers()).map(|claims| {
-        claims.get("role").is_none_or(|role| role == "service_role" || role == "supabase_admin")
-    });
-    match is_operator {
-        Some(true) => next.run(request).await,
-        Some(false) if is_open_to_any_role => {
-            *request.uri_mut() =
-                format!("{}?{}", request.uri().path(), database::BRIEF).parse().unwrap_or_default();
-            next.run(request).await
-        }
-        _ => StatusCode::FORBIDDEN.into_response(),
-    }
 }
 
 async fn read_json(member: &Member, body: Body) -> Answer<Value> {

@@ -17,7 +17,7 @@ use super::openapi::{DisconnectRequest, Errors, ImportRequest, Message, TenantRe
 use super::view::{Data, Imported, Tenant};
 use super::{Answer, confirm_leadership, find_tenant, invalid, read_json};
 use crate::member::{Member, WriteError};
-use crate::tenant::{BLANK, Fault, INVALID, ImportMode, TOO_LARGE};
+use crate::tenant::{BLANK, Fault, INVALID, ImportMode, TOO_LARGE, misnamed_fields};
 
 /// Tenants per piece of the list's body, so that 100,000 of them need no buffer for all.
 const LIST_PIECE: usize = 256;
@@ -73,8 +73,8 @@ async fn show(
     (status = UNPROCESSABLE_ENTITY, body = Errors),
 ))]
 async fn create(State(member): State<Arc<Member>>, body: Body) -> Answer<Response> {
-    let fields = read_fields(&member, body).await?;
-    write(&member, fields.get("external_id").unwrap_or(&Value::Null), &fields).await
+    let body = read_json(&member, body).await?;
+    write(&member, &body["tenant"]["external_id"].clone(), body).await
 }
 
 /// Create a tenant, or update the fields given.
@@ -88,7 +88,7 @@ async fn put(
     Path(id): Path<String>,
     body: Body,
 ) -> Answer<Response> {
-    write(&member, &id.into(), &read_fields(&member, body).await?).await
+    write(&member, &id.into(), read_json(&member, body).await?).await
 }
 
 /// The same as PUT.
@@ -182,10 +182,6 @@ fn non_blank(value: &Value) -> Result<&str, Fault> {
     }
 }
 
-async fn read_fields(member: &Member, body: Body) -> Answer<Map<String, Value>> {
-    take_fields(&mut read_json(member, body).await?)
-}
-
 fn take_fields(body: &mut Value) -> Answer<Map<String, Value>> {
     match body.get_mut("tenant").map(Value::take) {
         Some(Value::Object(fields)) => Ok(fields),
@@ -205,9 +201,15 @@ fn read_id(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answer<T
     })
 }
 
-async fn write(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answer<Response> {
-    let id = read_id(member, id, fields)?;
-    let written = member.put_tenant(&id, fields).await?;
+async fn write(member: &Member, id: &Value, body: Value) -> Answer<Response> {
+    let fields = take_fields(&mut body.clone())?;
+    let id = read_id(member, id, &fields)?;
+    let known = member.tenant(id.as_str());
+    let stored = known.as_ref().and_then(|known| Some(&known.database.as_ref()?.settings));
+    if let Some(errors) = misnamed_fields(&body, stored) {
+        return Err(Failure::invalid(errors));
+    }
+    let written = member.put_tenant(&id, &fields).await?;
     member.follow_database(written.replaced.as_deref(), Some(&written.record)).await;
     let status = if written.replaced.is_none() { StatusCode::CREATED } else { StatusCode::OK };
     let location = [(header::LOCATION, format!("/api/tenants/{id}"))];

@@ -91,7 +91,12 @@ impl Member {
         if self.replica.membership().nodes().count() > 1 {
             tracing::info!("leading the control plane");
         }
+        let upgrading = async {
+            self.raise_format_when_possible().await;
+            std::future::pending().await
+        };
         tokio::select! {
+            never = upgrading => never,
             never = self.keep_the_roll(&term) => never,
             never = self.keep_history(&term) => never,
             never = self.keep_workers_home(&term) => never,

@@ -10,7 +10,7 @@ use openraft::{Membership, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
 use crate::state::{Command, Outcome};
-use crate::store::Identity;
+use crate::store::IdentityFile;
 
 pub(crate) use network::Network;
 pub(crate) use service::RaftService;
@@ -27,7 +27,7 @@ pub(crate) struct Seat {
 }
 
 /// Changes once, when an empty member finds or forms its cluster.
-pub(crate) type SharedIdentity = Arc<parking_lot::RwLock<Identity>>;
+pub(crate) type SharedIdentity = Arc<IdentityFile>;
 
 openraft::declare_raft_types!(
     pub(crate) Types: D = Command, R = Outcome, NodeId = RaftId, Node = Seat

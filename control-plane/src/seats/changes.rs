@@ -104,12 +104,12 @@ impl Member {
         changed.ok().and_then(Result::ok).map(drop).ok_or(WriteError::NoQuorum)
     }
 
-    async fn lock_seats(&self) -> Result<tokio::sync::MutexGuard<'_, ()>, WriteError> {
+    pub(super) async fn lock_seats(&self) -> Result<tokio::sync::MutexGuard<'_, ()>, WriteError> {
         let turn = timeout(WRITE_TIMEOUT, self.changing_seats.lock()).await;
         turn.map_err(|_| WriteError::Refused("Another change of members is under way".into()))
     }
 
-    fn membership(&self) -> Membership<RaftId, Seat> {
+    pub(super) fn membership(&self) -> Membership<RaftId, Seat> {
         self.replica.membership().membership().clone()
     }
 }

@@ -57,6 +57,14 @@ impl Member {
             self.change_identity(|identity| identity.was_seated = true)?;
             return Ok(true);
         } else if was_seated && !is_voter {
+            // A member that is alone cannot have been removed.
+            if is_alone && membership.nodes().all(|(_, seat)| seat.number == own.number) {
+                let file = self.settings.data_dir.join("member.json");
+                return Err(Obstacle::Fatal(format!(
+                    "{} is damaged: its raft_id is not the one in the log",
+                    file.display()
+                )));
+            }
             tracing::warn!("this member was removed; `belfry cluster add-member` brings it back");
             return Ok(true);
         }
@@ -113,16 +121,7 @@ impl Member {
         Ok(())
     }
 
-    /// The change is on disk before anyone can see it.
     fn change_identity(&self, change: impl FnOnce(&mut Identity)) -> Result<(), Obstacle> {
-        let mut identity = self.identity.read().clone();
-        change(&mut identity);
-        if identity != *self.identity.read() {
-            identity
-                .save(&self.settings.data_dir)
-                .map_err(|fault| Obstacle::Fatal(fault.to_string()))?;
-            *self.identity.write() = identity;
-        }
-        Ok(())
+        self.identity.change(change).map_err(|fault| Obstacle::Fatal(fault.to_string()))
     }
 }

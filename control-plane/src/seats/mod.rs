@@ -1,6 +1,7 @@
 //! Who the members are: how a cluster forms, and how its seats are filled, added and removed.
 
 mod changes;
+mod format;
 mod joining;
 mod service;
 
@@ -12,7 +13,7 @@ use belfry_shared::grpc::describe;
 use tonic::Status;
 
 use crate::member::Member;
-use crate::store::FORMAT;
+use crate::state::FORMAT;
 
 pub(crate) use service::MembersService;
 
@@ -51,6 +52,8 @@ impl Member {
             Err(format!("{address} is member {}, not member {seat}", found.seat))
         } else if found.key_fingerprint != self.vault.fingerprint().0 {
             Err(format!("member {seat} at {address} has another BELFRY_ENCRYPTION_KEY"))
+        } else if found.format < self.replica.state().format() {
+            Err(format!("member {seat} at {address} runs an older release than this cluster needs"))
         } else {
             Ok(())
         }

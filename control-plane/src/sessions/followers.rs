@@ -117,8 +117,9 @@ mod tests {
     #[test]
     fn changed_routes_go_to_a_workers_node_at_once_and_to_others_at_a_bounded_pace() {
         let mut followers = Followers::default();
-        let [host, other] = [1, 2]
-            .map(|incarnation| Arc::new(Mailbox::new(NodeId { name: "n".into(), incarnation })));
+        let [host, other] = [1, 2].map(|incarnation| {
+            Arc::new(Mailbox::new(NodeId { name: "n".into(), incarnation }, None))
+        });
         let count = MAX_ROUTE_UPDATES + 10;
         let tenants: Vec<TenantId> = (0..count).map(|id| id.to_string().parse().unwrap()).collect();
         for mailbox in [&host, &other] {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use belfry_proto::{DisconnectUser, Job, JobResult};
+use belfry_shared::jwt::SecretDigest;
 use belfry_shared::tenant::TenantId;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
@@ -13,6 +14,8 @@ use crate::state::NodeId;
 
 pub(super) struct Mailbox {
     pub(super) node: NodeId,
+    /// Of the node's `/metrics`. It is told whether a tenant has the same.
+    pub(super) metrics_secret: Option<SecretDigest>,
     pub(super) followed: Mutex<HashSet<TenantId>>,
     pub(super) owed: Mutex<Owed>,
     pub(super) stale: Mutex<Stale>,
@@ -49,8 +52,9 @@ pub(super) struct Stale {
 }
 
 impl Mailbox {
-    pub(super) fn new(node: NodeId) -> Self {
+    pub(super) fn new(node: NodeId, metrics_secret: Option<SecretDigest>) -> Self {
         Self {
+            metrics_secret,
             node,
             followed: Mutex::default(),
             owed: Mutex::default(),

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_proto::{Job, JobResult};
+use belfry_shared::jwt::SecretDigest;
 use belfry_shared::tenant::TenantId;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -43,8 +44,8 @@ pub(crate) struct Sessions {
 }
 
 impl Sessions {
-    fn open(&self, node: NodeId) -> Arc<Mailbox> {
-        let mailbox = Arc::new(Mailbox::new(node));
+    fn open(&self, node: NodeId, metrics_secret: Option<SecretDigest>) -> Arc<Mailbox> {
+        let mailbox = Arc::new(Mailbox::new(node, metrics_secret));
         self.mailboxes.lock().push(mailbox.clone());
         mailbox
     }
@@ -76,8 +77,22 @@ impl Sessions {
         answered.await.ok()
     }
 
+    /// A tenant has taken or given up these secrets.
+    pub(crate) fn handle_secrets(&self, secrets: &[SecretDigest]) {
+        if secrets.is_empty() {
+            return;
+        }
+        for mailbox in self.mailboxes.lock().iter() {
+            if mailbox.metrics_secret.is_some_and(|own| secrets.contains(&own)) {
+                mailbox.owe(|owed| owed.cluster = true);
+            }
+        }
+    }
+
     pub(crate) fn handle_change(&self, change: &Change) {
         match change {
+            // Only a follower installs snapshots, and nodes watch the leader.
+            Change::Everything => {}
             Change::Tenant(id) => {
                 for mailbox in self.followers.lock().mailboxes(id) {
                     mailbox.owe(|owed| owed.tenants.insert(id.clone()));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use belfry_proto as proto;
+use belfry_shared::jwt::SecretDigest;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -30,6 +31,7 @@ impl Session {
         term: Arc<Term>,
         hello: proto::Node,
     ) -> Result<Self, Status> {
+        let metrics_secret = hello.metrics_secret.map(SecretDigest);
         let proto::Node { name, incarnation, region, address, client_address, cluster_id, .. } =
             hello;
         let (own, restored_from) =
@@ -56,7 +58,7 @@ impl Session {
         term.vitals.lock().set_client_address(&node, client_address);
         let session = Self {
             id,
-            mailbox: member.sessions.open(node.clone()),
+            mailbox: member.sessions.open(node.clone(), metrics_secret),
             member,
             term,
             reported: Mutex::default(),

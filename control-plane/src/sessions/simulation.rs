@@ -1,4 +1,4 @@
-//! A leader and its nodes' sessions under the workload of `docs/sizing.md`, on a clock of their own.
+//! A leader and its nodes' sessions under the workload of `docs/benchmarks.md`, on a clock of their own.
 //!
 //! The state, the sessions and the leader's decisions are the real ones. Raft commits at once, and
 //! the nodes are only what they say and are told.

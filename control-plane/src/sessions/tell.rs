@@ -38,9 +38,9 @@ impl Session {
         });
         let reply = owed.heartbeat_reply.into_iter().map(|stale| self.heartbeat_reply(&stale));
         let messages = (owed.cluster.then(|| Message::Cluster(self.cluster())).into_iter())
-            .chain(tenants.map(Message::Tenant))
+            .chain(tenants.map(|state| Message::Tenant(state.into())))
             .chain(owed.assigned.into_iter().map(|id| Message::Assigned(id.to_string())))
-            .chain(owed.jobs.into_iter().map(Message::Job))
+            .chain(owed.jobs.into_iter().map(|job| Message::Job(job.into())))
             .chain(owed.disconnects.into_iter().map(Message::DisconnectUser))
             .chain(reply.map(Message::HeartbeatReply))
             .chain(owed.receipt.map(Message::Receipt));
@@ -49,7 +49,10 @@ impl Session {
 
     fn cluster(&self) -> proto::Cluster {
         let members = self.member.replica.membership();
+        let is_metrics_secret_unshared =
+            self.mailbox.metrics_secret.is_some_and(|secret| self.member.is_unshared(secret));
         proto::Cluster {
+            is_metrics_secret_unshared,
             id: self.member.identity.read().cluster_id.unwrap_or_default(),
             nodes: self.member.replica.state().nodes.values().map(Into::into).collect(),
             member_addresses: members.nodes().map(|(_, seat)| seat.address.clone()).collect(),
@@ -62,9 +65,17 @@ impl Session {
         let (record, routes) = (state.tenants.get(id).cloned(), state.routes(id.as_str()).to_vec());
         let worker = |kind| Some(state.worker(id.as_str(), kind)?.to_proto(kind));
         let workers = WorkerKind::ALL.into_iter().filter_map(worker).collect();
+        let is_deleted = state.deleted.contains(id);
         drop(state);
         let tenant = record.map(|record| record.to_proto(&self.member.vault)).transpose()?;
-        Ok(proto::TenantState { id: id.to_string(), tenant, routes, usage_elsewhere, workers })
+        Ok(proto::TenantState {
+            id: id.to_string(),
+            tenant,
+            routes,
+            usage_elsewhere,
+            workers,
+            is_deleted,
+        })
     }
 
     fn heartbeat_reply(&self, stale: &[TenantId]) -> proto::HeartbeatReply {

@@ -7,15 +7,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use aws_lc_rs::digest;
+use belfry_shared::tenant::TenantId;
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT, StoreError, parse_versioned};
+use super::{StoreError, parse_versioned};
+use crate::state::{FIRST_FORMAT, FORMAT};
 use crate::tenant::TenantRecord;
 use crate::vault::KeyFingerprint;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Backup {
     pub(crate) tenants: Vec<Arc<TenantRecord>>,
+    /// Oldest first.
+    pub(crate) deleted: Vec<TenantId>,
     pub(crate) last_epoch: u64,
     pub(crate) cluster_id: Option<u64>,
 }
@@ -27,6 +31,8 @@ struct Header {
     cluster_id: Option<u64>,
     tenants: usize,
     last_epoch: u64,
+    #[serde(default)]
+    deleted: Vec<TenantId>,
     sha256: String,
 }
 
@@ -37,14 +43,16 @@ impl Backup {
             serde_json::to_writer(&mut lines, tenant).expect("a tenant is plain data");
             lines.push(b'\n');
         }
-        let header = Header {
+        let mut header = Header {
             format: FORMAT,
             key_fingerprint: key.clone(),
             cluster_id: self.cluster_id,
             tenants: self.tenants.len(),
             last_epoch: self.last_epoch,
-            sha256: checksum(split_lines(&lines), self.last_epoch),
+            deleted: self.deleted.clone(),
+            sha256: String::new(),
         };
+        header.sha256 = header.checksum(split_lines(&lines));
         let header = serde_json::to_vec(&header).expect("a header is plain data");
         lines.splice(..0, header.into_iter().chain([b'\n']));
         lines
@@ -54,7 +62,9 @@ impl Backup {
         let name = Path::new("the backup");
         let mut lines = split_lines(bytes);
         let header: Header = parse_versioned(lines.next().unwrap_or_default(), name)?;
-        if header.sha256 != checksum(lines.clone(), header.last_epoch) {
+        if header.sha256 != header.checksum(lines.clone())
+            || header.tenants != lines.clone().count()
+        {
             return Err(StoreError::damaged(name, "its checksum does not match"));
         } else if header.key_fingerprint != *key {
             return Err(StoreError::WrongKey(name.into()));
@@ -62,6 +72,7 @@ impl Backup {
         let tenants = lines.map(serde_json::from_slice).collect::<Result<_, _>>();
         Ok(Self {
             tenants: tenants.map_err(|error| StoreError::damaged(name, error))?,
+            deleted: header.deleted,
             last_epoch: header.last_epoch,
             cluster_id: header.cluster_id,
         })
@@ -73,9 +84,16 @@ fn split_lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     bytes.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty())
 }
 
-fn checksum<'a>(lines: impl Iterator<Item = &'a [u8]>, last_epoch: u64) -> String {
-    let mut sha256 = digest::Context::new(&digest::SHA256);
-    sha256.update(&last_epoch.to_be_bytes());
-    lines.for_each(|line| sha256.update(line));
-    hex::encode(sha256.finish())
+impl Header {
+    /// Of its own fields and of the tenants' lines. The first format covers only one field.
+    fn checksum<'a>(&self, lines: impl Iterator<Item = &'a [u8]>) -> String {
+        let mut sha256 = digest::Context::new(&digest::SHA256);
+        sha256.update(&self.last_epoch.to_be_bytes());
+        if self.format > FIRST_FORMAT {
+            let fields = (self.format, &self.key_fingerprint, self.cluster_id, &self.deleted);
+            sha256.update(&serde_json::to_vec(&fields).expect("a header is plain data"));
+        }
+        lines.for_each(|line| sha256.update(line));
+        hex::encode(sha256.finish())
+    }
 }

@@ -6,18 +6,22 @@ use std::path::Path;
 use std::sync::Arc;
 
 use openraft::storage::{LogFlushed, RaftLogStorage};
-use openraft::{AnyError, Entry, LogId, LogState, RaftLogReader, StorageIOError, Vote};
+use openraft::{
+    AnyError, Entry, EntryPayload, LogId, LogState, RaftLogReader, StorageIOError, Vote,
+};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{StoreError, Stored, identity};
+use super::commit_count::CommitCount;
+use super::{IdentityFile, StoreError, Stored, identity};
 use crate::raft::{RaftId, Types};
 
 const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
 const MARKS: TableDefinition<&str, &[u8]> = TableDefinition::new("marks");
 const VOTE: &str = "vote";
 const LAST_PURGED: &str = "last_purged";
+const COMMITS: &str = "commits";
 
 /// Only the log's tail is read often. redb's default is 1 GiB.
 const CACHE_BYTES: usize = 16 * 1024 * 1024;
@@ -26,23 +30,31 @@ const CACHE_BYTES: usize = 16 * 1024 * 1024;
 type Fault = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Clone)]
-pub(crate) struct LogStore(Arc<Database>);
+pub(crate) struct LogStore {
+    database: Arc<Database>,
+    commits: Arc<CommitCount>,
+    identity: Arc<IdentityFile>,
+}
 
 impl LogStore {
-    /// Without an identity, the log must be new or empty.
+    /// Unless the identity was on disk, the log must be new or empty.
     pub(super) fn open(
         path: &Path,
+        identity: Arc<IdentityFile>,
         has_identity: bool,
         snapshot_end: Option<LogId<RaftId>>,
     ) -> Result<Self, StoreError> {
+        let count_path = path.with_extension("commits");
+        let commits = CommitCount::read(&count_path);
         let open = || -> Result<Self, Fault> {
             // Opening to write changes the file, so look first. After a crash, redb cannot.
             if let Ok(database) = builder().open_read_only(path) {
-                check(&database, has_identity, snapshot_end)?;
+                check(&database, has_identity, snapshot_end, commits)?;
             }
             let database = if has_identity { builder().open(path) } else { builder().create(path) };
-            let log = Self(Arc::new(database?));
-            check(&*log.0, has_identity, snapshot_end)?;
+            let database = Arc::new(database?);
+            check(&*database, has_identity, snapshot_end, commits)?;
+            let log = Self { database, commits: CommitCount::open(&count_path)?.into(), identity };
             if !has_identity {
                 log.commit(|transaction| {
                     transaction.open_table(ENTRIES)?;
@@ -56,18 +68,22 @@ impl LogStore {
     }
 
     fn mark<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
-        mark(&*self.0, name)
+        mark(&*self.database, name)
     }
 
     fn commit(
         &self,
         change: impl FnOnce(&WriteTransaction) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let mut transaction = self.0.begin_write()?;
+        let mut transaction = self.database.begin_write()?;
         // With one phase, damage to the last commit would pass for a crash and be rolled back.
         transaction.set_two_phase_commit(true);
         change(&transaction)?;
-        Ok(transaction.commit()?)
+        let before: Option<u64> = read_mark(&transaction.open_table(MARKS)?, COMMITS)?;
+        let commits = before.unwrap_or(0) + 1;
+        set_mark(&transaction, COMMITS, &commits)?;
+        transaction.commit()?;
+        Ok(self.commits.write(commits)?)
     }
 
     async fn write(
@@ -101,11 +117,12 @@ fn builder() -> redb::Builder {
     builder
 }
 
-/// Refuses a log whose identity or snapshot has been lost.
+/// Refuses a log whose identity, snapshot or last commit has been lost.
 fn check(
     database: &impl ReadableDatabase,
     has_identity: bool,
     snapshot_end: Option<LogId<RaftId>>,
+    commits: u64,
 ) -> Result<(), Fault> {
     if !has_identity && database.begin_read()?.list_tables()?.next().is_none() {
         Ok(())
@@ -113,6 +130,8 @@ fn check(
         Err(format!("{} is missing beside it", identity::FILE_NAME).into())
     } else if mark(database, LAST_PURGED)? > snapshot_end {
         Err("the snapshot that it continues is missing".into())
+    } else if mark(database, COMMITS)?.unwrap_or(0) < commits {
+        Err("its last write is missing".into())
     } else {
         Ok(())
     }
@@ -122,7 +141,13 @@ fn mark<T: DeserializeOwned>(
     database: &impl ReadableDatabase,
     name: &str,
 ) -> Result<Option<T>, Fault> {
-    let marks = database.begin_read()?.open_table(MARKS)?;
+    read_mark(&database.begin_read()?.open_table(MARKS)?, name)
+}
+
+fn read_mark<T: DeserializeOwned>(
+    marks: &impl ReadableTable<&'static str, &'static [u8]>,
+    name: &str,
+) -> Result<Option<T>, Fault> {
     Ok(marks.get(name)?.map(|json| serde_json::from_slice(json.value())).transpose()?)
 }
 
@@ -139,7 +164,7 @@ impl RaftLogReader<Types> for LogStore {
         let range: (Bound<u64>, Bound<u64>) =
             (range.start_bound().cloned(), range.end_bound().cloned());
         self.read(move |log| {
-            let entries = log.0.begin_read()?.open_table(ENTRIES)?;
+            let entries = log.database.begin_read()?.open_table(ENTRIES)?;
             entries.range(range)?.map(|row| Ok(serde_json::from_slice(row?.1.value())?)).collect()
         })
         .await
@@ -152,7 +177,7 @@ impl RaftLogStorage<Types> for LogStore {
     async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
         self.read(|log| {
             let last_purged_log_id = log.mark(LAST_PURGED)?;
-            let last_log_id = match log.0.begin_read()?.open_table(ENTRIES)?.last()? {
+            let last_log_id = match log.database.begin_read()?.open_table(ENTRIES)?.last()? {
                 Some((_, json)) => {
                     Some(serde_json::from_slice::<Entry<Types>>(json.value())?.log_id)
                 }
@@ -180,9 +205,13 @@ impl RaftLogStorage<Types> for LogStore {
         I: IntoIterator<Item = Entry<Types>> + Send,
     {
         let entries: Vec<_> = entries.into_iter().collect();
+        let identity = self.identity.clone();
         self.write(move |transaction| {
             let mut table = transaction.open_table(ENTRIES)?;
             for entry in entries {
+                if let EntryPayload::Normal(command) = &entry.payload {
+                    identity.raise_format(command.format())?;
+                }
                 table.insert(entry.log_id.index, serde_json::to_vec(&entry)?.as_slice())?;
             }
             Ok(())

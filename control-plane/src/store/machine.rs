@@ -11,7 +11,7 @@ use openraft::{
 use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 
 use super::snapshot::{self, Meta};
-use super::{StoreError, Stored};
+use super::{IdentityFile, StoreError, Stored};
 use crate::raft::{RaftId, Seat, Types};
 use crate::state::{Change, ClusterState, Outcome};
 
@@ -67,7 +67,7 @@ impl Replica {
         outcomes
     }
 
-    pub(super) fn last_applied(&self) -> Option<LogId<RaftId>> {
+    pub(crate) fn last_applied(&self) -> Option<LogId<RaftId>> {
         self.applied.read().last
     }
 }
@@ -76,13 +76,15 @@ impl Replica {
 pub(crate) struct StateMachine {
     replica: Arc<Replica>,
     path: Arc<PathBuf>,
+    identity: Arc<IdentityFile>,
     /// Where the file's snapshot ends. One that was slow to build must not replace a later one.
     saved: Arc<Mutex<Option<LogId<RaftId>>>>,
 }
 
 impl StateMachine {
-    pub(super) fn load(path: PathBuf) -> Result<Self, StoreError> {
-        let machine = Self { replica: Arc::default(), path: path.into(), saved: Arc::default() };
+    pub(super) fn load(path: PathBuf, identity: Arc<IdentityFile>) -> Result<Self, StoreError> {
+        let machine =
+            Self { replica: Arc::default(), path: path.into(), identity, saved: Arc::default() };
         if let Some((meta, json)) = snapshot::read(&machine.path)? {
             *machine.saved.lock() = meta.last_log_id;
             *machine.replica.applied.write() = machine.parse(meta, &json)?;
@@ -100,10 +102,11 @@ impl StateMachine {
         Ok(Applied { last: meta.last_log_id, membership: meta.last_membership, state })
     }
 
-    fn save(&self, meta: &Meta, json: &[u8]) -> Result<(), StoreError> {
+    fn save(&self, format: u32, meta: &Meta, json: &[u8]) -> Result<(), StoreError> {
         let mut saved = self.saved.lock();
         if meta.last_log_id >= *saved {
-            snapshot::write(&self.path, meta, json)?;
+            self.identity.raise_format(format)?;
+            snapshot::write(&self.path, format, meta, json)?;
             *saved = meta.last_log_id;
         }
         Ok(())
@@ -131,7 +134,7 @@ impl RaftSnapshotBuilder<Types> for StateMachine {
             let snapshot_id = uuid::Uuid::new_v4().to_string();
             let meta = Meta { last_log_id: last, last_membership: membership, snapshot_id };
             let json = serde_json::to_vec(&state).expect("the state is plain data");
-            machine.save(&meta, &json)?;
+            machine.save(state.format(), &meta, &json)?;
             Ok(in_memory(meta, json))
         })
         .await
@@ -163,13 +166,15 @@ impl RaftStateMachine<Types> for StateMachine {
         Ok(Box::default())
     }
 
-    /// Tells no listener: only a follower installs snapshots, and nodes watch the leader.
     async fn install_snapshot(&mut self, meta: &Meta, json: Box<Cursor<Vec<u8>>>) -> Stored<()> {
         let meta = meta.clone();
         self.off_runtime(move |machine| {
             let applied = machine.parse(meta.clone(), json.get_ref())?;
-            machine.save(&meta, json.get_ref())?;
+            machine.save(applied.state.format(), &meta, json.get_ref())?;
             *machine.replica.applied.write() = applied;
+            if let Some(listener) = machine.replica.listener.get() {
+                listener(&Change::Everything);
+            }
             Ok(())
         })
         .await

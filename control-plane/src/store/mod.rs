@@ -4,11 +4,13 @@
 //! | --- | --- |
 //! | `member.json` | The directory's format, and who this member is |
 //! | `log.redb` | The vote, and the log's entries as JSON |
+//! | `log.commits` | How many commits the log has had, to tell if it loses one |
 //! | `snapshot` | The state up to some entry. The state lives in memory, and is rebuilt at start |
 //!
 //! A directory that is damaged, newer or another member's is refused before anything is written.
 
 pub(crate) mod backup;
+mod commit_count;
 mod identity;
 mod log;
 mod machine;
@@ -19,16 +21,15 @@ mod tests;
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::raft::RaftId;
+use crate::state::{FIRST_FORMAT, FORMAT};
 use crate::vault::KeyFingerprint;
 
-pub(crate) use identity::Identity;
+pub(crate) use identity::{Identity, IdentityFile};
 pub(crate) use log::LogStore;
 pub(crate) use machine::{Replica, StateMachine};
-
-/// Of the directory and of everything in it. A release opens every older one.
-pub(crate) const FORMAT: u32 = 1;
 
 /// What openraft's calls to the log and the state machine return.
 type Stored<T> = Result<T, openraft::StorageError<RaftId>>;
@@ -63,7 +64,7 @@ impl StoreError {
 }
 
 pub(crate) struct Store {
-    pub(crate) identity: Identity,
+    pub(crate) identity: Arc<IdentityFile>,
     pub(crate) log: LogStore,
     pub(crate) machine: StateMachine,
     /// Keeps other processes out for as long as it is open.
@@ -78,19 +79,15 @@ impl Store {
         key: &KeyFingerprint,
     ) -> Result<Self, StoreError> {
         let lock = lock(directory)?;
-        let known = Identity::load(directory, seat, key)?;
-        let machine = StateMachine::load(directory.join("snapshot"))?;
-        let snapshot_end = machine.replica().last_applied();
-        let log = LogStore::open(&directory.join("log.redb"), known.is_some(), snapshot_end)?;
-        let identity = match known {
-            Some(identity) => identity,
-            None => {
-                // The identity is written last, so without it the log is empty or orphaned.
-                let identity = Identity::new(seat, key.clone());
-                identity.save(directory)?;
-                identity
-            }
-        };
+        let (identity, is_known) = IdentityFile::open(directory, seat, key)?;
+        let identity = Arc::new(identity);
+        let machine = StateMachine::load(directory.join("snapshot"), identity.clone())?;
+        let (path, snapshot_end) = (directory.join("log.redb"), machine.replica().last_applied());
+        let log = LogStore::open(&path, identity.clone(), is_known, snapshot_end)?;
+        if !is_known {
+            // The identity is written last, so without it the log is empty or orphaned.
+            identity.save()?;
+        }
         Ok(Self { identity, log, machine, lock })
     }
 }
@@ -116,7 +113,8 @@ fn parse_versioned<T: serde::de::DeserializeOwned>(
     }
     let damaged = |error| StoreError::damaged(path, error);
     match serde_json::from_slice::<Versioned>(json).map_err(damaged)?.format {
-        ..=FORMAT => serde_json::from_slice(json).map_err(damaged),
+        ..FIRST_FORMAT => Err(StoreError::damaged(path, "no release has written its format")),
+        FIRST_FORMAT..=FORMAT => serde_json::from_slice(json).map_err(damaged),
         found => Err(StoreError::Newer { path: path.to_owned(), found }),
     }
 }

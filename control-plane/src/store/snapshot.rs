@@ -7,7 +7,7 @@ use belfry_shared::file::write_private;
 use openraft::SnapshotMeta;
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT, StoreError, parse_versioned, read_if_present};
+use super::{StoreError, parse_versioned, read_if_present};
 use crate::raft::{RaftId, Seat};
 
 pub(super) type Meta = SnapshotMeta<RaftId, Seat>;
@@ -19,8 +19,8 @@ struct Header {
     sha256: String,
 }
 
-pub(super) fn write(path: &Path, meta: &Meta, state: &[u8]) -> Result<(), StoreError> {
-    let header = Header { format: FORMAT, meta: meta.clone(), sha256: checksum(meta, state) };
+pub(super) fn write(path: &Path, format: u32, meta: &Meta, state: &[u8]) -> Result<(), StoreError> {
+    let header = Header { format, meta: meta.clone(), sha256: checksum(meta, state) };
     let header = serde_json::to_vec(&header).expect("a header is plain data");
     write_private(path, &[&header, b"\n", state]).map_err(StoreError::io(path))
 }

@@ -68,8 +68,8 @@ async fn another_members_or_a_newer_directory_is_refused() {
     assert!(refusal(&directory, 2, &key()).ends_with("belongs to member 1, but --id is 2"));
     let other_key = KeyFingerprint("other".into());
     assert!(refusal(&directory, 1, &other_key).starts_with("BELFRY_ENCRYPTION_KEY is not the key"));
-    rewrite(&directory, "member.json", b"\"format\": 1", b"\"format\": 2");
-    assert!(refusal(&directory, 1, &key()).contains("has format 2, from a newer Belfry"));
+    rewrite(&directory, "member.json", b"\"format\": 1", b"\"format\": 3");
+    assert!(refusal(&directory, 1, &key()).contains("has format 3, from a newer Belfry"));
 }
 
 #[tokio::test]

@@ -169,6 +169,10 @@ const RULES: &[(&str, Rule)] = &[
     ("subcriber_pool_size", positive),
 ];
 
+pub(super) fn setting_names() -> impl Iterator<Item = &'static str> {
+    RULES.iter().map(|&(name, _)| name)
+}
+
 fn name(value: &Value) -> Result<Value, Fault> {
     Ok(fields::text(value)?.ok_or(BLANK)?.trim().into())
 }

@@ -70,7 +70,12 @@ impl Member {
 
     pub(crate) async fn delete_tenant(&self, id: &TenantId) -> Result<(), WriteError> {
         let deleted = self.tenant(id.as_str());
-        self.write(Command::DeleteTenant { id: id.clone() }).await?;
+        let mut command = Command::RetireTenants { ids: vec![id.clone()] };
+        // Halfway through an upgrade the id cannot be remembered, and the tenant must still go.
+        if deleted.is_none() || self.require_format(command.format()).await.is_err() {
+            command = Command::DeleteTenant { id: id.clone() };
+        }
+        self.write(command).await?;
         self.sessions.settle(id, self.settings.timings.receipt).await;
         self.follow_database(deleted.as_deref(), None).await;
         Ok(())

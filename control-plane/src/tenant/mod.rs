@@ -5,6 +5,8 @@ mod edit;
 mod fields;
 mod import;
 mod patch;
+mod secret_index;
+mod spelling;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +21,8 @@ use crate::vault::{Sealed, Unopenable, Vault};
 pub(crate) use database::Database;
 pub(crate) use fields::{BLANK, Fault, INVALID, TOO_LARGE};
 pub(crate) use import::{ImportMode, ImportOutcome};
+pub(crate) use secret_index::SecretIndex;
+pub(crate) use spelling::misnamed_fields;
 
 /// A tenant in the Raft log and in snapshots.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,6 +62,11 @@ pub(crate) struct OpenTenant {
 }
 
 impl TenantRecord {
+    /// The oldest format that has all of its fields. An older member would drop the others.
+    pub(crate) fn format(&self) -> u32 {
+        if self.settings.max_client_events_per_second.is_some() { 2 } else { 1 }
+    }
+
     /// Where its database is.
     pub(crate) fn region(&self) -> Option<&str> {
         self.database.as_ref()?.settings.get("region")?.as_str()

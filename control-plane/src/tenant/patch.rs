@@ -75,6 +75,7 @@ impl OpenTenant {
             max_bytes_per_second: fields::count,
             max_presence_events_per_second: fields::count,
             max_payload_size_in_kb: fields::count,
+            max_client_events_per_second: positive_or_unset,
             max_client_presence_events_per_window: positive_or_unset,
             client_presence_window_ms: positive_or_unset,
             private_only: fields::boolean,

@@ -5,8 +5,13 @@
 use belfry_proto::Action;
 use serde_json::Value;
 
-use super::filter::Filter;
+use super::filter::{Condition, Filter};
 use crate::protocol::{action_name, boolean};
+
+/// Estimates, with the entries in the indexes.
+const BINDING_BYTES: usize = 512;
+const CONDITION_BYTES: usize = 512;
+const VALUE_BYTES: usize = 96;
 
 #[derive(Debug)]
 pub(super) struct Binding {
@@ -90,6 +95,20 @@ impl Binding {
         (schema != "realtime" || self.schema == schema)
             && fits(&self.schema, schema)
             && fits(&self.table, table)
+    }
+
+    /// About the memory that the worker holds for it, and again for each of its tables.
+    pub(super) fn weight(&self) -> usize {
+        let weight = |condition: &Condition| {
+            let values = 1 + condition.value.matches(',').count();
+            CONDITION_BYTES + values * VALUE_BYTES + 4 * condition.value.len()
+        };
+        let names = self.form.select.iter().flatten().map(|name| size_of::<String>() + name.len());
+        let conditions = self.filter.iter().flat_map(Filter::leaves).map(weight);
+        BINDING_BYTES
+            + self.schema.len()
+            + self.table.len()
+            + names.chain(conditions).sum::<usize>()
     }
 
     /// Its app keeps a list of rows from the events alone.

@@ -90,6 +90,7 @@ impl Follower<'_> {
             tenant: self.tenant.id.to_string(),
             epoch: worker.epoch,
             follower: node.mesh.own.incarnation,
+            has_lanes: true,
             ..changes.edit(|subscriptions| {
                 subscriptions.restate();
                 subscriptions.next_request()
@@ -139,7 +140,7 @@ impl Follower<'_> {
     }
 
     fn handle_batch(&self, batch: ChangeBatch) {
-        if batch.to.is_some() {
+        if batch.to.is_some() && !batch.is_slow_lane {
             let (now, silence) = (Instant::now(), Duration::from_millis(batch.silent_ms));
             *self.heard_at.lock() = now.checked_sub(silence).unwrap_or(now);
         }

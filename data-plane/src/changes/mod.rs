@@ -10,6 +10,7 @@ mod filter;
 mod follower;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
+mod lane;
 mod service;
 mod subscriptions;
 mod worker;

@@ -11,6 +11,8 @@ use belfry_proto::{
 };
 use tokio::sync::watch;
 
+use super::lane::Lane;
+use crate::budget::Charge;
 use crate::hub::{Content, Dispatch, Hub, Recipient, Subscription};
 use crate::protocol::{Bindings, Interruption};
 
@@ -39,9 +41,12 @@ pub(super) struct Subscriptions {
     /// Those that the stream is yet to carry, and those that have left since it did.
     unsent: BTreeSet<u64>,
     left: Vec<u64>,
-    /// Those without a report on this stream. The watermark does not speak for them.
+    /// Those without a report in their lane of this stream. No watermark speaks for them.
     unreported: HashSet<u64>,
-    watermark: Option<Position>,
+    /// Those in the slow lane.
+    slow: HashSet<u64>,
+    /// By lane.
+    watermarks: [Option<Position>; 2],
 }
 
 struct Entry {
@@ -62,6 +67,22 @@ struct Standing {
     start: Option<Start>,
     /// Held until it is whole, so that a worker's move can begin it again.
     snapshot: Vec<proto::Change>,
+    snapshot_charge: Option<Charge>,
+}
+
+impl Standing {
+    /// False if its socket has no room for them.
+    fn keep_rows(&mut self, rows: Vec<proto::Change>, of: &Subscription) -> bool {
+        let charge = self.snapshot_charge.get_or_insert_with(|| of.reader.budget().reserve(0));
+        let has_room = charge.try_grow(rows.iter().map(|row| row.data.len()).sum());
+        self.snapshot.extend(rows);
+        has_room
+    }
+
+    fn take_snapshot(&mut self) -> Vec<proto::Change> {
+        self.snapshot_charge = None;
+        std::mem::take(&mut self.snapshot)
+    }
 }
 
 impl Subscriptions {
@@ -101,9 +122,8 @@ impl Subscriptions {
     /// Gives the subscription a new key, so that what is on its way under the old one is dropped. The
     /// worker judges that again, since this node has not acknowledged it.
     pub(super) fn renew(&mut self, key: u64, claims: String) -> u64 {
-        let watermark = self.watermark.filter(|_| !self.unreported.contains(&key));
+        self.settle(key);
         let Some(mut entry) = self.take(key) else { return key };
-        entry.settle(watermark);
         for (_, standing) in &mut entry.standings {
             *standing = Standing { start: standing.start.take(), ..Standing::default() };
         }
@@ -150,13 +170,14 @@ impl Subscriptions {
 
     /// For a new stream, whose worker knows nothing of this node.
     pub(super) fn restate(&mut self) {
-        self.settle();
-        self.watermark = None;
+        Lane::ALL.into_iter().for_each(|lane| self.settle_lane(lane));
+        self.watermarks = Default::default();
+        self.slow.clear();
         self.left.clear();
         self.unsent = self.entries.keys().copied().collect();
         self.unreported = self.entries.keys().copied().collect();
         let standings = self.entries.values_mut().flat_map(|entry| &mut entry.standings);
-        standings.for_each(|(_, standing)| standing.snapshot = Vec::new());
+        standings.for_each(|(_, standing)| drop(standing.take_snapshot()));
     }
 
     pub(super) fn next_request(&mut self) -> ChangesRequest {
@@ -171,8 +192,10 @@ impl Subscriptions {
         let starts = unreported
             .flat_map(|entry| &entry.standings)
             .filter_map(|(_, standing)| standing.start.as_ref()?.position);
+        let [fast, slow] = self.watermarks;
+        let slow = slow.filter(|_| !self.slow.is_subset(&self.unreported));
         ChangesRequest {
-            position: starts.chain(self.watermark).min_by_key(order),
+            position: starts.chain(fast).chain(slow).min_by_key(order),
             subscribe,
             unsubscribe: std::mem::take(&mut self.left),
             ..ChangesRequest::default()
@@ -180,10 +203,13 @@ impl Subscriptions {
     }
 
     pub(super) fn handle_batch(&mut self, batch: ChangeBatch, hub: &Hub) {
-        if batch.to.zip(self.watermark).is_some_and(|(to, before)| order(&to) < order(&before)) {
-            self.settle();
+        let lane = if batch.is_slow_lane { Lane::Slow } else { Lane::Fast };
+        batch.moved.iter().for_each(|&key| self.change_lane(key, lane.other()));
+        let before = self.watermarks[lane as usize];
+        if batch.to.zip(before).is_some_and(|(to, before)| order(&to) < order(&before)) {
+            self.settle_lane(lane);
         }
-        self.watermark = batch.to.or(self.watermark);
+        self.watermarks[lane as usize] = batch.to.or(before);
 
         for gaps in batch
             .gaps
@@ -194,12 +220,11 @@ impl Subscriptions {
             hub.report_missed(ended.collect(), Interruption::from(&gaps[0]));
         }
         for rows in batch.snapshots {
-            if let Some(standing) = self
-                .entries
-                .get_mut(&rows.subscription)
-                .and_then(|entry| entry.standing(rows.binding))
-            {
-                standing.snapshot.extend(rows.rows);
+            let Some(entry) = self.entries.get_mut(&rows.subscription) else { continue };
+            let of = entry.subscription.clone();
+            if entry.standing(rows.binding).is_some_and(|it| !it.keep_rows(rows.rows, &of)) {
+                self.take(rows.subscription);
+                hub.report_missed(vec![of], Interruption::ShortOfMemory);
             }
         }
         for report in batch.reports {
@@ -216,18 +241,19 @@ impl Subscriptions {
             }
         }
         let audiences: Vec<_> =
-            batch.audiences.iter().map(|audience| self.recipients(audience)).collect();
+            batch.audiences.iter().map(|audience| self.recipients(audience, lane)).collect();
         hub.dispatch(batch.deliveries.into_iter().filter_map(|delivery| {
             let audience = audiences.get(delivery.audience as usize)?.clone();
             Some(Dispatch { audience, content: Content::Changes(delivery.changes.into()) })
         }));
     }
 
-    fn recipients(&self, audience: &proto::Audience) -> Arc<[Recipient]> {
+    fn recipients(&self, audience: &proto::Audience, lane: Lane) -> Arc<[Recipient]> {
         let mut ids = &audience.bindings[..];
         let recipient = |keys: &[u64]| {
             let ids = ids.split_off(..keys.len())?;
-            Some(self.entries.get(&keys[0]).filter(|entry| !entry.is_held)?.recipient(ids))
+            let entry = self.entries.get(&keys[0])?;
+            (!entry.is_held && self.lane_of(keys[0]) == lane).then(|| entry.recipient(ids))
         };
         audience.subscriptions.chunk_by(u64::eq).filter_map(recipient).collect()
     }
@@ -243,17 +269,40 @@ impl Subscriptions {
     fn take(&mut self, key: u64) -> Option<Entry> {
         let entry = self.entries.remove(&key)?;
         self.unreported.remove(&key);
+        self.slow.remove(&key);
         if !self.unsent.remove(&key) {
             self.left.push(key);
         }
         Some(entry)
     }
 
-    fn settle(&mut self) {
-        for (_, entry) in self.entries.iter_mut().filter(|(key, _)| !self.unreported.contains(key))
+    fn lane_of(&self, key: u64) -> Lane {
+        if self.slow.contains(&key) { Lane::Slow } else { Lane::Fast }
+    }
+
+    fn change_lane(&mut self, key: u64, to: Lane) {
+        self.settle(key);
+        let Some(entry) = self.entries.get_mut(&key) else { return };
+        entry.standings.iter_mut().for_each(|(_, standing)| drop(standing.take_snapshot()));
+        self.unreported.insert(key);
+        match to {
+            Lane::Fast => self.slow.remove(&key),
+            Lane::Slow => self.slow.insert(key),
+        };
+    }
+
+    /// Writes down how far its lane's watermark says that a subscription has come.
+    fn settle(&mut self, key: u64) {
+        let watermark = self.watermarks[self.lane_of(key) as usize];
+        if let Some(entry) = self.entries.get_mut(&key).filter(|_| !self.unreported.contains(&key))
         {
-            entry.settle(self.watermark);
+            entry.settle(watermark);
         }
+    }
+
+    fn settle_lane(&mut self, lane: Lane) {
+        let keys = self.entries.keys().copied().filter(|&key| self.lane_of(key) == lane);
+        Vec::from_iter(keys).into_iter().for_each(|key| self.settle(key));
     }
 }
 
@@ -286,9 +335,7 @@ impl Entry {
             if standing.told.replace(outcome.clone()).as_ref() != Some(&outcome) {
                 news.push(outcome);
             }
-            snapshots.extend(
-                completes_snapshot.then(|| (binding, std::mem::take(&mut standing.snapshot))),
-            );
+            snapshots.extend(completes_snapshot.then(|| (binding, standing.take_snapshot())));
         }
         let mut told = self.standings.iter().filter_map(|(_, standing)| standing.told.as_ref());
         let serves_any = told.clone().any(Result::is_ok);
@@ -347,7 +394,13 @@ impl Entry {
             self.bindings.distinct().zip(&self.standings).map(|((id, entry), (_, standing))| {
                 proto::Binding { id, entry: entry.to_string(), start: standing.start.clone() }
             });
-        proto::Subscription { key, claims: self.claims.clone(), bindings: bindings.collect() }
+        let client = self.subscription.reader.id.number();
+        proto::Subscription {
+            key,
+            client,
+            claims: self.claims.clone(),
+            bindings: bindings.collect(),
+        }
     }
 }
 

@@ -9,14 +9,24 @@ use super::Session;
 use super::waits::Purpose;
 use crate::connect::Asker;
 use crate::hub::{Parcel, Source};
-use crate::protocol::{Address, Broadcast, BroadcastFault, Inbound, Push, Ref, Reply};
-use crate::tenant::Count;
+use crate::protocol::{
+    Address, Broadcast, BroadcastFault, Inbound, Interruption, Push, Ref, Reply,
+};
+use crate::tenant::{Count, Rate};
 
 impl Session {
     pub(super) fn handle_broadcast(&mut self, inbound: &Inbound) {
-        let Some(channel) = self.channels.get_mut(&*inbound.topic) else {
+        let Some(channel) = self.channels.get(&*inbound.topic) else {
             return self.refuse_unmatched(inbound);
         };
+        let sender = self.sender(Some(&channel.token));
+        if self.is_over_own_rate() {
+            return self.drop_broadcast(&inbound.topic, Interruption::ClientEventRate);
+        } else if self.tenant.usage.is_over(Rate::Events, sender) {
+            return self.drop_broadcast(&inbound.topic, Interruption::EventRate);
+        }
+        let Some(channel) = self.channels.get_mut(&*inbound.topic) else { return };
+        channel.has_broadcast = true;
         let (writes, address) = (channel.writes(), &channel.address);
         // Without `ack` a failure gets no reply either, since an error makes Kotlin rejoin.
         let reference = channel.wants_acks.then(|| inbound.reference.to_ref());
@@ -42,6 +52,7 @@ impl Session {
             topic: address.topic.clone(),
             broadcast,
             source: Source::Socket,
+            sender: Some(sender),
             except: (!channel.hears_self).then_some(self.reader.id),
             ack: ack.map(|to| (self.reader.clone(), address.reply(to, Reply::Ok))),
         };
@@ -57,11 +68,21 @@ impl Session {
         }
     }
 
+    fn drop_broadcast(&mut self, topic: &str, cause: Interruption) {
+        self.tenant.usage.add(Count::DroppedBroadcasts, 1);
+        self.interrupt(topic, cause);
+    }
+
     /// A burst slows its publisher: the socket is not read while a broadcast waits for room.
     fn publish(&mut self, parcel: Parcel) {
         if let Some(parcel) = self.tenant.try_publish(parcel, None) {
             let tenant = self.tenant.clone();
-            self.pause = Some(async move { tenant.publish(vec![parcel]).await }.boxed());
+            let charge = self.reader.budget().reserve(parcel.broadcast.size());
+            let publishing = async move {
+                tenant.publish(vec![parcel]).await;
+                drop(charge);
+            };
+            self.pause = Some(publishing.boxed());
         }
     }
 
@@ -74,11 +95,14 @@ impl Session {
         address: Arc<Address>,
         ack_to: Option<Ref>,
     ) {
+        let Some(charge) = self.reader.budget().try_reserve(parcel.broadcast.size()) else {
+            return self.drop_broadcast(&address.topic.path, Interruption::ShortOfMemory);
+        };
         let id = uuid::Uuid::new_v4().to_string();
         parcel.broadcast = parcel.broadcast.with_id(&id);
         // In a task, so that a client that closes at once still has its message stored.
         let storing = self.tenant.node.tasks.spawn(async move {
-            let broadcast = parcel.broadcast.clone();
+            let (broadcast, _charge) = (parcel.broadcast.clone(), charge);
             asker.tenant.publish(vec![parcel]).await;
             asker.store(&id, broadcast, ttl).await.map(|is_stored| is_stored.then_some(id))
         });

@@ -15,6 +15,7 @@ use super::presence::Tracking;
 use super::private::Access;
 use super::waits::Purpose;
 use super::{Channel, Flow, Session, Token};
+use crate::budget::Charge;
 use crate::changes::{Progress, Watch};
 use crate::connect::{Asker, Reads};
 use crate::hub::{Answer, Grant, Subscription};
@@ -22,7 +23,7 @@ use crate::protocol::{
     Address, Bindings, Broadcast, Close, Inbound, Interruption, JoinRequest, PresenceWish, Refusal,
     Reply, Topic,
 };
-use crate::tenant::{Count, Rate, Tenant};
+use crate::tenant::{Count, Rate, Sender, Tenant};
 
 /// A join that is to be accepted.
 struct Opened {
@@ -55,9 +56,10 @@ impl Session {
         let to_close = self.leave(&inbound.topic).filter(|_| had_error);
         let (interrupted_by, kept) = self.rejoins.handle_answer(&inbound.topic);
         let (join_ref, reference) = (inbound.join_ref.to_ref(), inbound.reference.to_ref());
-        let admitted = JoinRequest::parse(&inbound.topic, payload)
-            .and_then(|request| Ok((self.admit(&request, interrupted_by)?, request)));
-        let (token, mut request) = match admitted {
+        let admitted = JoinRequest::parse(&inbound.topic, payload).and_then(|request| {
+            Ok((self.admit(&inbound.topic, &request, interrupted_by)?, request))
+        });
+        let ((token, charge), mut request) = match admitted {
             Ok(admitted) => admitted,
             Err(Refusal::UnmatchedTopic) => {
                 self.refuse_unmatched(inbound);
@@ -81,6 +83,8 @@ impl Session {
             token,
             hears_self: request.hears_self,
             wants_acks: request.wants_acks,
+            has_broadcast: false,
+            charge,
             tracking: Tracking::new(request.presence_key.as_deref()),
             access: None,
             changes: None,
@@ -119,11 +123,16 @@ impl Session {
     /// The checks that need no waiting, in the order that clients know from Supabase Realtime.
     fn admit(
         &mut self,
+        path: &str,
         request: &JoinRequest,
         interrupted_by: Option<Interruption>,
-    ) -> Result<Token, Refusal> {
+    ) -> Result<(Token, Charge), Refusal> {
         let (config, usage) = (self.tenant.config(), &self.tenant.usage);
+        let token = self.verify(request.token.as_deref());
+        let sender = self.sender(token.as_ref().ok());
+        let is_over_join_rate = usage.is_over(Rate::Joins, sender);
         usage.add(Count::Joins, 1);
+        usage.attribute(Rate::Joins, sender, 1);
         if self.tenant.node.draining.is_cancelled() {
             return Err(Refusal::Restarting);
         } else if config.settings.private_only && !request.is_private {
@@ -132,7 +141,7 @@ impl Session {
         if self.seat.is_none() {
             self.seat = Some(usage.take_seat(&config.settings).ok_or(Refusal::TooManyUsers)?);
         }
-        if usage.is_tripped(Rate::Joins) {
+        if is_over_join_rate {
             return Err(Refusal::TooManyJoins);
         }
         let channels = (self.channels.len() + self.waits.joins().count()) as u64;
@@ -140,16 +149,24 @@ impl Session {
         if usage.note_limit_if(is_at_limit, "max_channels_per_client") {
             return Err(Refusal::TooManyChannels);
         }
-        let token = self.verify(request.token.as_deref()).map_err(Refusal::Token)?;
+        let token = token.map_err(Refusal::Token)?;
         // A refused client backs off. An accepted one would be interrupted again at once.
         let is_still_limited = |cause: &Interruption| match cause {
-            Interruption::EventRate => usage.is_tripped(Rate::Events),
-            Interruption::PresenceRate => usage.is_tripped(Rate::PresenceEvents),
+            Interruption::EventRate => {
+                let topic = Topic { path: path.into(), is_private: request.is_private };
+                usage.is_over(Rate::Events, sender)
+                    || usage.stays_over(Rate::Events, Sender::named(topic))
+            }
+            Interruption::PresenceRate => usage.is_over(Rate::PresenceEvents, sender),
             _ => false,
         };
-        interrupted_by
-            .filter(is_still_limited)
-            .map_or(Ok(token), |cause| Err(Refusal::StillLimited(cause)))
+        if let Some(cause) = interrupted_by.filter(is_still_limited) {
+            return Err(Refusal::StillLimited(cause));
+        }
+        let key = request.presence_key.as_ref().map_or(0, String::len);
+        let bytes = path.len() + key + token.text.len() + request.bindings.weight();
+        let charge = self.reader.budget().try_reserve(bytes).ok_or(Refusal::ShortOfMemory)?;
+        Ok((token, charge))
     }
 
     fn accept(
@@ -166,10 +183,15 @@ impl Session {
             .access
             .as_ref()
             .map_or(Grant { broadcasts: true, presence: Some(presence) }, Access::grant);
-        let is_over_rate = |wish: &mut PresenceWish| {
-            *wish == PresenceWish::Enabled && self.tenant.usage.is_tripped(Rate::PresenceEvents)
-        };
-        let is_interrupted = grant.presence.take_if(is_over_rate).is_some();
+        let mut is_interrupted = false;
+        if grant.presence == Some(PresenceWish::Enabled) {
+            let (usage, sender) = (&self.tenant.usage, self.sender(Some(&channel.token)));
+            if usage.is_over(Rate::PresenceEvents, sender) {
+                (is_interrupted, grant.presence) = (true, None);
+            } else {
+                usage.attribute(Rate::PresenceEvents, sender, 1);
+            }
+        }
         let late = changes
             .as_ref()
             .filter(|changes| changes.is_late)

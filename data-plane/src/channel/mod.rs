@@ -8,6 +8,7 @@ mod changes;
 mod join;
 mod presence;
 mod private;
+mod rate;
 mod rejoins;
 mod token;
 mod waits;
@@ -20,12 +21,14 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
+use crate::budget::Charge;
 use crate::changes::Watch;
 use crate::hub::{Notice, Reader, Source, Subscription};
 use crate::protocol::{Address, Close, Format, Inbound, Interruption, Push, Ref, Refusal, Reply};
 use crate::tenant::{Count, Seat, Tenant};
 use presence::Tracking;
 use private::Access;
+use rate::FixedWindow;
 use rejoins::Rejoins;
 use waits::Waits;
 
@@ -53,6 +56,7 @@ pub(crate) struct Session {
     channels: HashMap<Arc<str>, Box<Channel>>,
     waits: Waits,
     rejoins: Rejoins,
+    own_events: FixedWindow,
     /// When the last channel went, or the socket opened.
     empty_since: Instant,
     /// No timeout comes before this.
@@ -66,6 +70,9 @@ struct Channel {
     token: Token,
     hears_self: bool,
     wants_acks: bool,
+    has_broadcast: bool,
+    /// For its name, its token and its bindings.
+    charge: Charge,
     tracking: Tracking,
     /// `None` on a public channel.
     access: Option<Access>,
@@ -92,6 +99,7 @@ impl Session {
             channels: HashMap::new(),
             waits: Waits::default(),
             rejoins: Rejoins::default(),
+            own_events: FixedWindow::default(),
             empty_since: now,
             pause: None,
         }
@@ -171,6 +179,10 @@ impl Session {
                     .for_each(|channel| self.send(channel.address.disconnect_notice()));
                 Err(Close::Disconnected)
             }
+            Notice::OverRate => {
+                self.interrupt_senders_over_rate();
+                Ok(())
+            }
             Notice::Restart => Err(Close::Restarting),
         }
     }
@@ -191,8 +203,9 @@ impl Session {
         }
     }
 
-    pub(crate) fn has_deferred(&self) -> bool {
-        self.waits.has_deferred()
+    /// Of messages that wait for their topic.
+    pub(crate) fn deferred_bytes(&self) -> usize {
+        self.waits.deferred_bytes()
     }
 
     pub(crate) fn is_paused(&self) -> bool {

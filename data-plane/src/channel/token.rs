@@ -86,6 +86,7 @@ impl Session {
             Ok(token) => {
                 self.wake_by(token.recheck_at);
                 if let Some(channel) = self.channels.get_mut(topic) {
+                    channel.charge.replace(channel.token.text.len(), token.text.len());
                     channel.token = token;
                 }
             }

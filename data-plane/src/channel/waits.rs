@@ -94,8 +94,8 @@ impl Waits {
         })
     }
 
-    pub(super) fn has_deferred(&self) -> bool {
-        self.deferred_bytes > 0
+    pub(super) fn deferred_bytes(&self) -> usize {
+        self.deferred_bytes
     }
 
     pub(super) fn is_congested(&self) -> bool {

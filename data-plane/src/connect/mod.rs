@@ -95,6 +95,11 @@ impl Connect {
         self.post.has_database()
     }
 
+    /// The nodes that hold the tenant's clients.
+    pub(crate) fn routes(&self) -> Vec<u64> {
+        self.post.routes()
+    }
+
     /// `None` unless the worker runs here.
     pub(crate) fn gauges(&self) -> Option<WorkerGauges> {
         self.post.local().map(|worker| worker.term.gauges(worker.is_failing()))

@@ -5,13 +5,16 @@ mod search;
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use belfry_proto::control_client::ControlClient;
 use belfry_proto::{
     Cluster, FromNode, Goodbye, Heartbeat, Job, NodeState, ToNode, from_node, to_node,
 };
-use belfry_shared::grpc::{Channel, LEADER_HEADER, MAX_MESSAGE_BYTES, Trust, describe};
+use belfry_shared::grpc::{
+    Channel, LEADER_HEADER, MAX_MESSAGE_BYTES, Trust, describe, is_wrong_secret,
+};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -58,6 +61,8 @@ pub(crate) struct ControlLink {
     /// Of the first session. Members of another cluster would say that no tenant exists.
     cluster_id: Mutex<Option<u64>>,
     jobs: Arc<Jobs>,
+    /// As the leader last said.
+    is_metrics_secret_unshared: AtomicBool,
 }
 
 type Outbound = mpsc::Sender<FromNode>;
@@ -80,7 +85,12 @@ impl ControlLink {
             load: Mutex::new(LoadMeter::new()),
             progress: watch::Sender::new(Progress::Waiting),
             cluster_id: Mutex::default(),
+            is_metrics_secret_unshared: AtomicBool::new(false),
         })
+    }
+
+    pub(crate) fn is_metrics_secret_unshared(&self) -> bool {
+        self.is_metrics_secret_unshared.load(Ordering::Relaxed)
     }
 
     pub(crate) async fn run(self: Arc<Self>) {
@@ -112,7 +122,7 @@ impl ControlLink {
                 continue;
             }
 
-            refusals = if fault.code() == Code::Unauthenticated { refusals + 1 } else { 0 };
+            refusals = if is_wrong_secret(&fault) { refusals + 1 } else { 0 };
             // A namesake that has died is declared down well within this.
             let is_name_taken = fault.code() == Code::AlreadyExists
                 && name_taken_since.get_or_insert_with(Instant::now).elapsed()
@@ -121,7 +131,7 @@ impl ControlLink {
                 && *self.progress.borrow() == Progress::Waiting
             {
                 self.progress
-                    .send_replace(Progress::Refused(format!("{member}: {}", fault.message())));
+                    .send_replace(Progress::Refused(format!("{member}: {}", describe(&fault))));
                 return;
             }
             let is_news = |(code, at): (Code, Instant)| {
@@ -188,7 +198,7 @@ impl ControlLink {
             let next = timeout(timings.heartbeat + timings.control_call, inbound.message()).await;
             match next.map_err(|_| no_answer())??.ok_or_else(ended)?.message {
                 Some(to_node::Message::Cluster(cluster)) => self.handle_cluster(cluster),
-                Some(to_node::Message::Tenant(state)) => self.directory.handle_state(state),
+                Some(to_node::Message::Tenant(state)) => self.directory.handle_state(*state),
                 Some(to_node::Message::HeartbeatReply(reply)) => {
                     for (id, usage) in reply.usage_elsewhere {
                         self.directory.get(&id).inspect(|tenant| tenant.set_usage_elsewhere(usage));
@@ -205,7 +215,7 @@ impl ControlLink {
                 Some(to_node::Message::Assigned(id)) => {
                     id.parse().ok().and_then(|id| self.directory.ask(&id));
                 }
-                Some(to_node::Message::Job(job)) => self.start_job(job, outbound.clone()),
+                Some(to_node::Message::Job(job)) => self.start_job(*job, outbound.clone()),
                 // From a newer member.
                 None => {}
             }
@@ -224,6 +234,8 @@ impl ControlLink {
 
     fn handle_cluster(&self, cluster: Cluster) {
         *self.cluster_id.lock() = Some(cluster.id);
+        self.is_metrics_secret_unshared
+            .store(cluster.is_metrics_secret_unshared, Ordering::Relaxed);
         let own =
             cluster.nodes.iter().find(|node| node.incarnation == self.node.mesh.own.incarnation);
         if own.is_some_and(|own| own.state() == NodeState::Draining) {

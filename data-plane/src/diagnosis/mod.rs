@@ -28,6 +28,7 @@ use sqlx::query::QueryScalar;
 use sqlx::{Connection, PgConnection, Postgres};
 use tokio::time::timeout;
 
+use crate::budget::NodeBudget;
 use crate::changes;
 use crate::postgres::{Trouble, schema};
 use crate::tenant::{Directory, Tenant};
@@ -45,6 +46,7 @@ pub(crate) struct Site<'a> {
     tenant: &'a str,
     pub(crate) database: &'a Database,
     pub(crate) timings: &'a Arc<Timings>,
+    pub(crate) budget: &'a Arc<NodeBudget>,
 }
 
 /// Whom a good token stands for.
@@ -56,9 +58,13 @@ pub(crate) struct User {
 
 /// What has been found within `patience` is reported, with the reason if that is not all.
 pub(crate) async fn run(job: &Job, directory: &Directory, patience: Duration) -> JobResult {
-    let timings = &directory.node.settings.timings;
-    let site =
-        job.database.as_ref().map(|database| Site { tenant: &job.tenant, database, timings });
+    let (timings, budget) = (&directory.node.settings.timings, &directory.node.budget);
+    let site = job.database.as_ref().map(|database| Site {
+        tenant: &job.tenant,
+        database,
+        timings,
+        budget,
+    });
     let late = |_| Err(Trouble::no_answer());
     let Some(question) = &job.question else {
         let mut findings = Findings::default();

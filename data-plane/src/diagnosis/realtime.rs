@@ -10,7 +10,7 @@ use super::{Findings, fetch_json, fix, listed};
 use crate::postgres::{Trouble, quote_identifier, schema, sqlstate};
 
 /// Belfry's own functions, which must be as its migrations made them.
-const OWN_FUNCTIONS: [&str; 2] = ["belfry_judge", "belfry_row_security"];
+const OWN_FUNCTIONS: [&str; 2] = ["belfry_check", "belfry_row_security"];
 
 /// Those that apps call. In an adopted database they are Supabase Realtime's.
 const APP_FUNCTIONS: [&str; 4] = ["broadcast_changes", "send", "send_binary", "topic"];
@@ -96,7 +96,10 @@ pub(super) async fn check_functions(
 ) -> Result<bool, Trouble> {
     let functions = read_schema(connection).await?.functions;
     let is_own = |body: &String| {
-        schema::MIGRATIONS.iter().any(|migration| migration.contains(&format!("$${body}$$")))
+        schema::MIGRATIONS
+            .iter()
+            .chain([&schema::ROUTINES])
+            .any(|sql| sql.contains(&format!("$${body}$$")))
     };
     let mut drifted = OWN_FUNCTIONS.to_vec();
     drifted.retain(|&name| !functions.get(name).is_some_and(is_own));

@@ -15,8 +15,11 @@ use crate::protocol::json::{self, Members};
 use crate::protocol::{Broadcast, MAX_NAME_BYTES, Topic};
 use crate::tenant::{Directory, Rate, Tenant};
 
-/// More than fit in a body if each is a real message. It bounds the list of faults.
+/// More than fit in a body if each is a real message.
 const MAX_MESSAGES: usize = 100_000;
+
+/// The list of faults ends with the message that makes this many bad ones.
+const MAX_FAULTY: usize = 100;
 
 const BLANK: &str = "can't be blank";
 const INVALID: &str = "is invalid";
@@ -28,19 +31,21 @@ pub(super) async fn broadcast(
 ) -> Response {
     let (Parts { headers, .. }, body) = request.into_parts();
     let headers = &headers;
-    gate::guarded(&directory, headers, |tenant| async move {
+    gate::guarded(&directory, headers, |tenant, sender| async move {
         let (body, _charge) = read_body(body, &tenant).await?;
         let mut broadcasts = read_batch(&body, &tenant)?;
         let limit = tenant.config().settings.max_events_per_second as f64;
-        let mean = tenant.usage.mean(Rate::Events);
-        let is_over = mean + broadcasts.len() as f64 > limit;
+        if tenant.usage.is_over(Rate::Events, sender) {
+            return Err(too_many(OVER_RATE));
+        }
+        let is_over = tenant.usage.mean_of(Rate::Events, sender) + broadcasts.len() as f64 > limit;
         if tenant.usage.note_limit_if(is_over, "max_events_per_second") {
-            return Err(too_many(if mean > limit { OVER_RATE } else { TOO_MANY }));
+            return Err(too_many(TOO_MANY));
         }
         if broadcasts.iter().any(|(topic, _)| topic.is_private) {
             Box::pin(private::keep_permitted(&tenant, headers, &mut broadcasts)).await?;
         }
-        publish(&tenant, broadcasts).await
+        publish(&tenant, sender, broadcasts).await
     })
     .await
 }
@@ -58,11 +63,17 @@ fn read_batch(body: &[u8], tenant: &Tenant) -> Result<Vec<(Topic, Broadcast)>, F
     } else if messages.len() > MAX_MESSAGES {
         return Err(too_many(TOO_MANY));
     }
-    let verdicts =
-        messages.into_iter().map(|message| Some(read_message(&json::members(message)?, tenant)));
-    let verdicts: Vec<_> =
-        verdicts.collect::<Option<_>>().ok_or_else(|| refuse(json!([INVALID])))?;
-    if verdicts.iter().any(Result::is_err) {
+    let (mut verdicts, mut faulty) = (Vec::new(), 0);
+    for message in messages {
+        let message = json::members(message).ok_or_else(|| refuse(json!([INVALID])))?;
+        let verdict = read_message(&message, tenant);
+        faulty += usize::from(verdict.is_err());
+        verdicts.push(verdict);
+        if faulty == MAX_FAULTY {
+            break;
+        }
+    }
+    if faulty > 0 {
         return Err(refuse(
             verdicts.into_iter().map(|verdict| verdict.err().unwrap_or_default()).collect(),
         ));

@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use belfry_shared::http::Failure;
-use belfry_shared::jwt::bearer_token;
+use belfry_shared::jwt::{bearer_token, claims_json};
 use belfry_shared::step_span;
 use belfry_shared::trace::{self, TraceParent};
 use serde_json::json;
@@ -16,13 +16,15 @@ use tracing::{Instrument, Span};
 
 use super::{host, too_many, without_tenant};
 use crate::protocol::{MISSING_KEY, Refusal};
-use crate::tenant::{Count, Directory, LookupError, Rate, Tenant};
+use crate::tenant::{Count, Directory, LookupError, Rate, Sender, Tenant};
 
 pub(super) const RATE_HEADERS: [HeaderName; 3] = [
     HeaderName::from_static("x-rate-rolling"),
     HeaderName::from_static("x-rate-limit"),
     HeaderName::from_static("x-rate-limit-remaining"),
 ];
+
+const OVER_REQUEST_RATE: &str = "Too many requests";
 
 pub(super) async fn ping(State(directory): State<Arc<Directory>>, headers: HeaderMap) -> Response {
     match find_tenant(&directory, &headers).await {
@@ -37,7 +39,7 @@ pub(super) async fn ping(State(directory): State<Arc<Directory>>, headers: Heade
 pub(super) async fn guarded<Answer: Future<Output = Result<StatusCode, Failure>>>(
     directory: &Directory,
     headers: &HeaderMap,
-    route: impl FnOnce(Arc<Tenant>) -> Answer,
+    route: impl FnOnce(Arc<Tenant>, Sender) -> Answer,
 ) -> Response {
     let span = tracing::info_span!(
         "broadcast",
@@ -58,7 +60,7 @@ pub(super) async fn guarded<Answer: Future<Output = Result<StatusCode, Failure>>
 async fn check_and_run<Answer: Future<Output = Result<StatusCode, Failure>>>(
     directory: &Directory,
     headers: &HeaderMap,
-    route: impl FnOnce(Arc<Tenant>) -> Answer,
+    route: impl FnOnce(Arc<Tenant>, Sender) -> Answer,
 ) -> Response {
     let tenant =
         match find_tenant(directory, headers).instrument(step_span!("find the tenant")).await {
@@ -69,15 +71,15 @@ async fn check_and_run<Answer: Future<Output = Result<StatusCode, Failure>>>(
     if let Some(fetched) = token(headers).and_then(|token| tenant.fetch_key_of(token)) {
         fetched.await;
     }
-    match check_rate(&tenant).and_then(|()| authenticate(&tenant, headers)) {
-        Ok(()) => with_rates(&tenant, route(tenant.clone()).await),
+    match authenticate(&tenant, headers) {
+        Ok(sender) => with_rates(&tenant, route(tenant.clone(), sender).await),
         Err(failure) => with_rates(&tenant, failure),
     }
 }
 
 async fn find_tenant(directory: &Directory, headers: &HeaderMap) -> Result<Arc<Tenant>, Failure> {
     directory.for_host(host(headers)).await.map_err(|error| match error {
-        LookupError::NotFound => {
+        LookupError::NotFound | LookupError::Deleted => {
             Failure::message(StatusCode::UNAUTHORIZED, "Tenant not found in database")
         }
         LookupError::Unavailable => {
@@ -86,9 +88,10 @@ async fn find_tenant(directory: &Directory, headers: &HeaderMap) -> Result<Arc<T
     })
 }
 
+/// For a request without a good token, which has no share of the rate.
 fn check_rate(tenant: &Tenant) -> Result<(), Failure> {
     if tenant.usage.is_tripped(Rate::HttpRequests) {
-        Err(too_many("Too many requests"))
+        Err(too_many(OVER_REQUEST_RATE))
     } else {
         Ok(())
     }
@@ -101,19 +104,28 @@ pub(super) fn token(headers: &HeaderMap) -> Option<&str> {
     bearer_token(headers).or_else(|| headers.get("apikey").filter(|_| !is_mangled)?.to_str().ok())
 }
 
-fn authenticate(tenant: &Tenant, headers: &HeaderMap) -> Result<(), Failure> {
+fn authenticate(tenant: &Tenant, headers: &HeaderMap) -> Result<Sender, Failure> {
     let unauthorized = |code| {
-        tenant.usage.log_error(code);
-        Failure::message(StatusCode::UNAUTHORIZED, "Unauthorized")
+        check_rate(tenant).err().unwrap_or_else(|| {
+            tenant.usage.log_error(code);
+            Failure::message(StatusCode::UNAUTHORIZED, "Unauthorized")
+        })
     };
     let token = token(headers).ok_or_else(|| unauthorized(MISSING_KEY))?;
-    tenant.verify(token).map_err(|fault| unauthorized(Refusal::Token(fault).code()))?;
+    let claims =
+        tenant.verify(token).map_err(|fault| unauthorized(Refusal::Token(fault).code()))?;
+    // By its claims, since one token can be spelled in many ways.
+    let sender = claims.sub.map_or_else(|| Sender::named(claims_json(token)), Sender::named);
+    if tenant.usage.is_over(Rate::HttpRequests, sender) {
+        return Err(too_many(OVER_REQUEST_RATE));
+    }
     // Counted only now, or a stranger could use up the tenant's limit.
     tenant.usage.add(Count::HttpRequests, 1);
+    tenant.usage.attribute(Rate::HttpRequests, sender, 1);
     if tenant.config().settings.suspend {
         return Err(Failure::message(StatusCode::FORBIDDEN, "Tenant is suspended"));
     }
-    Ok(())
+    Ok(sender)
 }
 
 fn with_rates(tenant: &Tenant, answer: impl IntoResponse) -> Response {

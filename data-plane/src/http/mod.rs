@@ -22,11 +22,11 @@ use tower_http::cors::{AllowHeaders, Any, CorsLayer};
 use tracing::Instrument;
 
 use crate::budget::Charge;
-use crate::hub::Source;
+use crate::hub::{Parcel, Source};
 use crate::protocol::wire::Message;
 use crate::protocol::{Broadcast, Topic};
 use crate::socket::handshake;
-use crate::tenant::{Directory, Tenant};
+use crate::tenant::{Directory, Sender, Tenant};
 
 /// The longest that Chromium keeps a preflight's answer.
 const PREFLIGHT_LIFE: Duration = Duration::from_secs(7200);
@@ -112,9 +112,13 @@ async fn read_body(body: Body, tenant: &Tenant) -> Result<(Bytes, Charge), Failu
 /// Publishes all of a request's broadcasts, in order, or none.
 async fn publish(
     tenant: &Tenant,
+    sender: Sender,
     broadcasts: Vec<(Topic, Broadcast)>,
 ) -> Result<StatusCode, Failure> {
-    let parcel = |(topic, broadcast)| Message::new(topic, broadcast).coming_from(Source::Http);
+    let parcel = |(topic, broadcast)| Parcel {
+        sender: Some(sender),
+        ..Message::new(topic, broadcast).coming_from(Source::Http)
+    };
     let span = step_span!("publish", broadcasts = broadcasts.len());
     let is_alone = broadcasts.len() == 1;
     let mut parcels: Vec<_> = broadcasts.into_iter().map(parcel).collect();

@@ -9,13 +9,19 @@ use belfry_shared::http::Failure;
 use belfry_shared::jwt::claims_json;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{gate, headers_json};
+use tokio::time::timeout;
+
+use super::{gate, headers_json, too_many};
 use crate::connect::Asker;
 use crate::protocol::{Broadcast, Topic};
 use crate::tenant::Tenant;
 
 /// Topics of one batch that are asked about at once. It leaves the pool to joins too.
 const CONCURRENT_PROBES: usize = 4;
+
+/// Of one batch. Each costs a few round trips to the database.
+const MAX_TOPICS: usize = 1000;
+const TOO_MANY_TOPICS: &str = "A batch may have 1000 private topics; please reduce the batch size";
 
 pub(super) fn asker(tenant: &Arc<Tenant>, topic: Topic, headers: &HeaderMap) -> Asker {
     let claims = gate::token(headers).and_then(claims_json).unwrap_or_default();
@@ -34,12 +40,16 @@ pub(super) async fn keep_permitted(
         .filter(|topic| topic.is_private)
         .cloned()
         .collect();
+    if topics.len() > MAX_TOPICS {
+        return Err(too_many(TOO_MANY_TOPICS));
+    }
     let probes = stream::iter(topics).map(|topic| async {
         let asker = asker(tenant, topic, headers);
         asker.writes_broadcast().await.map(|is_permitted| is_permitted.then_some(asker.topic))
     });
-    let permitted: HashSet<_> =
-        probes.buffer_unordered(CONCURRENT_PROBES).try_collect().await.map_err(failure)?;
+    let asking = probes.buffer_unordered(CONCURRENT_PROBES).try_collect();
+    let answers = timeout(tenant.node.settings.timings.join, asking).await;
+    let permitted: HashSet<_> = answers.unwrap_or(Err(DatabaseFault::Canceled)).map_err(failure)?;
     broadcasts.retain(|(topic, _)| !topic.is_private || permitted.contains(&Some(topic.clone())));
     Ok(())
 }

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{OVER_RATE, OVERSIZED, gate, private, publish, query_value, read_body, too_many};
 use crate::connect::Asker;
 use crate::protocol::{Broadcast, Encoding, MAX_NAME_BYTES, Topic};
-use crate::tenant::{Directory, Rate};
+use crate::tenant::{Directory, Rate, Sender};
 
 pub(super) async fn broadcast(
     State(directory): State<Arc<Directory>>,
@@ -33,7 +33,7 @@ pub(super) async fn broadcast(
     let ttl = ttl.or(is_true("persist").then_some(Some(Broadcast::MAX_TTL)));
 
     let headers = &headers;
-    gate::guarded(&directory, headers, |tenant| async move {
+    gate::guarded(&directory, headers, |tenant, sender| async move {
         let (body, _charge) = read_body(body, &tenant).await?;
         if tenant.is_oversized(body.len()) {
             return Err(Failure::invalid(json!({"payload": [OVERSIZED]})));
@@ -59,15 +59,15 @@ pub(super) async fn broadcast(
         let payload = if encoding == Encoding::Json && body.is_empty() { b"{}" } else { &*body };
         let broadcast = Broadcast::framed(&event, encoding, payload)
             .map_err(|_| Failure::bad_json("it must be one value, at most 256 deep, in UTF-8"))?;
-        if tenant.usage.is_tripped(Rate::Events) {
+        if tenant.usage.is_over(Rate::Events, sender) {
             return Err(too_many(OVER_RATE));
         }
         let topic = Topic::named(&name, is_private);
         if is_private {
             let asker = private::asker(&tenant, topic, headers);
-            return Box::pin(publish_private(asker, broadcast, ttl)).await;
+            return Box::pin(publish_private(asker, sender, broadcast, ttl)).await;
         }
-        publish(&tenant, vec![(topic, broadcast)]).await
+        publish(&tenant, sender, vec![(topic, broadcast)]).await
     })
     .await
 }
@@ -75,6 +75,7 @@ pub(super) async fn broadcast(
 /// With a `ttl` it is also stored. The answer says only that it was delivered.
 async fn publish_private(
     asker: Asker,
+    sender: Sender,
     broadcast: Broadcast,
     ttl: Option<i64>,
 ) -> Result<StatusCode, Failure> {
@@ -82,11 +83,12 @@ async fn publish_private(
         return Err(Failure::message(StatusCode::FORBIDDEN, "Unauthorized"));
     }
     let Some(ttl) = ttl else {
-        return publish(&asker.tenant, vec![(asker.topic.clone(), broadcast)]).await;
+        return publish(&asker.tenant, sender, vec![(asker.topic.clone(), broadcast)]).await;
     };
     let id = uuid::Uuid::new_v4().to_string();
     let broadcast = broadcast.with_id(&id);
-    let accepted = publish(&asker.tenant, vec![(asker.topic.clone(), broadcast.clone())]).await?;
+    let accepted =
+        publish(&asker.tenant, sender, vec![(asker.topic.clone(), broadcast.clone())]).await?;
     // The worker logs a store that fails.
     let _ = asker.store(&id, broadcast, ttl).await;
     Ok(accepted)

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use super::{Answer, Dispatch, Grant, Mirrored, Parcel, Reader, ReaderId, Subscription};
 use crate::presence::Entry;
 use crate::protocol::{Close, Interruption, Topic};
+use crate::tenant::Sender;
 
 /// What each source may have waiting. A round of this size already fills every write.
 const CREDIT_BYTES: usize = 2 * 1024 * 1024;
@@ -48,7 +49,7 @@ pub(super) enum Command {
     Listen { subscription: Subscription, counts_on_database: bool },
     Release { subscription: Subscription, answer: Answer },
     Permit { subscription: Subscription, grant: Grant },
-    Track { subscription: Subscription, entry: Option<Arc<Entry>> },
+    Track { subscription: Subscription, entry: Option<Arc<Entry>>, sender: Sender },
     Mirror(Mirrored),
     Gap(Interruption),
     Missed(Vec<Subscription>, Interruption),

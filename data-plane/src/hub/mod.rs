@@ -26,7 +26,7 @@ use crate::budget::Budget;
 use crate::presence::Entry;
 use crate::protocol::wire::Message;
 use crate::protocol::{Address, Broadcast, Close, Interruption, PresenceWish, Topic};
-use crate::tenant::Usage;
+use crate::tenant::{Sender, Usage};
 use inbox::{Command, Inbox, Turn};
 
 pub(crate) use changes::{Content, Dispatch, Recipient};
@@ -38,15 +38,30 @@ pub(crate) struct Parcel {
     pub(crate) topic: Topic,
     pub(crate) broadcast: Broadcast,
     pub(crate) source: Source,
+    /// Whose share of the event rate it uses. `None` if it comes from another node or the database.
+    pub(crate) sender: Option<Sender>,
     /// A sender that does not want its own copy.
     pub(crate) except: Option<ReaderId>,
     /// A frame for the sender, which follows its own copy.
     pub(crate) ack: Option<(Arc<Reader>, Vec<u8>)>,
 }
 
+impl Parcel {
+    pub(crate) fn charged_to(&self) -> Sender {
+        self.sender.unwrap_or_else(|| Sender::named(&self.topic))
+    }
+}
+
 impl Message {
     pub(crate) fn coming_from(self, source: Source) -> Parcel {
-        Parcel { topic: self.topic, broadcast: self.broadcast, source, except: None, ack: None }
+        Parcel {
+            topic: self.topic,
+            broadcast: self.broadcast,
+            source,
+            sender: None,
+            except: None,
+            ack: None,
+        }
     }
 }
 
@@ -163,8 +178,13 @@ impl Hub {
     }
 
     /// Replaces or removes the subscription's presence entry.
-    pub(crate) fn track(&self, subscription: Subscription, entry: Option<Arc<Entry>>) {
-        self.0.push(Command::Track { subscription, entry });
+    pub(crate) fn track(
+        &self,
+        subscription: Subscription,
+        entry: Option<Arc<Entry>>,
+        sender: Sender,
+    ) {
+        self.0.push(Command::Track { subscription, entry, sender });
     }
 
     pub(crate) fn leave(&self, subscription: Subscription) {

@@ -7,6 +7,7 @@ use std::task::Context;
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 
+use crate::budget::Budget;
 use crate::outbox::Outbox;
 use crate::protocol::{Address, Interruption};
 
@@ -14,8 +15,12 @@ use crate::protocol::{Address, Interruption};
 pub(crate) struct ReaderId(u64);
 
 impl ReaderId {
+    /// Never 0.
+    pub(crate) fn number(self) -> u64 {
+        self.0
+    }
     pub(crate) fn unique() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
+        static NEXT: AtomicU64 = AtomicU64::new(1);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }
 }
@@ -36,6 +41,8 @@ pub(crate) enum Notice {
     Disconnect,
     /// An operator disconnects the user with this `sub`, who may be someone else.
     DisconnectUser(Arc<str>),
+    /// Some sender has come to use more than its share of the tenant's event rate.
+    OverRate,
     /// The node is draining.
     Restart,
 }
@@ -44,6 +51,10 @@ impl Reader {
     pub(crate) fn new(outbox: Outbox) -> Arc<Self> {
         let id = ReaderId::unique();
         Arc::new(Self { id, outbox, notices: Mutex::default(), task: AtomicWaker::new() })
+    }
+
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.outbox.budget
     }
 
     pub(crate) fn notify(&self, notice: Notice) {

@@ -11,6 +11,7 @@ use super::outlets::Outlets;
 use super::presence::{Listening, RoomPresence};
 use super::run::Run;
 use super::{Answer, Grant, Notice, ReaderId, Subscription};
+use crate::budget::Charge;
 use crate::presence::Entry;
 use crate::protocol::{Broadcast, Format, Interruption};
 
@@ -48,12 +49,13 @@ pub(super) struct Subscriber {
 }
 
 /// Broadcasts wait one by one, so that a replay can drop those that it has sent.
-#[derive(Default)]
 struct Held {
     broadcasts: Vec<Broadcast>,
     /// Frames of Postgres Changes.
     changes: Vec<u8>,
     bytes: usize,
+    /// `None` once too much has come, and all of it has been dropped.
+    charge: Option<Charge>,
 }
 
 /// Broadcasts that a subscriber has had, and must not get again live.
@@ -73,6 +75,8 @@ pub(super) struct Delivered {
 
 impl Room {
     pub(super) fn listen(&mut self, subscription: Subscription, counts_on_database: bool) {
+        let charge = Some(subscription.reader.budget().reserve(0));
+        let held = Held { broadcasts: Vec::new(), changes: Vec::new(), bytes: 0, charge };
         let subscriber = Subscriber {
             format: subscription.address.format,
             subscription,
@@ -82,7 +86,7 @@ impl Room {
             counts_on_database,
             reads_changes: false,
             entry: None,
-            held: Some(Box::default()),
+            held: Some(Box::new(held)),
             missed: None,
             own_in_run: 0,
         };
@@ -92,18 +96,15 @@ impl Room {
     /// Sends the answer, then what was held, and then says so if the channel has missed anything.
     pub(super) fn release(&mut self, id: ReaderId, answer: Answer, outlets: &mut Outlets) {
         let Some(subscriber) = self.subscribers.get_mut(&id) else { return };
-        let (Answer { mut frames, grant, replayed }, held) =
-            (answer, subscriber.held.take().unwrap_or_default());
+        let Some(held) = subscriber.held.take() else { return };
+        let Answer { mut frames, grant, replayed } = answer;
         let until = Instant::now() + REPLAY_ECHO;
         subscriber.replayed =
             (!replayed.is_empty()).then(|| Box::new(Replayed { metas: replayed, until }));
         subscriber.append_unseen(held.broadcasts.iter().filter(|_| grant.broadcasts), &mut frames);
         frames.extend(held.changes);
         outlets.send(&subscriber.subscription.reader, frames);
-        match subscriber
-            .missed
-            .or((held.bytes > MAX_HELD_BYTES).then_some(Interruption::HeldTooLong))
-        {
+        match subscriber.missed.or(held.charge.is_none().then_some(Interruption::HeldTooLong)) {
             Some(cause) => self.interrupt(id, cause, outlets),
             None => self.permit(id, grant),
         }
@@ -266,17 +267,25 @@ impl Replayed {
 }
 
 impl Held {
+    fn make_room(&mut self, bytes: usize) -> bool {
+        self.bytes += bytes;
+        let fits = self.bytes <= MAX_HELD_BYTES
+            && self.charge.as_mut().is_some_and(|charge| charge.try_grow(bytes));
+        if !fits {
+            (self.broadcasts, self.changes, self.charge) = Default::default();
+        }
+        fits
+    }
+
     fn keep_changes(&mut self, start: &[u8], frames: &[u8]) {
-        self.bytes += start.len() + frames.len();
-        if self.bytes <= MAX_HELD_BYTES {
+        if self.make_room(start.len() + frames.len()) {
             self.changes.extend(start.iter().chain(frames));
         }
     }
 
     fn keep(&mut self, run: &Run, reader: ReaderId) {
         for parcel in run.parcels.iter().filter(|sent| sent.except != Some(reader)) {
-            self.bytes += parcel.cost();
-            if self.bytes <= MAX_HELD_BYTES {
+            if self.make_room(parcel.cost()) {
                 self.broadcasts.push(parcel.broadcast.clone());
             }
         }

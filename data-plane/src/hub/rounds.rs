@@ -136,7 +136,10 @@ impl Rounds {
             Command::Permit { subscription, grant } => {
                 self.in_room(&subscription, |room, _| room.permit(subscription.reader.id, grant));
             }
-            Command::Track { subscription, entry } => {
+            Command::Track { subscription, entry, sender } => {
+                let room = self.rooms.get(&subscription.address.topic);
+                let diffs = room.map_or(0, |room| room.subscribers.len());
+                self.usage.attribute(Rate::PresenceEvents, sender, diffs);
                 self.in_room(&subscription, |room, _| room.track(subscription.reader.id, entry));
             }
             Command::Mirror(changes) => self.mirror(changes),
@@ -271,12 +274,18 @@ impl Rounds {
 
     fn deliver_run(&mut self) {
         self.run.extend(self.backlog.drain(..Run::length(&self.backlog)));
-        if let Some(Parcel { topic, .. }) = self.run.first()
+        if let Some(first @ Parcel { topic, .. }) = self.run.first()
             && let Some(room) = self.rooms.get_mut(topic)
         {
-            let is_over_rate = self.usage.is_tripped(Rate::Events);
+            // A sender on this node is refused itself. Others can be stopped only at their readers.
+            let is_over_rate =
+                first.sender.is_none() && self.usage.stays_over(Rate::Events, first.charged_to());
             let delivered = room.deliver(Run::new(&self.run), is_over_rate, &mut self.outlets);
             self.usage.add(Count::Events, delivered.copies);
+            for sent in self.run.chunk_by(|one, other| one.sender == other.sender) {
+                let copies = (delivered.copies * sent.len()).div_ceil(self.run.len());
+                self.usage.attribute(Rate::Events, sent[0].charged_to(), copies);
+            }
             self.usage.add(Count::UndeliverableBytes, delivered.skipped);
             if is_over_rate {
                 for reader in delivered.receivers {

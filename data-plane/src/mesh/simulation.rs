@@ -1,4 +1,4 @@
-//! What one node holds and sends under the workload of `docs/sizing.md`, on a clock of its own.
+//! What one node holds and sends under the workload of `docs/benchmarks.md`, on a clock of its own.
 //!
 //! The exchanges and their feeds are the real ones, and items pass between them at once. Each run is
 //! of one tenant, between one node and its peers, and stands for all others like it.

@@ -31,7 +31,8 @@ const INHERITED_COUNTS: [(Count, &str, &str); 6] = [
 ];
 
 /// Shown as `belfry_NAME_total`, for the node.
-const OWN_COUNTS: [(Count, &str, &str); 6] = [
+const OWN_COUNTS: [(Count, &str, &str); 7] = [
+    (Count::SlowSubscriptions, "slow_subscriptions", "Subscriptions moved to the slow lane"),
     (Count::SkippedRows, "skipped_rows", "Rows of realtime.messages that cannot be broadcast"),
     (Count::HttpRequests, "http_broadcast_requests", "HTTP broadcast requests with a good token"),
     (Count::MalformedMessages, "malformed_messages", "Messages dropped as malformed"),

@@ -28,6 +28,7 @@ pub(crate) enum Count {
     UndeliverableBytes,
     SlowReaders,
     SkippedRows,
+    SlowSubscriptions,
 }
 
 #[derive(Clone, Copy)]

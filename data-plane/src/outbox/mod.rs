@@ -42,7 +42,8 @@ thread_local! {
 
 pub(crate) struct Outbox {
     stream: OwnedWriteHalf,
-    budget: Arc<Budget>,
+    /// Of its socket.
+    pub(crate) budget: Arc<Budget>,
     state: Mutex<State>,
 }
 

@@ -15,6 +15,11 @@ pub(crate) const MIGRATIONS: [&str; 2] = [
     include_str!("../../../migrations/0002_changes.sql"),
 ];
 
+/// No part of the schema's version.
+pub(crate) const ROUTINES: &str = include_str!("../../../migrations/routines.sql");
+
+const HAS_ROUTINES: &str = "select to_regprocedure('realtime.belfry_check(text, text, boolean, text[], text[])') is not null";
+
 /// The key is "belfry" in ASCII.
 const LOCK: &str = "select pg_advisory_xact_lock(108187749495417)";
 
@@ -94,6 +99,9 @@ pub(crate) async fn migrate(connection: &mut PgConnection) -> Result<(), Trouble
             .bind(version)
             .execute(&mut *transaction)
             .await?;
+    }
+    if !sqlx::query_scalar(HAS_ROUTINES).fetch_one(&mut *transaction).await? {
+        transaction.execute(ROUTINES).await?;
     }
     Ok(transaction.commit().await?)
 }

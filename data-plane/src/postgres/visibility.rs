@@ -23,6 +23,18 @@ impl Visibility {
             && self.running.binary_search(&self.end.wrapping_add_signed(distance.into())).is_err()
     }
 
+    /// All before it had ended, and so had their subtransactions, which a snapshot does not list.
+    pub(crate) fn oldest_running(&self) -> u64 {
+        self.running.first().copied().unwrap_or(self.end)
+    }
+
+    /// Whether `xid` lies from `start` up to this snapshot's end. One that is so old that it has
+    /// wrapped around mostly does not.
+    pub(crate) fn is_between(&self, start: u64, xid: u32) -> bool {
+        let age = u64::from((self.end as u32).wrapping_sub(xid));
+        (1..=self.end.saturating_sub(start)).contains(&age)
+    }
+
     /// From `xmin:xmax:xip,xip`.
     pub(crate) fn read(text: &str) -> Result<Self, Trouble> {
         let numbers = text.split([':', ',']).filter(|part| !part.is_empty()).map(str::parse);
@@ -36,7 +48,7 @@ impl Visibility {
 impl fmt::Display for Visibility {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let running: Vec<_> = self.running.iter().map(u64::to_string).collect();
-        let first = self.running.first().unwrap_or(&self.end);
+        let first = self.oldest_running();
         write!(formatter, "{first}:{}:{}", self.end, running.join(","))
     }
 }

@@ -8,6 +8,11 @@ use serde_json::{Map, Value};
 /// Clients read an id as a signed 32-bit number, and never match 0.
 const MAX_ID: u32 = i32::MAX as u32;
 
+const BINDING_BYTES: usize = 256;
+
+/// The least that a JSON object takes, which is one node of a B-tree.
+const OBJECT_BYTES: usize = 640;
+
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Bindings {
     /// Exactly as sent, since clients compare them with the reply.
@@ -47,6 +52,11 @@ impl Bindings {
         self.ids.iter().map(|id| (*id, &self.entries[id]))
     }
 
+    /// About the memory that a node holds for them, with the copies that it sends and is sent.
+    pub(crate) fn weight(&self) -> usize {
+        self.entries.values().map(|entry| BINDING_BYTES + weight(entry)).sum()
+    }
+
     pub(crate) fn has_snapshot(&self) -> bool {
         self.entries.values().any(|entry| super::boolean(&entry["snapshot"]) == Some(true))
     }
@@ -60,4 +70,18 @@ impl Bindings {
         };
         self.as_sent().map(with_id).collect()
     }
+}
+
+fn weight(value: &Value) -> usize {
+    let inside = match value {
+        Value::String(text) => 3 * text.len(),
+        Value::Array(items) => items.iter().map(weight).sum(),
+        Value::Object(members) => {
+            let member =
+                |(key, value): (&String, _)| size_of::<Value>() + key.len() + weight(value);
+            OBJECT_BYTES + members.iter().map(member).sum::<usize>()
+        }
+        _ => 0,
+    };
+    size_of::<Value>() + inside
 }

@@ -31,6 +31,8 @@ pub(crate) enum Refusal {
     TooManyJoins,
     #[error("ChannelRateLimitReached: Too many channels")]
     TooManyChannels,
+    #[error("ChannelRateLimitReached: This socket's channels hold too much of the server's memory")]
+    ShortOfMemory,
     #[error("{code}: {0}", code = self.code())]
     Token(TokenError),
     /// The rate that interrupted the channel is still over its limit.
@@ -61,7 +63,7 @@ impl Refusal {
             Self::PrivateOnly => "PrivateOnly",
             Self::TooManyUsers => "ConnectionRateLimitReached",
             Self::TooManyJoins => "ClientJoinRateLimitReached",
-            Self::TooManyChannels => "ChannelRateLimitReached",
+            Self::TooManyChannels | Self::ShortOfMemory => "ChannelRateLimitReached",
             Self::Token(TokenError::Malformed) => "MalformedJWT",
             Self::Token(TokenError::Signature) => "JwtSignatureError",
             Self::Token(TokenError::NoSigner | TokenError::UnknownKey(_)) => "JwtSignerError",
@@ -150,6 +152,10 @@ pub(crate) enum Interruption {
     KeyUnpublished,
     #[error("Too many messages per second")]
     EventRate,
+    #[error("Too many messages per second from this client")]
+    ClientEventRate,
+    #[error("This socket's channels hold too much of the server's memory")]
+    ShortOfMemory,
     #[error("Too many presence messages per second")]
     PresenceRate,
     #[error("Client presence rate limit exceeded")]
@@ -208,6 +214,8 @@ impl Interruption {
             Self::TokenExpired { .. } => "InvalidJWTToken",
             Self::KeyUnpublished => "JwtSignerError",
             Self::EventRate => "MessagePerSecondRateLimitReached",
+            Self::ClientEventRate => "ClientMessageRateLimitReached",
+            Self::ShortOfMemory => "SocketMemoryLimitReached",
             Self::PresenceRate => "PresenceRateLimitReached",
             Self::ClientPresenceRate => "ClientPresenceRateLimitReached",
             Self::HeldTooLong => "JoinBacklogExceeded",

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use belfry_shared::http::Failure;
 use belfry_shared::jwt::TokenError;
@@ -37,6 +37,7 @@ pub(crate) async fn handshake(
         }
         Err(failure) => return failure.into_response(),
     };
+    join_lines(request.headers_mut(), header::CONNECTION);
     let Ok(response) = create_response_with_body(&request, Body::empty) else {
         let refusal = "This route takes only WebSocket upgrades";
         return Failure::error(StatusCode::BAD_REQUEST, refusal).into_response();
@@ -58,6 +59,16 @@ pub(crate) async fn handshake(
     response
 }
 
+/// A list may come on several lines (RFC 9110, 5.3), of which tungstenite reads only the first.
+fn join_lines(headers: &mut HeaderMap, name: HeaderName) {
+    let lines: Vec<_> = headers.get_all(&name).iter().map(HeaderValue::as_bytes).collect();
+    if lines.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&lines.join(&b", "[..]))
+    {
+        headers.insert(name, joined);
+    }
+}
+
 async fn admit(
     directory: &Directory,
     headers: &HeaderMap,
@@ -65,7 +76,9 @@ async fn admit(
     format: Format,
 ) -> Result<Admission, Failure> {
     let tenant = directory.for_host(host(headers)).await.map_err(|error| match error {
-        LookupError::NotFound => Failure::error(StatusCode::NOT_FOUND, "Tenant not found"),
+        LookupError::NotFound | LookupError::Deleted => {
+            Failure::error(StatusCode::NOT_FOUND, "Tenant not found")
+        }
         LookupError::Unavailable => {
             Failure::error(StatusCode::INTERNAL_SERVER_ERROR, "Error connecting to Realtime")
         }
@@ -99,7 +112,7 @@ async fn admit(
         || tenant.has_too_many_unseated(&config.settings)
     {
         return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many connected users"));
-    } else if tenant.usage.is_tripped(Rate::Joins) {
+    } else if tenant.usage.is_exhausted(Rate::Joins) {
         return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many joins per second"));
     }
     let is_shown = |name: &str| name.starts_with("x-");

@@ -72,11 +72,11 @@ impl Socket {
     fn new(stream: TcpStream, early: &[u8], admission: Admission) -> Box<Self> {
         let Admission { tenant, sockets_generation, format, token, headers } = admission;
         let (stream, write_half) = stream.into_split();
-        let reader = Reader::new(Outbox::new(write_half, tenant.budget.clone()));
+        let reader = Reader::new(Outbox::new(write_half, tenant.budget.for_socket()));
         tenant.add_socket(&reader, sockets_generation);
         let mut decoder = Decoder::default();
         decoder.feed(early);
-        let input_charge = tenant.budget.reserve(0);
+        let input_charge = reader.budget().reserve(0);
         let session = Session::new(tenant, reader, format, token, headers);
         Box::new(Self {
             stream,
@@ -153,7 +153,7 @@ impl Socket {
                 read => return read,
             }
         }
-        let is_done = self.session.poll_ready(cx)?.is_ready() && !self.session.has_deferred();
+        let is_done = self.session.poll_ready(cx)?.is_ready() && self.session.deferred_bytes() == 0;
         self.parting.filter(|_| is_done).map_or(Ok(()), Err)
     }
 
@@ -183,7 +183,8 @@ impl Socket {
     }
 
     fn charge_input(&mut self) -> Result<(), Close> {
-        let has_room = self.input_charge.hold_input(self.decoder.held_bytes());
+        let held = self.decoder.held_bytes() + self.session.deferred_bytes();
+        let has_room = self.input_charge.hold_input(held);
         has_room.then_some(()).ok_or(Close::ShortOfMemory)
     }
 

@@ -48,6 +48,8 @@ struct Unknown {
     since: Instant,
     /// Asked for again since the last tick.
     is_in_use: AtomicBool,
+    /// There was such a tenant. Its clients must not end up in the default one's channels.
+    is_deleted: bool,
     /// Dropped when the answer comes.
     awaited: Option<watch::Sender<()>>,
 }
@@ -55,6 +57,7 @@ struct Unknown {
 #[derive(Debug, PartialEq)]
 pub(crate) enum LookupError {
     NotFound,
+    Deleted,
     /// The control plane did not answer.
     Unavailable,
 }
@@ -92,8 +95,10 @@ impl Directory {
     /// The ids that `for_host` tries, in order and separated by commas.
     pub(crate) fn looked_up_for(&self, host: Option<&str>) -> String {
         let named = host.and_then(tenant_named_by);
+        let is_deleted = |id| matches!(self.state.read().answer(id), Err(LookupError::Deleted));
+        let default = self.node.settings.default_tenant.as_ref();
         let default =
-            self.node.settings.default_tenant.as_ref().filter(|&id| named.as_ref() != Some(id));
+            default.filter(|&id| named.as_ref().is_none_or(|it| it != id && !is_deleted(it)));
         named.iter().chain(default).map(TenantId::as_str).collect::<Vec<_>>().join(", ")
     }
 
@@ -165,7 +170,8 @@ impl Directory {
         let database = said.tenant.as_mut().and_then(|tenant| tenant.database.take()).map(Arc::new);
         let Some(config) = said.tenant.take().map(Into::into) else {
             state.known.remove(&id);
-            state.unknown.insert(id, Unknown { awaited: None, ..Unknown::awaited() });
+            let is_deleted = said.is_deleted || known.is_some();
+            state.unknown.insert(id, Unknown { awaited: None, is_deleted, ..Unknown::awaited() });
             if let Some(tenant) = known {
                 tenant.update(None);
                 Connect::update(&tenant, None, &said);
@@ -221,7 +227,7 @@ impl Directory {
     /// Recomputes rates, and forgets what has not been needed for long.
     pub(crate) fn handle_tick(&self, now: Instant) {
         for tenant in self.all() {
-            tenant.usage.handle_tick(now, &tenant.config().settings);
+            tenant.handle_tick(now);
         }
         let timings = &self.node.settings.timings;
         let mut state = self.state.write();
@@ -273,9 +279,9 @@ impl State {
     fn answer(&self, id: &TenantId) -> Lookup {
         match (self.known.get(id), self.unknown.get(id)) {
             (Some(known), _) => Ok(known.tenant.clone()),
-            (None, Some(Unknown { awaited: None, is_in_use, .. })) => {
+            (None, Some(Unknown { awaited: None, is_in_use, is_deleted, .. })) => {
                 is_in_use.store(true, Ordering::Relaxed);
-                Err(LookupError::NotFound)
+                Err(if *is_deleted { LookupError::Deleted } else { LookupError::NotFound })
             }
             (None, _) => Err(LookupError::Unavailable),
         }
@@ -287,6 +293,7 @@ impl Unknown {
         Self {
             since: Instant::now(),
             is_in_use: false.into(),
+            is_deleted: false,
             awaited: Some(watch::Sender::default()),
         }
     }

@@ -6,6 +6,7 @@ mod directory;
 mod project_keys;
 mod published_keys;
 mod rates;
+mod shares;
 mod usage;
 
 use std::collections::HashMap;
@@ -16,6 +17,7 @@ use belfry_shared::jwt::{Claims, Keyring, TokenError, unix_now};
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use belfry_shared::trace::TraceParent;
 use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
 
 use crate::budget::Budget;
 use crate::changes::Changes;
@@ -29,6 +31,7 @@ use published_keys::PublishedKeys;
 
 pub(crate) use directory::{Directory, LookupError};
 pub(crate) use rates::Rate;
+pub(crate) use shares::Sender;
 pub(crate) use usage::{Count, Seat, Usage};
 
 const MIN_UNSEATED_LIMIT: u64 = 1000;
@@ -114,6 +117,10 @@ impl Tenant {
         self.usage.note_limit_if(is_oversized, "max_payload_size_in_kb")
     }
 
+    pub(crate) fn max_client_events_per_second(&self) -> Option<u64> {
+        self.config.read().settings.max_client_events_per_second
+    }
+
     pub(crate) fn verify(&self, token: &str) -> Result<Claims, TokenError> {
         let (config, now) = (self.config(), unix_now());
         if let Some(claims) = config.project_keys.recall(token, now) {
@@ -178,6 +185,7 @@ impl Tenant {
 
     fn publish_here(&self, parcel: Parcel) {
         self.usage.add(Count::Events, 1);
+        self.usage.attribute(Rate::Events, parcel.charged_to(), 1);
         self.usage.observe_payload(MessageType::Broadcast, parcel.broadcast.size());
         // A socket has its seat before it listens, so without any the hub need not be woken.
         if self.usage.connections() > 0 {
@@ -187,7 +195,21 @@ impl Tenant {
 
     pub(crate) fn set_usage_elsewhere(&self, usage: proto::Usage) {
         self.usage.set_elsewhere(usage);
-        self.usage.judge_rates(&self.config().settings);
+        self.judge_rates();
+    }
+
+    fn handle_tick(&self, now: Instant) {
+        self.usage.handle_tick(now);
+        self.judge_rates();
+        if self.usage.is_tripped(Rate::Events) {
+            self.notify_sockets(&Notice::OverRate);
+        }
+    }
+
+    fn judge_rates(&self) {
+        let own = self.node.mesh.own.incarnation;
+        let other_nodes = self.connect.routes().into_iter().filter(|&node| node != own).count();
+        self.usage.judge_rates(&self.config().settings, other_nodes);
     }
 
     /// Lists a socket that was admitted under `generation`. If the tenant has changed since, or the

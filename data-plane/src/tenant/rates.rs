@@ -7,7 +7,7 @@ use belfry_shared::tenant::TenantSettings;
 use tokio::time::Instant;
 
 /// Ticks in the minute.
-const TICKS_PER_WINDOW: usize = 12;
+pub(super) const TICKS_PER_WINDOW: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Rate {
@@ -42,12 +42,19 @@ pub(super) struct Window {
     /// Running totals, at the start and at each tick since.
     samples: VecDeque<(Instant, PerRate<u64>)>,
     tick: Duration,
+    /// What the means are taken over. It is shorter than a minute at first.
+    pub(super) seconds: f64,
     pub(super) means: PerRate<f64>,
 }
 
 impl Window {
     pub(super) fn new(now: Instant, tick: Duration) -> Self {
-        Self { samples: [(now, PerRate::default())].into(), tick, means: PerRate::default() }
+        Self {
+            samples: [(now, PerRate::default())].into(),
+            tick,
+            seconds: tick.as_secs_f64(),
+            means: PerRate::default(),
+        }
     }
 
     pub(super) fn handle_tick(&mut self, now: Instant, totals: PerRate<u64>) {
@@ -58,6 +65,7 @@ impl Window {
         let (since, before) = self.samples[0];
         // The first tick may come at once, and must not turn a few events into a high rate.
         let seconds = (now - since).max(self.tick).as_secs_f64();
+        self.seconds = seconds;
         self.means = std::array::from_fn(|rate| (totals[rate] - before[rate]) as f64 / seconds);
     }
 }

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::rates::{PerRate, Rate, Window};
+use super::shares::{Sender, Shares};
 use crate::metrics::{MessageType, Tally};
 use crate::node::Node;
 
@@ -30,6 +31,7 @@ pub(crate) struct Usage {
     elsewhere: Mutex<proto::Usage>,
     window: Mutex<Window>,
     tripped: PerRate<AtomicBool>,
+    shares: PerRate<Mutex<Shares>>,
     logged: Mutex<HashMap<&'static str, Instant>>,
 }
 
@@ -46,6 +48,7 @@ impl Usage {
             elsewhere: Mutex::default(),
             window: Mutex::new(Window::new(Instant::now(), node.settings.timings.rate_tick)),
             tripped: PerRate::default(),
+            shares: PerRate::default(),
             logged: Mutex::default(),
         }
     }
@@ -113,31 +116,72 @@ impl Usage {
 
     /// Per second, over the cluster. HTTP requests are counted on each node alone.
     pub(crate) fn mean(&self, rate: Rate) -> f64 {
-        let others = *self.elsewhere.lock();
-        let others = [
-            others.events_per_second,
-            others.joins_per_second,
-            others.presence_events_per_second,
-            0.0,
-        ];
-        self.window.lock().means[rate as usize] + others[rate as usize]
+        let elsewhere = self.mean_elsewhere(rate);
+        self.window.lock().means[rate as usize] + elsewhere
+    }
+
+    fn mean_elsewhere(&self, rate: Rate) -> f64 {
+        let others = self.elsewhere.lock();
+        match rate {
+            Rate::Events => others.events_per_second,
+            Rate::Joins => others.joins_per_second,
+            Rate::PresenceEvents => others.presence_events_per_second,
+            Rate::HttpRequests => 0.0,
+        }
+    }
+
+    /// Per second, on this node.
+    pub(crate) fn mean_of(&self, rate: Rate, sender: Sender) -> f64 {
+        let used = self.shares[rate as usize].lock().used_by(sender);
+        used as f64 / self.window.lock().seconds
+    }
+
+    /// Says who caused what has been counted toward a rate.
+    pub(crate) fn attribute(&self, rate: Rate, sender: Sender, amount: usize) {
+        if amount > 0 {
+            self.shares[rate as usize].lock().add(sender, amount as u64);
+        }
+    }
+
+    /// The tenant is over the rate's limit, and this sender is among those who use it up.
+    pub(crate) fn is_over(&self, rate: Rate, sender: Sender) -> bool {
+        self.is_tripped(rate) && self.shares[rate as usize].lock().is_over(sender)
+    }
+
+    /// For a sender that this node cannot refuse: it is over its share, and nobody has stopped it.
+    pub(crate) fn stays_over(&self, rate: Rate, sender: Sender) -> bool {
+        self.is_tripped(rate) && self.shares[rate as usize].lock().persists(sender)
+    }
+
+    /// Nothing is left of the rate, even for a sender that has used none.
+    pub(crate) fn is_exhausted(&self, rate: Rate) -> bool {
+        self.is_tripped(rate) && self.shares[rate as usize].lock().is_exhausted()
     }
 
     pub(crate) fn is_tripped(&self, rate: Rate) -> bool {
         self.tripped[rate as usize].load(Ordering::Relaxed)
     }
 
-    pub(super) fn handle_tick(&self, now: Instant, settings: &TenantSettings) {
+    pub(super) fn handle_tick(&self, now: Instant) {
         let counts = [Count::Events, Count::Joins, Count::PresenceEvents, Count::HttpRequests];
         self.window.lock().handle_tick(now, counts.map(|count| self.tally.get(count)));
-        self.judge_rates(settings);
+        self.shares.iter().for_each(|shares| shares.lock().handle_tick());
     }
 
-    pub(super) fn judge_rates(&self, settings: &TenantSettings) {
+    /// `other_nodes` hold clients of the tenant too.
+    pub(super) fn judge_rates(&self, settings: &TenantSettings, other_nodes: usize) {
+        let (seconds, other_nodes) = (self.window.lock().seconds, other_nodes.max(1));
         for rate in Rate::ALL {
             let ((setting, limit), mean) = (rate.limit(settings), self.mean(rate));
             let is_tripped = mean >= limit as f64;
             self.note_limit_if(is_tripped && mean > 0.0, setting);
+            let per_node = self.mean_elsewhere(rate) * seconds / other_nodes as f64;
+            let mut shares = self.shares[rate as usize].lock();
+            if is_tripped {
+                shares.split(limit as f64 * seconds, std::iter::repeat_n(per_node, other_nodes));
+            } else {
+                shares.lift();
+            }
             self.tripped[rate as usize].store(is_tripped, Ordering::Relaxed);
         }
     }

@@ -12,6 +12,8 @@ use crate::postgres::replication::Position;
 
 /// At this size the stream is not read, and Postgres waits.
 const WINDOW_BYTES: usize = 4 * 1024 * 1024;
+/// The same while a second reader may fall behind the first.
+const WIDE_WINDOW_BYTES: usize = 32 * 1024 * 1024;
 const MAX_BATCH_BYTES: usize = 256 * 1024;
 
 /// What a journal keeps. A clone is cheap.
@@ -42,6 +44,8 @@ pub(crate) struct Journal<T> {
     followers: HashMap<u64, Follower>,
     /// The worker itself needs all from here on.
     pinned: Option<Position>,
+    /// The same for a second reader in the worker, which may lag.
+    lagging: Option<Position>,
 }
 
 struct Follower {
@@ -69,6 +73,7 @@ impl<T: Entry> Journal<T> {
             lineage: None,
             restarts: 0,
             pinned: None,
+            lagging: None,
             floor,
             head,
             present,
@@ -83,7 +88,23 @@ impl<T: Entry> Journal<T> {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.bytes >= WINDOW_BYTES
+        self.bytes >= if self.lagging.is_some() { WIDE_WINDOW_BYTES } else { WINDOW_BYTES }
+    }
+
+    /// The stream waits, and only for the second reader.
+    pub(crate) fn is_held_by_lagging(&self) -> bool {
+        let bytes_from = |from: Position| {
+            let events = self.events.iter().rev().take_while(|&&(position, _)| position >= from);
+            events.map(|(_, event)| event.cost()).sum::<usize>()
+        };
+        self.is_full()
+            && self.pinned.is_some_and(|pinned| bytes_from(pinned) < WINDOW_BYTES)
+            && self.lagging.is_some_and(|from| bytes_from(from) > WIDE_WINDOW_BYTES - WINDOW_BYTES)
+    }
+
+    pub(crate) fn pin_lagging(&mut self, position: Option<Position>) {
+        self.lagging = position;
+        self.trim();
     }
 
     /// Acknowledgements are needed soon, or the stream will have to wait.
@@ -117,6 +138,7 @@ impl<T: Entry> Journal<T> {
             self.events.clear();
             self.restarts += 1;
             self.pinned = self.pinned.and(Some(start));
+            self.lagging = self.lagging.and(Some(start));
             self.followers.values_mut().for_each(|follower| follower.acked = start);
         }
         self.present = present;
@@ -259,7 +281,7 @@ impl<T: Entry> Journal<T> {
 
     fn trim(&mut self) {
         let acked = self.awaited().map(|follower| follower.acked);
-        let needed = acked.chain(self.pinned).fold(self.head, Position::min);
+        let needed = acked.chain(self.pinned).chain(self.lagging).fold(self.head, Position::min);
         self.floor = self.floor.max(needed);
         while let Some((_, message)) =
             self.events.pop_front_if(|(position, _)| *position < self.floor)

@@ -1,17 +1,38 @@
 //! Operators' bearer tokens, for the admin API and `/metrics`.
 
+use aws_lc_rs::digest;
 use axum::http::{HeaderMap, header};
 use secrecy::{ExposeSecret, SecretString};
-use serde_json::{Map, Value};
 
 use super::{ClaimValidators, Keyring, claims, keyring, unix_now};
 
 /// Admits tokens signed with one of its secrets. With none, it admits nobody.
 #[derive(Default)]
 pub struct BearerGuard {
-    keyrings: Vec<Keyring>,
+    keyrings: Vec<(SecretDigest, Keyring)>,
     blocklist: Vec<String>,
     validators: ClaimValidators,
+}
+
+/// What a good token makes its bearer. Self-hosted Supabase signs its anon key, its users' tokens and
+/// its links to files with the operators' secret, so a good signature alone makes no operator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bearer {
+    Operator,
+    /// An operator only while no tenant has the secret that signed it.
+    WithoutRole(SecretDigest),
+    User,
+}
+
+/// Tells secrets apart without holding them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SecretDigest(pub u64);
+
+impl SecretDigest {
+    pub fn of(secret: &[u8]) -> Self {
+        let hash = digest::digest(&digest::SHA256, &[b"belfry secret ", secret].concat());
+        Self(hash.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes))
+    }
 }
 
 impl BearerGuard {
@@ -20,7 +41,10 @@ impl BearerGuard {
         blocklist: &[String],
         validators: ClaimValidators,
     ) -> Self {
-        let keyring = |secret: &SecretString| Keyring::new(Some(secret.expose_secret()), None);
+        let keyring = |secret: &SecretString| {
+            let secret = secret.expose_secret();
+            (SecretDigest::of(secret.as_bytes()), Keyring::new(Some(secret), None))
+        };
         Self {
             keyrings: secrets.into_iter().map(keyring).collect(),
             blocklist: blocklist
@@ -31,16 +55,27 @@ impl BearerGuard {
         }
     }
 
-    /// The claims of the request's bearer token, if it is good.
-    pub fn admit(&self, headers: &HeaderMap) -> Option<Map<String, Value>> {
+    pub fn secrets(&self) -> impl Iterator<Item = SecretDigest> {
+        self.keyrings.iter().map(|&(secret, _)| secret)
+    }
+
+    /// `None` unless the request has a good bearer token.
+    pub fn admit(&self, headers: &HeaderMap) -> Option<Bearer> {
         let token = bearer_token(headers)?;
         // Compare the spelling that gets verified, or another would slip past the blocklist.
         if self.blocklist.contains(&keyring::clean(token).ok()?.into()) {
             return None;
         }
-        let claims = self.keyrings.iter().find_map(|keyring| keyring.open(token, |_| true).ok())?;
+        let (secret, claims) = self
+            .keyrings
+            .iter()
+            .find_map(|(secret, keyring)| Some((*secret, keyring.open(token, |_| true).ok()?)))?;
         claims::check(&claims, &self.validators, unix_now()).ok()?;
-        Some(claims)
+        Some(match claims.get("role") {
+            Some(role) if role == "service_role" || role == "supabase_admin" => Bearer::Operator,
+            Some(_) => Bearer::User,
+            None => Bearer::WithoutRole(secret),
+        })
     }
 }
 

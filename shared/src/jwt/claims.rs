@@ -67,9 +67,22 @@ pub(super) fn check(
         return Err(TokenError::Expired { seconds_ago: now.abs_diff(expiry) });
     }
     let is_early = seconds("nbf")?.is_some_and(|start| start > now + NOT_BEFORE_LEEWAY_SECONDS);
-    let differs = |(name, wanted)| claims.get::<String>(name).is_some_and(|found| found != wanted);
+    let differs = |(name, wanted): (&String, &Value)| {
+        claims.get(name).is_some_and(|found| !satisfies(name, found, wanted))
+    };
     if is_early || validators.0.iter().any(differs) {
         return Err(TokenError::Malformed);
     }
     Ok(expiry.map(|expiry| Duration::from_secs(expiry.unsigned_abs())))
+}
+
+/// An audience is one name or a list of names, and one in common is enough (RFC 7519, 4.1.3).
+fn satisfies(name: &str, found: &Value, wanted: &Value) -> bool {
+    fn as_list(value: &Value) -> &[Value] {
+        value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+    }
+    if name == "aud" {
+        return as_list(found).iter().any(|audience| as_list(wanted).contains(audience));
+    }
+    found == wanted
 }

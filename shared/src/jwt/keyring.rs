@@ -24,6 +24,10 @@ pub struct Keyring {
 struct NamedKey {
     kid: String,
     family: AlgorithmFamily,
+    /// The one algorithm that it is for, if it names one.
+    algorithm: Option<String>,
+    /// False for a key whose `use` or `key_ops` is something else, such as encryption.
+    verifies: bool,
     /// `None` where the key is damaged, or of a curve that cannot be verified.
     key: Option<DecodingKey>,
 }
@@ -32,11 +36,14 @@ struct NamedKey {
 struct Header {
     alg: String,
     kid: Option<String>,
+    /// Extensions that a verifier must understand. Belfry knows none (RFC 7515, 4.1.11).
+    crit: Option<Value>,
 }
 
 impl Header {
     fn decode(part: &str) -> Result<Self, TokenError> {
-        serde_json::from_slice(&decode_part(part)?).map_err(|_| TokenError::Malformed)
+        let header = serde_json::from_slice::<Self>(&decode_part(part)?);
+        header.ok().filter(|header| header.crit.is_none()).ok_or(TokenError::Malformed)
     }
 }
 
@@ -75,7 +82,7 @@ impl Keyring {
             payload::read(&decode_part(claims)?, is_wanted).ok_or(TokenError::Malformed)?;
 
         let algorithm = algorithm_named(&header.alg).ok_or(TokenError::NoSigner)?;
-        let key = self.key_for(algorithm.family(), header.kid)?;
+        let key = self.key_for(algorithm, header.kid)?;
         match jsonwebtoken::crypto::verify(signature, signed.as_bytes(), key, algorithm) {
             Ok(true) => Ok(claims),
             Ok(false) | Err(_) => Err(TokenError::Signature),
@@ -87,16 +94,17 @@ impl Keyring {
         let key = || {
             let token = clean(token).ok().filter(|_| token.len() <= MAX_TOKEN_BYTES)?;
             let header = Header::decode(token.split('.').next()?).ok()?;
-            Some(self.key_for(algorithm_named(&header.alg)?.family(), header.kid))
+            Some(self.key_for(algorithm_named(&header.alg)?, header.kid))
         };
         matches!(key(), Some(Err(TokenError::UnknownKey(_))))
     }
 
     fn key_for(
         &self,
-        family: AlgorithmFamily,
+        algorithm: Algorithm,
         kid: Option<String>,
     ) -> Result<&DecodingKey, TokenError> {
+        let family = algorithm.family();
         if family == AlgorithmFamily::Hmac && kid.as_deref() == Some(OPERATOR_KID) {
             return self.operator.as_ref().ok_or(TokenError::NoSigner);
         }
@@ -104,25 +112,51 @@ impl Keyring {
         let (Some(jwks), Some(kid)) = (&self.jwks, kid) else {
             return secret.ok_or(TokenError::NoSigner);
         };
-        match jwks.iter().find(|named| named.kid == kid && named.family == family) {
-            Some(named) => named.key.as_ref().ok_or(TokenError::NoSigner),
-            None => secret.ok_or(TokenError::UnknownKey(kid)),
+        let mut named = jwks.iter().filter(|key| key.kid == kid && key.family == family).peekable();
+        if named.peek().is_none() {
+            return secret.ok_or(TokenError::UnknownKey(kid.clone()));
         }
+        let fitting = named.find(|key| key.is_for(algorithm));
+        fitting.and_then(|named| named.key.as_ref()).ok_or(TokenError::NoSigner)
     }
 }
 
+/// The secrets in a key set.
+pub fn symmetric_keys(jwks: &Value) -> impl Iterator<Item = Vec<u8>> {
+    let keys = jwks["keys"].as_array().into_iter().flatten();
+    keys.filter(|jwk| jwk["kty"] == "oct").map(|jwk| key_bytes(jwk, "k"))
+}
+
+/// Some issuers pad their base64url.
+fn key_part<'a>(jwk: &'a Value, name: &str) -> &'a str {
+    jwk[name].as_str().unwrap_or_default().trim_end_matches('=')
+}
+
+fn key_bytes(jwk: &Value, name: &str) -> Vec<u8> {
+    URL_SAFE_NO_PAD.decode(key_part(jwk, name)).unwrap_or_default()
+}
+
+/// Without the zero byte that Java and others put before a number whose top bit is set.
+fn key_number(jwk: &Value, name: &str) -> String {
+    let digits: Vec<_> = key_bytes(jwk, name).into_iter().skip_while(|&byte| byte == 0).collect();
+    URL_SAFE_NO_PAD.encode(digits)
+}
+
 impl NamedKey {
+    fn is_for(&self, algorithm: Algorithm) -> bool {
+        let is_named = |name: &str| algorithm_named(name) == Some(algorithm);
+        self.verifies && self.algorithm.as_deref().is_none_or(is_named)
+    }
     fn from_jwk(jwk: &Value) -> Option<Self> {
         let text = |name: &str| jwk[name].as_str();
-        // Some issuers pad their base64url.
-        let part = |name: &str| text(name).unwrap_or_default().trim_end_matches('=');
+        let part = |name: &str| key_part(jwk, name);
         let (family, key) = match (text("kty")?, text("crv")) {
             ("oct", _) => {
-                let secret = URL_SAFE_NO_PAD.decode(part("k")).unwrap_or_default();
-                (AlgorithmFamily::Hmac, DecodingKey::from_secret(&secret).ok())
+                (AlgorithmFamily::Hmac, DecodingKey::from_secret(&key_bytes(jwk, "k")).ok())
             }
             ("RSA", _) => {
-                (AlgorithmFamily::Rsa, DecodingKey::from_rsa_components(part("n"), part("e")).ok())
+                let [modulus, exponent] = ["n", "e"].map(|name| key_number(jwk, name));
+                (AlgorithmFamily::Rsa, DecodingKey::from_rsa_components(&modulus, &exponent).ok())
             }
             ("EC", Some("P-256" | "P-384")) => {
                 (AlgorithmFamily::Ec, DecodingKey::from_ec_components(part("x"), part("y")).ok())
@@ -134,7 +168,11 @@ impl NamedKey {
             ("OKP", _) => (AlgorithmFamily::Ed, None),
             _ => return None,
         };
-        Some(Self { kid: text("kid")?.to_owned(), family, key })
+        let is_signing = |operation: &Value| operation == "verify" || operation == "sign";
+        let verifies = text("use").is_none_or(|purpose| purpose == "sig")
+            && jwk["key_ops"].as_array().is_none_or(|operations| operations.iter().any(is_signing));
+        let algorithm = text("alg").map(str::to_owned);
+        Some(Self { kid: text("kid")?.to_owned(), family, algorithm, verifies, key })
     }
 }
 

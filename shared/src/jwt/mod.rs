@@ -17,9 +17,9 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jsonwebtoken::{EncodingKey, Header};
 use secrecy::{ExposeSecret, SecretString};
 
-pub use bearer::{BearerGuard, bearer_token};
+pub use bearer::{Bearer, BearerGuard, SecretDigest, bearer_token};
 pub use claims::{ClaimValidators, Claims};
-pub use keyring::Keyring;
+pub use keyring::{Keyring, symmetric_keys};
 
 /// For a key set. It has room for some hundreds of RSA keys.
 pub const MAX_JWKS_BYTES: usize = 256 * 1024;

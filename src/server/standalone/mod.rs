@@ -45,7 +45,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let termination = process::termination()?;
     let admin = secrets::admin()?;
     let seed = flags.seed.read(&admin[0], &flags.planes.member)?;
-    let metrics = secrets::optional("METRICS_JWT_SECRET")?;
+    let metrics = secrets::metrics()?;
     let cluster = secrets::optional_long("BELFRY_CLUSTER_SECRET")?;
     let given_key = secrets::optional_long("BELFRY_ENCRYPTION_KEY")?;
     let open_files = flags.planes.common.set_open_file_limit()?;

@@ -11,6 +11,7 @@ mod data_directory;
 mod delivery;
 mod drain;
 mod floods;
+mod formats;
 mod limits;
 mod members;
 mod partitions;

@@ -18,7 +18,10 @@ use tonic::codegen::{Body as HttpBody, Bytes, StdError};
 use tonic::transport::Endpoint;
 use tonic::{Code, Status};
 
-use super::support::{CLUSTER_SECRET, Cluster, OTHER_SECRET, Plan, chatter_during, trust};
+use super::support::{
+    ADMIN_SECRET, CLUSTER_SECRET, Cluster, OTHER_SECRET, Plan, chatter_during, trust,
+};
+use crate::support::{Ask, eventually, get, sign};
 
 fn code<T>(answer: Result<T, Status>) -> Code {
     answer.map_or_else(|status| status.code(), |_| Code::Ok)
@@ -54,12 +57,72 @@ async fn call_all_with(cluster: &Cluster, trust: Trust) -> [Code; 11] {
 async fn every_service_refuses_a_caller_without_the_cluster_secret() {
     let cluster = Plan::of(1, &["a"]).start().await;
     let bare = |address| Endpoint::from_shared(format!("http://{address}")).unwrap().connect_lazy();
-    assert_eq!(call_all(&cluster, bare).await, [Code::Unauthenticated; 11]);
-    assert_eq!(call_all_with(&cluster, trust(OTHER_SECRET)).await, [Code::Unauthenticated; 11]);
+    for codes in
+        [call_all(&cluster, bare).await, call_all_with(&cluster, trust(OTHER_SECRET)).await]
+    {
+        assert!(!codes.iter().any(is_answer), "{codes:?}");
+    }
 
     let admitted = call_all_with(&cluster, trust(CLUSTER_SECRET)).await;
     let is_refusal = |code: &Code| matches!(code, Code::Unauthenticated | Code::Unimplemented);
     assert!(!admitted.iter().any(is_refusal), "{admitted:?}");
+}
+
+/// Only a service gives these, so the connection was let in.
+fn is_answer(code: &Code) -> bool {
+    matches!(code, Code::Ok | Code::Unauthenticated)
+}
+
+#[tokio::test]
+async fn cleartext_is_served_only_where_it_is_allowed_and_still_needs_the_secret() {
+    let cluster = Plan::of(1, &["a"]).variable("BELFRY_ALLOW_CLEARTEXT", "true").start().await;
+    let bare = |address| Endpoint::from_shared(format!("http://{address}")).unwrap().connect_lazy();
+    assert_eq!(call_all(&cluster, bare).await, [Code::Unauthenticated; 11]);
+    assert!(call_all_with(&cluster, trust(CLUSTER_SECRET)).await.contains(&Code::Ok));
+}
+
+/// All that a caller sends to a listener which answers as cleartext HTTP/2 does.
+async fn overheard(caller: Trust) -> String {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let channel = caller.connect(&listener.local_addr().unwrap().to_string()).unwrap();
+    let mut heard = Vec::new();
+    let listening = async {
+        loop {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            stream.write_all(b"\0\0\0\x04\0\0\0\0\0").await.unwrap();
+            stream.read_buf(&mut heard).await.unwrap();
+        }
+    };
+    let mut client = MembersClient::new(channel);
+    tokio::select! {
+        _ = client.probe(ProbeRequest {}) => {}
+        _ = listening => {}
+    }
+    String::from_utf8_lossy(&heard).into()
+}
+
+#[tokio::test]
+async fn a_caller_falls_back_to_cleartext_only_where_that_is_allowed() {
+    assert!(!overheard(trust(CLUSTER_SECRET)).await.contains("PRI * HTTP/2.0"));
+    assert!(overheard(trust(CLUSTER_SECRET).allowing_cleartext()).await.contains("PRI * HTTP/2.0"));
+}
+
+#[tokio::test]
+async fn a_nodes_metrics_take_no_token_without_a_role_once_a_tenant_has_their_secret() {
+    let cluster = Plan::of(1, &["a"]).start().await;
+    // The cluster's own token has no role.
+    let (url, bare) =
+        (format!("http://{}/metrics", cluster.site.clients("a")), cluster.admin().token);
+    get(&url).bearer_auth(&bare).ask().await.assert_status(200);
+    cluster.admin().put("twin", json!({"jwt_secret": ADMIN_SECRET})).await.assert_status(201);
+    eventually("a refusal", async || {
+        let status = get(&url).bearer_auth(&bare).ask().await.status;
+        if status == 403 { Ok(()) } else { Err(status) }
+    })
+    .await;
+    let operator = sign(&json!({"role": "supabase_admin"}), ADMIN_SECRET);
+    get(&url).bearer_auth(operator).ask().await.assert_status(200);
 }
 
 const SERVER_NAME: &str = "cluster.belfry.test";
@@ -106,7 +169,6 @@ async fn over_mutual_tls_a_caller_needs_both_a_certificate_and_the_secret() {
     for secret in [CLUSTER_SECRET, OTHER_SECRET] {
         for caller in [trust(secret), with_tls(secret, foreign.clone())] {
             let codes = call_all_with(&cluster, caller).await;
-            let is_answer = |code: &Code| matches!(code, Code::Ok | Code::Unauthenticated);
             assert!(!codes.iter().any(is_answer), "{codes:?}");
         }
     }

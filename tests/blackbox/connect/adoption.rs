@@ -95,6 +95,7 @@ async fn an_old_database_gets_only_what_upstream_tolerates() {
     let additions = [
         "column messages.binary_payload",
         "column messages.skip_broadcast",
+        "function belfry_check",
         "function belfry_judge",
         "function belfry_row_security",
         "function send_binary",
@@ -108,6 +109,7 @@ async fn a_current_database_gets_only_what_upstream_tolerates() {
         81,
         &[
             "column messages.skip_broadcast",
+            "function belfry_check",
             "function belfry_judge",
             "function belfry_row_security",
         ],

@@ -2,6 +2,7 @@
 
 mod stack;
 
+mod access;
 mod import;
 mod restarts;
 mod settings;

@@ -12,7 +12,7 @@ import { Dns } from "./support/dns.js";
 import { answers, Daemon, run } from "./support/programs.js";
 
 const SECRETS = {
-  API_JWT_SECRET: "the-admin-secret",
+  API_JWT_SECRET: "the-admin-secret-which-is-long-enough",
   BELFRY_CLUSTER_SECRET: "the-cluster-secret-which-is-long-enough",
   BELFRY_ENCRYPTION_KEY: "the-encryption-key-which-is-long-enough",
 };

@@ -71,7 +71,7 @@ describe("packages", () => {
     const script = (edit) => `set -a; . "$0"; ${edit}; exec "$1"${setting("ExecStart")}`;
     const unedited = run("sh", ["-c", script(":"), file, root], { env });
     await assert.rejects(unedited, /API_JWT_SECRET is not set/);
-    const args = ["-c", script("API_JWT_SECRET=secret"), file, root];
+    const args = ["-c", script("API_JWT_SECRET=a-secret-that-is-long-enough-to-start"), file, root];
     const { port } = await startStandalone(t, "sh", args, { env });
     const server = { url: `http://127.0.0.1:${port}`, anonKey: anonKey("secret") };
     await connect(t, server).room("lobby").join();

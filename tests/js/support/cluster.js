@@ -14,8 +14,8 @@ import { until } from "./wait.js";
 const ANY_PORT = "127.0.0.1:0";
 const TENANT_SECRET = "the-tenants-secret";
 export const SECRETS = {
-  API_JWT_SECRET: "the-admin-secret",
-  METRICS_JWT_SECRET: "the-admin-secret",
+  API_JWT_SECRET: "the-admin-secret-which-is-long-enough",
+  METRICS_JWT_SECRET: "the-admin-secret-which-is-long-enough",
   BELFRY_CLUSTER_SECRET: "the-cluster-secret-which-is-long-enough",
   BELFRY_ENCRYPTION_KEY: "the-encryption-key-which-is-long-enough",
 };

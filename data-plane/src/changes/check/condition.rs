@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use sqlx::AssertSqlSafe;
 use uuid::Uuid;
 
-use super::court::{Court, Failure, Statement, answered, key_of};
+use super::court::{Cost, Court, Failure, Statement, answered, key_of};
 use super::image::Image;
 use super::subject::Subject;
 use super::table::{Column, Table, text_of, types};
@@ -111,7 +111,7 @@ impl Comparison {
             let test = comparison.sql(&column.value_of("belfry_v"), "$1 -> 0");
             let values = "jsonb_array_elements_text($1 -> 1) with ordinality as belfry_in (belfry_v, belfry_n)";
             let sql = format!("select array_agg({test}::text order by belfry_n) from {values}");
-            let statement = Statement { is_clients: true, ..Statement::new(sql, ()) };
+            let statement = Statement { cost: Cost::PerClient, ..Statement::new(sql, ()) };
             comparison.way =
                 Way::Postgres { key: key_of((statement.key, comparison.operands())), statement };
         }
@@ -278,7 +278,7 @@ impl Comparison {
             format!("select count({test}) from jsonb_array_elements_text($1::jsonb -> 0) own");
         let query = sqlx::query(AssertSqlSafe(sql)).bind(self.operands().to_string());
         court.begin().await?;
-        court.hurry().await?;
+        court.set_pattern_timeout().await?;
         let tried = answered(query.execute(court.connection())).await;
         match court.end(tried).await {
             Err(Failure::Rejected { sqlstate, message })

@@ -1,7 +1,8 @@
 //! The engine's own SQL connection, on which Postgres is asked about rows.
 //!
 //! A question is a prepared statement that takes JSON and gives an array. It runs once per identity,
-//! in a read-only transaction that is rolled back. One that runs out of time is left to rest.
+//! in a read-only transaction, and leaves nothing behind for the next. One that runs out of time is
+//! left to rest.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
@@ -45,6 +46,9 @@ const HAS_READ_REWRITTEN: &str = "
 /// A rest grows to this many times `policy_backoff`.
 const LONGEST_REST: u32 = 12;
 
+/// In place of a statement's key, for the rest of a client whose filters are slow.
+const ANY_FILTER: u64 = 0;
+
 pub(in crate::changes) struct Court {
     connection: PgConnection,
     timings: Arc<Timings>,
@@ -52,6 +56,10 @@ pub(in crate::changes) struct Court {
     prepared: HashSet<u64>,
     /// By statement, for one asker or for all.
     rests: HashMap<(u64, Option<u64>), Rest>,
+    /// Checks get `quick_check` instead of `policy_check`, since there is a slow lane to repeat them.
+    pub(in crate::changes) is_quick: bool,
+    /// Within this transaction, each identity gets plans of its own.
+    pub(super) replans: bool,
 }
 
 struct Rest {
@@ -73,8 +81,18 @@ pub(in crate::changes) enum Failure {
 pub(super) struct Statement {
     pub(super) sql: String,
     pub(super) key: u64,
-    /// Its cost lies in what each client has asked, so one's slowness says nothing of another's.
-    pub(super) is_clients: bool,
+    pub(super) cost: Cost,
+}
+
+/// What a statement's time goes to, and so who rests when it is slow.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cost {
+    /// The tenant's own SQL, for every batch.
+    PerBatch,
+    /// The same, but it is not asked again, so many identities are no sign of slowness.
+    OncePerToken,
+    /// What each client has asked, so one's slowness says nothing of another's.
+    PerClient,
 }
 
 /// The input is written out only for its call, since many may hold the same large row.
@@ -91,7 +109,7 @@ pub(super) type Answer = Result<Array, String>;
 type Array = Vec<Option<String>>;
 
 /// The same for equal values within one process, and not to be guessed from outside it.
-pub(super) fn key_of(value: impl Hash) -> u64 {
+pub(in crate::changes) fn key_of(value: impl Hash) -> u64 {
     static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     KEYS.hash_one(value)
 }
@@ -117,7 +135,11 @@ pub(super) async fn has_read_rewritten(connection: &mut PgConnection) -> Result<
 impl Statement {
     /// Statements of different `scope`s share no plan. A plan can skip a check of its role's rights.
     pub(super) fn new(sql: String, scope: impl Hash) -> Self {
-        Self { key: key_of((&sql, scope)), sql, is_clients: false }
+        Self { key: key_of((&sql, scope)), sql, cost: Cost::PerBatch }
+    }
+
+    fn rest_key(&self) -> u64 {
+        if self.cost == Cost::PerClient { ANY_FILTER } else { self.key }
     }
 
     fn name(&self) -> String {
@@ -146,6 +168,8 @@ impl Court {
             time_zone,
             prepared,
             rests,
+            is_quick: false,
+            replans: false,
         })
     }
 
@@ -170,15 +194,33 @@ impl Court {
         answered(self.connection.execute(sql)).await.map(drop)
     }
 
+    /// For one statement.
+    pub(in crate::changes) fn timeout(&self) -> Duration {
+        if self.is_quick {
+            self.timings.quick_check.min(self.timings.policy_check)
+        } else {
+            self.timings.policy_check
+        }
+    }
+
     /// For the rest of the transaction, since clients choose their patterns.
-    pub(super) async fn hurry(&mut self) -> Result<(), Failure> {
-        let millis = (self.timings.policy_check / PATTERN_SHARE).as_millis().max(1).to_string();
+    pub(super) async fn set_pattern_timeout(&mut self) -> Result<(), Failure> {
+        self.set_timeout(self.timeout().min(self.timings.policy_check / PATTERN_SHARE)).await
+    }
+
+    pub(super) async fn set_timeout(&mut self, timeout: Duration) -> Result<(), Failure> {
+        let millis = timeout.as_millis().max(1).to_string();
         let query = sqlx::query("select set_config('statement_timeout', $1, true)").bind(millis);
         answered(query.execute(&mut self.connection)).await.map(drop)
     }
 
     pub(super) async fn begin(&mut self) -> Result<(), Failure> {
-        self.run("begin isolation level repeatable read read only").await
+        self.replans = false;
+        let sql = format!(
+            "begin isolation level repeatable read read only; set local statement_timeout = {}",
+            self.timeout().as_millis()
+        );
+        answered(self.connection.execute(AssertSqlSafe(sql))).await.map(drop)
     }
 
     /// Ends the transaction, unless `outcome` says that the connection is lost.
@@ -244,11 +286,15 @@ impl Court {
         statement: &Statement,
         questions: &[Question<'_, impl Display>],
     ) -> Result<Vec<Answer>, Failure> {
-        let deadline = Instant::now() + self.timings.policy_check * CALLS_PER_BATCH;
+        let is_hurried = self.is_quick && statement.cost != Cost::OncePerToken;
+        let patience =
+            if is_hurried { self.timeout() } else { self.timings.policy_check * CALLS_PER_BATCH };
+        let mut deadline = Instant::now() + patience;
+        let (subject, mut spent) = (statement.rest_key(), HashMap::<u64, Duration>::new());
         let mut answers = Vec::with_capacity(questions.len());
         while let Some(next) = questions.get(answers.len()) {
             let is_overdue = (Instant::now() > deadline).then_some(sqlstate::QUERY_CANCELED);
-            if let Some(sqlstate) = self.resting(statement.key, next.asker).or(is_overdue) {
+            if let Some(sqlstate) = self.resting(subject, next.asker).or(is_overdue) {
                 answers.push(Err(sqlstate.to_owned()));
                 continue;
             }
@@ -256,7 +302,7 @@ impl Court {
             for Question { claims, input, asker } in
                 questions[answers.len()..].iter().take(MAX_CALL_QUESTIONS)
             {
-                if bytes >= MAX_CALL_BYTES || self.resting(statement.key, *asker).is_some() {
+                if bytes >= MAX_CALL_BYTES || self.resting(subject, *asker).is_some() {
                     break;
                 }
                 let input = input.to_string();
@@ -265,58 +311,80 @@ impl Court {
             }
             let called = match self.prepare(statement).await {
                 Ok(()) => self.call(role, statement, &call).await?,
-                Err(Failure::Rejected { sqlstate, .. }) => vec![Err(sqlstate); call.len()],
+                Err(Failure::Rejected { sqlstate, .. }) => {
+                    vec![(Err(sqlstate), Duration::ZERO); call.len()]
+                }
                 Err(failure) => return Err(failure),
             };
-            // A call ends with the question that ran out of time. A second asker's speaks for all.
-            if let Some((question, Err(sqlstate))) = call.iter().zip(&called).next_back()
-                && sqlstate::is_timeout(sqlstate)
-            {
-                let is_first = !self
-                    .rests
-                    .iter()
-                    .any(|(who, rest)| who.0 == statement.key && rest.until > Instant::now());
-                self.rest(
-                    (statement.key, (is_first || statement.is_clients).then_some(question.asker)),
-                    sqlstate,
-                );
-            } else if !statement.is_clients
-                && Instant::now() > deadline
-                && answers.len() + called.len() < questions.len()
-            {
-                self.rest((statement.key, None), sqlstate::QUERY_CANCELED);
+            let was_resting = self.has_rests(subject);
+            for (question, (answer, took)) in call.iter().zip(called) {
+                let total = spent.entry(question.asker).or_default();
+                *total += took;
+                let timed_out = answer.as_ref().err().filter(|code| sqlstate::is_timeout(code));
+                let is_greedy = statement.cost == Cost::PerClient && *total > self.timeout() / 2;
+                if (timed_out.is_some() || is_greedy)
+                    && self.resting(subject, question.asker).is_none()
+                {
+                    // The tenant's own statement is slow for all once it is for a second asker.
+                    let is_own_fault = statement.cost == Cost::PerClient || !was_resting;
+                    let sqlstate = timed_out.map_or(sqlstate::QUERY_CANCELED, String::as_str);
+                    self.rest((subject, is_own_fault.then_some(question.asker)), sqlstate);
+                    // The first that is found out takes no time from those behind it.
+                    if spent.values().filter(|&&total| total > self.timeout() / 2).count() == 1 {
+                        deadline = deadline.max(Instant::now() + self.timeout());
+                    }
+                }
+                answers.push(answer);
             }
-            answers.extend(called);
+            let is_unfinished = answers.len() < questions.len() && Instant::now() > deadline;
+            if is_unfinished && statement.cost != Cost::PerClient {
+                self.rest((subject, None), sqlstate::QUERY_CANCELED);
+            }
         }
         Ok(answers)
     }
 
-    /// Answers the first of `questions`, and as many more as it has time for.
+    /// Answers the first of `questions`, and as many more as it has time for, each with its time.
     async fn call(
         &mut self,
         role: &str,
         statement: &Statement,
         questions: &[Question<'_>],
-    ) -> Result<Vec<Answer>, Failure> {
+    ) -> Result<Vec<(Answer, Duration)>, Failure> {
         let (claims, inputs): (Vec<_>, Vec<_>) =
             questions.iter().map(|question| (question.claims, question.input.as_str())).unzip();
         let query = sqlx::query_as(
-            "select answer, failure from realtime.belfry_judge($1, $2, $3, $4) order by who",
+            "select answer, failure, seconds from realtime.belfry_check($1, $2, $3, $4, $5) order by who",
         );
-        let query = query.bind(role).bind(statement.name()).bind(claims).bind(inputs);
-        let rows: Vec<(Option<Array>, Option<String>)> =
+        let replans = self.replans && role != OWN_ROLE;
+        let query = query.bind(role).bind(statement.name()).bind(replans).bind(claims).bind(inputs);
+        let rows: Vec<(Option<Array>, Option<String>, f64)> =
             answered(query.fetch_all(&mut self.connection)).await?;
         if !(1..=questions.len()).contains(&rows.len()) {
             return Err(Trouble::new(
                 Fault::Unavailable,
-                "realtime.belfry_judge is not Belfry's own",
+                "realtime.belfry_check is not Belfry's own",
             )
             .into());
         }
-        Ok(rows
-            .into_iter()
-            .map(|(answer, failure)| failure.map_or(Ok(answer.unwrap_or_default()), Err))
-            .collect())
+        let read = |(answer, failure, seconds): (Option<Array>, Option<String>, f64)| {
+            let took = Duration::try_from_secs_f64(seconds).unwrap_or_default();
+            (failure.map_or(Ok(answer.unwrap_or_default()), Err), took)
+        };
+        Ok(rows.into_iter().map(read).collect())
+    }
+
+    /// Whether the client's filters have lately run out of time.
+    pub(in crate::changes) fn is_slow_client(&self, client: u64) -> bool {
+        self.resting(ANY_FILTER, client).is_some()
+    }
+
+    pub(in crate::changes) fn note_slow_client(&mut self, client: u64) {
+        self.rest((ANY_FILTER, Some(client)), sqlstate::QUERY_CANCELED);
+    }
+
+    fn has_rests(&self, statement: u64) -> bool {
+        self.rests.iter().any(|(who, rest)| who.0 == statement && rest.until > Instant::now())
     }
 
     /// Why the statement is not to be run now, for this asker.

@@ -5,7 +5,7 @@ use super::court::{Court, Failure, OWN_ROLE, Question, Statement, key_of};
 use super::image::Image;
 use super::node_tree::Node;
 use super::table::{Column, Table, qualify_names};
-use crate::postgres::Datum;
+use crate::postgres::{Datum, sqlstate};
 
 const EXPRESSIONS: &str = "
     select adnum::int4, pg_get_expr(adbin, adrelid), adbin::text from pg_attrdef
@@ -106,6 +106,11 @@ pub(super) async fn convert(
     for (image, answer) in
         images.into_iter().zip(court.ask(OWN_ROLE, &statement, &questions).await?)
     {
+        if let Err(code) = &answer
+            && sqlstate::is_timeout(code)
+        {
+            return Err(Failure::rejected(code, "a value cannot be converted in time"));
+        }
         image.set_json(column.number, answer.ok().and_then(|mut values| values.pop()?));
     }
     Ok(())

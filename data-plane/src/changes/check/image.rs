@@ -38,9 +38,9 @@ pub(super) struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
-    pub(super) fn new(table: &Table, relation: &'a Relation) -> Self {
-        let source =
-            |column: &Column| relation.columns.iter().position(|own| own.name == column.name);
+    /// `numbers` has the column of each of the relation's values.
+    pub(super) fn new(table: &Table, relation: &'a Relation, numbers: &[Option<usize>]) -> Self {
+        let source = |column: &Column| numbers.iter().position(|&own| own == Some(column.number));
         Self { sources: table.columns.iter().map(source).collect(), relation }
     }
 

@@ -13,6 +13,7 @@ mod explain;
 pub(super) mod fuzz;
 mod image;
 mod index;
+mod layout;
 mod node_tree;
 mod pass;
 mod policy;
@@ -33,14 +34,14 @@ use std::sync::Arc;
 
 use belfry_proto::{self as proto, GapCause};
 
-use crate::postgres::Row;
 use crate::postgres::replication::{Commit, Position};
+use crate::postgres::{Row, sqlstate};
 
-pub(super) use court::{Court, Failure, answered, connection_options};
+pub(super) use court::{Court, Failure, answered, connection_options, key_of};
 pub(crate) use explain::{Checking, explain, how_checked};
 pub(super) use index::Place;
-pub(super) use snapshot::{Snapshot, SnapshotQuery};
-pub(super) use targets::Start;
+pub(super) use snapshot::{Snapshot, SnapshotQuery, SnapshotTerms};
+pub(super) use targets::{Principal, Start};
 pub(super) use view::{Accepted, Batch, View, check_role};
 
 /// A row's change, as the stream brought it.
@@ -79,6 +80,12 @@ pub(super) struct Gaps(pub(super) BTreeMap<SubscriptionId, proto::Gap>);
 impl Gaps {
     pub(super) fn add(&mut self, recipient: Recipient, cause: GapCause, sqlstate: &str) {
         self.end(recipient.subscription, cause, sqlstate);
+    }
+
+    /// Takes out the subscriptions whose check only ran out of time.
+    pub(super) fn take_timed_out(&mut self) -> Vec<SubscriptionId> {
+        let timed_out = self.0.extract_if(.., |_, gap| sqlstate::is_timeout(&gap.sqlstate));
+        timed_out.map(|(id, _)| id).collect()
     }
 
     fn end_audiences(&mut self, audiences: &Audiences, cause: GapCause, sqlstate: &str) {

@@ -10,6 +10,7 @@ use super::court::{Court, Failure};
 use super::derived::{self, Generated};
 use super::image::{Image, Layout, Versions};
 use super::index::Place;
+use super::layout::Numbers;
 use super::policy::Policy;
 use super::predicate::{Findings, Inquiry};
 use super::table::Table;
@@ -26,6 +27,8 @@ pub(super) struct Pass<'a> {
     pub(super) scope: &'a str,
     pub(super) policy: &'a Policy,
     pub(super) generated: &'a [Generated],
+    /// For each of the changes.
+    pub(super) layouts: &'a [Numbers],
     pub(super) targets: &'a Targets,
     /// Only the targets of this round are served.
     pub(super) round: Option<u64>,
@@ -100,11 +103,11 @@ impl Pass<'_> {
 
     fn versions<'a>(&self, changes: &[&'a Change]) -> Vec<Versions<'a>> {
         let mut layouts = HashMap::new();
-        let versions = changes.iter().map(|change| {
+        let versions = changes.iter().zip(self.layouts).map(|(change, numbers)| {
             let relation = &change.row.relation;
             let layout = layouts
                 .entry(Arc::as_ptr(relation))
-                .or_insert_with(|| Layout::new(self.table, relation));
+                .or_insert_with(|| Layout::new(self.table, relation, numbers));
             layout.versions(self.table, &change.row)
         });
         versions.collect()
@@ -202,9 +205,9 @@ impl Pass<'_> {
         }
         let mut inquiry = Inquiry::default();
         trials.iter().for_each(|(.., predicate, image)| inquiry.add(predicate, image));
-        court.hurry().await?;
+        court.set_pattern_timeout().await?;
         let findings = inquiry.ask(court).await?;
-        court.run("set local statement_timeout = default").await?;
+        court.set_timeout(court.timeout()).await?;
         for (at, part, place, predicate, image) in &trials {
             let passes = predicate.passes(image, &findings).unwrap_or_else(|sqlstate| {
                 gaps.add(self.targets[*place].recipient, GapCause::Check, sqlstate);

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use sqlx::AssertSqlSafe;
 
-use super::court::{Court, Failure, Statement, answered};
+use super::court::{Cost, Court, Failure, Statement, answered};
 use super::node_tree::Node;
 use super::shortcuts::{Analysis, Function, Owners, is_claims_only};
 use super::table::{Table, qualify_names};
@@ -38,7 +38,6 @@ pub(super) struct Rule {
     pub(super) is_pure: bool,
     /// Otherwise one identity answers for the role.
     pub(super) depends_on_claims: bool,
-    pub(super) needs_custom_plans: bool,
     pub(super) owners: Option<OwnerQuery>,
     pub(super) helpers: Vec<i64>,
     pub(super) helpers_stamp: i64,
@@ -115,7 +114,6 @@ impl Rule {
             columns: Vec::new(),
             is_pure: false,
             depends_on_claims: true,
-            needs_custom_plans: true,
             owners: None,
             helpers: Vec::new(),
             helpers_stamp: 0,
@@ -161,7 +159,11 @@ impl Rule {
             prepared => prepared?,
         }
 
-        let functions = read_functions(court, clauses).await?;
+        let mut functions = read_functions(court, clauses).await?;
+        // What looks like a constant in an inlined body may be an immutable function's first result.
+        if may_fold_claims(court, table).await? {
+            functions.values_mut().for_each(|function| function.is_claims_only = false);
+        }
         let (helpers, helpers_stamp) = if functions.values().any(|function| function.is_claims_only)
         {
             answered(sqlx::query_as(HELPERS).fetch_one(court.connection())).await?
@@ -181,12 +183,6 @@ impl Rule {
             is_pure,
             depends_on_claims: !is_pure
                 || clauses.iter().any(|clause| analysis.reads_claims(&clause.tree)),
-            // A generic plan would keep what an immutable function gave for the first identity.
-            needs_custom_plans: functions.values().any(|function| {
-                !function.is_built_in
-                    && !function.is_claims_only
-                    && (function.is_immutable || function.is_inlinable)
-            }),
             owners: if is_pure && used.is_empty() {
                 Some(OwnerQuery::new([(None, condition.as_str())].into_iter(), true, scope))
             } else {
@@ -213,11 +209,20 @@ impl OwnerQuery {
         let (columns, values): (_, Vec<_>) =
             terms.map(|(column, sql)| (column, super::table::text_of(&format!("({sql})")))).unzip();
         Self {
-            statement: Statement::new(format!("select array[{}]", values.join(", ")), scope),
+            statement: Statement {
+                cost: Cost::OncePerToken,
+                ..Statement::new(format!("select array[{}]", values.join(", ")), scope)
+            },
             columns,
             is_exact,
         }
     }
+}
+
+/// Whether a plan for the table's policies could keep something of the identity that it was made for.
+pub(super) async fn may_fold_claims(court: &mut Court, table: &Table) -> Result<bool, Failure> {
+    let query = sqlx::query_scalar(include_str!("sql/folds.sql")).bind(i64::from(table.id));
+    answered(query.fetch_one(court.connection())).await
 }
 
 async fn read_functions(
@@ -233,10 +238,7 @@ async fn read_functions(
         let is_claims_only = is_inlinable
             && is_stable_and_bare
             && inlined(court, &call).await?.is_some_and(|body| is_claims_only(&body));
-        functions.insert(
-            id as u32,
-            Function { name, is_built_in, is_immutable, is_inlinable, is_claims_only },
-        );
+        functions.insert(id as u32, Function { name, is_built_in, is_immutable, is_claims_only });
     }
     Ok(functions)
 }

@@ -72,8 +72,6 @@ pub(super) struct Function {
     pub(super) name: String,
     pub(super) is_built_in: bool,
     pub(super) is_immutable: bool,
-    /// The planner may put its body in place of the call.
-    pub(super) is_inlinable: bool,
     pub(super) is_claims_only: bool,
 }
 

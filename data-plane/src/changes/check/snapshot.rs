@@ -13,6 +13,7 @@ use super::predicate::Predicate;
 use super::record::Writer;
 use super::table::{Table, text_of};
 use super::targets::Target;
+use crate::budget::Budget;
 use crate::changes::binding::Binding;
 use crate::postgres::Visibility;
 use crate::postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
@@ -26,10 +27,13 @@ const BYTES_PER_TURN: usize = 256 * 1024;
 /// Between two tries, while a commit that the stream has passed is not visible yet.
 const VISIBILITY_RETRY: Duration = Duration::from_millis(5);
 
+/// A plan keeps what an immutable function gave for the subscriber before.
+const BEGIN: &str = "begin isolation level repeatable read read only; discard plans";
+
 const BECOME_SUBSCRIBER: &str = "
     select pg_current_snapshot()::text, (pg_current_wal_insert_lsn() - '0/0')::int8,
            (extract(epoch from now()) * 1000000)::int8,
-           set_config('timezone', $3, true) || set_config('request.jwt.claims', $2, true) || set_config('role', rolname, true)
+           set_config('timezone', $3, true) || set_config('statement_timeout', coalesce($4, current_setting('statement_timeout')), true) || set_config('request.jwt.claims', $2, true) || set_config('role', rolname, true)
     from pg_roles where rolname::text = $1 and not rolsuper and rolname <> session_user";
 
 /// All that taking it needs, so that it can run beside the stream.
@@ -39,6 +43,17 @@ pub(in crate::changes) struct SnapshotQuery {
     claims: Arc<str>,
     binding: Arc<Binding>,
     predicate: Option<Arc<Predicate>>,
+}
+
+/// What snapshots are taken under.
+pub(in crate::changes) struct SnapshotTerms {
+    pub(in crate::changes) database: Arc<Database>,
+    pub(in crate::changes) budget: Arc<Budget>,
+    pub(in crate::changes) time_zone: String,
+    /// In place of the connection's own.
+    pub(in crate::changes) timeout: Option<Duration>,
+    /// Commits that a snapshot must include, since its binding will not get them from the stream.
+    pub(in crate::changes) passed: Vec<u32>,
 }
 
 pub(in crate::changes) struct Snapshot {
@@ -59,28 +74,25 @@ impl SnapshotQuery {
         }
     }
 
-    /// It includes the commits `passed`, which the binding will not get from the stream.
     pub(in crate::changes) async fn take(
         &self,
         connection: &mut PgConnection,
-        database: &Database,
-        time_zone: &str,
-        passed: &[u32],
+        terms: &SnapshotTerms,
     ) -> Result<Snapshot, Failure> {
         loop {
-            let mut transaction =
-                connection.begin_with("begin isolation level repeatable read read only").await?;
+            let mut transaction = connection.begin_with(BEGIN).await?;
             let query = sqlx::query_as(BECOME_SUBSCRIBER)
                 .bind(&*self.role)
                 .bind(&*self.claims)
-                .bind(time_zone);
+                .bind(&terms.time_zone)
+                .bind(terms.timeout.map(|timeout| timeout.as_millis().to_string()));
             let found: Option<(String, i64, i64, String)> =
                 query.fetch_optional(&mut *transaction).await?;
             let (snapshot, seen_before, now_micros, _) =
                 found.ok_or_else(|| Failure::invalid("the role may not be used"))?;
             let seen = Visibility::read(&snapshot)?;
-            if passed.iter().all(|&xid| seen.sees(xid)) {
-                let rows = self.select(&mut transaction, database, now_micros).await?;
+            if terms.passed.iter().all(|&xid| seen.sees(xid)) {
+                let rows = self.select(&mut transaction, terms, now_micros).await?;
                 if !has_read_rewritten(&mut transaction).await? {
                     return Ok(Snapshot { rows, seen, seen_before: seen_before.unsigned_abs() });
                 }
@@ -93,9 +105,11 @@ impl SnapshotQuery {
     async fn select(
         &self,
         connection: &mut PgConnection,
-        database: &Database,
+        terms: &SnapshotTerms,
         now_micros: i64,
     ) -> Result<Vec<proto::Change>, Failure> {
+        let SnapshotTerms { database, budget, .. } = terms;
+        let max_bytes = MAX_SNAPSHOT_BYTES.min(budget.socket_share() / 2);
         let writer =
             Writer::new(&self.table, &self.binding.form, database.max_record_bytes as usize);
         let values: Vec<_> = writer.columns().map(|column| text_of(&column.sql_name())).collect();
@@ -131,7 +145,8 @@ impl SnapshotQuery {
                 image.set(column.number, value);
                 image.set_json(column.number, json);
             }
-            let row = writer.write(Action::Insert, now_micros, Some(&image), None);
+            let mut row = writer.write(Action::Insert, now_micros, Some(&image), None);
+            row.data = budget.share(row.data.to_vec());
             bytes += row.data.len();
             rows.push(row);
             if rows.len() as u64 > limit {
@@ -141,10 +156,13 @@ impl SnapshotQuery {
                         "the snapshot has over {limit} rows; narrow the filter, or raise snapshot_max_rows"
                     ),
                 ));
-            } else if bytes > MAX_SNAPSHOT_BYTES {
+            } else if bytes > max_bytes {
                 return Err(Failure::rejected(
                     PROGRAM_LIMIT_EXCEEDED,
-                    "the snapshot is over 32 MiB; narrow the filter, or select fewer columns",
+                    format!(
+                        "the snapshot is over {} MiB; narrow the filter, or select fewer columns",
+                        max_bytes as f64 / (1024.0 * 1024.0)
+                    ),
                 ));
             } else if bytes >= yields_at {
                 yields_at = bytes + BYTES_PER_TURN;

@@ -80,33 +80,24 @@ pub(super) struct Guard {
     pub(super) now_micros: i64,
     pub(super) stamp: Option<String>,
     pub(super) helpers_stamp: i64,
-    pub(super) needs_custom_plans: bool,
 }
 
 impl Guard {
-    /// The first statement of a transaction, and so its snapshot. `sql/guard.sql` says what the
-    /// last two arguments are for.
+    /// The first statement of a transaction, and so its snapshot. `sql/guard.sql` says what
+    /// `helpers` are for.
     pub(super) async fn read(
         court: &mut Court,
         table: u32,
         role: &str,
         helpers: &[i64],
-        is_impure: bool,
     ) -> Result<Self, Failure> {
         let query = sqlx::query_as(include_str!("sql/guard.sql"))
             .bind(i64::from(table))
             .bind(role)
-            .bind(helpers)
-            .bind(is_impure);
-        let (snapshot, now_micros, stamp, helpers_stamp, needs_custom_plans): (String, _, _, _, _) =
+            .bind(helpers);
+        let (snapshot, now_micros, stamp, helpers_stamp): (String, _, _, _) =
             answered(query.fetch_one(court.connection())).await?;
-        Ok(Self {
-            visibility: Visibility::read(&snapshot)?,
-            now_micros,
-            stamp,
-            helpers_stamp,
-            needs_custom_plans,
-        })
+        Ok(Self { visibility: Visibility::read(&snapshot)?, now_micros, stamp, helpers_stamp })
     }
 }
 

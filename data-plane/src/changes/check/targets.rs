@@ -37,6 +37,16 @@ pub(in crate::changes) struct Target {
     pub(super) refused_at: Option<Instant>,
 }
 
+/// Whom a subscription is for.
+#[derive(Clone)]
+pub(in crate::changes) struct Principal {
+    pub(in crate::changes) role: Arc<str>,
+    /// A JSON object.
+    pub(in crate::changes) claims: Arc<str>,
+    /// The same for all subscriptions of one socket.
+    pub(in crate::changes) client: u64,
+}
+
 /// Which changes a binding is to get.
 #[derive(Clone)]
 pub(in crate::changes) struct Start {
@@ -82,14 +92,15 @@ impl Target {
     pub(super) fn new(
         recipient: Recipient,
         binding: Arc<Binding>,
-        claims: Arc<str>,
+        principal: &Principal,
         predicate: Option<Predicate>,
         start: Option<Start>,
     ) -> Self {
+        let claims = principal.claims.clone();
         let (identity, form, predicate) = (
             key_of(&claims),
             key_of(&binding.form),
-            predicate.map(|predicate| Arc::new(predicate.asked_by(key_of(recipient.subscription)))),
+            predicate.map(|predicate| Arc::new(predicate.asked_by(principal.client))),
         );
         Self {
             user: key_of(lasting_claims(&claims)),
@@ -205,6 +216,11 @@ impl Targets {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (Place, &Target)> {
         self.places.iter().map(|(place, target)| (place as Place, target))
+    }
+
+    /// Those in which the bindings started.
+    pub(super) fn snapshots(&self) -> impl Iterator<Item = &Visibility> {
+        self.places.iter().filter_map(|(_, target)| Some(&*target.start.as_ref()?.seen))
     }
 
     /// About the most that one change can concern. A delete is not held to its owners.

@@ -296,12 +296,13 @@ impl Judge<'_> {
         // If the version is still there, it is merely hidden from those who missed it.
         as_itself.hold(self.court, OWN_ROLE, &probe_statement(self.table, &all, OWN_ROLE)).await?;
         self.refuse_rewritten().await?;
-        for (_, recipients) in
-            missed.into_iter().filter(|&(tuple, _)| as_itself.admits(0, tuple) != Ok(true))
-        {
-            recipients
-                .into_iter()
-                .for_each(|recipient| self.gaps.add(recipient, GapCause::VersionGone, ""));
+        for (tuple, recipients) in missed {
+            let (cause, sqlstate) = match as_itself.admits(0, tuple) {
+                Ok(true) => continue,
+                Err(code) if sqlstate::is_timeout(code) => (GapCause::Check, code),
+                _ => (GapCause::VersionGone, ""),
+            };
+            recipients.into_iter().for_each(|recipient| self.gaps.add(recipient, cause, sqlstate));
         }
         Ok(())
     }

@@ -9,15 +9,16 @@ use tokio::time::{Instant, sleep};
 use super::court::{Court, Failure, answered};
 use super::derived::Generated;
 use super::index::Place;
+use super::layout::{Layouts, Numbers};
 use super::pass::Pass;
-use super::policy::Policy;
+use super::policy::{Policy, may_fold_claims};
 use super::predicate::Predicate;
 use super::snapshot::SnapshotQuery;
 use super::table::{Guard, Table};
-use super::targets::{Start, Target, Targets};
+use super::targets::{Principal, Start, Target, Targets};
 use super::{Change, Delivery, Gaps, Recipient, audiences, record};
 use crate::changes::binding::Binding;
-use crate::postgres::{Access, Role, Row, Trouble, sqlstate};
+use crate::postgres::{Access, Role, Row, Trouble, Visibility, sqlstate};
 
 /// A binding hears this often at most that a table's changes cannot be sent, so that it cannot count
 /// the writes.
@@ -42,6 +43,7 @@ pub(in crate::changes) struct View {
     known: Option<(Arc<Table>, String)>,
     /// Read with the first change, since that waits for locks.
     rules: Option<(Policy, Vec<Generated>)>,
+    pub(super) layouts: Layouts,
     targets: Targets,
 }
 
@@ -79,7 +81,14 @@ pub(in crate::changes) async fn check_role(court: &mut Court, role: &str) -> Res
 
 impl View {
     pub(in crate::changes) fn new(table_id: u32, role: Arc<str>) -> Self {
-        Self { table_id, role, known: None, rules: None, targets: Targets::default() }
+        Self {
+            table_id,
+            role,
+            known: None,
+            rules: None,
+            layouts: Layouts::default(),
+            targets: Targets::default(),
+        }
     }
 
     pub(in crate::changes) fn is_empty(&self) -> bool {
@@ -134,11 +143,11 @@ impl View {
         &mut self,
         recipient: Recipient,
         binding: Arc<Binding>,
-        claims: Arc<str>,
+        principal: &Principal,
         accepted: Accepted,
         start: Option<Start>,
     ) -> Place {
-        self.targets.insert(Target::new(recipient, binding, claims, accepted.0, start))
+        self.targets.insert(Target::new(recipient, binding, principal, accepted.0, start))
     }
 
     pub(in crate::changes) fn remove(&mut self, place: Place) {
@@ -223,6 +232,9 @@ impl View {
         let changes = &self.without_truncations(batch, gaps);
         let (mut deliveries, changes) =
             self.refuse_unsendable(&table, &Batch { changes, ..*batch });
+        let (changes, layouts) = self
+            .lay_out(court, &table, &Batch { changes: &changes, ..*batch }, &guard.visibility, gaps)
+            .await?;
         if changes.is_empty() {
             return Ok(Some(deliveries));
         }
@@ -237,9 +249,7 @@ impl View {
             if let Some(query) = &rule.owners {
                 self.targets.compute_owners(court, &self.role, query).await?;
             }
-            if rule.needs_custom_plans || guard.needs_custom_plans && !rule.is_pure {
-                court.run("set local plan_cache_mode = force_custom_plan").await?;
-            }
+            court.replans = !rule.is_pure && may_fold_claims(court, &table).await?;
         }
         let (Batch { database, round, .. }, now_micros) = (*batch, guard.now_micros);
         let (role, targets) = (&*self.role, &self.targets);
@@ -250,6 +260,7 @@ impl View {
             scope,
             policy,
             generated,
+            layouts: &layouts,
             targets,
             round,
             now_micros,
@@ -258,17 +269,39 @@ impl View {
         Ok(Some(deliveries))
     }
 
+    /// Gives the changes whose values can be told apart, each with its layout. The others are gaps.
+    async fn lay_out<'a>(
+        &mut self,
+        court: &mut Court,
+        table: &Table,
+        batch: &Batch<'a>,
+        now: &Visibility,
+        gaps: &mut Gaps,
+    ) -> Result<(Vec<&'a Change>, Vec<Numbers>), Failure> {
+        let (mut changes, mut layouts) = (Vec::new(), Vec::new());
+        let place = (table, batch.database.publication.as_str());
+        for alike in
+            batch.changes.chunk_by(|one, other| Arc::ptr_eq(&one.row.relation, &other.row.relation))
+        {
+            let snapshots = self.targets.snapshots();
+            if let Some(numbers) = self.layouts.of(court, place, alike[0], now, snapshots).await? {
+                changes.extend(alike);
+                layouts.extend(std::iter::repeat_n(numbers, alike.len()));
+                continue;
+            }
+            for (_, target) in self.targets.iter() {
+                if alike.iter().any(|change| target.awaits(change, batch.round)) {
+                    gaps.add(target.recipient, GapCause::Schema, "");
+                }
+            }
+        }
+        self.layouts.note_snapshot(now.clone());
+        Ok((changes, layouts))
+    }
+
     async fn guard(&self, court: &mut Court) -> Result<Guard, Failure> {
         let rule = self.rules.as_ref().and_then(|(policy, _)| policy.rule());
-        let may_be_impure = self.rules.is_none() || rule.is_some_and(|rule| !rule.is_pure);
-        Guard::read(
-            court,
-            self.table_id,
-            &self.role,
-            rule.map_or(&[], |rule| &rule.helpers),
-            may_be_impure,
-        )
-        .await
+        Guard::read(court, self.table_id, &self.role, rule.map_or(&[], |rule| &rule.helpers)).await
     }
 
     /// Gives the table and its stamp. Forgets whatever the guard no longer vouches for.

@@ -12,10 +12,10 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::engine::Engine;
-use super::registry::{Bound, Identity, Subscriber};
+use super::registry::{Bound, Subscriber};
 use crate::changes::binding::Binding;
 use crate::changes::check::{
-    Accepted, Court, Failure, Recipient, Start, SubscriptionId, check_role,
+    Accepted, Court, Failure, Principal, Recipient, Start, SubscriptionId, check_role, key_of,
 };
 use crate::postgres::replication::Position;
 use crate::postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
@@ -35,9 +35,19 @@ struct Turn {
     views: HashSet<(u32, Arc<str>)>,
 }
 
-/// The tables that a binding is to have, and its acceptance by those that are new to it. The error is
-/// final, and for the client.
-type Plan = Result<(Vec<u32>, Vec<(u32, Accepted)>), String>;
+/// The tables that a binding is to have, and its acceptance by those that are new to it.
+type Plan = Result<(Vec<u32>, Vec<(u32, Accepted)>), Refused>;
+
+enum Refused {
+    /// For good, in words for the client.
+    Final(String),
+    /// The whole subscription is to be checked in the slow lane.
+    TooSlow,
+}
+
+fn is_too_slow(plan: &Plan) -> bool {
+    matches!(plan, Err(Refused::TooSlow))
+}
 
 impl Engine {
     /// `fresh` is the start of a binding that has had no change yet.
@@ -72,12 +82,20 @@ impl Engine {
         fresh: &Start,
     ) -> Result<(), Trouble> {
         let claims: Value = serde_json::from_str(&subscription.claims).unwrap_or_default();
-        let identity = Identity {
+        // A node of an older release does not say which subscriptions share a socket.
+        let socket = if subscription.client == 0 { id.key } else { subscription.client };
+        let principal = Principal {
             role: claims["role"].as_str().unwrap_or_default().into(),
             claims: subscription.claims.into(),
+            client: key_of((id.link, socket)),
         };
+        if court.is_quick && court.is_slow_client(principal.client) {
+            self.move_out(vec![id]);
+            return Ok(());
+        }
+        let budget = self.registry.budget_of(principal.client, &self.worker.term.tenant.budget);
         let (mut outcomes, mut planned) = (Vec::new(), Vec::new());
-        let deadline = Instant::now() + self.worker.term.timings().policy_check;
+        let deadline = Instant::now() + court.timeout();
         for proto::Binding { id: number, entry, start: stated } in subscription.bindings {
             let binding = match Binding::parse(&serde_json::from_str(&entry).unwrap_or_default()) {
                 Ok(binding) => Arc::new(binding),
@@ -94,23 +112,33 @@ impl Engine {
                 }
                 None => (!binding.wants_snapshot).then(|| fresh.clone()),
             };
-            let bound = Bound {
+            let mut bound = Bound {
+                entry,
+                charge: budget.reserve(0),
                 id: number,
                 binding,
                 start,
                 targets: Default::default(),
                 listed_as: Uuid::new_v4(),
             };
-            planned.push((self.plan(court, turn, &identity, &bound, deadline).await?, bound));
+            let plan = self.plan(court, turn, &principal, &mut bound, deadline).await?;
+            if is_too_slow(&plan) {
+                court.note_slow_client(principal.client);
+                self.move_out(vec![id]);
+                return Ok(());
+            }
+            planned.push((plan, bound));
         }
         let mut bindings = Vec::new();
         for (plan, mut bound) in planned {
             let is_final = plan.is_err();
-            outcomes.push(self.apply(id, &identity, &mut bound, plan));
+            outcomes.push(self.apply(id, &principal, &mut bound, plan));
             self.catch_up_from(bound.start.as_ref().map(|start| start.from));
             bindings.extend((!is_final).then_some(bound));
         }
-        self.registry.subscribers.insert(id, Subscriber { identity, bindings });
+        let (client, since) = (subscription.client, Instant::now());
+        let subscriber = Subscriber { principal, client, since, bindings };
+        self.registry.subscribers.insert(id, subscriber);
         self.outgoing.reports.push((id, outcomes));
         Ok(())
     }
@@ -142,22 +170,28 @@ impl Engine {
             let Some(mut subscriber) = self.registry.subscribers.remove(&id) else { continue };
             let outcome = self.rebind(court, &mut turn, id, &mut subscriber).await;
             self.registry.subscribers.insert(id, subscriber);
-            outcome?;
+            if outcome? {
+                self.move_out(vec![id]);
+            }
         }
         Ok(())
     }
 
+    /// True if that takes too long, and is left to the slow lane.
     async fn rebind(
         &mut self,
         court: &mut Court,
         turn: &mut Turn,
         id: SubscriptionId,
         subscriber: &mut Subscriber,
-    ) -> Result<(), Trouble> {
-        let (Subscriber { identity, bindings }, mut plans) = (subscriber, Vec::new());
-        let deadline = Instant::now() + self.worker.term.timings().policy_check;
-        for bound in bindings.iter() {
-            plans.push(self.plan(court, turn, identity, bound, deadline).await?);
+    ) -> Result<bool, Trouble> {
+        let (Subscriber { principal, bindings, .. }, mut plans) = (subscriber, Vec::new());
+        let deadline = Instant::now() + court.timeout();
+        for bound in bindings.iter_mut() {
+            plans.push(self.plan(court, turn, principal, bound, deadline).await?);
+        }
+        if plans.iter().any(is_too_slow) {
+            return Ok(true);
         }
         let (mut plans, mut outcomes) = (plans.into_iter(), Vec::new());
         bindings.retain_mut(|bound| {
@@ -172,22 +206,27 @@ impl Engine {
                 self.outgoing.gaps.end(id, GapCause::Publication, "");
             }
             let is_final = plan.is_err();
-            outcomes.push(self.apply(id, identity, bound, plan));
+            outcomes.push(self.apply(id, principal, bound, plan));
             !is_final
         });
         self.outgoing.reports.extend((!outcomes.is_empty()).then_some((id, outcomes)));
-        Ok(())
+        Ok(false)
     }
 
     async fn plan(
         &mut self,
         court: &mut Court,
         turn: &mut Turn,
-        identity: &Identity,
-        bound: &Bound,
+        principal: &Principal,
+        bound: &mut Bound,
         deadline: Instant,
     ) -> Result<Plan, Trouble> {
         let tables = self.publication.covered_by(&bound.binding, bound.targets.keys().copied());
+        let weight = bound.binding.weight() * (1 + tables.len());
+        if !bound.charge.try_resize(bound.entry.len() + principal.claims.len() + weight) {
+            let cause = "this socket's subscriptions hold too much of the server's memory";
+            return Ok(Err(Refused::Final(bound.binding.exception(PROGRAM_LIMIT_EXCEEDED, cause))));
+        }
         let mut accepted = Vec::new();
         for &table in tables.iter().filter(|table| !bound.targets.contains_key(table)) {
             let outcome = if self.worker.listing.rows() >= MAX_TARGETS {
@@ -205,12 +244,18 @@ impl Engine {
                     "the channel's bindings take too long to check",
                 ))
             } else {
-                self.accept(court, turn, table, &identity.role, &bound.binding).await
+                self.accept(court, turn, table, &principal.role, &bound.binding).await
             };
             match outcome {
                 Ok(acceptance) => accepted.push((table, acceptance)),
+                Err(Failure::Rejected { sqlstate, .. })
+                    if court.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                {
+                    return Ok(Err(Refused::TooSlow));
+                }
                 Err(Failure::Rejected { sqlstate, message }) => {
-                    return Ok(Err(bound.binding.exception(&sqlstate, &message)));
+                    bound.charge.resize(0);
+                    return Ok(Err(Refused::Final(bound.binding.exception(&sqlstate, &message))));
                 }
                 Err(Failure::Database(trouble)) => return Err(trouble),
             }
@@ -243,7 +288,9 @@ impl Engine {
         let view = self.registry.views.open(table, role);
         if binding.needs_columns() && !turn.views.contains(&(table, role.clone())) {
             match view.refresh(court, &mut self.outgoing.gaps).await {
-                Err(Failure::Rejected { sqlstate, message }) if sqlstate::is_timeout(&sqlstate) => {
+                Err(Failure::Rejected { sqlstate, message })
+                    if !court.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                {
                     return Err(Trouble::from_server(&sqlstate, &message, None).into());
                 }
                 refreshed => refreshed?,
@@ -256,7 +303,7 @@ impl Engine {
     fn apply(
         &mut self,
         subscription: SubscriptionId,
-        identity: &Identity,
+        principal: &Principal,
         bound: &mut Bound,
         plan: Plan,
     ) -> Outcome {
@@ -264,25 +311,26 @@ impl Engine {
             (&self.worker.listing, Recipient { subscription, binding: bound.id });
         let stays =
             |table| plan.as_ref().is_ok_and(|(tables, _)| tables.binary_search(&table).is_ok());
-        self.registry.views.unbind(bound, &identity.role, listing, |table| !stays(table));
+        self.registry.views.unbind(bound, &principal.role, listing, |table| !stays(table));
         let accepted = match plan {
             Ok((tables, _)) if tables.is_empty() => {
                 return failed(bound.id, bound.binding.no_table());
             }
             Ok((_, accepted)) => accepted,
-            Err(error) => return failed(bound.id, error),
+            Err(Refused::Final(error)) => return failed(bound.id, error),
+            Err(Refused::TooSlow) => unreachable!("such a subscription has moved instead"),
         };
         for (table, acceptance) in accepted {
-            let view = self.registry.views.open(table, &identity.role);
+            let view = self.registry.views.open(table, &principal.role);
             let place = view.insert(
                 recipient,
                 bound.binding.clone(),
-                identity.claims.clone(),
+                principal,
                 acceptance,
                 bound.start.clone(),
             );
             bound.targets.insert(table, place);
-            listing.insert(bound.listed_as, table, bound.binding.clone(), identity.claims.clone());
+            listing.insert(bound.listed_as, table, bound.binding.clone(), principal.claims.clone());
         }
         if bound.start.is_none() {
             self.snapshots.queue.push_back(recipient);

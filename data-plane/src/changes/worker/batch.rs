@@ -38,6 +38,11 @@ impl Engine {
         let (changes, rest) = changes.split_at(self.affordable(&changes));
         let to = rest.first().map_or(to, |next| next.position);
         let deliveries = self.judge(court, changes).await?;
+        if court.is_quick {
+            // Their nodes drop what this batch has for them, and the slow lane checks it again.
+            let too_slow = self.outgoing.gaps.take_timed_out();
+            self.move_out(too_slow);
+        }
 
         if self.behind.is_some() {
             self.behind = Some(to).filter(|&to| to < self.cursor);

@@ -1,10 +1,10 @@
-//! The worker's one loop of decisions: it takes in subscriptions, and has the journal checked for them
+//! One lane's loop of decisions: it takes in subscriptions, and has the journal checked for them
 //! in batches, in commit order.
 //!
 //! A turn has up to four steps, each in a file of its own: a `look` at the publication, `admission`,
 //! `snapshots`, and one `batch`.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,6 +20,7 @@ use super::registry::Registry;
 use super::snapshots::Snapshots;
 use super::stream::Streamed;
 use crate::changes::check::{Court, Delivery, Start, SubscriptionId};
+use crate::changes::lane::Lane;
 use crate::postgres::replication::Position;
 use crate::postgres::{Relation, Trouble, schema, sqlstate, with_connection};
 use crate::worker::{Backoff, Status};
@@ -32,6 +33,9 @@ pub(super) const VISIBILITY_RETRY: Duration = Duration::from_millis(5);
 
 pub(super) struct Engine {
     pub(super) worker: Arc<Worker>,
+    pub(super) lane: Lane,
+    /// The links that it has taken requests from, and has not seen close.
+    links: HashSet<u64>,
     pub(super) registry: Registry,
     /// Subscriptions that are yet to be admitted, and their order.
     pub(super) waiting: HashMap<SubscriptionId, proto::Subscription>,
@@ -65,9 +69,11 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn new(worker: Arc<Worker>) -> Self {
+    pub(super) fn new(worker: Arc<Worker>, lane: Lane) -> Self {
         Self {
             worker,
+            lane,
+            links: HashSet::new(),
             registry: Registry::default(),
             waiting: HashMap::new(),
             queue: VecDeque::new(),
@@ -94,7 +100,7 @@ impl Engine {
         let (worker, mut backoff) = (self.worker.clone(), Backoff::default());
         loop {
             let tried_at = Instant::now();
-            let Err(trouble) = self.work(&worker).await;
+            let Err(trouble) = self.work().await else { continue };
             // Postgres does not finish shutting down while a reader has not confirmed all that it sent.
             if trouble.is(sqlstate::CANNOT_CONNECT_NOW) {
                 worker.wanted.send_if_modified(|wanted| wanted.take().is_some());
@@ -110,12 +116,16 @@ impl Engine {
         }
     }
 
-    async fn work(&mut self, worker: &Worker) -> Result<Infallible, Trouble> {
-        let term = &worker.term;
+    /// Returns only when the slow lane has been empty for a while.
+    pub(super) async fn work(&mut self) -> Result<(), Trouble> {
+        let worker = self.worker.clone();
+        let (term, mut used_at) = (&worker.term, Instant::now());
         let mut court =
             Court::open(&term.database, term.tenant.node.settings.timings.clone()).await?;
-        with_connection(&term.pool, schema::migrate).await?;
-        worker.listing.rewrite();
+        if self.lane == Lane::Fast {
+            with_connection(&term.pool, schema::migrate).await?;
+            worker.listing.rewrite();
+        }
         self.look_at = Instant::now();
         let mut streamed = worker.streamed.subscribe();
         loop {
@@ -125,18 +135,21 @@ impl Engine {
                 (self.streamed, self.look_at) = (now_streamed, Instant::now());
             }
             let again_at = self.take_turn(&mut court).await?;
-            Status::Working.announce(
-                &worker.engine_status,
-                &term.tenant.id,
-                "checking Postgres Changes again",
-            );
+            if self.lane == Lane::Fast {
+                let what = "checking Postgres Changes again";
+                Status::Working.announce(&worker.engine_status, &term.tenant.id, what);
+            } else if !self.registry.subscribers.is_empty() || !self.waiting.is_empty() {
+                used_at = Instant::now();
+            } else if used_at.elapsed() >= term.timings().slow_lane {
+                return Ok(());
+            }
             if again_at <= Instant::now() {
                 tokio::task::coop::consume_budget().await;
                 continue;
             }
             tokio::select! {
                 () = appended => {}
-                () = worker.has_news.notified() => {}
+                () = worker.has_news[self.lane as usize].notified() => {}
                 () = self.snapshots.finished() => {}
                 _ = streamed.changed() => {}
                 () = sleep_until(again_at) => {}
@@ -148,6 +161,7 @@ impl Engine {
     async fn take_turn(&mut self, court: &mut Court) -> Result<Instant, Trouble> {
         self.take_requests();
         self.follow_restart();
+        court.is_quick = self.has_slow_lane();
         if let Some(streamed) = &self.streamed {
             court.set_time_zone(&streamed.time_zone).await?;
         }
@@ -171,7 +185,12 @@ impl Engine {
                 self.admit_waiting(court, &Start { round: self.round, ..fresh }).await?;
                 self.registry.views.forget_unwatched();
             }
-            self.tend_snapshots(court.time_zone());
+            self.tend_snapshots(court);
+        }
+        match self.lane {
+            Lane::Fast => self.end_slow_lane_if_in_the_way(),
+            Lane::Slow if is_look_due => self.retry_in_fast_lane(),
+            Lane::Slow => {}
         }
         self.flush(&[], self.position());
         let has_worked = self.has_room() && self.check_batch(court).await?;
@@ -194,12 +213,15 @@ impl Engine {
         !self.worker.links.lock().iter().any(|link| link.is_full())
     }
 
-    fn take_requests(&mut self) {
+    pub(super) fn take_requests(&mut self) {
         let worker = self.worker.clone();
         let mut links = worker.links.lock();
-        let closed: Vec<_> = links.extract_if(.., |link| link.closed.is_cancelled()).collect();
+        let is_fast = self.lane == Lane::Fast;
+        let closed: Vec<_> =
+            links.extract_if(.., |it| is_fast && it.closed.is_cancelled()).collect();
         for link in links.iter().chain(&closed) {
-            let requests = link.take_requests();
+            self.links.insert(link.id);
+            let requests = link.take_requests(self.lane);
             for subscription in requests.subscribe {
                 let id = SubscriptionId { link: link.id, key: subscription.key };
                 // Those that have a position hold the journal back until they are admitted.
@@ -215,11 +237,16 @@ impl Engine {
                 .into_iter()
                 .for_each(|key| self.remove(SubscriptionId { link: link.id, key }));
         }
-        for link in closed {
-            let waiting = self.waiting.keys().copied().filter(|id| id.link == link.id);
-            let ended: Vec<_> = waiting.chain(self.registry.of_link(link.id)).collect();
+        let gone = self.links.extract_if(|&id| links.iter().all(|link| link.id != id));
+        for gone in Vec::from_iter(gone) {
+            let waiting = self.waiting.keys().copied().filter(|id| id.link == gone);
+            let ended: Vec<_> = waiting.chain(self.registry.of_link(gone)).collect();
             // Otherwise the journal keeps the node's place for a while.
-            if ended.is_empty() && links.iter().all(|other| other.node != link.node) {
+            if let Some(link) = closed.iter().find(|link| link.id == gone)
+                && ended.is_empty()
+                && !link.has_slow_subscriptions()
+                && links.iter().all(|other| other.node != link.node)
+            {
                 worker.term.journal.lock().forget(link.node);
             }
             ended.into_iter().for_each(|id| self.remove(id));
@@ -229,7 +256,7 @@ impl Engine {
         }
     }
 
-    fn remove(&mut self, id: SubscriptionId) {
+    pub(super) fn remove(&mut self, id: SubscriptionId) {
         self.waiting.remove(&id);
         self.registry.remove(id, &self.worker.listing);
     }
@@ -264,7 +291,11 @@ impl Engine {
             outgoing.into_batches(deliveries, [from, to], |position| self.name(position));
         let is_filling = self.release_journal();
         for link in self.worker.links.lock().iter() {
-            link.send(batches.remove(&link.id).unwrap_or_default(), self.name(to), is_filling);
+            let batches = batches.remove(&link.id).unwrap_or_default();
+            match self.lane {
+                Lane::Fast => link.send(batches, self.name(to), is_filling),
+                Lane::Slow => link.send_slow(batches, self.name(to)),
+            }
         }
     }
 
@@ -277,9 +308,14 @@ impl Engine {
                 if journal.is_full() { timings.peer_wait } else { timings.stream_silent };
             self.awaits_nodes &= streamed.resumed_at.is_some_and(|at| at.elapsed() < patience);
         }
-        if !self.awaits_nodes && journal.restarts() == self.restarts {
+        if journal.restarts() == self.restarts {
             let held = self.snapshots.hold(journal.is_full());
-            journal.pin(held.unwrap_or(self.cursor).min(self.position()));
+            let needed = held.unwrap_or(self.cursor).min(self.position());
+            match self.lane {
+                Lane::Fast if self.awaits_nodes => {}
+                Lane::Fast => journal.pin(needed),
+                Lane::Slow => journal.pin_lagging(Some(needed)),
+            }
             term.trimmed.notify_one();
         }
         journal.is_filling()

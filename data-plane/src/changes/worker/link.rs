@@ -1,6 +1,6 @@
 //! The worker's end of one node's stream: what that has asked for, and what it is yet to be sent.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Worker;
+use crate::changes::lane::Lane;
 
 /// No more changes are checked while a node has not found room for this much.
 const WINDOW_BYTES: u64 = 4 * 1024 * 1024;
@@ -21,15 +22,21 @@ const WINDOW_BYTES: u64 = 4 * 1024 * 1024;
 pub(super) struct Link {
     pub(super) id: u64,
     pub(super) node: u64,
+    /// Its node can follow a subscription into the slow lane.
+    pub(super) has_lanes: bool,
     pub(super) closed: CancellationToken,
     state: Mutex<State>,
     has_output: Notify,
 }
 
 struct State {
-    requests: Requests,
+    /// By lane.
+    requests: [Requests; 2],
+    /// The subscriptions in the slow lane.
+    slow: HashSet<u64>,
+    slow_watermark: Option<proto::Position>,
     batches: VecDeque<ChangeBatch>,
-    /// It holds once `batches` have been sent.
+    /// Of the fast lane. It holds once `batches` have been sent.
     watermark: Option<proto::Position>,
     is_watermark_due: bool,
     /// The costs of all batches so far, and of those that the node has handled.
@@ -47,8 +54,45 @@ pub(super) struct Requests {
 }
 
 impl Link {
-    pub(super) fn take_requests(&self) -> Requests {
-        std::mem::take(&mut self.state.lock().requests)
+    pub(super) fn take_requests(&self, lane: Lane) -> Requests {
+        std::mem::take(&mut self.state.lock().requests[lane as usize])
+    }
+
+    pub(super) fn slow_subscriptions(&self) -> Vec<u64> {
+        self.state.lock().slow.iter().copied().collect()
+    }
+
+    pub(super) fn has_slow_subscriptions(&self) -> bool {
+        !self.state.lock().slow.is_empty()
+    }
+
+    /// Tells the node that these leave the lane `from`, and gives them to the other one, unless the
+    /// node has ended them meanwhile.
+    pub(super) fn move_out(&self, from: Lane, mut subscriptions: Vec<proto::Subscription>) {
+        let mut state = self.state.lock();
+        let ended: HashSet<_> = state.requests[from as usize].unsubscribe.iter().copied().collect();
+        subscriptions.retain(|subscription| !ended.contains(&subscription.key));
+        let moved: Vec<_> = subscriptions.iter().map(|subscription| subscription.key).collect();
+        match from {
+            Lane::Fast => state.slow.extend(&moved),
+            Lane::Slow => moved.iter().for_each(|key| _ = state.slow.remove(key)),
+        }
+        state.requests[from.other() as usize].subscribe.extend(subscriptions);
+        state.push(ChangeBatch { moved, ..ChangeBatch::default() }, from);
+        self.has_output.notify_one();
+    }
+
+    /// The slow lane has no heartbeat, so its watermark goes out whenever it moves.
+    pub(super) fn send_slow(&self, mut batches: Vec<ChangeBatch>, to: Option<proto::Position>) {
+        let mut state = self.state.lock();
+        if batches.is_empty() && !state.slow.is_empty() && state.slow_watermark != to {
+            batches.push(ChangeBatch { to, ..ChangeBatch::default() });
+        }
+        state.slow_watermark = to;
+        for batch in batches {
+            state.push(batch, Lane::Slow);
+            self.has_output.notify_one();
+        }
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -67,11 +111,7 @@ impl Link {
         let has_moved = std::mem::replace(&mut state.watermark, watermark) != watermark;
         state.is_watermark_due =
             batches.is_empty() && (state.is_watermark_due || is_urgent && has_moved);
-        for mut batch in batches {
-            batch.cost = batch.encoded_len() as u64;
-            state.queued += batch.cost;
-            state.batches.push_back(batch);
-        }
+        batches.into_iter().for_each(|batch| state.push(batch, Lane::Fast));
         if state.is_watermark_due || !state.batches.is_empty() {
             self.has_output.notify_one();
         }
@@ -81,6 +121,15 @@ impl Link {
         if now.saturating_duration_since(self.state.lock().heard_at) >= patience {
             self.closed.cancel();
         }
+    }
+}
+
+impl State {
+    fn push(&mut self, mut batch: ChangeBatch, lane: Lane) {
+        batch.is_slow_lane = lane == Lane::Slow;
+        batch.cost = batch.encoded_len() as u64;
+        self.queued += batch.cost;
+        self.batches.push_back(batch);
     }
 }
 
@@ -102,7 +151,9 @@ impl Worker {
     ) -> BoxStream<'static, ChangeBatch> {
         let (now, closed) = (Instant::now(), self.term.stopped.child_token());
         let state = State {
-            requests: Requests::default(),
+            requests: Default::default(),
+            slow: HashSet::new(),
+            slow_watermark: None,
             batches: VecDeque::new(),
             watermark: None,
             is_watermark_due: false,
@@ -113,6 +164,7 @@ impl Worker {
         let link = Arc::new(Link {
             id: rand::random(),
             node: first.follower,
+            has_lanes: first.has_lanes,
             closed: closed.clone(),
             state: state.into(),
             has_output: Notify::new(),
@@ -186,10 +238,13 @@ impl Conversation {
         let has_news = self.link.is_full() || !subscribe.is_empty() || !unsubscribe.is_empty();
         let mut state = self.link.state.lock();
         (state.handled, state.heard_at) = (handled, Instant::now());
-        state.requests.subscribe.extend(subscribe);
-        state.requests.unsubscribe.extend(unsubscribe);
+        state.requests[Lane::Fast as usize].subscribe.extend(subscribe);
+        for key in unsubscribe {
+            let lane = if state.slow.remove(&key) { Lane::Slow } else { Lane::Fast };
+            state.requests[lane as usize].unsubscribe.push(key);
+        }
         if has_news {
-            self.worker.has_news.notify_one();
+            self.worker.wake_engines();
         }
     }
 }

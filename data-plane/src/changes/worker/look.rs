@@ -10,6 +10,7 @@ use super::engine::{Engine, VISIBILITY_RETRY};
 use super::publication::Upheaval;
 use super::stream::Wanted;
 use crate::changes::check::{Change, Court, Start};
+use crate::changes::lane::Lane;
 use crate::postgres::slot::Wal;
 use crate::postgres::{Trouble, Visibility};
 
@@ -47,11 +48,13 @@ impl Engine {
             }
             self.is_rebind_due = true;
         }
-        let would_be_standby =
-            look.is_standby || self.standby_names.as_ref() == Some(&look.standby_names);
-        self.standby_names = would_be_standby.then_some(look.standby_names);
-        let wanted = Some(Wanted { publication: look.publication, would_be_standby });
-        self.worker.wanted.send_if_modified(|known| std::mem::replace(known, wanted) != wanted);
+        if self.lane == Lane::Fast {
+            let would_be_standby =
+                look.is_standby || self.standby_names.as_ref() == Some(&look.standby_names);
+            self.standby_names = would_be_standby.then_some(look.standby_names);
+            let wanted = Some(Wanted { publication: look.publication, would_be_standby });
+            self.worker.wanted.send_if_modified(|known| std::mem::replace(known, wanted) != wanted);
+        }
         Ok(Start {
             from: self.cursor,
             seen: seen.into(),

@@ -3,12 +3,13 @@
 //! Its `stream` reads the slot into a journal. Its `engine` takes the nodes' subscriptions from their
 //! `link`s, has each batch of the journal checked, and sends the outcome back over them. A change
 //! stays in the journal, and unconfirmed, until every node has acknowledged it, so a subscription
-//! that comes back with an earlier position is served from there.
+//! that comes back with an earlier position is served from there. So is one that changes `lanes`.
 
 mod admission;
 mod batch;
 mod coverage;
 mod engine;
+mod lanes;
 mod link;
 mod listing;
 mod look;
@@ -27,6 +28,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::check::{Change, connection_options};
+use super::lane::Lane;
 use crate::postgres::replication::Position;
 use crate::postgres::{self, Trouble};
 use crate::tenant::Tenant;
@@ -44,8 +46,10 @@ const POOL_SIZE: u32 = 2;
 pub(super) struct Worker {
     pub(super) term: Term<Arc<Change>>,
     links: Mutex<Vec<Arc<Link>>>,
-    /// A link has something for the engine, or has room again.
-    has_news: Notify,
+    /// By lane: a link has something for its engine, or has room again.
+    has_news: [Notify; 2],
+    /// The slow lane has failed, and is not to be used before this.
+    slow_lane_opens_at: Mutex<Instant>,
     engine_status: watch::Sender<Status>,
     stream_status: watch::Sender<Status>,
     /// What the engine has found there is to stream. `None` until it has looked, and while Postgres stops.
@@ -73,7 +77,8 @@ impl Worker {
         let worker = Arc::new(Self {
             term: Term::new(WorkerKind::Changes, tenant, epoch, database, pool, journal),
             links: Mutex::default(),
-            has_news: Notify::new(),
+            has_news: Default::default(),
+            slow_lane_opens_at: Mutex::new(Instant::now()),
             engine_status: watch::Sender::new(Status::Starting),
             stream_status: watch::Sender::new(Status::Starting),
             wanted: watch::Sender::default(),
@@ -90,6 +95,10 @@ impl Worker {
             .find_map(|status| status.borrow().trouble().cloned())
     }
 
+    fn wake_engines(&self) {
+        self.has_news.iter().for_each(Notify::notify_one);
+    }
+
     fn is_flowing(&self) -> bool {
         *self.engine_status.borrow() == Status::Working && self.streamed.borrow().is_some()
     }
@@ -98,7 +107,8 @@ impl Worker {
         let work = async {
             // Tasks of their own, so that reading, checking and listing go on side by side.
             let (mut parts, [reader, lister]) = (JoinSet::new(), [self.clone(), self.clone()]);
-            parts.spawn(Engine::new(self.clone()).run());
+            parts.spawn(Engine::new(self.clone(), Lane::Fast).run());
+            parts.spawn(self.clone().keep_slow_lane());
             parts.spawn(async move { reader.keep_streaming().await });
             parts.spawn(async move { lister.listing.keep_true(&lister.term).await });
             tokio::select! {
@@ -122,7 +132,7 @@ impl Worker {
             trimmed.notify_one();
             let links = self.links.lock().clone();
             links.iter().for_each(|link| link.close_if_silent(now, timings.feed_drop));
-            self.has_news.notify_one();
+            self.wake_engines();
             if !links.is_empty() || tenant.node.leader.borrow().is_none() {
                 used_at = now;
             }

@@ -1,19 +1,23 @@
 //! The subscriptions that the worker serves, and the views that their bindings are targets of.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::listing::Listing;
+use crate::budget::{Budget, Charge};
 use crate::changes::binding::Binding;
-use crate::changes::check::{Place, Recipient, Start, SubscriptionId, View};
+use crate::changes::check::{Place, Principal, Recipient, Start, SubscriptionId, View};
 use crate::postgres::replication::Position;
 
 #[derive(Default)]
 pub(super) struct Registry {
     pub(super) subscribers: BTreeMap<SubscriptionId, Subscriber>,
     pub(super) views: Views,
+    /// Each socket's share of the memory budget, for as long as it has subscriptions.
+    budgets: HashMap<u64, Weak<Budget>>,
 }
 
 /// By table, and then by role.
@@ -21,19 +25,19 @@ pub(super) struct Registry {
 pub(super) struct Views(HashMap<u32, HashMap<Arc<str>, View>>);
 
 pub(super) struct Subscriber {
-    pub(super) identity: Identity,
+    pub(super) principal: Principal,
+    /// As its node numbers its socket.
+    pub(super) client: u64,
+    /// When this lane admitted it.
+    pub(super) since: Instant,
     /// Without those that have failed for good.
     pub(super) bindings: Vec<Bound>,
 }
 
-#[derive(Clone)]
-pub(super) struct Identity {
-    pub(super) role: Arc<str>,
-    /// A JSON object.
-    pub(super) claims: Arc<str>,
-}
-
 pub(super) struct Bound {
+    /// As the client sent it.
+    pub(super) entry: String,
+    pub(super) charge: Charge,
     pub(super) id: u32,
     pub(super) binding: Arc<Binding>,
     /// `None` until it has had its snapshot.
@@ -81,20 +85,30 @@ impl Views {
 }
 
 impl Registry {
+    pub(super) fn budget_of(&mut self, client: u64, tenant: &Arc<Budget>) -> Arc<Budget> {
+        if self.budgets.len() > 2 * self.subscribers.len() {
+            self.budgets.retain(|_, budget| budget.strong_count() > 0);
+        }
+        self.budgets.get(&client).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let budget = tenant.for_socket();
+            self.budgets.insert(client, Arc::downgrade(&budget));
+            budget
+        })
+    }
     pub(super) fn remove(&mut self, id: SubscriptionId, listing: &Listing) {
-        let Some(Subscriber { identity, mut bindings }) = self.subscribers.remove(&id) else {
+        let Some(Subscriber { principal, mut bindings, .. }) = self.subscribers.remove(&id) else {
             return;
         };
         bindings
             .iter_mut()
-            .for_each(|bound| self.views.unbind(bound, &identity.role, listing, |_| true));
+            .for_each(|bound| self.views.unbind(bound, &principal.role, listing, |_| true));
     }
 
     /// For a binding that has failed for good.
     pub(super) fn remove_binding(&mut self, recipient: Recipient, listing: &Listing) {
         let Some(subscriber) = self.subscribers.get_mut(&recipient.subscription) else { return };
         for mut bound in subscriber.bindings.extract_if(.., |bound| bound.id == recipient.binding) {
-            self.views.unbind(&mut bound, &subscriber.identity.role, listing, |_| true);
+            self.views.unbind(&mut bound, &subscriber.principal.role, listing, |_| true);
         }
     }
 
@@ -131,6 +145,6 @@ impl Registry {
         let subscriber = self.subscribers.get_mut(&recipient.subscription)?;
         let bound = subscriber.bindings.iter_mut().find(|bound| bound.id == recipient.binding)?;
         let (&table, &place) = bound.targets.first_key_value()?;
-        Some((bound, self.views.open(table, &subscriber.identity.role), place))
+        Some((bound, self.views.open(table, &subscriber.principal.role), place))
     }
 }

@@ -14,9 +14,11 @@ use tokio::time::Instant;
 use super::Worker;
 use super::admission::failed;
 use super::engine::Engine;
-use crate::changes::check::{Failure, Recipient, Snapshot, SnapshotQuery, Start};
+use crate::changes::check::{
+    Court, Failure, Recipient, Snapshot, SnapshotQuery, SnapshotTerms, Start,
+};
 use crate::postgres::replication::Position;
-use crate::postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
+use crate::postgres::sqlstate::{self, PROGRAM_LIMIT_EXCEEDED};
 use crate::postgres::with_connection;
 
 /// Snapshots are taken in groups, each of which ends with the one that passes any of these.
@@ -26,6 +28,9 @@ const MAX_GROUP_TIME: Duration = Duration::from_millis(100);
 
 /// A group keeps a full journal waiting for this long from its start.
 const PATIENCE: Duration = Duration::from_millis(250);
+
+/// In the fast lane, a snapshot may take this many times `quick_check`.
+const CHECKS_PER_SNAPSHOT: u32 = 5;
 
 /// `None` for one that the group did not get to.
 type Taken = Vec<(Recipient, Option<Result<Snapshot, Failure>>)>;
@@ -65,23 +70,43 @@ impl Snapshots {
 }
 
 impl Engine {
-    pub(super) fn tend_snapshots(&mut self, time_zone: &str) {
+    pub(super) fn tend_snapshots(&mut self, court: &mut Court) {
         let joined = self.snapshots.running.try_join_next().map(Result::unwrap_or_default);
         if let Some(taken) = self.snapshots.taken.take().or(joined)
             && let Some((from, _)) = self.snapshots.began.take()
         {
             let has_yielded = std::mem::take(&mut self.snapshots.has_yielded);
             self.snapshots.insists = false;
+            let mut too_slow = Vec::new();
             for (recipient, snapshot) in taken.into_iter().rev() {
                 match snapshot {
                     Some(Ok(_)) if has_yielded => {
                         self.snapshots.insists = true;
                         self.snapshots.queue.push_front(recipient);
                     }
+                    Some(Err(Failure::Rejected { sqlstate, .. }))
+                        if court.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                    {
+                        too_slow.push(recipient.subscription);
+                    }
                     Some(snapshot) => self.finish_snapshot(recipient, snapshot, from),
                     None => self.snapshots.queue.push_front(recipient),
                 }
             }
+            for id in &too_slow {
+                if let Some(subscriber) = self.registry.subscribers.get(id) {
+                    court.note_slow_client(subscriber.principal.client);
+                }
+            }
+            if !too_slow.is_empty() {
+                // Their sockets' other snapshots would keep everyone waiting in turn.
+                let queued = self.snapshots.queue.iter().map(|recipient| recipient.subscription);
+                too_slow.extend(queued.filter(|id| {
+                    let subscriber = self.registry.subscribers.get(id);
+                    subscriber.is_some_and(|it| court.is_slow_client(it.principal.client))
+                }));
+            }
+            self.move_out(too_slow);
         }
         if self.snapshots.began.is_some() || !self.has_room() {
             return;
@@ -94,12 +119,15 @@ impl Engine {
         let group: Vec<_> = due.take(MAX_GROUP).collect();
         if !group.is_empty() {
             self.snapshots.began = Some((self.cursor, Instant::now()));
-            self.snapshots.running.spawn(take_group(
-                self.worker.clone(),
-                group,
-                time_zone.into(),
-                self.unseen.clone(),
-            ));
+            let term = &self.worker.term;
+            let terms = SnapshotTerms {
+                database: term.database.clone(),
+                budget: term.tenant.budget.clone(),
+                time_zone: court.time_zone().into(),
+                timeout: court.is_quick.then(|| court.timeout() * CHECKS_PER_SNAPSHOT),
+                passed: self.unseen.clone(),
+            };
+            self.snapshots.running.spawn(take_group(self.worker.clone(), group, terms));
         }
     }
 
@@ -145,8 +173,7 @@ impl Engine {
 async fn take_group(
     worker: Arc<Worker>,
     group: Vec<(Recipient, SnapshotQuery)>,
-    time_zone: String,
-    passed: Vec<u32>,
+    terms: SnapshotTerms,
 ) -> Taken {
     let (term, ends_at) = (&worker.term, Instant::now() + MAX_GROUP_TIME);
     let (mut taken, mut rows) = (Taken::new(), 0);
@@ -156,7 +183,7 @@ async fn take_group(
             continue;
         }
         let taking = with_connection(&term.pool, async |connection| {
-            Ok(query.take(connection, &term.database, &time_zone, &passed).await)
+            Ok(query.take(connection, &terms).await)
         });
         let snapshot = taking.await.unwrap_or_else(|trouble| Err(trouble.into()));
         rows += snapshot.as_ref().map_or(0, |snapshot| snapshot.rows.len());

@@ -19,6 +19,9 @@ use crate::protocol::MAX_NAME_BYTES;
 /// `none` would, they would leave the statements running above every policy.
 const BECOME_ASKER: &str = include_str!("sql/become_asker.sql");
 
+/// A plan keeps what an immutable function gave for the asker before.
+const BEGIN_AFRESH: &str = "begin; discard plans";
+
 /// It returns nothing, so that select policies play no part in a write.
 const INSERT_PROBE_ROWS: &str = include_str!("sql/insert_probe_rows.sql");
 
@@ -91,7 +94,7 @@ pub(crate) async fn answer(
     let mut reply = ConnectReply::default();
     match call {
         Call::Probe(probe) => {
-            let mut transaction = connection.begin().await?;
+            let mut transaction = connection.begin_with(BEGIN_AFRESH).await?;
             reply.granted = if probe.is_write {
                 may_write(&mut transaction, probe).await
             } else {

@@ -60,7 +60,7 @@ async fn play(
 
 #[tokio::test]
 async fn subscribers_get_what_their_own_select_returns() {
-    let (servers, mut tally) = (Servers::start().await, Tally::default());
+    let (servers, mut tally) = (Servers::start("").await, Tally::default());
     let (seeds, mut failed) = (seeds(SEEDS), Vec::new());
     for seed in seeds.clone() {
         if let Err(fault) = Box::pin(play(&servers, seed, "", &mut tally)).await {
@@ -83,8 +83,18 @@ async fn subscribers_get_what_their_own_select_returns() {
 }
 
 #[tokio::test]
+async fn moves_between_the_lanes_change_nothing() {
+    let servers = Servers::start("quick_check=4,slow_lane=100,policy_backoff=20").await;
+    for seed in seeds(3) {
+        let outcome = Box::pin(play(&servers, seed, "", &mut Tally::default())).await;
+        assert_eq!(outcome.err().map(|fault| fault.story.replace(&"x".repeat(LARGE), "…")), None);
+    }
+    assert!(servers.moves_to_the_slow_lane().await > 0.0);
+}
+
+#[tokio::test]
 async fn a_broken_check_is_caught() {
-    let servers = Servers::start().await;
+    let servers = Servers::start("").await;
     let all = "array(select generate_series(1, jsonb_array_length(inputs[who]::jsonb))::text)";
     let breakages = [
         (all, "failure", Wrong::TooMuch),
@@ -96,13 +106,13 @@ async fn a_broken_check_is_caught() {
         let is_policy =
             "(select statement ~ 'array_agg.belfry_n' from pg_prepared_statements where name = $2)";
         let sabotage = format!(
-            "alter function realtime.belfry_judge rename to honest_judge;
-             create function realtime.belfry_judge(
-                 role_name text, statement text, claims text[], inputs text[]
-             ) returns table (who integer, answer text[], failure text) language sql as $$
+            "alter function realtime.belfry_check rename to honest_check;
+             create function realtime.belfry_check(
+                 role_name text, statement text, replans boolean, claims text[], inputs text[]
+             ) returns table (who integer, answer text[], failure text, seconds float8) language sql as $$
                  select who, case when {is_policy} then {answer} else answer end,
-                             case when {is_policy} then {failure} else failure end
-                 from realtime.honest_judge(role_name, statement, claims, inputs)
+                             case when {is_policy} then {failure} else failure end, seconds
+                 from realtime.honest_check(role_name, statement, replans, claims, inputs)
              $$"
         );
         let mut found = Vec::new();

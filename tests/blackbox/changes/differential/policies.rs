@@ -88,6 +88,8 @@ pub(super) const TERMS: &[(Path, &[&str])] = &[
             "@.owner is not distinct from auth.uid()",
             "@.owner::text = claim(sub)",
             "@.owner = frozen_uid()",
+            "@.owner = thawed_uid()",
+            "@.team = cached_team()",
             "@.label = claim(team)",
             "@.team = claim(team) collate caseless",
             "@.label::text = claim(team)",

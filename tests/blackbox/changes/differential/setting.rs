@@ -34,11 +34,11 @@ pub(super) struct Servers {
 }
 
 impl Servers {
-    pub(super) async fn start() -> Self {
+    pub(super) async fn start(timings: &str) -> Self {
         let postgres = Postgres::start().await;
         let template = furnish(&postgres).await;
         template.run(include_str!("setup.sql")).await;
-        let dev = Dev::with_timings(&format!("{TIMINGS},{PATIENCE}")).await;
+        let dev = Dev::with_timings(&format!("{TIMINGS},{PATIENCE},{timings}")).await;
         Self { dev, postgres, template }
     }
 
@@ -81,6 +81,10 @@ impl Servers {
         let tenant = self.dev.add_tenant(name, self.postgres.fields(settings)).await;
         database.until("to_regclass('realtime.subscription') is not null").await;
         (tenant, database)
+    }
+
+    pub(super) async fn moves_to_the_slow_lane(&self) -> f64 {
+        self.dev.metrics().await.value("belfry_slow_subscriptions_total", &[]).unwrap()
     }
 
     pub(super) async fn remove(&self, name: &str) {

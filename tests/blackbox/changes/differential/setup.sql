@@ -27,6 +27,16 @@ create function frozen_uid() returns uuid language sql immutable as $$
   select (nullif(current_setting('request.jwt.claims', true), '')::jsonb ->> 'sub')::uuid
 $$;
 
+-- These keep the first caller's answer too: in a setting, and in a plan of their own.
+create function cached_team() returns text language plpgsql stable as $$
+begin
+  return coalesce(nullif(current_setting('app.team', true), ''), set_config('app.team', auth.jwt() ->> 'team', true));
+end $$;
+create function thawed_uid() returns uuid language plpgsql stable as $$
+begin
+  return public.frozen_uid();
+end $$;
+
 -- Replaced between rounds, while the policies that call it stay.
 create function my_team() returns text language sql stable as $$ select 'red' $$;
 create function outer_team() returns text language sql stable as $$ select public.my_team() $$;
@@ -68,6 +78,8 @@ declare
 begin
   for i in 1 .. cardinality(queries) loop
     begin
+      discard plans;
+      perform set_config('app.team', '', true);
       perform set_config('role', claims[i] ->> 'role', true),
               set_config('request.jwt.claims', claims[i]::text, true);
       execute queries[i] into answer;

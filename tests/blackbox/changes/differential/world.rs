@@ -187,6 +187,7 @@ impl World {
                 continue;
             }
             let (row, table) = (self.dice.pick(&free), &self.tables[number]);
+            let path = table.path();
             if self.dice.percent(8) {
                 let undone =
                     self.rows[number].clone().draw_write(&mut self.dice, table, row, &free);
@@ -195,7 +196,9 @@ impl World {
             let write = self.rows[number].draw_write(&mut self.dice, table, row, &free);
             let old = self.version(number, write.old).await;
             let savepoint = if self.dice.percent(15) { "savepoint s;" } else { "" };
-            self.oracle.run(&format!("{savepoint}{}", write.sql)).await;
+            // The WAL then has each of the two columns under the other's name.
+            let swap = if self.dice.percent(12) { swap_names(&path) } else { String::new() };
+            self.oracle.run(&format!("{savepoint}{swap}{};{swap}", write.sql)).await;
             self.record(round, number, write, old).await;
         }
         self.oracle.run("commit").await;
@@ -241,6 +244,11 @@ impl World {
         let table = (number, &self.tables[number]);
         Some(self.oracle.version(table, row?, &self.watchers, &self.grants).await)
     }
+}
+
+fn swap_names(table: &str) -> String {
+    let steps = [("team", "swapped"), ("\"Odd Name\"", "team"), ("swapped", "\"Odd Name\"")];
+    steps.map(|(from, to)| format!("alter table {table} rename {from} to {to};")).concat()
 }
 
 #[derive(Default)]

@@ -15,7 +15,7 @@ pub(crate) const BOB: &str = "bbbbbbbb-0000-4000-8000-000000000002";
 
 /// Quick to look at a publication, and patient with a loaded machine.
 pub(crate) const TIMINGS: &str =
-    "publication_check=250,gap_spread=100,subscribe_wait=20000,policy_check=20000";
+    "publication_check=250,gap_spread=100,subscribe_wait=20000,policy_check=20000,quick_check=5000";
 
 /// So that `Stage::unseen` alarms nobody.
 const PATIENCE: &str = "node_down=60000,stream_silent=60000";

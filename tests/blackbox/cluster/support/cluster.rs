@@ -19,7 +19,7 @@ use crate::support::{Admin, Ask, Metrics, Outcome, Process, belfry, eventually, 
 pub(crate) const CLUSTER_SECRET: &str = "the-cluster-secret-which-is-long-enough";
 pub(crate) const OTHER_SECRET: &str = "a-secret-that-no-process-was-started-with";
 const ENCRYPTION_KEY: &str = "the-encryption-key-which-is-long-enough";
-const ADMIN_SECRET: &str = "the-admin-secret";
+pub(crate) const ADMIN_SECRET: &str = "the-admin-secret-which-is-long-enough";
 
 /// More clusters at once would starve each other into missing heartbeats.
 static TURNS: Semaphore = Semaphore::const_new(3);
@@ -65,6 +65,15 @@ impl Plan {
 
     /// Returns once every process is ready.
     pub(crate) async fn start(self) -> Cluster {
+        let (seats, nodes): (Vec<_>, _) = ((1..=self.members).collect(), self.nodes);
+        let mut cluster = self.prepare().await;
+        cluster.start_members(&seats).await;
+        cluster.start_nodes(nodes).await;
+        cluster
+    }
+
+    /// Starts no process.
+    pub(crate) async fn prepare(self) -> Cluster {
         let _turn = TURNS.acquire().await.unwrap();
         let (site, _reservation) = Site::reserve();
         let members = (1..=self.members).map(|seat| (Party::Member(seat), site.member(seat)));
@@ -73,8 +82,7 @@ impl Plan {
         for (party, address) in members.chain(nodes).filter(|_| self.has_proxies) {
             network.add_proxy(party, site.proxy(party), address).await;
         }
-        let (seats, nodes): (Vec<_>, _) = ((1..=self.members).collect(), self.nodes);
-        let mut cluster = Cluster {
+        Cluster {
             site,
             plan: self,
             members: BTreeMap::new(),
@@ -84,10 +92,7 @@ impl Plan {
             dir: TempDir::new().unwrap(),
             _reservation,
             _turn,
-        };
-        cluster.start_members(&seats).await;
-        cluster.start_nodes(nodes).await;
-        cluster
+        }
     }
 }
 

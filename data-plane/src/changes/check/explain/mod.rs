@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use belfry_proto::{Action, ChangeQuestion, StepStatus};
 
+use super::SnapshotTerms;
 use super::connection_options;
 use super::court::{Court, Failure};
 use super::table::{Column, Table};
@@ -163,10 +164,14 @@ impl Walk<'_> {
         };
         let database = self.site.database;
         let mut connection = postgres::connect(&connection_options(database)).await?;
-        let (why, fix) = match query
-            .take(&mut connection, database, self.court.time_zone(), &[])
-            .await
-        {
+        let terms = SnapshotTerms {
+            database: database.clone().into(),
+            budget: self.site.budget.for_tenant(),
+            time_zone: self.court.time_zone().into(),
+            timeout: None,
+            passed: Vec::new(),
+        };
+        let (why, fix) = match query.take(&mut connection, &terms).await {
             Ok(snapshot) => {
                 let (rows, limit) = (snapshot.rows.len(), database.snapshot_max_rows);
                 self.steps

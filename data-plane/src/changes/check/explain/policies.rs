@@ -240,9 +240,9 @@ impl Walk<'_> {
         let Some(query) = policy.rule().and_then(|rule| rule.owners.as_ref()) else {
             return Ok(None);
         };
-        let (mut targets, claims) = (Targets::default(), self.user.claims.as_str().into());
+        let (mut targets, principal) = (Targets::default(), self.principal());
         let place =
-            targets.insert(Target::new(SUBSCRIBER, self.binding.clone(), claims, None, None));
+            targets.insert(Target::new(SUBSCRIBER, self.binding.clone(), &principal, None, None));
         self.court.begin().await?;
         let computed = targets.compute_owners(&mut self.court, &self.user.role, query).await;
         self.court.end(computed).await?;

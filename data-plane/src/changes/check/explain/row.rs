@@ -38,7 +38,7 @@ pub(super) struct Stored {
     pub(super) image: Image<'static>,
     /// As the stream would describe its table, and for each column there, its number.
     relation: Arc<Relation>,
-    numbers: Vec<usize>,
+    pub(super) numbers: Vec<usize>,
     pub(super) is_old_whole: bool,
     commit: Commit,
 }

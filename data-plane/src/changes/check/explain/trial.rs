@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::super::court::{Answer, Failure, Question, Statement, key_of};
 use super::super::predicate::{Inquiry, Predicate};
-use super::super::{Batch, Gaps, Place, Recipient, Start, SubscriptionId, View};
+use super::super::{Batch, Gaps, Place, Principal, Recipient, Start, SubscriptionId, View};
 use super::Walk;
 use super::row::Stored;
 use crate::changes::filter::Filter;
@@ -36,14 +36,19 @@ pub(super) fn raises(code: &str) -> String {
 }
 
 impl Walk<'_> {
+    pub(super) fn principal(&self) -> Principal {
+        let (role, claims) = (self.user.role.as_str().into(), self.user.claims.as_str().into());
+        Principal { role, claims, client: 0 }
+    }
     pub(super) async fn subscribe(&mut self) -> Result<(View, Place), Failure> {
         let mut view = View::new(self.table.id, self.user.role.as_str().into());
         view.refresh(&mut self.court, &mut Gaps::default()).await?;
         let accepted = view.accept(&mut self.court, &self.binding).await?;
-        let start =
-            Start { from: Position::default(), seen: Default::default(), seen_before: 0, round: 0 };
-        let (binding, claims) = (self.binding.clone(), self.user.claims.as_str().into());
-        let place = view.insert(SUBSCRIBER, binding, claims, accepted, Some(start));
+        let seen = Default::default();
+        let start = Start { from: Position::default(), seen, seen_before: 0, round: 0 };
+        let principal = self.principal();
+        let place =
+            view.insert(SUBSCRIBER, self.binding.clone(), &principal, accepted, Some(start));
         Ok((view, place))
     }
 
@@ -54,6 +59,7 @@ impl Walk<'_> {
     ) -> Result<Outcome, Failure> {
         let (mut view, _) = self.subscribe().await?;
         let (change, mut gaps) = (stored.change(action), Gaps::default());
+        view.layouts.insert(change.row.relation.clone(), &stored.numbers);
         let batch = Batch {
             database: self.site.database,
             changes: &[&change],

@@ -43,12 +43,4 @@ select
     where c.oid = $1::int8::oid and r.rolname = $2::text::name and not r.rolsuper and r.rolname <> session_user
   ) as stamp,
   -- Of the functions $3, which others may have inlined.
-  (select coalesce(sum(xmin::text::int8), 0)::int8 from pg_proc where oid = any($3::int8[]::oid[])) as helpers_stamp,
-  -- If $4: a function that is wrongly IMMUTABLE would keep one identity's answer in a generic plan,
-  -- also from the policy of another table that this one's reads.
-  $4 and exists (
-    select from pg_depend d
-    where d.classid = 'pg_policy'::regclass and d.refclassid = 'pg_proc'::regclass and (
-      select f.provolatile = 'i' and f.probin is null from pg_proc f where f.oid = d.refobjid
-    )
-  ) as needs_custom_plans
+  (select coalesce(sum(xmin::text::int8), 0)::int8 from pg_proc where oid = any($3::int8[]::oid[])) as helpers_stamp

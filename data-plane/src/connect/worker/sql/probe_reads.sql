@@ -16,6 +16,8 @@ begin
   loop
     answer := null;
     begin
+      -- A plan keeps what an immutable function gave for the asker before.
+      discard plans;
       {insert_probe_rows};
       perform from ({become_asker}) as became;
       answer := case when found then jsonb_build_object('seen', array({select_probe_rows}))

@@ -1,7 +1,9 @@
 //! How Belfry's processes reach and admit each other.
 //!
 //! Every service is served through [`Trust::serve`] and called through [`Trust::connect`], so none
-//! can be offered without the cluster secret.
+//! can be offered without the cluster secret, nor in clear unless the operator has asked for that.
+
+mod tls;
 
 use std::error::Error;
 use std::fmt;
@@ -9,20 +11,27 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use aws_lc_rs::{constant_time, hmac};
+use axum::http::Uri;
 use axum::http::uri::Authority;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use futures_util::StreamExt;
+use hyper_util::rt::TokioIo;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpListener;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::interceptor::InterceptedService;
 use tonic::service::{Interceptor, InterceptorLayer, Routes};
-use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
-use tonic::{Request, Status};
+use tonic::transport::{Endpoint, Server};
+use tonic::{Code, Request, Status};
 use tracing::Span;
 
 use crate::trace::{self, TraceParent};
+use tls::{ForeignPeer, Transport};
+
+pub use tls::{InvalidTls, Tls};
 
 /// Above the largest broadcast, Raft batch and snapshot chunk. tonic's default is 4 MB.
 pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
@@ -40,6 +49,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Connections that may be in their handshake at once. Others wait to be accepted.
+const MAX_HANDSHAKES: usize = 1024;
+
 /// How long a stopping server waits for its callers to hang up.
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(500);
 
@@ -50,22 +62,12 @@ pub type Channel = InterceptedService<tonic::transport::Channel, Pass>;
 #[derive(Clone)]
 pub struct Trust {
     pass: Pass,
-    client_tls: Option<ClientTlsConfig>,
-    server: Server,
+    transport: Transport,
 }
 
 /// Derived from the cluster secret, which may hold characters that a header cannot.
 #[derive(Clone)]
 pub struct Pass(AsciiMetadataValue);
-
-/// Mutual TLS, in PEM. Each process shows its certificate, and admits those that the CA signed.
-pub struct Tls {
-    pub ca: String,
-    pub certificate: String,
-    pub key: SecretString,
-    /// The name that certificates carry, if not the host of each address.
-    pub server_name: Option<String>,
-}
 
 /// A gRPC listener's address, as `HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,11 +97,24 @@ impl fmt::Display for Address {
 
 /// A failed call in words for an operator. Where the connection failed, tonic's own say little.
 pub fn describe(status: &Status) -> String {
-    let causes = std::iter::successors(status.source(), |&cause| cause.source());
-    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+    causes(status).last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+}
+
+/// Whether the callee has another cluster secret, which a retry will not change.
+pub fn is_wrong_secret(status: &Status) -> bool {
+    let is_foreign = |cause: &(dyn Error + 'static)| {
+        let inner = cause.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref);
+        inner.is_some_and(|inner| inner.is::<ForeignPeer>())
+    };
+    status.code() == Code::Unauthenticated || causes(status).any(is_foreign)
+}
+
+fn causes(status: &Status) -> impl Iterator<Item = &(dyn Error + 'static)> {
+    std::iter::successors(status.source(), |&cause| cause.source())
 }
 
 impl Trust {
+    /// Connections are encrypted and authenticated under an identity that the secret yields.
     pub fn new(cluster_secret: &SecretString) -> Self {
         let key = hmac::Key::new(hmac::HMAC_SHA256, cluster_secret.expose_secret().as_bytes());
         let mut pass: AsciiMetadataValue = URL_SAFE_NO_PAD
@@ -107,55 +122,58 @@ impl Trust {
             .parse()
             .expect("base64 fits in a header");
         pass.set_sensitive(true);
-        let server = Server::builder()
-            .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(WINDOW_BYTES)
-            .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
-            .http2_keepalive_timeout(Some(KEEPALIVE_TIMEOUT));
-        Self { pass: Pass(pass), client_tls: None, server }
+        Self { pass: Pass(pass), transport: Transport::derived(&key) }
     }
 
-    /// The secret is still required.
-    pub fn with_tls(self, tls: Tls) -> Result<Self, tonic::transport::Error> {
-        let ca = Certificate::from_pem(tls.ca);
-        let identity = Identity::from_pem(tls.certificate, tls.key.expose_secret());
-        let server = ServerTlsConfig::new().identity(identity.clone()).client_ca_root(ca.clone());
-        let mut client = ClientTlsConfig::new().identity(identity).ca_certificate(ca);
-        if let Some(name) = tls.server_name {
-            client = client.domain_name(name);
-        }
-        let client = client.timeout(CONNECT_TIMEOUT);
-        // Finds a bad name now, and not at the first call.
-        Endpoint::from_static("https://localhost").tls_config(client.clone())?;
-        let server = self.server.tls_config(server.timeout(KEEPALIVE_TIMEOUT))?;
-        Ok(Self { client_tls: Some(client), server, ..self })
+    /// Takes an operator's certificates instead. The secret is still required.
+    pub fn with_tls(self, tls: Tls) -> Result<Self, InvalidTls> {
+        Ok(Self { transport: Transport::new(&tls)?, ..self })
+    }
+
+    /// Also talks to processes that speak no TLS, in clear.
+    pub fn allowing_cleartext(mut self) -> Self {
+        self.transport.allows_cleartext = true;
+        self
     }
 
     /// One TCP connection to `address`, made on first use and again whenever it breaks. The name
     /// is resolved each time.
     pub fn connect(&self, address: &str) -> Result<Channel, Status> {
-        let endpoint = match &self.client_tls {
-            None => Endpoint::from_shared(format!("http://{address}")),
-            Some(tls) => Endpoint::from_shared(format!("https://{address}"))
-                .and_then(|endpoint| endpoint.tls_config(tls.clone())),
-        };
-        let endpoint = endpoint
+        let transport = self.transport.clone();
+        let dial = tower::service_fn(move |uri: Uri| {
+            let transport = transport.clone();
+            async move {
+                let (host, port) = (uri.host().unwrap_or_default(), uri.port_u16());
+                transport.dial(host, port.unwrap_or_default()).await.map(TokioIo::new)
+            }
+        });
+        // The scheme tells tonic to add no TLS of its own.
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))
             .map_err(|error| Status::from_error(error.into()))?
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(KEEPALIVE_INTERVAL)
             .keep_alive_timeout(KEEPALIVE_TIMEOUT);
-        Ok(InterceptedService::new(endpoint.connect_lazy(), self.pass.clone()))
+        Ok(InterceptedService::new(endpoint.connect_with_connector_lazy(dial), self.pass.clone()))
     }
 
     /// Serves `routes` to holders of the cluster secret until `stop`.
     pub async fn serve(self, listener: TcpListener, routes: Routes, stop: CancellationToken) {
-        let incoming = futures_util::stream::unfold(listener, |listener| async {
-            Some((Ok::<_, std::io::Error>(crate::http::accept(&listener).await), listener))
+        let Self { pass, transport } = self;
+        let accepted = futures_util::stream::unfold(listener, |listener| async {
+            Some((crate::http::accept(&listener).await, listener))
         });
-        let serving = self
-            .server
+        let incoming = accepted
+            .map(|stream| timeout(KEEPALIVE_TIMEOUT, transport.admit(stream)))
+            .buffer_unordered(MAX_HANDSHAKES)
+            // The caller is the one to report a handshake that failed.
+            .filter_map(|admitted| async { admitted.ok().filter(Result::is_ok) });
+        let serving = Server::builder()
+            .initial_stream_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(WINDOW_BYTES)
+            .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
+            .http2_keepalive_timeout(Some(KEEPALIVE_TIMEOUT))
             .trace_fn(continue_trace)
-            .layer(InterceptorLayer::new(move |request| self.pass.admit(request)))
+            .layer(InterceptorLayer::new(move |request| pass.admit(request)))
             .add_routes(routes)
             .serve_with_incoming_shutdown(incoming, stop.cancelled());
         let out_of_patience = async {

@@ -1,0 +1,202 @@
+//! Who uses up a rate, without I/O.
+//!
+//! While a tenant is over a limit, the limit is split max-min fairly: a sender that uses less than
+//! an equal part keeps all of it, and the others share what is left. Only those are refused.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use super::rates::TICKS_PER_WINDOW;
+
+/// Senders that are told apart in one window. Any more count as one.
+const MAX_SENDERS: usize = 200_000;
+
+/// Longer than another node takes to stop a sender of its own.
+const TICKS_TO_PERSIST: u32 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Sender {
+    /// A user, an API key that is used over HTTP, or a topic that is fed from elsewhere.
+    Named(u64),
+    /// A socket without a user. Anyone can open more, so all of them together have one share.
+    Anonymous(u64),
+}
+
+impl Sender {
+    pub(crate) fn named(name: impl Hash) -> Self {
+        let mut hasher = DefaultHasher::new();
+        name.hash(&mut hasher);
+        Self::Named(hasher.finish())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Shares {
+    senders: HashMap<Sender, Counts>,
+    /// What each sender used in each tick of the window.
+    ticks: VecDeque<Vec<(Sender, u64)>>,
+    /// `None` while the tenant is under its limit.
+    quotas: Option<Quotas>,
+}
+
+#[derive(Default)]
+struct Counts {
+    in_window: u64,
+    this_tick: u64,
+    /// In a row, on which it was over its quota and went on as fast.
+    ticks_over: u32,
+}
+
+/// What one sender may have used in the window.
+#[derive(Clone, Copy)]
+struct Quotas {
+    named: f64,
+    anonymous: f64,
+}
+
+impl Quotas {
+    fn of(self, sender: Sender) -> f64 {
+        match sender {
+            Sender::Named(_) => self.named,
+            Sender::Anonymous(_) => self.anonymous,
+        }
+    }
+}
+
+impl Shares {
+    pub(super) fn add(&mut self, mut sender: Sender, amount: u64) {
+        if self.senders.len() >= MAX_SENDERS && !self.senders.contains_key(&sender) {
+            sender = Sender::Anonymous(0);
+        }
+        let counts = self.senders.entry(sender).or_default();
+        counts.in_window += amount;
+        counts.this_tick += amount;
+    }
+
+    pub(super) fn is_over(&self, sender: Sender) -> bool {
+        let used = self.senders.get(&sender).map_or(0, |counts| counts.in_window);
+        // A quota of less than one is none, or each new socket would get its first for free.
+        self.quotas.is_some_and(|quotas| used as f64 >= quotas.of(sender).floor())
+    }
+
+    /// It is over its quota, and has not slowed down for several ticks.
+    pub(super) fn persists(&self, sender: Sender) -> bool {
+        self.senders.get(&sender).is_some_and(|counts| counts.ticks_over >= TICKS_TO_PERSIST)
+            && self.is_over(sender)
+    }
+
+    /// There are so many senders that not even a new user has a quota.
+    pub(super) fn is_exhausted(&self) -> bool {
+        self.quotas.is_some_and(|quotas| quotas.named < 1.0)
+    }
+
+    /// Within the window, as of the last tick.
+    pub(super) fn used_by(&self, sender: Sender) -> u64 {
+        self.senders.get(&sender).map_or(0, |counts| counts.in_window - counts.this_tick)
+    }
+
+    pub(super) fn handle_tick(&mut self) {
+        if self.ticks.len() == TICKS_PER_WINDOW {
+            for (sender, amount) in self.ticks.pop_front().unwrap_or_default() {
+                self.senders.entry(sender).and_modify(|counts| counts.in_window -= amount);
+            }
+        }
+        let mut used = Vec::new();
+        for (&sender, counts) in &mut self.senders {
+            let quota = self.quotas.map_or(f64::INFINITY, |quotas| quotas.of(sender));
+            let amount = std::mem::take(&mut counts.this_tick);
+            if (counts.in_window as f64) < quota {
+                counts.ticks_over = 0;
+            } else if amount as f64 >= quota / TICKS_PER_WINDOW as f64 {
+                counts.ticks_over += 1;
+            }
+            if amount > 0 {
+                used.push((sender, amount));
+            }
+        }
+        self.ticks.push_back(used);
+        self.senders.retain(|_, counts| counts.in_window > 0);
+        self.senders.shrink_to(2 * self.senders.len());
+    }
+
+    pub(super) fn lift(&mut self) {
+        self.quotas = None;
+    }
+
+    /// Splits `allowance` between the senders here and the other nodes, which have used `elsewhere`.
+    pub(super) fn split(&mut self, allowance: f64, elsewhere: impl Iterator<Item = f64>) {
+        let (mut named, mut anonymous) = (Vec::from_iter(elsewhere), Vec::new());
+        for (sender, counts) in &self.senders {
+            match sender {
+                Sender::Named(_) => named.push(counts.in_window as f64),
+                Sender::Anonymous(_) => anonymous.push(counts.in_window as f64),
+            }
+        }
+        named.push(anonymous.iter().sum());
+        let named = fair_share(allowance, named);
+        self.quotas = Some(Quotas { named, anonymous: fair_share(named, anonymous) });
+    }
+}
+
+/// The most that one may have if `allowance` is split max-min fairly between these uses.
+fn fair_share(mut allowance: f64, mut uses: Vec<f64>) -> f64 {
+    uses.sort_unstable_by(f64::total_cmp);
+    for (index, &used) in uses.iter().enumerate() {
+        let equal_part = allowance / (uses.len() - index) as f64;
+        if used >= equal_part || index + 1 == uses.len() {
+            return equal_part;
+        }
+        allowance -= used;
+    }
+    allowance
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Sender::{Anonymous, Named};
+    use super::*;
+
+    fn split(allowance: f64, uses: &[(Sender, u64)]) -> Shares {
+        let mut shares = Shares::default();
+        uses.iter().for_each(|&(sender, amount)| shares.add(sender, amount));
+        shares.split(allowance, std::iter::empty());
+        shares
+    }
+
+    #[test]
+    fn only_those_above_a_fair_share_are_over() {
+        let uses = [(Named(1), 8000), (Named(2), 3100), (Named(3), 50), (Anonymous(1), 20)];
+        let shares = split(6000.0, &uses);
+        assert_eq!(uses.map(|(sender, _)| shares.is_over(sender)), [true, true, false, false]);
+        assert!(!shares.is_over(Named(4)) && !shares.is_over(Anonymous(2)));
+    }
+
+    #[test]
+    fn a_crowd_of_anonymous_sockets_takes_nothing_from_a_user() {
+        let mut uses: Vec<_> = (0..9000).map(|socket| (Anonymous(socket), 1)).collect();
+        uses.push((Named(1), 500));
+        let shares = split(6000.0, &uses);
+        assert!(shares.is_over(Anonymous(9001)));
+        assert!(!shares.is_over(Named(1)) && !shares.is_exhausted());
+    }
+
+    #[test]
+    fn a_sender_is_forgotten_after_a_window() {
+        let mut shares = split(10.0, &[(Named(1), 100)]);
+        (0..TICKS_PER_WINDOW).for_each(|_| shares.handle_tick());
+        assert!(shares.is_over(Named(1)) && !shares.persists(Named(1)));
+        shares.handle_tick();
+        assert!(!shares.is_over(Named(1)) && shares.senders.is_empty());
+    }
+
+    #[test]
+    fn a_sender_that_goes_on_persists() {
+        let mut shares = split(120.0, &[(Named(1), 200)]);
+        for _ in 0..TICKS_TO_PERSIST {
+            assert!(!shares.persists(Named(1)));
+            shares.add(Named(1), 10);
+            shares.handle_tick();
+        }
+        assert!(shares.persists(Named(1)));
+    }
+}

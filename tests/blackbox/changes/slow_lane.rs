@@ -1,0 +1,131 @@
+//! A slow filter or policy costs only its own subscribers, who still get their changes.
+//!
+//! The slow checks here wait for a lock that the test holds, so their order is no matter of timing.
+
+use serde_json::json;
+use sqlx::PgConnection;
+
+use super::support::{ANN, Stage, anon, filtered, user};
+use crate::support::{Socket, eventually};
+
+const QUICK: &str = "quick_check=300";
+
+async fn gate(stage: &Stage) -> PgConnection {
+    stage
+        .run(
+            "create function gate() returns boolean language sql
+               as $$ select true from pg_advisory_xact_lock_shared(1) $$",
+        )
+        .await;
+    stage.connect().await.unwrap()
+}
+
+async fn set_gate(keeper: &mut PgConnection, is_shut: bool) {
+    let sql = if is_shut { "select pg_advisory_lock(1)" } else { "select pg_advisory_unlock(1)" };
+    sqlx::raw_sql(sql).execute(keeper).await.unwrap();
+}
+
+async fn moved(stage: &Stage) -> f64 {
+    stage.project.dev.metrics().await.value("belfry_slow_subscriptions_total", &[]).unwrap()
+}
+
+#[tokio::test]
+async fn others_flow_past_a_slow_policy_whose_subscriber_misses_nothing() {
+    let stage = Stage::with(json!({}), &format!("{QUICK},slow_lane=1500")).await;
+    let mut keeper = gate(&stage).await;
+    stage.owned_table("slow", "gate()").await;
+    stage.table("quick", "id int primary key").await;
+    let (mut slow, mut quick) =
+        (stage.watch(user(ANN), "slow").await, stage.watch(anon(), "quick").await);
+
+    // Each round finds it back in the fast lane.
+    for round in 0..3 {
+        let [first, second] = [1, 2].map(|id| 10 * round + id);
+        eventually("a move to the slow lane", async || {
+            let before = moved(&stage).await;
+            set_gate(&mut keeper, true).await;
+            stage
+                .run(&format!(
+                    "insert into slow values ({first}); insert into quick values ({first})"
+                ))
+                .await;
+            stage
+                .run(&format!(
+                    "insert into slow values ({second}); insert into quick values ({second})"
+                ))
+                .await;
+            quick.expect_rows(&[first, second]).await;
+            set_gate(&mut keeper, false).await;
+            slow.expect_rows(&[first, second]).await;
+            stage.run("truncate slow, quick").await;
+            (moved(&stage).await > before).then_some(()).ok_or("it still there")
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_sockets_costly_patterns_are_checked_apart_from_everyone_elses() {
+    let stage = Stage::with(json!({}), QUICK).await;
+    stage.table("posts", "id int primary key, body text").await;
+    let mut plain = stage.watch(anon(), "posts").await;
+    let mut modest = stage.subscribe(anon(), &[filtered("posts", "body=like.a%")]).await;
+    let mut pest: Socket = stage.project.tenant.connect().await;
+    for number in 0..30 {
+        let filter = format!(r#"body=match."^(a*)(a*)(a*)(a*)\\1\\2\\3\\4b{{{}}}$""#, 7 + number);
+        let config = json!({"postgres_changes": [filtered("posts", &filter)]});
+        pest.ask_to_join(&number.to_string(), json!({"config": config})).await.unwrap();
+        pest.next().await;
+    }
+
+    stage.run("insert into posts select n, repeat('a', 301) || repeat('b', n) from generate_series(1, 30) n").await;
+    let all = Vec::from_iter(1..=30);
+    plain.expect_rows(&all).await;
+    modest.expect_rows(&all).await;
+    assert!(moved(&stage).await >= 30.0);
+    assert!(pest.next().await.payload()["message"].as_str().unwrap().contains("57014"));
+}
+
+#[tokio::test]
+async fn a_slow_lane_that_would_stop_the_stream_has_a_gap_instead() {
+    let stage = Stage::with(json!({}), &format!("{QUICK},policy_check=60000")).await;
+    let mut keeper = gate(&stage).await;
+    stage.owned_table("slow", "gate()").await;
+    stage.table("quick", "id int primary key").await;
+    stage.table("bulk", "id int primary key, body text").await;
+    let (mut slow, mut quick) =
+        (stage.watch(user(ANN), "slow").await, stage.watch(anon(), "quick").await);
+    set_gate(&mut keeper, true).await;
+    stage.run("insert into slow values (1)").await;
+    quick.expect_rows(&[]).await;
+
+    stage.run("insert into bulk select generate_series(1, 80), repeat('x', 500000); insert into quick values (1)").await;
+    quick.expect_rows(&[1]).await;
+    assert!(slow.told().await.contains("57014"));
+}
+
+#[tokio::test]
+async fn a_slow_snapshot_keeps_no_other_waiting() {
+    let stage = Stage::with(json!({}), "quick_check=100").await;
+    let mut keeper = gate(&stage).await;
+    stage.owned_table("slow", "gate()").await;
+    stage.table("quick", "id int primary key").await;
+    stage.run("insert into slow values (1); insert into quick values (1)").await;
+    let live =
+        |table| [json!({"event": "*", "schema": "public", "table": table, "snapshot": true})];
+    let _starter = stage.subscribe(anon(), &[]).await;
+    set_gate(&mut keeper, true).await;
+    let mut slow = stage.client(user(ANN), &live("slow")).await;
+    let others = async {
+        stage
+            .until("exists (select from pg_locks where locktype = 'advisory' and not granted)")
+            .await;
+        assert_eq!(
+            stage.client(anon(), &live("quick")).await.try_snapshot().await.unwrap().len(),
+            1
+        );
+        set_gate(&mut keeper, false).await;
+    };
+    let (rows, ()) = tokio::join!(slow.try_snapshot(), others);
+    assert_eq!(rows.unwrap().len(), 1);
+}
