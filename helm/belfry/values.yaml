@@ -14,17 +14,22 @@ clusterDomain: cluster.local
 ipFamily: IPv4
 
 # A Secret with the keys BELFRY_CLUSTER_SECRET, BELFRY_ENCRYPTION_KEY and API_JWT_SECRET, and
-# optionally API_JWT_SECRET_NEXT, METRICS_JWT_SECRET and METRICS_TOKEN. If empty, one is generated at
-# the first install, and outlives the release.
+# optionally API_JWT_SECRET_NEXT, METRICS_JWT_SECRET and METRICS_TOKEN. Each secret needs at least 32
+# characters. If empty, one is generated at the first install, and outlives the release.
 existingSecret: ""
 
-# Mutual TLS between members and nodes.
+# Members and nodes use mutual TLS, with certificates that they derive from BELFRY_CLUSTER_SECRET.
+# This gives them a certificate from a Secret instead.
 tls:
   enabled: false
   # A Secret with tls.crt, tls.key and ca.crt. If empty, one is generated, for ten years.
   existingSecret: ""
   # The name in every process's certificate.
   serverName: belfry
+
+# Also talk in clear to members and nodes that speak no TLS. Set it while you upgrade from such a
+# version, and then upgrade again without it.
+allowCleartext: false
 
 logs:
   # error, warning, info or debug

@@ -84,6 +84,9 @@ livenessProbe:
 - --tls-ca=/etc/belfry/tls/ca.crt
 - {{ print "--tls-server-name=" $values.tls.serverName | quote }}
 {{- end }}
+{{- if $values.allowCleartext }}
+- --allow-cleartext=true
+{{- end }}
 {{- with (last .).extraArgs }}
 {{ toYaml . }}
 {{- end }}

@@ -15,7 +15,7 @@ block exactly, and each of its 16 characters is looked up XORed with the inner a
 {{- $outerKey = print $outerKey (index $outerPad $digit) -}}
 {{- end -}}
 {{- $header := include "belfry.base64Url" `{"alg":"HS256","typ":"JWT"}` -}}
-{{- $claims := include "belfry.base64Url" `{"sub":"prometheus","exp":4102444800}` -}}
+{{- $claims := include "belfry.base64Url" `{"sub":"prometheus","role":"supabase_admin","exp":4102444800}` -}}
 {{- $signed := print $header "." $claims -}}
 {{- $inner := print (include "belfry.fromHex" $innerKey) $signed | sha256sum -}}
 {{- $outer := print $outerKey $inner | include "belfry.fromHex" | sha256sum -}}

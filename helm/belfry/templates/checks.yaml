@@ -17,6 +17,16 @@
 {{- if and .tls.existingSecret (not .tls.enabled) }}
 {{- fail "tls.existingSecret has no effect unless tls.enabled is true" }}
 {{- end }}
+{{- $secrets := list "API_JWT_SECRET" "API_JWT_SECRET_NEXT" "METRICS_JWT_SECRET" "BELFRY_CLUSTER_SECRET" "BELFRY_ENCRYPTION_KEY" }}
+{{- range $component, $pods := pick . "members" "nodes" }}
+{{- range $pods.extraEnv }}
+{{- /* Kubernetes replaces $(NAME), so the length of such a value is not known here. */}}
+{{- $value := .value | default "" | toString | trim }}
+{{- if and (has .name $secrets) (regexMatch "^.{1,31}$" $value) (not (contains "$(" $value)) }}
+{{- fail (printf "%s in %s.extraEnv needs at least 32 characters" .name $component) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- if and .ingress.enabled (not .ingress.hosts) }}
 {{- fail "ingress.hosts must list a host, such as *.realtime.example.com" }}
 {{- end }}

@@ -1,6 +1,7 @@
 // What the chart renders and refuses, without a cluster.
 
 import assert from "node:assert/strict";
+import { createHmac } from "node:crypto";
 import { readFileSync } from "node:fs";
 import { test } from "node:test";
 
@@ -55,8 +56,45 @@ test("a mistake is refused by name", async () => {
     [{ ...NODES_ONLY, existingSecret: "s", tls: { enabled: true } }, /tls.existingSecret must/],
     [{ tls: { existingSecret: "s" } }, /unless tls.enabled/],
     [{ ingress: { enabled: true } }, /ingress.hosts must list/],
+    [{ allowCleartext: "false" }, /allowCleartext/],
   ];
   for (const [values, message] of mistakes) await assert.rejects(render(values), message);
+});
+
+test("members and nodes allow cleartext only when asked", async () => {
+  const flags = async (values) => {
+    const objects = await render(values);
+    return ["StatefulSet", "Deployment"].map((kind) =>
+      containerOf(objects, kind).args.filter((arg) => arg.includes("cleartext")),
+    );
+  };
+  const allowed = ["--allow-cleartext=true"];
+  assert.deepEqual(await flags({}), [[], []]);
+  assert.deepEqual(await flags({ allowCleartext: true }), [allowed, allowed]);
+});
+
+test("a short secret in extraEnv is refused", async () => {
+  for (const [component, name] of [
+    ["members", "API_JWT_SECRET_NEXT"],
+    ["nodes", "METRICS_JWT_SECRET"],
+  ]) {
+    const given = (source) => render({ [component]: { extraEnv: [{ name, ...source }] } });
+    const refusal = new RegExp(`${name} in ${component}.extraEnv needs at least 32`);
+    await assert.rejects(given({ value: "x".repeat(31) }), refusal);
+    await given({ value: "x".repeat(32) });
+    await given({ value: "$(OTHER)" });
+    await given({ valueFrom: { secretKeyRef: { name: "mine", key: "next" } } });
+  }
+});
+
+test("generated secrets are long enough, and the metrics token is an operator's", async () => {
+  const [{ data }] = ofKind(await render({}), "Secret");
+  const decoded = (text) => Buffer.from(text, "base64").toString();
+  for (const [name, value] of Object.entries(data)) assert.ok(decoded(value).length >= 32, name);
+  const [header, claims, signature] = decoded(data.METRICS_TOKEN).split(".");
+  const signer = createHmac("sha256", decoded(data.METRICS_JWT_SECRET));
+  assert.equal(signature, signer.update(`${header}.${claims}`).digest("base64url"));
+  assert.equal(JSON.parse(decoded(claims)).role, "supabase_admin");
 });
 
 test("existing Secrets are used in place of generated ones", async () => {
