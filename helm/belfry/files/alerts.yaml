@@ -91,6 +91,12 @@ groups:
         annotations:
           summary: "{{ $labels.id }} has used {{ $value | humanizePercentage }} of its memory budget."
           description: Add nodes, or raise --memory-budget-mb.
+      - alert: BelfryTaskPanicked
+        expr: increase(belfry_task_panics_total{job=~"belfry.*"}[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A task of {{ $labels.instance }} has panicked.
+          description: Its work has started again, but this is a bug. Report the log line "a task has panicked".
   - name: belfry-databases
     rules:
       - alert: BelfryWorkerFailing
