@@ -11,7 +11,9 @@
  */
 export function showTodos(realtime, rest, me, { list, add, template, complain }) {
   /** @type {Map<number, Todo>} */
-  const todos = new Map();
+  let todos = new Map();
+  /** A join's rows, until they are all there. @type {Map<number, Todo> | undefined} */
+  let snapshot;
 
   // `snapshot` sends the rows that exist as inserts. `leave` sends a delete when a row is unshared.
   const binding = /** @type {const} */ ({
@@ -24,19 +26,22 @@ export function showTodos(realtime, rest, me, { list, add, template, complain })
   realtime
     .channel("todos")
     .on("postgres_changes", binding, (change) => {
-      if (change.eventType === "DELETE") todos.delete(change.old.id);
-      else todos.set(change.new.id, /** @type {Todo} */ (change.new));
-      if (!list.ariaBusy) draw();
+      const rows = snapshot ?? todos;
+      if (change.eventType === "DELETE") rows.delete(change.old.id);
+      else rows.set(change.new.id, /** @type {Todo} */ (change.new));
+      if (!snapshot) draw();
     })
     .on("system", {}, ({ status, message }) => {
       if (status === "error") complain(message);
-      if (message !== "Snapshot complete") return;
+      if (message !== "Snapshot complete" || !snapshot) return;
+      [todos, snapshot] = [snapshot, undefined];
       list.ariaBusy = null;
       draw();
     })
     .subscribe((status, error) => {
-      // Every join brings a new snapshot, which heals whatever was missed.
-      if (status === "SUBSCRIBED") todos.clear();
+      // Every join brings a new snapshot, which heals whatever was missed. While the database is
+      // down none comes, and the last list stays.
+      if (status === "SUBSCRIBED") snapshot = new Map();
       list.ariaBusy = "true";
       complain(status === "SUBSCRIBED" ? "" : `Reconnecting to Belfry… ${error?.message ?? ""}`);
     });
