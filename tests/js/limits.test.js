@@ -6,22 +6,25 @@ import { scenario } from "./support/scenario.js";
 describe("a limit interrupts a channel, which then recovers", { concurrency: true }, () => {
   scenario(
     "events per second",
-    { timings: { rate_tick: 100 }, tenant: { max_events_per_second: 10 } },
+    { timings: { rate_tick: 400 }, tenant: { max_events_per_second: 10 } },
     async ({ join }) => {
-      const ann = await join("room", { broadcast: { ack: true } });
+      const ann = await join("room");
       const bob = await join("room");
 
-      // Ann keeps the rate over its limit until one of Bob's rejoins has met it.
-      await bob.until("a refused rejoin", async () => {
-        await Promise.all([1, 2, 3, 4, 5].map(() => ann.send("noise", {})));
-        return bob.errors.includes("Too many messages per second");
+      // A burst stays in the rate for twelve ticks, so Ann's first rejoin meets the limit too.
+      await Promise.all(Array.from({ length: 200 }, () => ann.send("noise", {})));
+      await ann.until("the interruption", async () => {
+        if (ann.notices.length === 0) await ann.send("noise", {});
+        return ann.notices.length > 0;
       });
-      await bob.recovers();
+      await ann.reportsError(/^Too many messages per second$/);
+      await ann.recovers();
       await ann.flushTo(bob);
 
-      assert.deepEqual(bob.notices, ["Too many messages per second"]);
-      assert.equal(bob.user.sockets, 1);
-      assert.deepEqual(ann.statuses, ["SUBSCRIBED"], "A sender is not stopped");
+      assert.deepEqual(ann.notices, ["Too many messages per second"]);
+      assert.ok(ann.user.received("phx_reply").some(({ status }) => status === "error"));
+      assert.equal(ann.user.sockets, 1);
+      assert.deepEqual(bob.statuses, ["SUBSCRIBED"], "A listener is not stopped");
     },
   );
 

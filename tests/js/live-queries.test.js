@@ -1,16 +1,19 @@
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import { randomUUID } from "node:crypto";
-import { mkdtemp, rm, symlink, writeFile } from "node:fs/promises";
+import { mkdtemp, readFile, rm, symlink, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import { isDeepStrictEqual, promisify } from "node:util";
 
+import { Database } from "./support/database.js";
 import { SUBSCRIBED, createTable, gists, publish } from "./support/feed.js";
 import { blocks } from "./support/manual.js";
 import { project } from "./support/project.js";
+import { Server } from "./support/server.js";
 import { sign } from "./support/token.js";
+import { User } from "./support/user.js";
 
 const [EXAMPLE] = blocks("docs/live-queries.md", "ts");
 
@@ -31,6 +34,57 @@ async function compile(source) {
 test("the manual's live query type-checks against supabase-js", async () => {
   await compile(EXAMPLE);
   await assert.rejects(compile(EXAMPLE.replace("it.new.id", "it.new.key")), { stdout: /'key'/ });
+});
+
+test("the manual's list stays while Postgres is down, and is right afterwards", async (context) => {
+  const { followTodos } = await compile(EXAMPLE);
+  const timings = { replication_silent: 4000, stream_silent: 6000, subscribe_wait: 2000 };
+  const server = new Server(timings, { postgres: true });
+  await server.start();
+  const database = await Database.open(server.dbUrl);
+  const user = new User(server, { token: sign(server.jwtSecret) });
+  context.after(async () => {
+    await Promise.all([user.close(), database.close()]);
+    await server.stop();
+  });
+  await database.query(`
+    create table todos (id int primary key, task text, done boolean default false);
+    alter table todos replica identity full;
+    insert into todos values (1), (2)`);
+  await publish(database, "todos");
+  await user.hasToken();
+
+  const [todos, renders] = [new Map(), []];
+  const ids = () => [...todos.keys()].sort();
+  const until = (what, check) => user.until(what, check, () => ({ renders, log: server.log }));
+  const joins = () => user.received("phx_reply").filter((it) => it.response.postgres_changes);
+  followTodos(user.supabase, todos, () => renders.push(ids()));
+  await until("the first list", () => renders.length > 0);
+  const { binding } = user.received("system").find((it) => it.message === "Snapshot complete");
+  assert.deepEqual([binding], joins().at(-1).response.postgres_changes);
+
+  // Postgres takes no new connection from here on, and exits when this last one closes.
+  const pidFile = await readFile(join(server.directory, ".belfry/postgres/data/postmaster.pid"));
+  process.kill(parseInt(pidFile), "SIGTERM");
+  const isRefused = () =>
+    Database.open(server.dbUrl).then(
+      (other) => other.close(),
+      () => true,
+    );
+  await until("Postgres to refuse connections", isRefused);
+  await database.query(`
+    select pg_terminate_backend(pid, 5000) from pg_stat_activity
+    where backend_type in ('client backend', 'walsender') and pid <> pg_backend_pid()`);
+  await database.query("delete from todos where id = 1; insert into todos values (3)");
+
+  const before = joins().length;
+  await until("SUBSCRIBED during the outage", () => joins().length > before);
+  assert.deepEqual(ids(), [1, 2]);
+
+  // `belfry dev` starts its Postgres again.
+  await database.close();
+  await until("the new list", () => isDeepStrictEqual(ids(), [2, 3]));
+  assert.deepEqual([...new Set(renders.map(String))], ["1,2", "2,3"]);
 });
 
 describe("live queries", () => {
