@@ -31,11 +31,14 @@ describe("the console", async () => {
     const rows = Array.from({ length: total }, (_, n) =>
       n ? shop.replaceAll('"shop"', `"t-${n}"`) : shop,
     );
-    const sha256 = createHash("sha256").update(Buffer.alloc(8)).update(rows.join("")).digest("hex");
-    const body = [
-      JSON.stringify({ ...JSON.parse(first), cluster_id: null, tenants: total, sha256 }),
-      ...rows,
-    ].join("\n");
+    const header = { ...JSON.parse(first), cluster_id: null, tenants: total };
+    const fields = [header.format, header.key_fingerprint, header.cluster_id, header.deleted];
+    const sha256 = createHash("sha256")
+      .update(Buffer.alloc(8))
+      .update(JSON.stringify(fields))
+      .update(rows.join(""))
+      .digest("hex");
+    const body = [JSON.stringify({ ...header, sha256 }), ...rows].join("\n");
     const restore = await fetch(`${cluster.adminUrl}/api/cluster/restore`, {
       method: "POST",
       headers,
