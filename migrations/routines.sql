@@ -3,7 +3,7 @@
 -- caller's rights, and lets nobody do more than with `set role` itself.
 
 -- Executes a prepared statement once for each pair of claims and input. One pair's error is its own,
--- and whatever it has set is rolled back. With `replans`, it also gets no plan that was made for
+-- and whatever it has set is reset. Its locks stay, since they tell the caller what it has read. With `replans`, it also gets no plan that was made for
 -- another pair, since a plan keeps the result of each immutable function in it.
 --
 -- It stops early after a quarter of the statement's time, so that a pair that is cancelled has had
@@ -16,7 +16,9 @@ declare
   ended_at timestamptz;
   definition text;
   executed text := prepared;
-  is_answered boolean;
+  time_zone text := pg_catalog.current_setting('timezone');
+  path text := pg_catalog.current_setting('search_path');
+  timeout text := pg_catalog.current_setting('statement_timeout');
   pair record;
   settings text;
 begin
@@ -27,7 +29,6 @@ begin
     who := pair.n;
     answer := null;
     failure := null;
-    is_answered := false;
     begin
       if replans then
         discard plans;
@@ -39,12 +40,12 @@ begin
       -- An assignment costs less than `perform`.
       settings := pg_catalog.set_config('role', role_name, true) || pg_catalog.set_config('request.jwt.claims', pair.identity, true);
       execute pg_catalog.format('execute %I(%L)', executed, pair.input) into answer;
-      is_answered := true;
-      raise exception 'rolled back';
+      reset all;
+      settings := pg_catalog.set_config('role', 'none', true) || pg_catalog.set_config('timezone', time_zone, true)
+        || pg_catalog.set_config('search_path', path, true) || pg_catalog.set_config('statement_timeout', timeout, true);
     exception when query_canceled or assert_failure or others then
-      if not is_answered then
-        failure := sqlstate;
-      end if;
+      answer := null;
+      failure := sqlstate;
     end;
     if executed <> prepared then
       execute pg_catalog.format('deallocate %I', executed);

@@ -42,6 +42,7 @@ async fn run_command(cli: Cli) -> anyhow::Result<()> {
     // An error means that one is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let _logging = logging::start(&cli.logging, cli.command.instance())?;
+    belfry_shared::tasks::report_panics();
     match cli.command {
         Command::Dev(flags) => server::dev::run(*flags).await,
         Command::Standalone(flags) => server::standalone::run(*flags).await,

@@ -13,6 +13,7 @@ use belfry_proto::raft_server::RaftServer;
 use belfry_shared::grpc::{Address, MAX_MESSAGE_BYTES, Trust};
 use belfry_shared::http::{serve, with_health};
 use belfry_shared::jwt::BearerGuard;
+use belfry_shared::tasks::{exit_on_panic, guard};
 use belfry_shared::telemetry::Metrics;
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use belfry_shared::timings::Timings;
@@ -109,7 +110,8 @@ impl ControlPlane {
             config.peers.into_iter().map(seat).collect(),
         );
         tasks.spawn(stop.clone().run_until_cancelled_owned(async move {
-            report_failure.send_replace(Some(life.await));
+            let failure = guard(life).await.unwrap_or_else(|| fail("the member has panicked"));
+            report_failure.send_replace(Some(failure));
         }));
 
         let admin = admin::routers(&member, config.admin_guard, &stop, &tasks);
@@ -122,7 +124,7 @@ impl ControlPlane {
                 member: member.clone(),
                 admin: admin.for_members,
             }));
-        tasks.spawn(config.trust.serve(config.listener, services, stop.clone()));
+        tasks.spawn(exit_on_panic(config.trust.serve(config.listener, services, stop.clone())));
 
         config.metrics.register(&[], MemberCollector(Arc::downgrade(&member)));
         config.metrics.admit_without_role_if({
@@ -134,7 +136,12 @@ impl ControlPlane {
             move || readiness(&member)
         });
         if let Some(listener) = config.admin_listener {
-            tasks.spawn(serve(listener, router.clone(), config.timings, stop.clone()));
+            tasks.spawn(exit_on_panic(serve(
+                listener,
+                router.clone(),
+                config.timings,
+                stop.clone(),
+            )));
         }
 
         Ok(Self { member, admin_routes: router, failure, stop, tasks, _directory_lock: lock })

@@ -10,6 +10,7 @@ use belfry_proto::connect_server::ConnectServer;
 use belfry_proto::peer_server::PeerServer;
 use belfry_shared::grpc::{Address, MAX_MESSAGE_BYTES, Trust};
 use belfry_shared::http::{serve, with_health};
+use belfry_shared::tasks::{exit_on_panic, supervise};
 use belfry_shared::telemetry::Metrics;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -112,8 +113,9 @@ impl DataPlane {
 
         let shed_within = if peers.is_some() { timings.drain } else { Duration::ZERO };
         let mut background = JoinSet::new();
-        background.spawn(keep_time(node.clone(), directory.clone()));
-        background.spawn(mesh.clone().run());
+        let (clock, ticking) = ((node.clone(), directory.clone()), mesh.clone());
+        background.spawn(supervise(move || keep_time(clock.0.clone(), clock.1.clone())));
+        background.spawn(supervise(move || ticking.clone().run()));
         background.spawn(become_ready(control.clone(), mesh.clone(), is_ready.clone()));
         if let Some(PeerConfig { listener, .. }) = peers {
             let service =
@@ -122,11 +124,12 @@ impl DataPlane {
                 .max_decoding_message_size(MAX_MESSAGE_BYTES);
             let changes = ChangesServer::new(ChangesService(directory.clone()))
                 .max_decoding_message_size(MAX_MESSAGE_BYTES);
-            background.spawn(trust.serve(
+            let routes = Routes::new(service).add_service(connect).add_service(changes);
+            background.spawn(exit_on_panic(trust.serve(
                 listener,
-                Routes::new(service).add_service(connect).add_service(changes),
+                routes,
                 CancellationToken::new(),
-            ));
+            )));
         }
         Self {
             shedding: JoinSet::from_iter([shed_sockets(
@@ -135,7 +138,7 @@ impl DataPlane {
                 shed_within,
             )]),
             listening: JoinSet::new(),
-            session: JoinSet::from_iter([control.clone().run()]),
+            session: JoinSet::from_iter([exit_on_panic(control.clone().run())]),
             background,
             node,
             directory,
@@ -149,7 +152,12 @@ impl DataPlane {
     pub fn serve(&mut self, listener: TcpListener, other_routes: Option<Router>) {
         let router = other_routes.into_iter().fold(self.router.clone(), Router::fallback_service);
         let timings = self.node.settings.timings.clone();
-        self.listening.spawn(serve(listener, router, timings, self.stop_listening.clone()));
+        self.listening.spawn(exit_on_panic(serve(
+            listener,
+            router,
+            timings,
+            self.stop_listening.clone(),
+        )));
     }
 
     /// Resolves once the node can serve.

@@ -8,6 +8,9 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::registry::Registry;
 
 use crate::jwt::{Bearer, BearerGuard, SecretDigest};
@@ -24,9 +27,22 @@ struct Shared {
     registry: RwLock<Registry>,
 }
 
+#[derive(Debug)]
+struct Panics;
+
+impl Collector for Panics {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
+        let (name, help) = ("belfry_task_panics", "Tasks that have panicked");
+        let encoder = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+        ConstCounter::new(crate::tasks::panics()).encode(encoder)
+    }
+}
+
 impl Metrics {
     pub fn new(guard: BearerGuard) -> Self {
-        Self(Arc::new(Shared { guard, is_unshared: OnceLock::new(), registry: RwLock::default() }))
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(Panics));
+        Self(Arc::new(Shared { guard, is_unshared: OnceLock::new(), registry: registry.into() }))
     }
 
     pub fn secret(&self) -> Option<SecretDigest> {

@@ -46,6 +46,8 @@ timings! {
     linger = 15_000,
     /// For a join to be answered. Clients give up at 10 s.
     join = 8_000,
+    /// The same for a client that is not known to wait so long. Dart gives a rejoin 2 s.
+    quick_join = 1_000,
     /// For an interrupted channel to rejoin, before its socket is closed to make it.
     rejoin = 15_000,
     /// Between checks of a channel's token.

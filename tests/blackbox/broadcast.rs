@@ -85,6 +85,8 @@ async fn a_mixed_room_gets_each_broadcast_in_its_own_format() {
     new.hear("room", "text").await;
     let converted = json!({"type": "broadcast", "event": "blob", "payload": {"x": 1}});
     old.expect(json!([null, null, "realtime:room", "broadcast", converted])).await;
+    let notice = old.payload_of(json!([null, null, "realtime:room", "system"])).await;
+    assert_eq!((&notice["status"], &notice["event"]), (&json!("ok"), &json!("blob")));
     old.hear("room", "text").await;
 }
 

@@ -130,7 +130,8 @@ async fn unfinished_bodies_are_refused_once_they_have_used_up_the_memory_budget(
     drop(streams);
     eventually("the budget to be given back", async || {
         let used = scene.dev.metrics().await.value("belfry_buffered_bytes", &[]);
-        if used == Some(0.0) { Ok(()) } else { Err(used) }
+        // What is left is for the channels that are joined.
+        if used.is_some_and(|used| used < 1000.0) { Ok(()) } else { Err(used) }
     })
     .await;
     post(&scene.rowdy).await.assert_status(202);

@@ -145,7 +145,9 @@ async fn expect_converted([v1, v2]: &mut [Socket; 2], case: &Value) {
         Some(hex) => v2.expect_frame(Frame::Binary(bytes(hex))).await,
         None => v2.expect_frame(Frame::Text(case["v2"].clone())).await,
     }
-    if !case["v1"].is_null() {
+    if case["v1"].is_null() {
+        assert!(v1.next().await.payload()["message"].as_str().unwrap().contains("was skipped"));
+    } else {
         v1.expect_frame(Frame::Text(case["v1"].clone())).await;
     }
     v1.expect_quiet().await;

@@ -1,5 +1,7 @@
 //! Who takes part in every run. The tenants have the same names for their users, channels and table.
 
+use crate::sdk::Sdk;
+
 pub(crate) type Node = &'static str;
 pub(crate) type Tenant = &'static str;
 pub(crate) type User = &'static str;
@@ -54,21 +56,29 @@ pub(crate) struct Client {
     pub(crate) home: Node,
     /// It leaves, reconnects and changes its user at whim. The others stay, to be owed more.
     pub(crate) is_restless: bool,
+    pub(crate) sdk: Sdk,
 }
 
-pub(crate) const CLIENTS: [Client; 9] = [
-    Client { tenant: SHOP, user: "ann", home: "a", is_restless: false },
-    Client { tenant: SHOP, user: "bob", home: "b", is_restless: false },
-    Client { tenant: SHOP, user: "ann", home: "c", is_restless: false },
-    Client { tenant: SHOP, user: "bob", home: "d", is_restless: false },
-    Client { tenant: SHOP, user: "ann", home: "d", is_restless: true },
-    Client { tenant: SHOP, user: OUTSIDER, home: "b", is_restless: true },
-    Client { tenant: BLOG, user: "ann", home: "a", is_restless: false },
-    Client { tenant: BLOG, user: "bob", home: "b", is_restless: false },
-    Client { tenant: BLOG, user: "bob", home: "a", is_restless: true },
+pub(crate) const CLIENTS: [Client; 13] = [
+    Client::new(SHOP, "ann", "a"),
+    Client::new(SHOP, "bob", "b"),
+    Client::new(SHOP, "ann", "c"),
+    Client::new(SHOP, "bob", "d"),
+    Client { is_restless: true, ..Client::new(SHOP, "ann", "d") },
+    Client { is_restless: true, ..Client::new(SHOP, OUTSIDER, "b") },
+    Client::new(BLOG, "ann", "a"),
+    Client::new(BLOG, "bob", "b"),
+    Client { is_restless: true, ..Client::new(BLOG, "bob", "a") },
+    Client { sdk: Sdk::Dart, ..Client::new(SHOP, "bob", "c") },
+    Client { sdk: Sdk::CSharp, ..Client::new(SHOP, "bob", "a") },
+    Client { sdk: Sdk::Kotlin, ..Client::new(SHOP, "bob", "b") },
+    Client { sdk: Sdk::Swift, ..Client::new(SHOP, "bob", "d") },
 ];
 
 impl Client {
+    pub(crate) const fn new(tenant: Tenant, user: User, home: Node) -> Self {
+        Self { tenant, user, home, is_restless: false, sdk: Sdk::JavaScript }
+    }
     /// Whether it asks to be told that the database's stream runs. Most apps trust the join's reply.
     pub(crate) fn asks_if_ready(self) -> bool {
         self.user == OWNERS[0]

@@ -26,6 +26,12 @@ pub(crate) enum Fault {
         tenant: Tenant,
         worker: &'static str,
     },
+    /// A standby is promoted, and the tenants' address leads there. The old primary may run on.
+    Failover {
+        keeps_old_primary: bool,
+    },
+    /// The table is rewritten with another column, and the publication is set and set back.
+    Migrate(Tenant),
     /// The operator stops the tenant's Connect worker.
     MoveWorkers(Tenant),
     /// A client stops reading, and is sent more than its outbox holds.
@@ -42,7 +48,9 @@ impl Fault {
             Self::Kill(party) | Self::Stop(party) | Self::Freeze(party) => Some(party),
             Self::Drain(node) | Self::StalledReader { node, .. } => Some(Party::Node(node)),
             Self::Wipe(seat) | Self::FullDisk(seat) => Some(Party::Member(seat)),
-            Self::DropSlot { .. } => Some(Party::Database),
+            Self::DropSlot { .. } | Self::Failover { .. } | Self::Migrate(_) => {
+                Some(Party::Database)
+            }
             Self::Cut(_) | Self::MoveWorkers(_) => None,
         }
     }
@@ -62,6 +70,9 @@ impl Fault {
             Self::FullDisk(_) => "full disk".into(),
             Self::Cut(cut) => format!("{} cut from {}", kind(&cut.from[0]), kind(&cut.to[0])),
             Self::DropSlot { .. } => "dropped slot".into(),
+            Self::Failover { keeps_old_primary: true } => "failover beside the old primary".into(),
+            Self::Failover { keeps_old_primary: false } => "failover".into(),
+            Self::Migrate(_) => "migration".into(),
             Self::MoveWorkers(_) => "moved workers".into(),
             Self::StalledReader { .. } => "stalled reader".into(),
         }
@@ -74,6 +85,7 @@ impl Fault {
             Self::Kill(Party::Node(_)) => timings.peer_silent,
             // A call on a mute connection waits for as long as it may.
             Self::Cut(cut) if cut.manner == Manner::Forget => timings.database_call,
+            Self::Migrate(_) => timings.publication_check,
             _ => Duration::ZERO,
         }
     }
@@ -118,11 +130,16 @@ impl Fault {
 
     pub(crate) fn drops_slot_of(&self, concerned: Tenant) -> bool {
         matches!(*self, Self::DropSlot { tenant, .. } if tenant == concerned)
+            || matches!(self, Self::Failover { .. })
+    }
+
+    pub(crate) fn restarts_database(&self) -> bool {
+        matches!(self, Self::Kill(Party::Database) | Self::Stop(Party::Database))
     }
 
     pub(crate) fn troubles_database(&self, tenant: Tenant) -> bool {
         self.drops_slot_of(tenant)
-            || matches!(self, Self::Kill(Party::Database) | Self::Stop(Party::Database))
+            || self.restarts_database()
             || matches!(self, Self::Cut(cut) if cut.to == [Party::Database])
     }
 

@@ -58,6 +58,13 @@ pub(crate) enum Event {
         cause: String,
     },
 
+    /// By its SDK's rules, the client would not have come back by itself.
+    GaveUp {
+        client: Client,
+        node: Node,
+        cause: String,
+    },
+
     /// For the database, just before its commit. Commits take turns, so this is their order.
     Sent {
         id: Id,

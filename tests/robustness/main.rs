@@ -29,6 +29,7 @@ mod load;
 mod pace;
 mod run;
 mod schedule;
+mod sdk;
 mod strain;
 mod world;
 
@@ -41,7 +42,7 @@ use pace::Pace;
 
 #[test]
 fn seeds() {
-    let range: String = setting("BELFRY_SEEDS", "1-6");
+    let range: String = setting("BELFRY_SEEDS", "1-8");
     let (first, last) = range.split_once('-').unwrap_or((&range, &range));
     let [first, last] = [first, last]
         .map(|seed| seed.trim().parse::<u64>().expect("BELFRY_SEEDS must be like 7 or 1-100"));

@@ -75,7 +75,7 @@ async fn run_and_judge(seed: u64, pace: &Pace, strain: &Strain) -> Verdict {
     let targets = world.add_tenants(schedule.variant, pace).await;
     // Starting strains the machine most, and excuses nothing that comes after it.
     strain.forget();
-    let load = Load::new(seed, targets, Recorder::new(schedule.variant));
+    let load = Load::new(seed, targets, Recorder::new(schedule.variant), pace);
     let running = async {
         tokio::select! {
             () = do_rounds(&mut world, &mut schedule, &load, pace) => {}
@@ -87,7 +87,7 @@ async fn run_and_judge(seed: u64, pace: &Pace, strain: &Strain) -> Verdict {
     let history = load.recorder.history();
     let mut violations = checks::judge(&history, pace);
     let logs = world.cluster.logs();
-    let crashed = logs.iter().filter(|(_, log)| log.contains("panicked at"));
+    let crashed = logs.iter().filter(|(_, log)| log.contains("panicked"));
     let crashes = crashed.map(|(party, _)| format!("{party:?} panicked"));
     let crashes = crashes.chain(has_panicked.then(|| "the suite panicked, as said above".into()));
     violations.extend(crashes.map(|what| Violation { checker: "no crash", what }));
@@ -133,7 +133,7 @@ async fn do_rounds(world: &mut World, schedule: &mut Schedule, load: &Load, pace
                     world.begin(&fault, &load.targets).await;
                 }
                 Step::End(fault) => {
-                    world.end(&fault, recorder).await;
+                    world.end(&fault, &load.targets, recorder).await;
                     recorder.record(Event::Ended(fault));
                 }
             }

@@ -15,7 +15,7 @@ use crate::cluster::support::{Cut, Manner, Party};
 use crate::fault::Fault;
 use crate::pace::Pace;
 
-const KINDS: [fn(&mut Draw) -> Vec<Fault>; 20] = [
+const KINDS: [fn(&mut Draw) -> Vec<Fault>; 23] = [
     |draw| vec![Fault::Stop(draw.node())],
     |draw| vec![Fault::Kill(draw.node())],
     |draw| vec![draw.region_from_region()],
@@ -23,6 +23,9 @@ const KINDS: [fn(&mut Draw) -> Vec<Fault>; 20] = [
     |_| vec![Fault::Kill(Party::Database)],
     |draw| vec![Fault::Freeze(draw.node())],
     |draw| vec![draw.leader_from_followers()],
+    |_| vec![Fault::Failover { keeps_old_primary: true }],
+    |draw| vec![Fault::Migrate(draw.one_of(&TENANTS))],
+    |_| vec![Fault::Failover { keeps_old_primary: false }],
     |draw| vec![draw.nodes_from_database()],
     |draw| vec![Fault::Wipe(draw.seat())],
     |draw| vec![draw.node_from_node()],

@@ -3,10 +3,11 @@
 use reqwest::Method;
 use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use serde_json::json;
+use sqlx::{AssertSqlSafe, Executor};
 
 use crate::cast::{NODES, OWNERS, SEATS, TENANTS, Tenant, Variant};
 use crate::cluster::support::{Cluster, Everywhere, Party, Plan};
-use crate::connect::support::{Database, Postgres};
+use crate::connect::support::{Database, Postgres, Relay};
 use crate::fault::Fault;
 use crate::history::Recorder;
 use crate::load::{StalledReader, Targets};
@@ -18,7 +19,12 @@ const FULL_DISK_BYTES: u64 = 8 * 1024;
 
 pub(crate) struct World {
     pub(crate) cluster: Cluster,
+    /// The primary.
     pub(crate) postgres: Postgres,
+    old_primaries: Vec<Postgres>,
+    /// The apps' own way to the primary, which only a failover cuts.
+    relay: Relay,
+    app_url: String,
     stalled_readers: Vec<(Fault, StalledReader)>,
 }
 
@@ -26,7 +32,7 @@ impl World {
     pub(crate) async fn start(variant: Variant, pace: &Pace) -> Self {
         let postgres = Postgres::start().await;
         // SCRAM is slow in a debug build, and a run makes many connections.
-        postgres.write("data/pg_hba.conf", "host all all 127.0.0.0/8 password\n");
+        postgres.write("data/pg_hba.conf", "host all,replication all 127.0.0.0/8 password\n");
         postgres.run("select pg_reload_conf()").await;
         let plan = Plan::of(SEATS.len() as u16, &NODES)
             .variable("BELFRY_TIMINGS", &pace.variable)
@@ -36,7 +42,11 @@ impl World {
         let mut cluster = plan.with_proxies().start().await;
         let proxy = cluster.site.proxy(Party::Database);
         cluster.network.add_proxy(Party::Database, proxy, postgres.address).await;
-        Self { cluster, postgres, stalled_readers: Vec::new() }
+        let relay = Relay::start(postgres.address).await;
+        let relayed = format!("{}:{}", postgres.address.ip(), relay.port);
+        let app_url = postgres.url.replace(&postgres.address.to_string(), &relayed);
+        let (old_primaries, stalled_readers) = Default::default();
+        Self { cluster, postgres, old_primaries, relay, app_url, stalled_readers }
     }
 
     pub(crate) async fn add_tenants(&self, variant: Variant, pace: &Pace) -> Targets {
@@ -55,8 +65,7 @@ impl World {
         pace: &Pace,
     ) -> (Everywhere, Database) {
         self.postgres.run(&format!("create database {id}")).await;
-        let database =
-            Database::at(&format!("{}{id}", self.postgres.url.trim_end_matches("postgres")));
+        let database = Database::at(&format!("{}{id}", self.app_url.trim_end_matches("postgres")));
         let proxy = self.cluster.site.proxy(Party::Database);
         let mut fields = self.postgres.fields(json!({
             "db_host": proxy.ip(), "db_port": proxy.port(), "db_name": id,
@@ -112,6 +121,16 @@ impl World {
             }
             Fault::Cut(ref cut) => self.cluster.network.cut(cut.clone()),
             Fault::DropSlot { tenant, worker } => self.drop_slot(tenant, worker).await,
+            Fault::Failover { keeps_old_primary } => self.fail_over(keeps_old_primary).await,
+            Fault::Migrate(tenant) => {
+                let steps = [
+                    "alter table notes add extra int default 0",
+                    "alter table notes alter extra type bigint",
+                    "alter publication supabase_realtime set (publish = 'update')",
+                    "alter publication supabase_realtime set (publish = 'insert, update, delete')",
+                ];
+                migrate(targets.database(tenant), &steps).await;
+            }
             Fault::MoveWorkers(tenant) => {
                 order(targets, &format!("/api/tenants/{tenant}/shutdown")).await
             }
@@ -122,7 +141,7 @@ impl World {
         }
     }
 
-    pub(crate) async fn end(&mut self, fault: &Fault, recorder: &Recorder) {
+    pub(crate) async fn end(&mut self, fault: &Fault, targets: &Targets, recorder: &Recorder) {
         match *fault {
             Fault::Kill(party) => self.start_again(party).await,
             Fault::Stop(Party::Database) => self.start_again(Party::Database).await,
@@ -146,7 +165,11 @@ impl World {
                 self.start_again(party).await;
             }
             Fault::Cut(ref cut) => self.cluster.network.mend(cut),
-            Fault::DropSlot { .. } | Fault::MoveWorkers(_) => {}
+            Fault::Migrate(tenant) => {
+                migrate(targets.database(tenant), &["alter table notes drop extra"]).await
+            }
+            // The old primary stays, so that a worker which stays with it never recovers.
+            Fault::Failover { .. } | Fault::DropSlot { .. } | Fault::MoveWorkers(_) => {}
             Fault::StalledReader { .. } => {
                 let place = self.stalled_readers.iter().position(|(it, _)| it == fault).unwrap();
                 recorder.record(self.stalled_readers.remove(place).1.resume().await);
@@ -162,6 +185,21 @@ impl World {
         }
     }
 
+    /// The apps stop writing first, so that no commit which they were answered is lost.
+    async fn fail_over(&mut self, keeps_old_primary: bool) {
+        let standby = self.postgres.standby().await;
+        self.relay.set_cut(true);
+        standby.promote(&self.postgres).await;
+        let mut old = std::mem::replace(&mut self.postgres, standby);
+        if !keeps_old_primary {
+            old.end(Signal::QUIT).await;
+        }
+        self.old_primaries.push(old);
+        self.cluster.network.lead(Party::Database, self.postgres.address);
+        self.relay.lead_to(self.postgres.address);
+        self.relay.set_cut(false);
+    }
+
     /// Its reader must go first, and may be back before the slot is dropped.
     async fn drop_slot(&self, tenant: Tenant, worker: &str) {
         let slot =
@@ -172,6 +210,15 @@ impl World {
                  and (select count(pg_drop_replication_slot(slot_name)) from {slot}) >= 0"
             ))
             .await;
+    }
+}
+
+/// The writers' transactions wait for each other, so a step must not wait long among them.
+async fn migrate(database: &Database, steps: &[&str]) {
+    let mut connection = database.connect().await.unwrap();
+    connection.execute("set lock_timeout = '100ms'").await.unwrap();
+    for &step in steps {
+        eventually(step, async || connection.execute(AssertSqlSafe(step)).await).await;
     }
 }
 

@@ -26,7 +26,7 @@ pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
 
 #[derive(Serialize, ToSchema)]
 struct Health {
-    /// Connect has its database, or none is needed: there are no clients and no migration is due.
+    /// The workers have their database and their streams advance, or nothing needs them.
     healthy: bool,
     db_connected: bool,
     replication_connected: bool,
@@ -51,23 +51,24 @@ async fn health(
     RawQuery(query): RawQuery,
 ) -> Answer<Json<Data<Health>>> {
     let tenant = find_tenant(&member, &id).await?;
-    let checked =
-        member.run_job(JobKind::Check, &tenant, member.settings.timings.database_job).await;
+    let checking = member.run_job(JobKind::Check, &tenant, member.settings.timings.database_job);
+    let (checked, workers) = tokio::join!(checking, member.ask_workers(&tenant));
+    let error = checked.error.or_else(|| workers.into_iter().find_map(|report| report.error));
     let clients =
         member.term().map_or(0, |term| term.vitals.lock().ledger.usage(&tenant.id).connections);
     let state = member.replica.state();
     let node = state
         .worker(tenant.id.as_str(), WorkerKind::Connect)
         .and_then(|worker| state.node(&worker.node));
-    let is_needless = checked.error.is_none() && (clients == 0 || tenant.database.is_none());
+    let is_needless = clients == 0 || tenant.database.is_none();
     let health = Health {
-        healthy: checked.is_connected || is_needless,
+        healthy: error.is_none() && (checked.is_connected || is_needless),
         db_connected: checked.is_connected,
         replication_connected: checked.is_streaming,
         connected_cluster: clients,
         region: node.map(|node| node.region.clone()),
         node: node.map(|node| node.id.name.clone()),
-        error: checked.error.filter(|_| query.as_deref() != Some(BRIEF)),
+        error: error.filter(|_| query.as_deref() != Some(BRIEF)),
     };
     Ok(Json(Data { data: health }))
 }

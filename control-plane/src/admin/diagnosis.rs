@@ -106,7 +106,9 @@ async fn doctor(
 ) -> Answer<Json<Data<Diagnosis>>> {
     let tenant = find_tenant(&member, &id).await?;
     let result = member.run_job(JobKind::Doctor, &tenant, PATIENCE).await;
-    let diagnosis = result.diagnosis.ok_or_else(|| unanswered(result.error))?;
+    let mut diagnosis = result.diagnosis.ok_or_else(|| unanswered(result.error))?;
+    let stalls = member.ask_workers(&tenant).await.into_iter().filter_map(|report| report.stall);
+    diagnosis.findings.splice(..0, stalls);
     let findings = diagnosis.findings.into_iter().map(|finding| Finding {
         code: finding.code,
         severity: if finding.is_fault { "fault" } else { "advice" },

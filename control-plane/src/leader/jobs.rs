@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use belfry_proto::{Job, JobKind, JobResult, Question};
+use futures_util::future::join_all;
 use tokio::time::{Instant, timeout};
 
 use crate::member::Member;
@@ -61,6 +62,22 @@ impl Member {
         asking
             .await
             .unwrap_or_else(|error| JobResult { error: Some(error), ..JobResult::default() })
+    }
+
+    /// What the nodes that run the tenant's workers say of them. One that does not answer is left out.
+    pub(crate) async fn ask_workers(&self, tenant: &TenantRecord) -> Vec<JobResult> {
+        let mut nodes = Vec::new();
+        for kind in [WorkerKind::Connect, WorkerKind::Changes] {
+            let state = self.replica.state();
+            nodes.extend(state.worker(tenant.id.as_str(), kind).map(|worker| worker.node.clone()));
+        }
+        nodes.dedup();
+        let answers = nodes.iter().map(async |node| {
+            let (id, kind) = (rand::random(), JobKind::Workers.into());
+            let job = Job { id, kind, tenant: tenant.id.to_string(), ..Job::default() };
+            timeout(self.settings.timings.heartbeat, self.sessions.run_job(node, job)).await.ok()?
+        });
+        join_all(answers).await.into_iter().flatten().collect()
     }
 
     /// After a tenant has changed: drops its slots from a database that it has left, and migrates one

@@ -73,8 +73,9 @@ impl Session {
             }
             Message::Heartbeat(heartbeat) => self.handle_heartbeat(heartbeat, now)?,
             Message::JobResult(result) => {
-                let asker = self.mailbox.askers.lock().remove(&result.id);
-                asker.map(|asker| asker.send(result));
+                if let Some(asker) = self.mailbox.askers.lock().remove(&result.id) {
+                    let _ = asker.send(result);
+                }
             }
             Message::Hello(_) | Message::Goodbye(_) => {}
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use belfry_proto::changes_client::ChangesClient;
 use belfry_proto::{self as proto, ChangeBatch, ChangesRequest};
 use belfry_shared::grpc::MAX_MESSAGE_BYTES;
+use belfry_shared::tasks::{failpoint, guard};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use parking_lot::Mutex;
@@ -35,7 +36,7 @@ pub(super) async fn follow(weak: Weak<Tenant>) -> Option<()> {
         let cooldown = tenant.node.settings.timings.route_cooldown;
         tokio::select! {
             () = until_steady(&tenant.changes.demand, cooldown, |demand| !demand) => {}
-            () = follower.run() => {}
+            _ = guard(follower.run()) => follower.end_subscriptions(),
             () = follower.report_silences() => {}
         }
     }
@@ -49,14 +50,17 @@ impl Follower<'_> {
             // The time can move back.
             sleep_until(due().min(Instant::now() + timings.heartbeat)).await;
             if due() <= Instant::now() {
-                let ended = self
-                    .tenant
-                    .changes
-                    .edit(|subscriptions| subscriptions.remove_if(|is_promised| is_promised));
-                self.tenant.hub.report_missed(ended, Interruption::ChangesSilent);
+                self.end_subscriptions();
                 *self.heard_at.lock() = Instant::now();
             }
         }
+    }
+
+    fn end_subscriptions(&self) {
+        let Tenant { changes, hub, .. } = self.tenant;
+        let ended =
+            changes.edit(|subscriptions| subscriptions.remove_if(|is_promised| is_promised));
+        hub.report_missed(ended, Interruption::ChangesSilent);
     }
 
     async fn run(&self) {
@@ -143,6 +147,9 @@ impl Follower<'_> {
         if batch.to.is_some() && !batch.is_slow_lane {
             let (now, silence) = (Instant::now(), Duration::from_millis(batch.silent_ms));
             *self.heard_at.lock() = now.checked_sub(silence).unwrap_or(now);
+        }
+        if !batch.deliveries.is_empty() {
+            failpoint("changes_follower");
         }
         if batch.others_wait {
             self.tenant.hub.note_others_wait();

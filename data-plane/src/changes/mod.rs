@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_proto::{self as proto, Database, WorkerKind};
+use belfry_shared::tasks::supervise;
 use parking_lot::Mutex;
 use serde_json::{Map, Value};
 use tokio::sync::{Notify, watch};
@@ -29,7 +30,7 @@ use crate::hub::Subscription;
 use crate::metrics::WorkerGauges;
 use crate::protocol::{Bindings, Interruption};
 use crate::tenant::Tenant;
-use crate::worker::Post;
+use crate::worker::{Post, Stall};
 use subscriptions::Subscriptions;
 use worker::Worker;
 
@@ -83,7 +84,8 @@ impl Changes {
             tenant.hub.report_missed(ended, Interruption::ChangesSilent);
         } else if follower.is_none() {
             let stop = CancellationToken::new();
-            let following = follower::follow(Arc::downgrade(tenant));
+            let weak = Arc::downgrade(tenant);
+            let following = supervise(move || follower::follow(weak.clone()));
             tenant.node.tasks.spawn(stop.clone().run_until_cancelled_owned(following));
             *follower = Some(stop.drop_guard());
         }
@@ -103,6 +105,10 @@ impl Changes {
     /// Why the worker cannot work, if it runs here.
     pub(crate) fn trouble(&self) -> Option<String> {
         Some(self.post.local()?.trouble()?.to_string())
+    }
+
+    pub(crate) fn stall(&self) -> Option<Stall> {
+        self.post.local()?.term.stall()
     }
 
     /// Resolves once no worker has been placed for `span`.

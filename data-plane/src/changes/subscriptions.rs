@@ -20,7 +20,6 @@ use crate::protocol::{Bindings, Interruption};
 const MAX_REQUEST_BYTES: usize = 1024 * 1024;
 
 const SUBSCRIBED: &str = "Subscribed to PostgreSQL";
-const SNAPSHOT_COMPLETE: &str = "Snapshot complete";
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum Progress {
@@ -355,7 +354,7 @@ impl Entry {
     ) {
         hub.dispatch(self.notices(news.iter()));
         for (id, rows) in snapshots {
-            let marker = self.subscription.address.changes_notice(Ok(SNAPSHOT_COMPLETE));
+            let marker = self.subscription.address.snapshot_notice(self.bindings.with_id(id));
             let contents = [Content::Changes(rows.into()), Content::Frames(marker)];
             hub.dispatch(
                 contents
@@ -411,7 +410,7 @@ fn order(position: &Position) -> (u64, u64) {
 fn advance(start: &mut Start, reached: Option<Position>) {
     if let Some((own, reached)) = start.position.as_mut().zip(reached)
         && own.lineage == reached.lineage
-        && order(own) < order(&reached)
+        && order(own) <= order(&reached)
     {
         *own = reached;
     }

@@ -43,7 +43,11 @@ impl Session {
             Ok(checked) => checked,
             Err(fault) => {
                 self.tenant.usage.add(Count::DroppedBroadcasts, 1);
-                let reply = reference.map(|to| address.reply(&to, Reply::Code(fault.code())));
+                let would_freeze =
+                    matches!(fault, BroadcastFault::Database(_)) && self.client.freezes_on_error();
+                let reply = reference
+                    .filter(|_| !would_freeze)
+                    .map(|to| address.reply(&to, Reply::Code(fault.code())));
                 return reply.into_iter().for_each(|frame| self.send(frame));
             }
         };

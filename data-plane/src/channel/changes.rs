@@ -12,10 +12,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Session;
+use super::rejoins::Kept;
 use super::waits::Purpose;
 use crate::changes::{Progress, Watch, lasting_claims};
 use crate::hub::Subscription;
-use crate::protocol::{Address, Bindings, Interruption, Refusal, retry_words};
+use crate::protocol::{Address, Bindings, Client, Interruption, Refusal, retry_words};
 use crate::tenant::Tenant;
 
 /// What a join asks of Postgres Changes.
@@ -24,7 +25,8 @@ pub(super) struct Wish {
     pub(super) claims: String,
     /// `postgres_changes_options`: the join fails rather than be answered early.
     pub(super) wait: Option<Duration>,
-    pub(super) joined_at: Instant,
+    /// For the report. The join is then answered without it, or refused.
+    pub(super) deadline: Instant,
     /// From the channel that was interrupted.
     pub(super) kept: Option<Watch>,
 }
@@ -40,11 +42,10 @@ impl Wish {
         tenant: &Arc<Tenant>,
         subscription: Subscription,
     ) -> Result<Subscribed, Refusal> {
-        let Self { bindings, claims, wait, joined_at, kept } = self;
+        let Self { bindings, claims, wait, deadline, kept } = self;
         let kept = kept.and_then(|kept| kept.move_to(&subscription, &bindings, &claims));
         let watch =
             kept.unwrap_or_else(|| Watch::start(tenant.clone(), subscription, bindings, claims));
-        let deadline = joined_at + wait.unwrap_or(tenant.node.settings.timings.subscribe_wait);
         match (timeout_at(deadline, until(watch.progress.clone(), is_reported)).await, wait) {
             (Ok(Some(Progress::Reported { first_error: Some(error), .. })), Some(_)) => {
                 Err(Refusal::BadBinding(error))
@@ -71,7 +72,10 @@ impl Session {
             if let Some(Progress::Failing(fault)) =
                 news.unwrap_or(Some(Progress::Failing(DatabaseFault::Initializing)))
             {
-                session.send(address.changes_notice(Err(&retry_words(fault))));
+                session.send(match address.client {
+                    Client::Kotlin | Client::CSharp => address.warning(&retry_words(fault)),
+                    _ => address.changes_notice(Err(&retry_words(fault))),
+                });
             }
             session.wait(
                 &topic.clone(),
@@ -79,8 +83,8 @@ impl Session {
                 until(progress, is_reported),
                 move |session, report| {
                     if let Some(Progress::Reported { serves_any: true, .. }) = report {
-                        let kept =
-                            session.channel_at(&address).and_then(|channel| channel.changes.take());
+                        let Some(channel) = session.channel_at(&address) else { return };
+                        let kept = Kept { watch: channel.changes.take(), reads: channel.reads() };
                         session.interrupt(&topic, Interruption::ChangesLate);
                         session.rejoins.keep(&topic, kept);
                     }

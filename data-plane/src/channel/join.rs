@@ -1,44 +1,33 @@
-//! The one join path: admit, authorize, listen, backfill, reply, under one deadline.
+//! The one join path: admit, open, and reply under one deadline.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use belfry_proto::{DatabaseFault, StoredMessage};
+use belfry_proto::DatabaseFault;
 use belfry_shared::jwt::claims_json;
-use belfry_shared::{step_span, trace};
-use futures_util::future::OptionFuture;
+use belfry_shared::trace;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout};
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
-use super::changes::{Subscribed, Wish};
+use super::changes::Wish;
+use super::opening::{NO_REPLAY, Opened, Opening};
 use super::presence::Tracking;
 use super::private::Access;
-use super::waits::Purpose;
+use super::rejoins::Kept;
+use super::waits::{PendingJoin, Purpose};
 use super::{Channel, Flow, Session, Token};
 use crate::budget::Charge;
 use crate::changes::{Progress, Watch};
-use crate::connect::{Asker, Reads};
-use crate::hub::{Answer, Grant, Subscription};
+use crate::hub::{Answer, Grant};
 use crate::protocol::{
-    Address, Bindings, Broadcast, Close, Inbound, Interruption, JoinRequest, PresenceWish, Refusal,
-    Reply, Topic,
+    Address, Bindings, Broadcast, Client, Close, Inbound, Interruption, JoinRequest, PresenceWish,
+    Refusal, Reply, Topic,
 };
-use crate::tenant::{Count, Rate, Sender, Tenant};
+use crate::tenant::{Count, Rate, Sender};
 
-/// A join that is to be accepted.
-struct Opened {
-    listening: Listening,
-    /// `None` on a public channel.
-    reads: Option<Reads>,
-    replayed: Vec<StoredMessage>,
-    changes: Option<Subscribed>,
-}
-
-/// A subscription whose messages the hub is holding. Dropped unanswered, it leaves.
-struct Listening {
-    tenant: Arc<Tenant>,
-    subscription: Option<Subscription>,
-}
+/// For how long a late join shows that the tenant's joins are slow.
+const LATENESS_MEMORY: Duration = Duration::from_secs(30);
 
 impl Session {
     pub(super) fn handle_join(&mut self, inbound: &Inbound, payload: &RawValue) -> Flow {
@@ -57,6 +46,9 @@ impl Session {
         let (interrupted_by, kept) = self.rejoins.handle_answer(&inbound.topic);
         let (join_ref, reference) = (inbound.join_ref.to_ref(), inbound.reference.to_ref());
         let admitted = JoinRequest::parse(&inbound.topic, payload).and_then(|request| {
+            if self.client == Client::Unknown {
+                self.client = Client::of_join(request.version.as_deref(), &join_ref);
+            }
             Ok((self.admit(&inbound.topic, &request, interrupted_by)?, request))
         });
         let ((token, charge), mut request) = match admitted {
@@ -79,7 +71,13 @@ impl Session {
 
         let topic = Topic { path: Arc::from(&*inbound.topic), is_private: request.is_private };
         let channel = Box::new(Channel {
-            address: Arc::new(Address { format: self.format, topic, join_ref, reference }),
+            address: Arc::new(Address {
+                client: self.client,
+                format: self.format,
+                topic,
+                join_ref,
+                reference,
+            }),
             token,
             hears_self: request.hears_self,
             wants_acks: request.wants_acks,
@@ -87,37 +85,98 @@ impl Session {
             charge,
             tracking: Tracking::new(request.presence_key.as_deref()),
             access: None,
+            muted_by: None,
             changes: None,
         });
         if self.tenant.config().settings.presence_enabled {
             request.presence = PresenceWish::Enabled;
         }
+        self.open(channel, request, kept, to_close, span);
+        Ok(())
+    }
+
+    fn open(
+        &mut self,
+        channel: Box<Channel>,
+        mut request: JoinRequest,
+        kept: Kept,
+        to_close: Option<Arc<Address>>,
+        span: Span,
+    ) {
+        let (now, timings) = (Instant::now(), &self.tenant.node.settings.timings);
         let (presence, wants_ready) = (request.presence, request.wants_replication_ready);
-        let asker = request.is_private.then(|| self.asker(&channel));
-        let wish = (!request.bindings.is_empty()).then(|| {
+        let patience = timings.join + request.wait.unwrap_or_default();
+        let is_patient = self.is_patient(&request);
+        let answer_by = now + if is_patient { patience } else { self.impatient_wait() };
+        let bindings = Some(std::mem::take(&mut request.bindings))
+            .filter(|bindings| !bindings.is_empty())
+            .map(Arc::new);
+        let wish = bindings.clone().map(|bindings| {
             Box::new(Wish {
-                bindings: Arc::new(std::mem::take(&mut request.bindings)),
+                bindings,
                 claims: claims_json(&channel.token.text).unwrap_or_default(),
                 wait: request.wait,
-                joined_at: Instant::now(),
-                kept,
+                deadline: answer_by.min(now + request.wait.unwrap_or(timings.subscribe_wait)),
+                kept: kept.watch,
             })
         });
-        let patience = self.tenant.node.settings.timings.join + request.wait.unwrap_or_default();
-        let opening =
-            open(self.tenant.clone(), self.subscription(&channel.address), request, asker, wish);
-        let opening = timeout(patience, opening).instrument(span.clone());
-        let (topic, purpose) =
-            (channel.address.topic.path.clone(), Purpose::Join(channel.token.sub.clone()));
+        let known = kept.reads.filter(|(token, _)| *token == channel.token.text);
+        let opening = Opening {
+            tenant: self.tenant.clone(),
+            subscription: self.subscription(&channel.address),
+            asker: request.is_private.then(|| self.asker(&channel)),
+            known_reads: known.map(|(_, reads)| reads),
+            request,
+            wish,
+            answer_by,
+        };
+        let opening = timeout(patience, opening.run()).instrument(span.clone());
+        let (sub, address) = (channel.token.sub.clone(), channel.address.clone());
+        let topic = address.topic.path.clone();
+        let purpose = Purpose::Join(PendingJoin { sub, address, bindings: bindings.clone() });
         self.wait(&topic, purpose, opening, move |session, opened| {
             let _joining = span.entered();
+            let may_mute = !is_patient && session.tenant.connect.has_database();
             match opened.unwrap_or(Err(Refusal::TimedOut)) {
                 Ok(opened) => session.accept(channel, opened, presence, wants_ready),
-                Err(refusal) => session.refuse(&refusal, |reply| channel.address.join_reply(reply)),
+                Err(refusal) => match passing_fault(&refusal).filter(|_| may_mute) {
+                    Some(fault) => {
+                        let (bindings, with_presence) =
+                            (bindings.unwrap_or_default(), presence == PresenceWish::Enabled);
+                        session.accept_muted(channel, &bindings, with_presence, fault);
+                    }
+                    None => session.refuse_opened(&channel.address, refusal),
+                },
             }
             to_close.inspect(|old| session.send(old.close()));
         });
-        Ok(())
+    }
+
+    /// A snapshot is taken anew for each join, so an early answer would never be followed by one.
+    fn is_patient(&self, request: &JoinRequest) -> bool {
+        self.client.is_patient() || request.wait.is_some() || request.bindings.has_snapshot()
+    }
+
+    /// A client that rejoins on a new socket brings nothing along. Where joins are slow, each of its
+    /// tries would be late again.
+    fn impatient_wait(&self) -> Duration {
+        let timings = &self.tenant.node.settings.timings;
+        let late_at = *self.tenant.joined_late_at.lock();
+        let is_slow = late_at.is_some_and(|at| at.elapsed() < LATENESS_MEMORY);
+        if is_slow && !self.client.rejoins_on_error() {
+            timings.subscribe_wait
+        } else {
+            timings.quick_join
+        }
+    }
+
+    /// Before the socket closes. Dart never gets over a join that is cut off without an answer.
+    pub(crate) fn answer_pending_joins(&self) {
+        if matches!(self.client, Client::Dart | Client::Unknown) {
+            for PendingJoin { address, bindings, .. } in self.waits.joins() {
+                self.send(address.join_reply(Reply::Joined(&bindings.clone().unwrap_or_default())));
+            }
+        }
     }
 
     /// The checks that need no waiting, in the order that clients know from Supabase Realtime.
@@ -133,7 +192,8 @@ impl Session {
         let is_over_join_rate = usage.is_over(Rate::Joins, sender);
         usage.add(Count::Joins, 1);
         usage.attribute(Rate::Joins, sender, 1);
-        if self.tenant.node.draining.is_cancelled() {
+        // The others would not try again. Their sockets are closed within the drain.
+        if self.tenant.node.draining.is_cancelled() && self.is_patient(request) {
             return Err(Refusal::Restarting);
         } else if config.settings.private_only && !request.is_private {
             return Err(Refusal::PrivateOnly);
@@ -176,7 +236,7 @@ impl Session {
         presence: PresenceWish,
         wants_ready: bool,
     ) {
-        let (Opened { listening, reads, replayed, changes }, address) =
+        let (Opened { listening, reads, replayed, changes, is_unannounced }, address) =
             (opened, channel.address.clone());
         channel.access = reads.map(|reads| Access::new(reads, presence));
         let mut grant = channel
@@ -206,18 +266,47 @@ impl Session {
             .for_each(|stored| Broadcast::append_replayed(stored, &mut frames, &address));
         listening.answer(Answer { frames, grant, replayed: metas });
 
-        self.rejoins.handle_joined(&address.topic.path);
-        self.wake_by(channel.token.recheck_at);
-        self.channels.insert(address.topic.path.clone(), channel);
+        self.insert(channel);
         if is_interrupted {
             return self.interrupt(&address.topic.path, Interruption::PresenceRate);
         }
         if let Some(progress) = late {
             self.await_late_changes(address.clone(), progress);
         }
+        if is_unannounced {
+            self.await_late_peers(address.clone());
+        }
         if wants_ready {
             self.report_replication_ready(address);
+        } else if address.topic.is_private && !self.tenant.connect.is_stream_live() {
+            self.warn_unless_stream_starts(address);
         }
+    }
+
+    pub(super) fn insert(&mut self, channel: Box<Channel>) {
+        self.rejoins.handle_joined(&channel.address.topic.path);
+        self.wake_by(channel.token.recheck_at);
+        self.channels.insert(channel.address.topic.path.clone(), channel);
+    }
+
+    fn await_late_peers(&mut self, address: Arc<Address>) {
+        let (port, topic) = (self.tenant.port.clone(), address.topic.path.clone());
+        let announced = async move { port.reachable().await };
+        self.wait(&topic.clone(), Purpose::Notice, announced, move |session, ()| {
+            session.interrupt(&topic, Interruption::PeerLate);
+        });
+    }
+
+    fn warn_unless_stream_starts(&mut self, address: Arc<Address>) {
+        let tenant = self.tenant.clone();
+        let live = async move {
+            timeout(tenant.node.settings.timings.stream_silent, tenant.connect.stream_live()).await
+        };
+        self.wait(&address.topic.path.clone(), Purpose::Notice, live, move |session, live| {
+            if live.is_err() {
+                session.send(address.warning(&Interruption::StreamSilent.to_string()));
+            }
+        });
     }
 
     fn report_replication_ready(&mut self, address: Arc<Address>) {
@@ -234,6 +323,13 @@ impl Session {
         });
     }
 
+    fn refuse_opened(&self, address: &Address, mut refusal: Refusal) {
+        if refusal == Refusal::Database(DatabaseFault::BrokenPolicy) {
+            refusal = Refusal::Unauthorized(address.topic.name().into());
+        }
+        self.refuse(&refusal, |reply| address.join_reply(reply));
+    }
+
     fn refuse(&self, refusal: &Refusal, frame: impl FnOnce(Reply) -> Vec<u8>) {
         self.tenant.usage.add_error(refusal.code());
         trace::fail(refusal.code());
@@ -241,82 +337,10 @@ impl Session {
     }
 }
 
-/// The steps of a join that may wait. `asker` is there for a private one.
-async fn open(
-    tenant: Arc<Tenant>,
-    subscription: Subscription,
-    request: JoinRequest,
-    asker: Option<Asker>,
-    wish: Option<Box<Wish>>,
-) -> Result<Opened, Refusal> {
-    let replay = request.replay?;
-    // What cannot be served is refused, rather than accepted and ignored.
-    if (wish.is_some() || request.wants_replication_ready) && !tenant.connect.has_database() {
-        return Err(Refusal::Database(DatabaseFault::Unavailable));
-    }
-    let timings = &tenant.node.settings.timings;
-    let (mut reads, mut stream_wait) = (None, timings.public_stream_wait);
-    if let Some(asker) = &asker {
-        // Boxed, like the replay, so that a public join's future stays small.
-        reads = Some(Box::pin(authorize(asker, request.presence, replay.is_some())).await?);
-        stream_wait = timings.private_stream_wait;
-    }
-
-    // Listens first: what is committed from here on is held, or replayed, or both.
-    let listening = Listening::start(
-        tenant.clone(),
-        subscription.clone(),
-        asker.is_some() || request.wants_replication_ready,
-    );
-    let subscribing = OptionFuture::from(wish.map(|wish| {
-        Box::pin(
-            wish.subscribe(&tenant, subscription).instrument(step_span!("subscribe to changes")),
-        )
-    }));
-    let (subscribed, ..) = tokio::join!(
-        subscribing,
-        tenant.port.reachable().instrument(step_span!("announce to peers")),
-        tenant.connect.stream_started(stream_wait).instrument(step_span!("wait for the stream"))
-    );
-    let changes = subscribed.transpose()?;
-    if asker.is_some() && !request.wants_replication_ready {
-        tenant.connect.note_trusting_join();
-    }
-    let replayed = match asker.zip(replay) {
-        Some((asker, replay)) => Box::pin(asker.replay(replay))
-            .await
-            .map_err(|_| Refusal::Replay("Realtime was unable to replay messages"))?,
-        None => Vec::new(),
-    };
-    Ok(Opened { listening, reads, replayed, changes })
-}
-
-/// A join needs either read permission, and a replay that of broadcasts.
-async fn authorize(asker: &Asker, presence: PresenceWish, replays: bool) -> Result<Reads, Refusal> {
-    match asker.reads(presence == PresenceWish::Enabled).await {
-        Ok(reads) if reads.broadcast || reads.any() && !replays => Ok(reads),
-        Ok(_) | Err(DatabaseFault::Policy) => Err(Refusal::Unauthorized(asker.topic.name().into())),
-        Err(fault) => Err(Refusal::Database(fault)),
-    }
-}
-
-impl Listening {
-    fn start(tenant: Arc<Tenant>, subscription: Subscription, counts_on_database: bool) -> Self {
-        tenant.hub.listen(subscription.clone(), counts_on_database);
-        Self { tenant, subscription: Some(subscription) }
-    }
-
-    fn answer(mut self, answer: Answer) {
-        if let Some(subscription) = self.subscription.take() {
-            self.tenant.hub.release(subscription, answer);
-        }
-    }
-}
-
-impl Drop for Listening {
-    fn drop(&mut self) {
-        if let Some(subscription) = self.subscription.take() {
-            self.tenant.hub.leave(subscription);
-        }
+fn passing_fault(refusal: &Refusal) -> Option<DatabaseFault> {
+    match refusal {
+        Refusal::Database(fault) => Some(*fault),
+        Refusal::TimedOut => Some(DatabaseFault::NodeTimeout),
+        _ => (*refusal == NO_REPLAY).then_some(DatabaseFault::Unavailable),
     }
 }

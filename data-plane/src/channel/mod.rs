@@ -6,6 +6,8 @@
 mod broadcast;
 mod changes;
 mod join;
+mod muted;
+mod opening;
 mod presence;
 mod private;
 mod rate;
@@ -17,6 +19,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use belfry_proto::DatabaseFault;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
@@ -24,7 +27,9 @@ use tokio::time::Instant;
 use crate::budget::Charge;
 use crate::changes::Watch;
 use crate::hub::{Notice, Reader, Source, Subscription};
-use crate::protocol::{Address, Close, Format, Inbound, Interruption, Push, Ref, Refusal, Reply};
+use crate::protocol::{
+    Address, Client, Close, Format, Inbound, Interruption, Push, Ref, Refusal, Reply,
+};
 use crate::tenant::{Count, Seat, Tenant};
 use presence::Tracking;
 use private::Access;
@@ -44,9 +49,18 @@ pub(crate) enum Message<'a> {
     Binary(&'a [u8]),
 }
 
+/// What a socket's handshake has brought.
+pub(crate) struct Greeting {
+    pub(crate) client: Client,
+    pub(crate) format: Format,
+    pub(crate) token: Token,
+    pub(crate) headers: Option<Box<str>>,
+}
+
 pub(crate) struct Session {
     pub(crate) tenant: Arc<Tenant>,
     pub(crate) reader: Arc<Reader>,
+    client: Client,
     format: Format,
     /// The handshake's. It stands in for joins that bring none, and the socket outlives it.
     token: Token,
@@ -74,24 +88,22 @@ struct Channel {
     /// For its name, its token and its bindings.
     charge: Charge,
     tracking: Tracking,
-    /// `None` on a public channel.
+    /// `None` on a public channel, and on a muted one.
     access: Option<Access>,
+    /// Why a private channel's access is not known. It then gets nothing, and sends nothing.
+    muted_by: Option<DatabaseFault>,
     changes: Option<Watch>,
 }
 
 impl Session {
-    pub(crate) fn new(
-        tenant: Arc<Tenant>,
-        reader: Arc<Reader>,
-        format: Format,
-        token: Token,
-        headers: Option<Box<str>>,
-    ) -> Self {
+    pub(crate) fn new(tenant: Arc<Tenant>, reader: Arc<Reader>, greeting: Greeting) -> Self {
+        let Greeting { client, format, token, headers } = greeting;
         let now = Instant::now();
         Self {
             wake_at: now + tenant.node.settings.timings.no_channel,
             tenant,
             reader,
+            client,
             format,
             token,
             headers,
@@ -113,6 +125,7 @@ impl Session {
         match inbound {
             None => self.tenant.usage.add(Count::MalformedMessages, 1),
             Some(inbound) if self.waits.defer(&inbound.topic, message) => {}
+            Some(inbound) if self.drop_if_muted(&inbound) => {}
             Some(inbound) if self.start_key_fetch(&inbound) || self.start_write_check(&inbound) => {
                 self.waits.defer(&inbound.topic, message);
             }
@@ -170,8 +183,13 @@ impl Session {
                 if self.channel_at(&address).is_some() {
                     self.forget_interrupted(&address.topic.path, cause);
                 }
+                if address.client.rejoins_on_error() { Ok(()) } else { Err(Close::Interrupted) }
+            }
+            Notice::Stalled(address, cause) => {
+                self.interrupt_when_database_is_back(address, cause);
                 Ok(())
             }
+            Notice::HubFailed => Err(Close::Failed),
             Notice::DisconnectUser(sub) if !self.is_user(&sub) => Ok(()),
             Notice::Disconnect | Notice::DisconnectUser(_) => {
                 self.channels
@@ -293,6 +311,9 @@ impl Session {
         let address = self.forget(topic)?;
         let deadline = Instant::now() + self.tenant.node.settings.timings.rejoin;
         self.tenant.usage.add_error(cause.code());
+        if cause.is_lateness() && !self.client.rejoins_on_error() {
+            *self.tenant.joined_late_at.lock() = Some(Instant::now());
+        }
         self.rejoins.expect(address.topic.path.clone(), cause, deadline);
         self.wake_by(deadline);
         Some(address)

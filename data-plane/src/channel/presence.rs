@@ -60,7 +60,8 @@ impl Session {
         let sender = self.sender(self.channels.get(&*inbound.topic).map(|channel| &channel.token));
         let Some(channel) = self.channels.get_mut(&*inbound.topic) else { return };
         let members = json::members(payload).unwrap_or_default();
-        let may_track = channel.writes().is_ok_and(|writes| writes.presence);
+        let writes = channel.writes();
+        let may_track = writes.is_ok_and(|writes| writes.presence);
         let (topic, budget) = (&channel.address.topic, self.reader.budget());
         let origin = Origin { tenant: &self.tenant, topic, sender, budget };
         let outcome = channel.tracking.handle(&members, may_track, &origin);
@@ -72,6 +73,7 @@ impl Session {
                 self.send(reply(Reply::Ok));
                 self.tenant.hub.track(self.subscription(&address), entry, sender);
             }
+            Outcome::Refused(_) if writes.is_err() && self.client.freezes_on_error() => {}
             Outcome::Refused(refusal) => self.send(reply(refusal)),
             Outcome::Interrupted(cause) => self.interrupt(&inbound.topic, cause),
             Outcome::TooLarge => {

@@ -35,6 +35,10 @@ impl Access {
 }
 
 impl Channel {
+    /// With the token that they are for.
+    pub(super) fn reads(&self) -> Option<(Arc<str>, Reads)> {
+        Some((self.token.text.clone(), self.access.as_ref()?.reads))
+    }
     /// For a message that [`Session::start_write_check`] has let through.
     pub(super) fn writes(&mut self) -> Result<Writes, DatabaseFault> {
         let Some(access) = &mut self.access else {
@@ -124,10 +128,13 @@ impl Session {
                     return session.interrupt(&address.topic.path, Interruption::Database(fault));
                 }
             };
-            let message =
-                format!("{words} to read from this Channel topic: {}", address.topic.name());
-            session.end(&address.topic.path, "Unauthorized", &message);
+            session.end_unauthorized(&address, words);
         });
+    }
+
+    pub(super) fn end_unauthorized(&mut self, address: &Address, words: &str) {
+        let message = format!("{words} to read from this Channel topic: {}", address.topic.name());
+        self.end(&address.topic.path, "Unauthorized", &message);
     }
 
     fn widen(&mut self, address: &Arc<Address>, reads: Reads) {

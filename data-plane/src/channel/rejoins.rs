@@ -8,6 +8,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use crate::changes::Watch;
+use crate::connect::Reads;
 use crate::protocol::Interruption;
 
 /// Causes are remembered for this many channels that were answered for and never came back.
@@ -20,7 +21,15 @@ struct Rejoin {
     cause: Interruption,
     /// `None` once the client has shown that it noticed.
     deadline: Option<Instant>,
-    kept: Option<Watch>,
+    kept: Kept,
+}
+
+/// What an interrupted channel had waited for, so that its rejoin need not be late again.
+#[derive(Default)]
+pub(super) struct Kept {
+    pub(super) watch: Option<Watch>,
+    /// What the policies have just said of this token.
+    pub(super) reads: Option<(Arc<str>, Reads)>,
 }
 
 impl Rejoins {
@@ -28,22 +37,22 @@ impl Rejoins {
         if self.0.len() >= MAX_REMEMBERED {
             self.0.retain(|_, rejoin| rejoin.deadline.is_some());
         }
-        self.0.insert(topic, Rejoin { cause, deadline: Some(deadline), kept: None });
+        self.0.insert(topic, Rejoin { cause, deadline: Some(deadline), kept: Kept::default() });
     }
 
-    /// Keeps an interrupted channel's subscription until the client answers.
-    pub(super) fn keep(&mut self, topic: &str, watch: Option<Watch>) {
+    /// Until the client answers.
+    pub(super) fn keep(&mut self, topic: &str, kept: Kept) {
         if let Some(rejoin) = self.0.get_mut(topic) {
-            rejoin.kept = watch;
+            rejoin.kept = kept;
         }
     }
 
     /// The client sent a join or a leave. Returns why the channel was interrupted, if it was, and what
     /// was kept for it.
-    pub(super) fn handle_answer(&mut self, topic: &str) -> (Option<Interruption>, Option<Watch>) {
-        let Some(rejoin) = self.0.get_mut(topic) else { return (None, None) };
+    pub(super) fn handle_answer(&mut self, topic: &str) -> (Option<Interruption>, Kept) {
+        let Some(rejoin) = self.0.get_mut(topic) else { return Default::default() };
         rejoin.deadline = None;
-        (Some(rejoin.cause), rejoin.kept.take())
+        (Some(rejoin.cause), std::mem::take(&mut rejoin.kept))
     }
 
     pub(super) fn handle_joined(&mut self, topic: &str) {

@@ -77,7 +77,7 @@ impl Session {
         let tokens = self.channels.values().map(|channel| &channel.token).chain([&self.token]);
         tokens
             .map(|token| token.sub.as_deref())
-            .chain(self.waits.joins())
+            .chain(self.waits.joins().map(|join| join.sub.as_deref()))
             .any(|found| found == Some(sub))
     }
 

@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::{Message, Session};
+use crate::protocol::{Address, Bindings};
 
 /// The socket is not read while this much is kept back.
 const MAX_DEFERRED_BYTES: usize = 1024 * 1024;
@@ -25,10 +26,15 @@ pub(super) struct Waits {
     deferred_bytes: usize,
 }
 
-#[derive(PartialEq)]
+pub(super) struct PendingJoin {
+    /// Its token's.
+    pub(super) sub: Option<Box<str>>,
+    pub(super) address: Arc<Address>,
+    pub(super) bindings: Option<Arc<Bindings>>,
+}
+
 pub(super) enum Purpose {
-    /// With its token's `sub`.
-    Join(Option<Box<str>>),
+    Join(PendingJoin),
     Answer,
     /// For something to tell the channel. It keeps nothing back, and ends with the channel.
     Notice,
@@ -86,10 +92,9 @@ impl Session {
 }
 
 impl Waits {
-    /// The `sub` of each join under way.
-    pub(super) fn joins(&self) -> impl Iterator<Item = Option<&str>> {
+    pub(super) fn joins(&self) -> impl Iterator<Item = &PendingJoin> {
         self.pending.iter().filter_map(|wait| match &wait.purpose {
-            Purpose::Join(sub) => Some(sub.as_deref()),
+            Purpose::Join(join) => Some(join),
             _ => None,
         })
     }
@@ -103,13 +108,14 @@ impl Waits {
     }
 
     pub(super) fn cancel_notices(&mut self, topic: &str) {
-        self.pending.retain(|wait| wait.purpose != Purpose::Notice || *wait.topic != *topic);
+        self.pending
+            .retain(|wait| !matches!(wait.purpose, Purpose::Notice) || *wait.topic != *topic);
     }
 
     /// Keeps the message for later if its topic waits, and says whether it did.
     pub(super) fn defer(&mut self, topic: &str, message: Message) -> bool {
         let keeps_back =
-            |wait: &&mut Wait| wait.purpose != Purpose::Notice && *wait.topic == *topic;
+            |wait: &&mut Wait| !matches!(wait.purpose, Purpose::Notice) && *wait.topic == *topic;
         let Some(wait) = self.pending.iter_mut().find(keeps_back) else { return false };
         let deferred = match message {
             Message::Text(text) => Deferred::Text(text.into()),

@@ -133,6 +133,10 @@ impl Asker {
     }
 }
 
+pub(super) async fn public_topics(tenant: &Tenant) -> Result<Vec<String>, Fault> {
+    Ok(call(tenant, Call::PublicTopics(proto::PublicTopics {})).await?.topics)
+}
+
 /// Waits for the worker to be placed, and tries again if it moves. Every call can be repeated.
 async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
     let (connect, node) = (&tenant.connect, &tenant.node);

@@ -10,14 +10,15 @@ use std::time::Duration;
 use belfry_proto::connect_client::ConnectClient;
 use belfry_proto::{self as proto, EventBatch, FollowRequest, Position};
 use belfry_shared::grpc::MAX_MESSAGE_BYTES;
+use belfry_shared::tasks::{failpoint, guard};
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::StreamState;
+use super::{StreamState, calls};
 use crate::hub::Source;
-use crate::protocol::{Interruption, wire};
+use crate::protocol::{Interruption, Topic, wire};
 use crate::tenant::{Count, Tenant};
 use crate::worker::RETRY;
 
@@ -39,7 +40,9 @@ pub(super) async fn follow(weak: &Weak<Tenant>) -> Option<()> {
         let heard_at = follower.heard_at.clone();
         tokio::select! {
             _ = demand.wait_for(|&demand| !demand) => {}
-            () = follower.run() => {}
+            _ = guard(follower.run()) => {
+                tenant.hub.report_gap(Interruption::MissedFromDatabase);
+            }
             () = report_silences(&tenant, heard_at) => {}
         }
         tenant.connect.stream.send_replace(StreamState::Starting(None));
@@ -58,6 +61,17 @@ async fn report_silences(tenant: &Tenant, heard_at: watch::Sender<Option<Instant
             tenant.connect.stream.send_replace(StreamState::Down);
             tenant.hub.report_gap(Interruption::StreamSilent);
         }
+    }
+}
+
+/// Most public channels get nothing from the database, and need not hear that its stream was late.
+async fn report_late_start(tenant: Arc<Tenant>) {
+    match calls::public_topics(&tenant).await {
+        Ok(names) => {
+            let topics = names.iter().map(|name| Topic::named(name, false)).collect();
+            tenant.hub.report_gap_on(topics, Interruption::MissedFromDatabase);
+        }
+        Err(_) => tenant.hub.report_gap(Interruption::MissedFromDatabase),
     }
 }
 
@@ -154,15 +168,19 @@ impl Follower {
             if self.position.is_some_and(|position| Some(position) != batch.from) {
                 tenant.hub.report_gap(Interruption::MissedFromDatabase);
             }
-            if tenant.connect.has_early_join.swap(false, Ordering::Relaxed)
-                && self.position.is_none()
-            {
-                tenant.hub.report_gap(Interruption::StreamSilent);
+            let [public, private] = (tenant.connect.early_joins.each_ref())
+                .map(|flag| flag.swap(false, Ordering::Relaxed) && self.position.is_none());
+            if private {
+                tenant.hub.report_gap(Interruption::StreamLate);
+            }
+            if public {
+                tenant.node.tasks.spawn(report_late_start(tenant.clone()));
             }
             if batch.others_wait {
                 tenant.hub.note_others_wait();
             }
             if !batch.broadcasts.is_empty() {
+                failpoint("connect_follower");
                 tenant.usage.add(Count::Events, batch.broadcasts.len());
                 tenant.hub.publish_all(
                     wire::decode(batch.broadcasts)

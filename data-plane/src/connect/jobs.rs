@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_proto::{Database, Job, JobKind, JobResult, WorkerKind};
+use belfry_proto::{Database, Finding, Job, JobKind, JobResult, WorkerKind};
+use belfry_shared::tasks::guard;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
@@ -15,7 +16,7 @@ use crate::diagnosis;
 use crate::node::Node;
 use crate::postgres::slot::Slot;
 use crate::postgres::{self, Trouble, schema};
-use crate::tenant::Directory;
+use crate::tenant::{Directory, Tenant};
 
 const JOB_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -41,17 +42,39 @@ impl Jobs {
     /// Equal jobs that overlap are done once, unless they may be asking whether a fix has worked.
     pub(crate) async fn run(self: Arc<Self>, job: Job) -> JobResult {
         let (id, jobs) = (job.id, self.clone());
+        if job.kind() == JobKind::Workers {
+            let report = self.directory.get(&job.tenant).map(|tenant| report_workers(&tenant));
+            return JobResult { id, ..report.unwrap_or_default() };
+        }
         let job = if is_diagnosis(&job) { job } else { Job { id: 0, ..job } };
         let key = job.clone();
         let running = async move {
             let _turn = jobs.turns.acquire().await;
-            let result = run_job(&job, &jobs.directory).await;
+            let result = guard(run_job(&job, &jobs.directory)).await;
             jobs.under_way.lock().remove(&job);
-            result
+            result.unwrap_or_else(|| JobResult {
+                error: Some("the job has panicked; see the node's log".into()),
+                ..JobResult::default()
+            })
         };
         let shared =
             self.under_way.lock().entry(key).or_insert_with(|| running.boxed().shared()).clone();
         JobResult { id, ..shared.await }
+    }
+}
+
+fn report_workers(tenant: &Tenant) -> JobResult {
+    let connect = tenant.connect.post.local().and_then(|worker| worker.term.stall());
+    let stall = connect.or_else(|| tenant.changes.stall());
+    JobResult {
+        error: stall.map(|stall| Trouble::from(stall).message).or_else(|| tenant.changes.trouble()),
+        stall: stall.map(|stall| Finding {
+            code: "stream_stalled".into(),
+            is_fault: true,
+            message: format!("No change flows: {stall}."),
+            fix: Some(format!("To end that, {}.", stall.fix())),
+        }),
+        ..JobResult::default()
     }
 }
 

@@ -15,6 +15,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use belfry_proto::{self as proto, Database, WorkerKind};
+use belfry_shared::tasks::supervise;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -38,8 +39,8 @@ pub(crate) struct Connect {
     /// Each call under way holds a clone.
     callers: Arc<()>,
     stream: watch::Sender<StreamState>,
-    /// A channel that counts on the stream was joined before this node had it.
-    has_early_join: AtomicBool,
+    /// Whether a public channel, and a private one, was joined before this node had the stream.
+    early_joins: [AtomicBool; 2],
     /// Stops the tasks when the tenant goes, or loses its database.
     tasks: Mutex<Option<DropGuard>>,
 }
@@ -61,7 +62,7 @@ impl Default for Connect {
             demand: watch::Sender::default(),
             callers: Arc::default(),
             stream: watch::Sender::new(StreamState::Starting(None)),
-            has_early_join: AtomicBool::new(false),
+            early_joins: Default::default(),
             tasks: Mutex::default(),
         }
     }
@@ -84,7 +85,12 @@ impl Connect {
         } else if tasks.is_none() {
             let (node, stop, weak) =
                 (&tenant.node, CancellationToken::new(), Arc::downgrade(tenant));
-            let keeping = async move { tokio::join!(keep_claimed(&weak), follower::follow(&weak)) };
+            let keeping = async move {
+                tokio::join!(
+                    supervise(|| keep_claimed(&weak)),
+                    supervise(|| follower::follow(&weak))
+                )
+            };
             node.tasks.spawn(stop.clone().run_until_cancelled_owned(keeping));
             *tasks = Some(stop.drop_guard());
         }
@@ -126,9 +132,15 @@ impl Connect {
     }
 
     /// For a channel that will not be told when the stream starts. If it has not yet, the channel is
-    /// interrupted then, since it may have missed something.
-    pub(crate) fn note_trusting_join(&self) {
-        self.has_early_join.fetch_or(*self.stream.borrow() != StreamState::Live, Ordering::Relaxed);
+    /// interrupted then, if it may have missed something.
+    pub(crate) fn note_trusting_join(&self, is_private: bool) {
+        if self.has_database() && !self.is_stream_live() {
+            self.early_joins[usize::from(is_private)].store(true, Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn is_stream_live(&self) -> bool {
+        *self.stream.borrow() == StreamState::Live
     }
 
     /// Resolves once every later commit to `realtime.messages` will reach this node, or be told of.

@@ -299,7 +299,7 @@ pub(super) async fn check_functions(
         findings.advice(
             "immutable_function",
             format!(
-                "{function} reads the token, but is declared immutable. Postgres may keep one user's answer for the next, so a policy that uses it can leak rows."
+                "{function} reads the token, but is declared immutable. Postgres may keep one user's answer for the next, so a policy that uses it can leak rows through the Data API, and is slow to check here."
             ),
             format!("alter function {function} stable;"),
         );

@@ -14,7 +14,9 @@ use tokio::time::timeout;
 use super::{gate, headers_json, too_many};
 use crate::connect::Asker;
 use crate::protocol::{Broadcast, Topic};
-use crate::tenant::Tenant;
+use crate::tenant::{Count, Tenant};
+
+const NO_DATABASE: &str = "Tenant database unavailable";
 
 /// Topics of one batch that are asked about at once. It leaves the pool to joins too.
 const CONCURRENT_PROBES: usize = 4;
@@ -49,24 +51,29 @@ pub(super) async fn keep_permitted(
     });
     let asking = probes.buffer_unordered(CONCURRENT_PROBES).try_collect();
     let answers = timeout(tenant.node.settings.timings.join, asking).await;
-    let permitted: HashSet<_> = answers.unwrap_or(Err(DatabaseFault::Canceled)).map_err(failure)?;
+    let permitted: HashSet<_> =
+        answers.unwrap_or(Err(DatabaseFault::Canceled)).map_err(|fault| failure(tenant, fault))?;
     broadcasts.retain(|(topic, _)| !topic.is_private || permitted.contains(&Some(topic.clone())));
     Ok(())
 }
 
-pub(super) fn failure(fault: DatabaseFault) -> Failure {
-    let refused = StatusCode::UNPROCESSABLE_ENTITY;
-    let (status, message) = match fault {
-        DatabaseFault::Policy => (refused, "RLS policy error"),
-        DatabaseFault::Canceled => (refused, "Query canceled"),
-        DatabaseFault::MissingPartition => (refused, "Missing messages partition"),
-        DatabaseFault::Unavailable => (refused, "Tenant database unavailable"),
-        DatabaseFault::Initializing => (refused, "Tenant database connection initializing"),
-        DatabaseFault::TooManyConnections => (refused, "Tenant database has too many connections"),
-        DatabaseFault::PoolExhausted => {
-            (StatusCode::TOO_MANY_REQUESTS, "Connection pool exhausted")
+/// Callers take a 4xx for final, so a fault that can pass is a 503.
+pub(super) fn failure(tenant: &Tenant, fault: DatabaseFault) -> Failure {
+    let message = match fault {
+        DatabaseFault::Policy | DatabaseFault::BrokenPolicy => {
+            return Failure::message(StatusCode::UNPROCESSABLE_ENTITY, "RLS policy error");
         }
-        DatabaseFault::NodeTimeout => (StatusCode::INTERNAL_SERVER_ERROR, "RPC error"),
+        DatabaseFault::PoolExhausted => return too_many("Connection pool exhausted"),
+        DatabaseFault::Unavailable if !tenant.connect.has_database() => {
+            return Failure::message(StatusCode::UNPROCESSABLE_ENTITY, NO_DATABASE);
+        }
+        DatabaseFault::Unavailable => NO_DATABASE,
+        DatabaseFault::Canceled => "Query canceled",
+        DatabaseFault::MissingPartition => "Missing messages partition",
+        DatabaseFault::Initializing => "Tenant database connection initializing",
+        DatabaseFault::TooManyConnections => "Tenant database has too many connections",
+        DatabaseFault::NodeTimeout => "RPC error",
     };
-    Failure::message(status, message)
+    tenant.usage.add(Count::UncheckedRequests, 1);
+    Failure::message(StatusCode::SERVICE_UNAVAILABLE, message)
 }

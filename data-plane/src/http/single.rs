@@ -79,7 +79,7 @@ async fn publish_private(
     broadcast: Broadcast,
     ttl: Option<i64>,
 ) -> Result<StatusCode, Failure> {
-    if !asker.writes_broadcast().await.map_err(private::failure)? {
+    if !asker.writes_broadcast().await.map_err(|fault| private::failure(&asker.tenant, fault))? {
         return Err(Failure::message(StatusCode::FORBIDDEN, "Unauthorized"));
     }
     let Some(ttl) = ttl else {

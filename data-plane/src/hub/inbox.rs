@@ -3,7 +3,7 @@
 //! A push always succeeds. Publishers take their turn first, and say for which topics they wait, so
 //! that the hub can tell whether a slow reader holds up anyone else.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, Waker};
@@ -51,7 +51,7 @@ pub(super) enum Command {
     Permit { subscription: Subscription, grant: Grant },
     Track { subscription: Subscription, entry: Option<Arc<Entry>>, sender: Sender },
     Mirror(Mirrored),
-    Gap(Interruption),
+    Gap(Option<HashSet<Topic>>, Interruption),
     Missed(Vec<Subscription>, Interruption),
     Leave(Subscription),
     Interrupt { subscription: Subscription, cause: Interruption },
@@ -92,7 +92,7 @@ pub(super) struct Inbox {
 
 #[derive(Default)]
 struct Queue {
-    commands: Vec<Command>,
+    commands: VecDeque<Command>,
     hub_task: Option<Waker>,
 }
 
@@ -191,8 +191,23 @@ impl Inbox {
     }
 
     /// Swaps the waiting commands for `empty`, so that both buffers are used again.
-    pub(super) fn take(&self, empty: &mut Vec<Command>) {
+    pub(super) fn take(&self, empty: &mut VecDeque<Command>) {
         std::mem::swap(&mut self.queue.lock().commands, empty);
+    }
+
+    /// After a panic: puts `unhandled` back in front, and counts only what waits.
+    pub(super) fn reset(&self, mut unhandled: VecDeque<Command>) {
+        let mut queue = self.queue.lock();
+        unhandled.append(&mut queue.commands);
+        let mut credit = Credit::default();
+        for (source, cost) in unhandled.iter().map(Command::cost) {
+            credit[source as usize] += cost;
+        }
+        queue.commands = unhandled;
+        for (account, bytes) in self.accounts.iter().zip(credit) {
+            account.used.store(bytes, Ordering::SeqCst);
+            account.regained_room.notify_waiters();
+        }
     }
 
     pub(super) fn repay(&self, credit: Credit) {

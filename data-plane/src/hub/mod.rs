@@ -17,6 +17,7 @@ mod rounds;
 mod run;
 mod stalls;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use belfry_shared::timings::Timings;
@@ -28,6 +29,7 @@ use crate::protocol::wire::Message;
 use crate::protocol::{Address, Broadcast, Close, Interruption, PresenceWish, Topic};
 use crate::tenant::{Sender, Usage};
 use inbox::{Command, Inbox, Turn};
+use rounds::Rounds;
 
 pub(crate) use changes::{Content, Dispatch, Recipient};
 pub(crate) use inbox::Source;
@@ -101,14 +103,13 @@ pub(crate) struct Mirrored {
 pub(crate) struct Hub(Arc<Inbox>);
 
 impl Hub {
-    /// The future is the hub's task. It ends after [`Hub::stop`].
     pub(crate) fn new(
         usage: Arc<Usage>,
         budget: Arc<Budget>,
         timings: Arc<Timings>,
-    ) -> (Self, impl Future<Output = ()>) {
+    ) -> (Self, Rounds) {
         let inbox = Arc::new(Inbox::default());
-        (Self(inbox.clone()), rounds::Rounds::new(inbox, usage, budget, timings).run())
+        (Self(inbox.clone()), Rounds::new(inbox, usage, budget, timings))
     }
 
     pub(crate) fn publish_all(&self, parcels: impl IntoIterator<Item = Parcel>) {
@@ -148,7 +149,12 @@ impl Hub {
 
     /// Interrupts every channel that is listening now, a few at a time.
     pub(crate) fn report_gap(&self, cause: Interruption) {
-        self.0.push(Command::Gap(cause));
+        self.0.push(Command::Gap(None, cause));
+    }
+
+    /// The same for these topics alone.
+    pub(crate) fn report_gap_on(&self, topics: HashSet<Topic>, cause: Interruption) {
+        self.0.push(Command::Gap(Some(topics), cause));
     }
 
     /// The same for these channels alone.

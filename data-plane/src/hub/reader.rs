@@ -37,6 +37,10 @@ pub(crate) struct Reader {
 pub(crate) enum Notice {
     /// The hub has dropped this channel and told its client.
     Interrupted(Arc<Address>, Interruption),
+    /// The hub has warned this channel, which is to be interrupted once the database is back.
+    Stalled(Arc<Address>, Interruption),
+    /// The hub has panicked, and lost what it was delivering.
+    HubFailed,
     /// An operator's change concerns every socket of the tenant.
     Disconnect,
     /// An operator disconnects the user with this `sub`, who may be someone else.

@@ -121,7 +121,8 @@ impl Room {
     /// Marks the subscribers that `cause` concerns as having a gap, and names those that had none.
     pub(super) fn mark_missed(&mut self, cause: Interruption) -> impl Iterator<Item = ReaderId> {
         self.subscribers.iter_mut().filter_map(move |(&id, subscriber)| {
-            let is_concerned = cause != Interruption::StreamSilent || subscriber.counts_on_database;
+            let is_concerned = subscriber.counts_on_database
+                || !matches!(cause, Interruption::StreamSilent | Interruption::StreamLate);
             (is_concerned && subscriber.missed.replace(cause).is_none()).then_some(id)
         })
     }
@@ -163,8 +164,15 @@ impl Room {
 
     /// Interrupts a subscriber if it is still the one that was marked, and its join is answered.
     pub(super) fn tell_of_gap(&mut self, id: ReaderId, outlets: &mut Outlets) {
-        let answered = self.subscribers.get(&id).filter(|subscriber| subscriber.held.is_none());
-        if let Some(cause) = answered.and_then(|subscriber| subscriber.missed) {
+        let answered = self.subscribers.get_mut(&id).filter(|subscriber| subscriber.held.is_none());
+        let Some(subscriber) = answered else { return };
+        let Some(cause) = subscriber.missed.take() else { return };
+        let Subscription { reader, address } = &subscriber.subscription;
+        let is_outage = matches!(cause, Interruption::StreamSilent | Interruption::ChangesSilent);
+        if is_outage && address.client.needs_database_to_rejoin() {
+            outlets.send(reader, address.warning(&cause.to_string()));
+            reader.notify(Notice::Stalled(address.clone(), cause));
+        } else {
             self.interrupt(id, cause, outlets);
         }
     }

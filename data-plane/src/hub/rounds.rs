@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use belfry_shared::tasks::{failpoint, guard};
 use belfry_shared::timings::Timings;
 use tokio::time::{Instant, sleep_until};
 
@@ -30,11 +31,13 @@ const GAP_NOTICE_INTERVAL: Duration = Duration::from_millis(2);
 /// How long another node's word holds that its readers are waiting. It repeats it well within this.
 const OTHERS_WAIT_HOLDS: Duration = Duration::from_millis(600);
 
-pub(super) struct Rounds {
+pub(crate) struct Rounds {
     timings: Arc<Timings>,
     inbox: Arc<Inbox>,
     usage: Arc<Usage>,
     rooms: HashMap<Topic, Room>,
+    /// Taken from the inbox, and not yet handled.
+    commands: VecDeque<Command>,
     /// Broadcasts not yet delivered. It outlasts a round only while an outbox is full.
     backlog: VecDeque<Parcel>,
     /// The same for Postgres Changes, which take turns with them.
@@ -60,6 +63,7 @@ impl Rounds {
             inbox,
             usage,
             rooms: HashMap::new(),
+            commands: VecDeque::new(),
             backlog: VecDeque::new(),
             dispatches: VecDeque::new(),
             run: Vec::new(),
@@ -71,12 +75,20 @@ impl Rounds {
         }
     }
 
-    pub(super) async fn run(mut self) {
-        let mut commands = Vec::new();
+    /// Ends after [`super::Hub::stop`]. A panic costs what was being delivered.
+    pub(crate) async fn run(mut self, on_panic: impl Fn()) {
+        while guard(self.work()).await.is_none() {
+            (self.backlog, self.dispatches, self.run, self.credit) = Default::default();
+            self.inbox.reset(std::mem::take(&mut self.commands));
+            on_panic();
+        }
+    }
+
+    async fn work(&mut self) {
         loop {
             self.wait_for_work().await;
-            self.inbox.take(&mut commands);
-            for command in commands.drain(..) {
+            self.inbox.take(&mut self.commands);
+            while let Some(command) = self.commands.pop_front() {
                 if !matches!(command, Command::Publish(_) | Command::Dispatch(_)) {
                     self.credit[Source::Control as usize] += command.cost().1;
                     tokio::task::coop::consume_budget().await;
@@ -86,7 +98,7 @@ impl Rounds {
                     return;
                 }
             }
-            commands.shrink_to(IDLE_CAPACITY);
+            self.commands.shrink_to(IDLE_CAPACITY);
             self.deliver_backlog().await;
             self.do_what_is_due();
             self.end_round(Inbox::has_commands).await;
@@ -143,8 +155,9 @@ impl Rounds {
                 self.in_room(&subscription, |room, _| room.track(subscription.reader.id, entry));
             }
             Command::Mirror(changes) => self.mirror(changes),
-            Command::Gap(cause) => {
-                let rooms = self.rooms.iter_mut();
+            Command::Gap(topics, cause) => {
+                let is_named = |topic| topics.as_ref().is_none_or(|named| named.contains(topic));
+                let rooms = self.rooms.iter_mut().filter(|&(topic, _)| is_named(topic));
                 let marked = rooms
                     .flat_map(|(topic, room)| room.mark_missed(cause).map(|id| (id, topic.clone())))
                     .collect();
@@ -280,6 +293,7 @@ impl Rounds {
             // A sender on this node is refused itself. Others can be stopped only at their readers.
             let is_over_rate =
                 first.sender.is_none() && self.usage.stays_over(Rate::Events, first.charged_to());
+            failpoint("hub");
             let delivered = room.deliver(Run::new(&self.run), is_over_rate, &mut self.outlets);
             self.usage.add(Count::Events, delivered.copies);
             for sent in self.run.chunk_by(|one, other| one.sender == other.sender) {

@@ -26,7 +26,14 @@ struct Encoded {
     /// Broadcasts of bytes that this format cannot carry.
     skipped: usize,
     /// Where each sender's own frame lies, for those who do not want it.
-    unwanted: Vec<(ReaderId, usize, usize)>,
+    unwanted: Vec<Own>,
+}
+
+struct Own {
+    sender: ReaderId,
+    start: usize,
+    end: usize,
+    is_skipped: bool,
 }
 
 impl<'a> Run<'a> {
@@ -60,9 +67,11 @@ impl<'a> Run<'a> {
     ) -> (Vec<Bytes>, usize) {
         let Encoded { frames, skipped, unwanted } = self.encoded(format, outlets);
         let (mut slices, mut from, mut skipped) = (Vec::new(), 0, *skipped);
-        for &(_, start, end) in unwanted.iter().filter(|(id, ..)| *id == sender) {
+        for &Own { start, end, is_skipped, .. } in
+            unwanted.iter().filter(|own| own.sender == sender)
+        {
             slices.extend((from < start).then(|| frames.slice(from..start)));
-            skipped -= usize::from(start == end);
+            skipped -= usize::from(is_skipped);
             from = end;
         }
         slices.extend((from < frames.len()).then(|| frames.slice(from..)));
@@ -75,9 +84,14 @@ impl<'a> Run<'a> {
             let (mut skipped, mut unwanted) = (0, Vec::new());
             for Parcel { topic, broadcast, except, .. } in self.parcels {
                 let start = frames.len();
-                broadcast.append(&mut frames, format, topic);
-                skipped += usize::from(frames.len() == start);
-                unwanted.extend(except.map(|sender| (sender, start, frames.len())));
+                let is_skipped = !broadcast.append(&mut frames, format, topic);
+                skipped += usize::from(is_skipped);
+                unwanted.extend(except.map(|sender| Own {
+                    sender,
+                    start,
+                    end: frames.len(),
+                    is_skipped,
+                }));
             }
             Encoded { frames: outlets.share(frames), skipped, unwanted }
         })

@@ -22,6 +22,7 @@ use std::time::Duration;
 
 use belfry_proto::{self as proto, Item, LaneHello, item};
 use belfry_shared::grpc::{Channel, Trust};
+use belfry_shared::tasks::supervise;
 use belfry_shared::tenant::TenantId;
 use belfry_shared::timings::Timings;
 use parking_lot::{Mutex, RwLock};
@@ -283,11 +284,10 @@ impl Mesh {
             (0..self.lanes).map(|index| Lane::new(id, index, sent.clone())).collect();
         let dialing = self.stopped.child_token();
         for lane in outbound.iter() {
-            self.tasks.spawn(dialing.clone().run_until_cancelled_owned(lane.clone().run(
-                self.clone(),
-                name.into(),
-                address.into(),
-            )));
+            let (lane, mesh) = (lane.clone(), self.clone());
+            let (name, address) = (name.to_owned(), address.to_owned());
+            let run = move || lane.clone().run(mesh.clone(), name.clone(), address.clone());
+            self.tasks.spawn(dialing.clone().run_until_cancelled_owned(supervise(run)));
         }
         self.links.write().insert(id, outbound.clone());
         let peer = Peer {

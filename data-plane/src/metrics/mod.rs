@@ -31,7 +31,13 @@ const INHERITED_COUNTS: [(Count, &str, &str); 6] = [
 ];
 
 /// Shown as `belfry_NAME_total`, for the node.
-const OWN_COUNTS: [(Count, &str, &str); 7] = [
+const OWN_COUNTS: [(Count, &str, &str); 9] = [
+    (Count::MutedJoins, "muted_joins", "Private joins that were answered before their check"),
+    (
+        Count::UncheckedRequests,
+        "http_broadcasts_unavailable",
+        "HTTP broadcast requests that got 503, since the policies could not be asked",
+    ),
     (Count::SlowSubscriptions, "slow_subscriptions", "Subscriptions moved to the slow lane"),
     (Count::SkippedRows, "skipped_rows", "Rows of realtime.messages that cannot be broadcast"),
     (Count::HttpRequests, "http_broadcast_requests", "HTTP broadcast requests with a good token"),

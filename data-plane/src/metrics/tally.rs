@@ -29,6 +29,8 @@ pub(crate) enum Count {
     SlowReaders,
     SkippedRows,
     SlowSubscriptions,
+    UncheckedRequests,
+    MutedJoins,
 }
 
 #[derive(Clone, Copy)]

@@ -9,19 +9,24 @@ mod pgoutput;
 pub(crate) mod replication;
 mod role;
 pub(crate) mod schema;
+mod server;
 pub(crate) mod slot;
 mod trouble;
 mod visibility;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_proto::{Database, TlsMode};
+use parking_lot::Mutex;
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
+use tokio::time::Instant;
 
 pub(crate) use pgoutput::{Attribute, Datum, Relation, Row, Tuple};
 pub(crate) use role::{Access, Role};
+pub(crate) use server::Survey;
 pub(crate) use trouble::{Trouble, sqlstate};
 pub(crate) use visibility::Visibility;
 
@@ -79,18 +84,32 @@ pub(crate) async fn connect(options: &PgConnectOptions) -> Result<PgConnection, 
     Ok(connecting.map_err(|_| Trouble::no_answer())??)
 }
 
-/// Connects when it is first used.
-pub(crate) fn pool(options: PgConnectOptions, size: u32, wait: Duration) -> PgPool {
+/// Gives up on a connection that has fallen silent.
+pub(crate) async fn answered<T, E: Into<Trouble>>(
+    query: impl Future<Output = Result<T, E>>,
+) -> Result<T, Trouble> {
+    let answer = tokio::time::timeout(ANSWER_TIMEOUT, query).await;
+    answer.map_err(|_| Trouble::no_answer())?.map_err(Into::into)
+}
+
+/// Connects when it is first used. Connections from before `moved_at` may lead to another server.
+pub(crate) fn pool(
+    options: PgConnectOptions,
+    size: u32,
+    wait: Duration,
+    moved_at: Arc<Mutex<Option<Instant>>>,
+) -> PgPool {
     PgPoolOptions::new()
         .max_connections(size.max(1))
         .acquire_timeout(wait)
         .test_before_acquire(false)
-        .before_acquire(|connection, metadata| {
+        .before_acquire(move |connection, metadata| {
+            let is_current = moved_at.lock().is_none_or(|at| metadata.age < at.elapsed());
             Box::pin(async move {
-                if metadata.idle_for >= TRUSTED_IDLE {
+                if is_current && metadata.idle_for >= TRUSTED_IDLE {
                     connection.ping().await?;
                 }
-                Ok(true)
+                Ok(is_current)
             })
         })
         .connect_lazy_with(options)
@@ -165,7 +184,7 @@ mod tests {
             .host("127.0.0.1")
             .port(server.local_addr().unwrap().port())
             .ssl_mode(PgSslMode::Disable);
-        let pool = pool(options, 1, 4 * CONNECT_TIMEOUT);
+        let pool = pool(options, 1, 4 * CONNECT_TIMEOUT, Arc::default());
         let admitting = async {
             let mut silent = Vec::new();
             loop {

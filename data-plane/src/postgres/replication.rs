@@ -8,7 +8,8 @@ use pgwire_replication::{Lsn, ReplicationClient, ReplicationConfig, ReplicationE
 use tempfile::NamedTempFile;
 
 use super::pgoutput::Parser;
-use super::{Row, TEXT_FORMS, Trouble};
+use super::server::STARTED_AT;
+use super::{Row, TEXT_FORMS, Trouble, sqlstate};
 
 /// Postgres pings a client that has been quiet for half its timeout, which shows that it lives.
 const SESSION_OPTIONS: [(&str, &str); 2] =
@@ -17,8 +18,9 @@ const SESSION_OPTIONS: [(&str, &str); 2] =
 /// How soon Postgres hears of a confirmed position. It is told this often under back-pressure too.
 const STATUS_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Each status resets Postgres's ping timer, so an idle client must send none unasked.
-const IDLE_STATUS_INTERVAL: Duration = Duration::from_secs(60);
+/// Each status resets Postgres's ping timer, so an idle client waits for the ping. A walsender that
+/// was too busy to ping must still find one within its timeout, or it ends the stream.
+const IDLE_STATUS_INTERVAL: Duration = Duration::from_secs(7);
 
 /// Messages that the client reads ahead.
 const READ_AHEAD: usize = 64;
@@ -41,13 +43,9 @@ impl Position {
     pub(crate) fn next(self) -> Self {
         Self { index: self.index + 1, ..self }
     }
-
-    pub(crate) fn in_lineage(self, lineage: u64) -> belfry_proto::Position {
-        belfry_proto::Position { lineage, lsn: self.lsn, index: self.index }
-    }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Commit {
     pub(crate) xid: u32,
     /// Since the Unix epoch, by the database's clock.
@@ -76,6 +74,8 @@ pub(crate) struct Replication {
 pub(crate) struct System {
     pub(crate) id: String,
     pub(crate) timeline: u32,
+    /// As a [`super::Survey`] names it.
+    pub(crate) server: i64,
     pub(crate) wal_end: u64,
     /// In which the stream writes its timestamps.
     pub(crate) time_zone: String,
@@ -108,19 +108,31 @@ impl Replication {
             }
         };
         let Database { host, user, password, name, .. } = database;
+        let (host, user, name) = (host.as_str(), user.as_str(), name.as_str());
         let options = SESSION_OPTIONS
             .iter()
             .chain(&TEXT_FORMS)
             .map(|(name, value)| format!("-c {name}={value}"));
-        let config = ReplicationConfig::new(host, user, password, name, slot, publication)
-            .with_port(database.port as u16)
-            .with_tls(tls)
-            .with_application_name(reader)
-            .with_options(options.collect::<Vec<_>>().join(" "))
-            .with_status_interval(STATUS_INTERVAL)
-            .with_wakeup_interval(IDLE_STATUS_INTERVAL)
-            .with_buffer_size(READ_AHEAD);
-        let client = ReplicationClient::connect_gated(config).await?;
+        let options = options.collect::<Vec<_>>().join(" ");
+        let connect = |password: &str| {
+            let config = ReplicationConfig::new(host, user, password, name, slot, publication)
+                .with_port(database.port as u16)
+                .with_tls(tls.clone())
+                .with_application_name(reader)
+                .with_options(&options)
+                .with_status_interval(STATUS_INTERVAL)
+                .with_wakeup_interval(IDLE_STATUS_INTERVAL)
+                .with_buffer_size(READ_AHEAD);
+            async { Ok::<_, Trouble>(ReplicationClient::connect_gated(config).await?) }
+        };
+        // SCRAM takes the password after SASLprep, which the client leaves out, and md5 as it is.
+        let prepared = stringprep::saslprep(password).unwrap_or(password.into());
+        let client = match connect(&prepared).await {
+            Err(trouble) if trouble.is(sqlstate::INVALID_PASSWORD) && prepared != *password => {
+                connect(password).await?
+            }
+            connected => connected?,
+        };
         let (parser, commit) = Default::default();
         let mut replication = Self { client, parser, position: None, commit, _ca_file: ca_file };
         let system = tokio::time::timeout(super::CONNECT_TIMEOUT, replication.identify()).await;
@@ -129,14 +141,19 @@ impl Replication {
 
     async fn identify(&mut self) -> Result<System, Trouble> {
         let system = self.client.identify_system().await?;
-        let shown = self.client.simple_query("SHOW TimeZone").await?;
-        let time_zone = shown.into_iter().flatten().flatten().next().unwrap_or_default();
         Ok(System {
             id: system.system_id,
             timeline: system.timeline,
+            server: self.value_of(&format!("select {STARTED_AT}")).await?.parse().unwrap_or(0),
             wal_end: system.xlogpos.0,
-            time_zone: String::from_utf8_lossy(&time_zone).into(),
+            time_zone: self.value_of("SHOW TimeZone").await?,
         })
+    }
+
+    async fn value_of(&mut self, query: &str) -> Result<String, Trouble> {
+        let rows = self.client.simple_query(query).await?;
+        let value = rows.into_iter().flatten().flatten().next().unwrap_or_default();
+        Ok(String::from_utf8_lossy(&value).into())
     }
 
     /// Waits for write transactions that are open. A temporary slot lasts as long as this connection.
@@ -171,10 +188,7 @@ impl Replication {
                 Event::Alive
             }
             ReplicationEvent::XLogData { data, .. } => {
-                let row = self
-                    .parser
-                    .parse(data)
-                    .map_err(|error| Trouble::new(Fault::Unavailable, error.to_string()))?;
+                let row = self.parser.parse(data).map_err(Trouble::unreadable)?;
                 row.map_or(Event::Alive, |row| self.number(row))
             }
             ReplicationEvent::Commit { end_lsn, .. } => {

@@ -68,15 +68,30 @@ const DROP_PARTITIONS: &str = "
     exception when lock_not_available then null;
     end $$";
 
+/// False once the schema has been dropped, or a day's partition is missing.
+const IS_MAINTAINED: &str = "
+    select to_regclass('realtime.belfry_migrations') is not null and bool_and(
+      to_regclass('realtime.' || to_char((now() at time zone 'utc')::date + n, '\"messages_\"YYYY_MM_DD')) is not null)
+    from generate_series(0, 3) n";
+
 /// Names the publication and its entry for the table, if it publishes that table's inserts and no
-/// other table. Either being made anew changes it, and means that rows may have gone unpublished.
+/// other table.
 const PUBLICATION_VERSION: &str = "
-    select p.oid || '/' || r.oid
+    select p.oid || '/' || r.oid, p.xmin::text::int8
     from pg_publication p join pg_publication_rel r on r.prpubid = p.oid
     where p.pubname = $1 and p.pubinsert and r.prrelid = to_regclass('realtime.messages')
       and not exists (
         select from pg_publication_tables t
         where t.pubname = p.pubname and not (t.schemaname = 'realtime' and t.tablename ~ '^messages(_|$)'))";
+
+/// When this changes, rows may have gone unpublished.
+#[derive(Clone, PartialEq)]
+pub(crate) struct PublicationVersion {
+    /// It is new whenever the publication is made anew.
+    pub(crate) id: String,
+    /// It is new whenever an option is set, also if that is set back.
+    pub(crate) revision: i64,
+}
 
 pub(crate) async fn migrate(connection: &mut PgConnection) -> Result<(), Trouble> {
     let mut transaction = connection.begin().await?;
@@ -120,23 +135,33 @@ pub(crate) async fn maintain(
     Ok(transaction.commit().await?)
 }
 
-/// False once the schema has been dropped, or a day's partition is missing.
 pub(crate) async fn is_maintained(connection: &mut PgConnection) -> Result<bool, Trouble> {
-    let query = "
-        select to_regclass('realtime.belfry_migrations') is not null and bool_and(
-          to_regclass('realtime.' || to_char((now() at time zone 'utc')::date + n, '\"messages_\"YYYY_MM_DD')) is not null)
-        from generate_series(0, 3) n";
-    Ok(sqlx::query_scalar(query).fetch_one(connection).await?)
+    Ok(sqlx::query_scalar(IS_MAINTAINED).fetch_one(connection).await?)
+}
+
+/// Both in one statement, so that an idle tenant costs its database little.
+pub(crate) async fn is_maintained_and_version(
+    connection: &mut PgConnection,
+) -> Result<(bool, Option<PublicationVersion>), Trouble> {
+    let sql = format!(
+        "select * from ({IS_MAINTAINED}) as schema left join ({PUBLICATION_VERSION}) as version on true"
+    );
+    let query = sqlx::query_as(sqlx::AssertSqlSafe(sql)).bind(PUBLICATION);
+    let (is_maintained, id, revision): (_, Option<_>, _) = query.fetch_one(connection).await?;
+    Ok((is_maintained, id.zip(revision).map(|(id, revision)| PublicationVersion { id, revision })))
 }
 
 pub(crate) async fn publication_version(
     connection: &mut PgConnection,
-) -> Result<Option<String>, Trouble> {
-    Ok(sqlx::query_scalar(PUBLICATION_VERSION).bind(PUBLICATION).fetch_optional(connection).await?)
+) -> Result<Option<PublicationVersion>, Trouble> {
+    let found = sqlx::query_as(PUBLICATION_VERSION).bind(PUBLICATION).fetch_optional(connection);
+    Ok(found.await?.map(|(id, revision)| PublicationVersion { id, revision }))
 }
 
 /// Makes the publication anew, unless someone else just has.
-pub(crate) async fn remake_publication(connection: &mut PgConnection) -> Result<String, Trouble> {
+pub(crate) async fn remake_publication(
+    connection: &mut PgConnection,
+) -> Result<PublicationVersion, Trouble> {
     let mut transaction = connection.begin().await?;
     transaction.execute(LOCK).await?;
     if publication_version(&mut transaction).await?.is_none() {

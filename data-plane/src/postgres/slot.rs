@@ -93,21 +93,15 @@ impl Slot {
         Ok(())
     }
 
-    /// Where its stream starts, and how far that is behind.
-    pub(crate) async fn progress(
-        &self,
-        connection: &mut PgConnection,
-    ) -> Result<(u64, Wal), Trouble> {
-        let (confirmed, lag, retained): (i64, i64, i64) = sqlx::query_as(
-            "select (confirmed_flush_lsn - '0/0')::int8, (pg_current_wal_lsn() - confirmed_flush_lsn)::int8,
-                    coalesce(pg_current_wal_lsn() - restart_lsn, 0)::int8
-             from pg_replication_slots where slot_name = $1",
+    /// Where its stream starts.
+    pub(crate) async fn confirmed(&self, connection: &mut PgConnection) -> Result<u64, Trouble> {
+        let confirmed: i64 = sqlx::query_scalar(
+            "select (confirmed_flush_lsn - '0/0')::int8 from pg_replication_slots where slot_name = $1",
         )
         .bind(&self.name)
         .fetch_one(connection)
         .await?;
-        let [lag, retained] = [lag, retained].map(|bytes| bytes.max(0).unsigned_abs());
-        Ok((confirmed.unsigned_abs(), Wal { lag, retained }))
+        Ok(confirmed.unsigned_abs())
     }
 
     async fn evict(&self, connection: &mut PgConnection, epoch: u64) -> Result<(), Trouble> {

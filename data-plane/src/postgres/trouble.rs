@@ -25,8 +25,23 @@ pub(crate) mod sqlstate {
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub(crate) const NOT_IN_PREREQUISITE_STATE: &str = "55000";
 
+    pub(crate) const INVALID_PASSWORD: &str = "28P01";
+    pub(crate) const INVALID_BINARY_REPRESENTATION: &str = "22P03";
+    pub(crate) const FEATURE_NOT_SUPPORTED: &str = "0A000";
+    pub(crate) const INTERNAL_ERROR: &str = "XX000";
+
     pub(crate) fn is_timeout(code: &str) -> bool {
         code == QUERY_CANCELED || code == LOCK_NOT_AVAILABLE
+    }
+
+    pub(crate) fn is_among(code: &str, classes: &[&str]) -> bool {
+        classes.iter().any(|class| code.starts_with(class))
+    }
+
+    /// A conflict with another transaction, or a fault of the server's own. It says nothing about
+    /// the statement, which may work the next time.
+    pub(crate) fn is_passing(code: &str) -> bool {
+        is_among(code, &["40", "55006", "58", "72", "F0", "XX"])
     }
 }
 
@@ -64,6 +79,23 @@ impl Trouble {
         self.message.rsplit_once("; ").map_or(&self.message, |(cause, _)| cause)
     }
 
+    /// The statement names something that is not there, so it has decided nothing.
+    pub(crate) fn is_broken_sql(&self) -> bool {
+        !self.is(sqlstate::INSUFFICIENT_PRIVILEGE)
+            && self.sqlstate.as_ref().is_some_and(|code| sqlstate::is_among(code, &["42", "3F"]))
+    }
+
+    /// Of a stream: the fault lies in what it was sending, and not in its connection.
+    pub(crate) fn is_about_content(&self) -> bool {
+        let of_connection = ["08", "57", "53100", "53300", "53400", "55006"];
+        self.sqlstate.as_ref().is_some_and(|code| !sqlstate::is_among(code, &of_connection))
+    }
+
+    pub(super) fn unreadable(cause: impl ToString) -> Self {
+        let sqlstate = Some(sqlstate::INVALID_BINARY_REPRESENTATION.into());
+        Self { sqlstate, ..Self::new(Fault::Unavailable, cause.to_string()) }
+    }
+
     /// In Postgres's words, which name an object. A policy's own can quote claims or data.
     pub(crate) fn is_missing_grant(&self) -> bool {
         let names = |what: &&str| self.message.starts_with(&format!("permission denied {what} "));
@@ -92,6 +124,7 @@ impl Trouble {
             _ if sqlstate::is_timeout(code) => {
                 (Fault::Canceled, Some("look for a slow policy, or a lock on realtime.messages"))
             }
+            _ if sqlstate::is_passing(code) => (Fault::Canceled, None),
             "23514" if message.contains("partition") => (Fault::MissingPartition, None),
             "42501"
                 if message.starts_with("permission denied for")
@@ -111,7 +144,7 @@ impl Trouble {
                 ),
             ),
             // Connection, resources, operator intervention, and a standby that is read-only.
-            _ if ["08", "53", "57", "25006"].iter().any(|class| code.starts_with(class)) => {
+            _ if sqlstate::is_among(code, &["08", "53", "57", "25006"]) => {
                 (Fault::Unavailable, None)
             }
             _ => (Fault::Policy, None),
@@ -139,6 +172,20 @@ impl From<sqlx::Error> for Trouble {
             sqlx::Error::Io(cause) if cause.kind() == std::io::ErrorKind::InvalidData => {
                 Self::new(Fault::Unavailable, format!("{cause}; {CHECK_TLS}"))
             }
+            // Catalog functions see DDL that the statement's snapshot does not, and give null.
+            sqlx::Error::Decode(_)
+            | sqlx::Error::ColumnDecode { .. }
+            | sqlx::Error::RowNotFound => {
+                let cause = "the catalog changed while it was read";
+                Self::from_server(sqlstate::SERIALIZATION_FAILURE, cause, None)
+            }
+            // Its own words would quote a character of the password.
+            sqlx::Error::Configuration(cause) if cause.to_string().contains("saslprep") => {
+                Self::new(
+                    Fault::Unavailable,
+                    "db_user or db_password has a character that SASLprep forbids; choose another",
+                )
+            }
             other => Self::new(Fault::Unavailable, format!("{other}; {CHECK_ADDRESS}")),
         }
     }
@@ -155,6 +202,7 @@ impl From<PgWireError> for Trouble {
             (None, PgWireError::Tls(_)) => {
                 Self::new(Fault::Unavailable, format!("{text}; {CHECK_TLS}"))
             }
+            (None, PgWireError::MessageTooLarge { .. }) => Self::unreadable(text),
             (None, _) => Self::new(Fault::Unavailable, text),
         }
     }

@@ -63,12 +63,13 @@ impl Bindings {
 
     /// For the join's reply.
     pub(super) fn with_ids(&self) -> Value {
-        let with_id = |(id, entry): (u32, &Value)| {
-            let mut entry = entry.clone();
-            entry["id"] = id.into();
-            entry
-        };
-        self.as_sent().map(with_id).collect()
+        self.as_sent().map(|(id, _)| self.with_id(id)).collect()
+    }
+
+    pub(crate) fn with_id(&self, id: u32) -> Value {
+        let mut entry = self.entries.get(&id).cloned().unwrap_or_default();
+        entry["id"] = id.into();
+        entry
     }
 }
 

@@ -4,6 +4,7 @@ use belfry_proto::{DatabaseFault, StoredMessage};
 use bytes::Bytes;
 use serde_json::value::RawValue;
 
+use super::outbound::system;
 use super::{Address, Envelope, Format, Topic, frame, json};
 
 /// The first byte of a binary broadcast to a client.
@@ -47,7 +48,9 @@ impl BroadcastFault {
             Self::TooLarge => "payload_size_exceeded",
             Self::InvalidPayload => "invalid_payload",
             Self::Unauthorized => "unauthorized",
-            Self::Database(DatabaseFault::Policy) => "rls_policy_error",
+            Self::Database(DatabaseFault::Policy | DatabaseFault::BrokenPolicy) => {
+                "rls_policy_error"
+            }
             Self::Database(DatabaseFault::Canceled) => "query_canceled",
             Self::Database(DatabaseFault::MissingPartition) => "missing_partition",
             Self::Database(DatabaseFault::PoolExhausted) => "increase_connection_pool",
@@ -132,11 +135,14 @@ impl Broadcast {
         }
     }
 
-    /// Appends the frame, or nothing where the format cannot carry bytes.
-    pub(crate) fn append(&self, out: &mut Vec<u8>, format: Format, topic: &Topic) {
+    /// Appends the frame. Where the format cannot carry bytes, it appends word of that and is false.
+    pub(crate) fn append(&self, out: &mut Vec<u8>, format: Format, topic: &Topic) -> bool {
         let envelope = Envelope::shared(format, &topic.path, "broadcast");
         let (event, meta, encoding, payload) = match self {
-            Self::Text(payload) => return envelope.append(out, &[payload]),
+            Self::Text(payload) => {
+                envelope.append(out, &[payload]);
+                return true;
+            }
             Self::Framed { event, meta, encoding, payload } => (event, meta, *encoding, payload),
         };
         let [path, name, extra] = [&*topic.path, &**event, &**meta].map(str::as_bytes);
@@ -149,8 +155,20 @@ impl Broadcast {
             _ if encoding == Encoding::Json => {
                 envelope.append(out, &wrap(&json::quoted(event), payload, meta));
             }
-            _ => {}
+            _ => {
+                let cause = match format {
+                    Format::V1 => "connect with vsn=2.0.0 to get bytes",
+                    Format::V2 => "its topic, event and id must each fit in 255 bytes",
+                };
+                let message = format!("A broadcast of bytes was skipped: {cause}");
+                // An error would make some clients rejoin.
+                let mut notice = system(topic, "broadcast", "ok", &message);
+                notice["event"] = (**event).into();
+                out.extend(Envelope { event: "system", ..envelope }.frame(&notice.to_string()));
+                return false;
+            }
         }
+        true
     }
 }
 

@@ -35,6 +35,8 @@ pub(crate) struct JoinRequest {
     pub(crate) wait: Option<Duration>,
     /// `None` leaves it to the socket's token.
     pub(crate) token: Option<String>,
+    /// The client's name for itself.
+    pub(crate) version: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -101,6 +103,7 @@ impl JoinRequest {
             wait: (is_set(&options["wait"]) && !bindings.is_empty())
                 .then(|| Duration::from_millis(wait_ms.min(MAX_WAIT_MS))),
             bindings: Bindings::new(bindings, is_legacy),
+            version: payload["version"].as_str().map(str::to_owned),
             token: token.filter(|token| !Self::is_opaque_key(token)).map(str::to_owned),
         })
     }

@@ -4,6 +4,7 @@
 
 mod bindings;
 mod broadcast;
+mod client;
 pub(crate) mod frame;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
@@ -22,10 +23,11 @@ use belfry_proto::Action;
 
 pub(crate) use bindings::Bindings;
 pub(crate) use broadcast::{Broadcast, BroadcastFault, Encoding};
+pub(crate) use client::Client;
 pub(crate) use inbound::{Inbound, Push};
 pub(crate) use join::{JoinRequest, PresenceWish, Replay, boolean};
 pub(crate) use outbound::{Address, Envelope, Reply};
-pub(crate) use reasons::{Close, Interruption, MISSING_KEY, Refusal, retry_words};
+pub(crate) use reasons::{Close, Interruption, MISSING_KEY, Refusal, mute_words, retry_words};
 
 pub(crate) const TOPIC_PREFIX: &str = "realtime:";
 

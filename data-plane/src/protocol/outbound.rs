@@ -1,8 +1,8 @@
 //! Encodes the server's text messages, as finished WebSocket frames.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Bindings, Format, Ref, Topic, frame, json};
+use super::{Bindings, Client, Format, Ref, Topic, frame, json};
 
 /// All of a message but its payload.
 #[derive(Clone, Copy)]
@@ -111,6 +111,7 @@ impl Reply<'_> {
 /// What it takes to write to one join of one socket.
 #[derive(Debug)]
 pub(crate) struct Address {
+    pub(crate) client: Client,
     pub(crate) format: Format,
     pub(crate) topic: Topic,
     /// As the join carried it.
@@ -149,12 +150,28 @@ impl Address {
 
     /// Tells why, then fails the channel in the way that makes clients rejoin.
     pub(crate) fn interrupt(&self, message: &str) -> Vec<u8> {
+        if self.client.freezes_on_error() {
+            return self.warning(message);
+        }
         let error = self.last("phx_error").frame(&json!({"reason": message}).to_string());
         [self.push("system").frame(&self.system("system", "error", message)), error].concat()
     }
 
     pub(crate) fn notice(&self, message: &str) -> Vec<u8> {
         self.push("system").frame(&self.system("system", "ok", message))
+    }
+
+    /// Tells of a fault without making the client rejoin.
+    pub(crate) fn warning(&self, message: &str) -> Vec<u8> {
+        let status = if self.client.only_reports_errors() { "error" } else { "ok" };
+        self.push("system").frame(&self.system("system", status, message))
+    }
+
+    /// `binding` is as the join's reply had it.
+    pub(crate) fn snapshot_notice(&self, binding: Value) -> Vec<u8> {
+        let mut notice = system(&self.topic, "postgres_changes", "ok", "Snapshot complete");
+        notice["binding"] = binding;
+        self.push("system").frame(&notice.to_string())
     }
 
     /// The channel stays joined, also after an error.
@@ -177,8 +194,11 @@ impl Address {
     }
 
     fn system(&self, extension: &str, status: &str, message: &str) -> String {
-        let channel = self.topic.name();
-        json!({"extension": extension, "status": status, "message": message, "channel": channel})
-            .to_string()
+        system(&self.topic, extension, status, message).to_string()
     }
+}
+
+/// The payload of a `system` message.
+pub(super) fn system(topic: &Topic, extension: &str, status: &str, message: &str) -> Value {
+    json!({"extension": extension, "status": status, "message": message, "channel": topic.name()})
 }

@@ -84,7 +84,7 @@ impl Refusal {
 /// The code and the text with which a fault refuses a join.
 fn join_words(fault: DatabaseFault) -> (&'static str, &'static str) {
     match fault {
-        DatabaseFault::Unavailable | DatabaseFault::Policy => {
+        DatabaseFault::Unavailable | DatabaseFault::Policy | DatabaseFault::BrokenPolicy => {
             ("UnableToConnectToProject", "Realtime was unable to connect to the project database")
         }
         DatabaseFault::Initializing => {
@@ -112,6 +112,7 @@ fn recheck_words(fault: DatabaseFault) -> &'static str {
     match fault {
         DatabaseFault::Canceled => "Query was cancelled, please try again",
         DatabaseFault::NodeTimeout => join_words(fault).1,
+        DatabaseFault::BrokenPolicy => "The policies of realtime.messages could not be evaluated",
         _ => join_words(DatabaseFault::Unavailable).1,
     }
 }
@@ -123,6 +124,15 @@ pub(crate) fn retry_words(fault: DatabaseFault) -> String {
         _ => join_words(fault).1,
     };
     format!("Unable to subscribe to changes for now, and trying again: {cause}")
+}
+
+/// The text with which a channel is told that it is muted.
+pub(crate) fn mute_words(fault: DatabaseFault) -> String {
+    let cause = match fault {
+        DatabaseFault::BrokenPolicy => recheck_words(fault),
+        _ => join_words(fault).1,
+    };
+    format!("The channel is muted, and misses messages until its access can be checked: {cause}")
 }
 
 /// Names the SQLSTATE and never Postgres's message, which can quote a row.
@@ -170,6 +180,14 @@ pub(crate) enum Interruption {
     MissedFromDatabase,
     #[error("Messages may have been missed: the database's stream has stopped")]
     StreamSilent,
+    #[error("Messages may have been missed: they began to flow only after the channel had joined")]
+    StreamLate,
+    #[error(
+        "Messages may have been missed: another server heard of the channel only after it had joined"
+    )]
+    PeerLate,
+    #[error("Messages were missed: the channel was muted until its access could be checked")]
+    Unmuted,
     #[error("Replication connection was not established in time")]
     ReplicationLate,
     #[error("{}", recheck_words(*.0))]
@@ -192,6 +210,11 @@ impl From<&Gap> for Interruption {
 }
 
 impl Interruption {
+    /// The join was answered before it could be served.
+    pub(crate) fn is_lateness(self) -> bool {
+        matches!(self, Self::ChangesLate | Self::PeerLate | Self::Unmuted)
+    }
+
     /// One of each kind that tells a channel of what it has missed, or may have.
     pub(crate) fn gaps() -> impl Iterator<Item = Self> {
         let of_changes = (0..).map_while(|cause: i32| GapCause::try_from(cause).ok());
@@ -201,6 +224,9 @@ impl Interruption {
             Self::PeerSilent,
             Self::MissedFromDatabase,
             Self::StreamSilent,
+            Self::StreamLate,
+            Self::PeerLate,
+            Self::Unmuted,
             Self::ChangesSilent,
             Self::ChangesLate,
         ]
@@ -223,6 +249,9 @@ impl Interruption {
             Self::PeerSilent => "PeerSilent",
             Self::MissedFromDatabase => "MissedFromDatabase",
             Self::StreamSilent => "DatabaseStreamSilent",
+            Self::StreamLate => "DatabaseStreamLate",
+            Self::PeerLate => "PeerLate",
+            Self::Unmuted => "Unmuted",
             Self::ReplicationLate => "ReplicationConnectionTimeout",
             Self::MissedChanges { cause, .. } => match cause {
                 GapCause::Stream => "ChangesMissed",
@@ -252,6 +281,9 @@ pub(crate) enum Close {
     Disconnected,
     Restarting,
     NoRejoin,
+    /// For a client that would not rejoin an interrupted channel.
+    Interrupted,
+    Failed,
     TooManyJoins,
     Silent,
     NoChannel,
@@ -270,6 +302,8 @@ impl Close {
             Self::Disconnected => (1012, "Server requested disconnect"),
             Self::Restarting => (1012, "Server is restarting"),
             Self::NoRejoin => (1012, "An interrupted channel did not rejoin"),
+            Self::Interrupted => (1012, "A channel was interrupted"),
+            Self::Failed => (1011, "Messages were missed: the server has failed"),
             Self::TooManyJoins => (1013, "Too many joins per second"),
             Self::Silent => (1013, "Nothing received for too long"),
             Self::NoChannel => (1013, "No channel joined for too long"),

@@ -13,9 +13,9 @@ use tokio::net::TcpStream;
 use tungstenite::handshake::server::create_response_with_body;
 
 use super::{Admission, Socket};
-use crate::channel::Token;
+use crate::channel::{Greeting, Token};
 use crate::http::{headers_json, host, query_value, without_tenant};
-use crate::protocol::{Format, MISSING_KEY, Refusal};
+use crate::protocol::{Client, Format, MISSING_KEY, Refusal};
 use crate::tenant::{Directory, LookupError, Rate};
 
 pub(crate) async fn handshake(
@@ -115,10 +115,12 @@ async fn admit(
     } else if tenant.usage.is_exhausted(Rate::Joins) {
         return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many joins per second"));
     }
+    let client = Client::of_handshake(headers);
     let is_shown = |name: &str| name.starts_with("x-");
     let headers = headers
         .keys()
         .any(|name| is_shown(name.as_str()))
         .then(|| headers_json(headers, is_shown).into());
-    Ok(Admission { tenant, sockets_generation: config.sockets_generation, format, token, headers })
+    let greeting = Greeting { client, format, token, headers };
+    Ok(Admission { tenant, sockets_generation: config.sockets_generation, greeting })
 }

@@ -20,10 +20,10 @@ use tokio::net::tcp::OwnedReadHalf;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::budget::Charge;
-use crate::channel::{Session, Token};
+use crate::channel::{Greeting, Session};
 use crate::hub::Reader;
 use crate::outbox::{End, Outbox};
-use crate::protocol::{Close, Format, frame};
+use crate::protocol::{Close, frame};
 use crate::tenant::{Count, Tenant};
 use decoder::{Decoder, Incoming};
 
@@ -43,9 +43,7 @@ thread_local! {
 struct Admission {
     tenant: Arc<Tenant>,
     sockets_generation: u64,
-    format: Format,
-    token: Token,
-    headers: Option<Box<str>>,
+    greeting: Greeting,
 }
 
 struct Socket {
@@ -70,14 +68,14 @@ impl From<Close> for End {
 impl Socket {
     /// `early` is what the client sent right behind its request.
     fn new(stream: TcpStream, early: &[u8], admission: Admission) -> Box<Self> {
-        let Admission { tenant, sockets_generation, format, token, headers } = admission;
+        let Admission { tenant, sockets_generation, greeting } = admission;
         let (stream, write_half) = stream.into_split();
         let reader = Reader::new(Outbox::new(write_half, tenant.budget.for_socket()));
         tenant.add_socket(&reader, sockets_generation);
         let mut decoder = Decoder::default();
         decoder.feed(early);
         let input_charge = reader.budget().reserve(0);
-        let session = Session::new(tenant, reader, format, token, headers);
+        let session = Session::new(tenant, reader, greeting);
         Box::new(Self {
             stream,
             decoder,
@@ -98,6 +96,7 @@ impl Socket {
         })
         .await;
 
+        self.session.answer_pending_joins();
         let (tenant, reader) = (self.session.tenant.clone(), self.session.reader.clone());
         let mut stream = self.into_stream();
         if let End::Closed(close) = end {

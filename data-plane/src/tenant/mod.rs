@@ -45,6 +45,8 @@ pub(crate) struct Tenant {
     pub(crate) changes: Changes,
     pub(crate) usage: Arc<Usage>,
     pub(crate) budget: Arc<Budget>,
+    /// When a socket was last closed because its join could be served only after its answer.
+    pub(crate) joined_late_at: Mutex<Option<Instant>>,
     config: RwLock<Arc<Config>>,
     published_keys: RwLock<Option<PublishedKeys>>,
     sockets: Mutex<Sockets>,
@@ -88,12 +90,11 @@ impl Tenant {
         let budget = node.budget.for_tenant();
         let (hub, task) = Hub::new(usage.clone(), budget.clone(), node.settings.timings.clone());
         let port = node.mesh.attach(id.clone(), hub.clone(), usage.clone(), budget.clone());
-        node.tasks.spawn(task);
         let sockets = Sockets { open: HashMap::new(), generation: Some(config.sockets_generation) };
         let published_keys =
             config.jwks_url.clone().map(|url| PublishedKeys::start(&id, url, &node));
         let (config, sockets) = (RwLock::new(Arc::new(config)), Mutex::new(sockets));
-        Arc::new(Self {
+        let tenant = Arc::new(Self {
             id,
             node,
             hub,
@@ -102,10 +103,17 @@ impl Tenant {
             changes: Changes::default(),
             usage,
             budget,
+            joined_late_at: Mutex::default(),
             config,
             published_keys: RwLock::new(published_keys),
             sockets,
-        })
+        });
+        let weak = Arc::downgrade(&tenant);
+        // Any socket may have lost a message, or the answer to its join.
+        tenant.node.tasks.spawn(task.run(move || {
+            weak.upgrade().inspect(|tenant| tenant.notify_sockets(&Notice::HubFailed));
+        }));
+        tenant
     }
 
     pub(crate) fn config(&self) -> Arc<Config> {

@@ -8,6 +8,7 @@ use std::error::Error;
 use std::sync::{Arc, LazyLock};
 
 use belfry_shared::jwt::{Keyring, MAX_JWKS_BYTES};
+use belfry_shared::tasks::supervise;
 use belfry_shared::tenant::TenantId;
 use belfry_shared::timings::Timings;
 use reqwest::{Client, ClientBuilder, Url, redirect};
@@ -49,7 +50,10 @@ impl PublishedKeys {
         let keyring = Arc::new(Keyring::new(None, Some(&json!({"keys": []}))));
         let state = watch::Sender::new(State { keyring, phase: Phase::Fetching });
         let (stop, timings) = (CancellationToken::new(), node.settings.timings.clone());
-        let fetcher = keep_fresh(tenant.clone(), url.clone(), state.clone(), timings);
+        let fetcher = supervise({
+            let (tenant, url, state) = (tenant.clone(), url.clone(), state.clone());
+            move || keep_fresh(tenant.clone(), url.clone(), state.clone(), timings.clone())
+        });
         node.tasks.spawn(stop.clone().run_until_cancelled_owned(fetcher));
         Self { url, state, _fetcher: stop.drop_guard() }
     }

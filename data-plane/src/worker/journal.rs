@@ -8,7 +8,8 @@ use belfry_proto as proto;
 use belfry_shared::timings::Timings;
 use tokio::time::Instant;
 
-use crate::postgres::replication::Position;
+use super::history::{History, Origin};
+use crate::postgres::replication::{Commit, Position};
 
 /// At this size the stream is not read, and Postgres waits.
 const WINDOW_BYTES: usize = 4 * 1024 * 1024;
@@ -30,7 +31,7 @@ pub(crate) struct Stretch<T> {
 
 pub(crate) struct Journal<T> {
     /// `None` until the slot has been read.
-    lineage: Option<u64>,
+    history: Option<History>,
     /// How often a stream began that did not go on from the last.
     restarts: u64,
     /// It has every event from `floor` up to `head`.
@@ -70,7 +71,7 @@ impl<T: Entry> Journal<T> {
         let awaited = |&node| (node, Follower::new(Position::default(), now));
         let (floor, head, present, events) = Default::default();
         Self {
-            lineage: None,
+            history: None,
             restarts: 0,
             pinned: None,
             lagging: None,
@@ -85,6 +86,20 @@ impl<T: Entry> Journal<T> {
 
     pub(crate) fn floor(&self) -> Position {
         self.floor
+    }
+
+    pub(crate) fn head(&self) -> Position {
+        self.head
+    }
+
+    /// `None` until the slot has been read.
+    pub(crate) fn origin(&self) -> Option<Origin> {
+        self.history.as_ref().map(|history| history.origin)
+    }
+
+    /// What the slot may forget. Nothing, while its repeats are still to be compared.
+    pub(crate) fn confirmable(&self) -> Option<Position> {
+        self.history.as_ref().filter(|history| !history.is_in_doubt()).map(|_| self.floor)
     }
 
     pub(crate) fn is_full(&self) -> bool {
@@ -128,24 +143,51 @@ impl<T: Entry> Journal<T> {
     }
 
     /// A stream begins at `start`. Unless it overlaps what is here, followers will see a gap. So they
-    /// will if the WAL has gone back, as when a copy of the server was restored.
-    pub(crate) fn begin(&mut self, lineage: u64, start: Position, present: Position) {
-        if self.lineage.replace(lineage) != Some(lineage)
-            || start > self.head
-            || present < self.head
-        {
-            (self.floor, self.head, self.bytes) = (start, start, 0);
-            self.events.clear();
-            self.restarts += 1;
-            self.pinned = self.pinned.and(Some(start));
-            self.lagging = self.lagging.and(Some(start));
-            self.followers.values_mut().for_each(|follower| follower.acked = start);
-        }
+    /// will if the WAL has gone back, as when a copy of the server was restored, or if the
+    /// publication has had other options.
+    pub(crate) fn begin(&mut self, origin: Origin, start: Position, present: Position) {
         self.present = present;
+        let overlaps = start <= self.head && self.head <= present;
+        let known = self.history.as_mut().filter(|known| known.origin.lineage == origin.lineage);
+        let from = match known.filter(|_| overlaps) {
+            Some(known) if known.origin.revision == origin.revision => {
+                return known.resume(origin, start);
+            }
+            Some(_) => self.head,
+            None => start,
+        };
+        self.history = Some(History::new(origin));
+        self.restart(from);
+    }
+
+    fn restart(&mut self, start: Position) {
+        (self.floor, self.head, self.bytes) = (start, start, 0);
+        self.events.clear();
+        self.restarts += 1;
+        self.pinned = self.pinned.and(Some(start));
+        self.lagging = self.lagging.and(Some(start));
+        self.followers.values_mut().for_each(|follower| follower.acked = start);
+    }
+
+    fn end_replay_at(&mut self, reached: Position) {
+        if reached >= self.head && self.history.as_mut().is_some_and(|known| !known.end_replay()) {
+            self.restart(self.head);
+        }
     }
 
     /// Ignores an event that a restarted stream repeats. `message` is `None` for a row to skip.
-    pub(crate) fn append(&mut self, position: Position, message: impl FnOnce() -> Option<T>) {
+    pub(crate) fn append(
+        &mut self,
+        position: Position,
+        commit: Commit,
+        message: impl FnOnce() -> Option<T>,
+    ) {
+        self.end_replay_at(position);
+        if let Some(history) = &mut self.history
+            && (position >= self.head || history.is_in_doubt())
+        {
+            history.note_commit(position.lsn, commit);
+        }
         if position >= self.head {
             self.head = position.next();
             if let Some(message) = message() {
@@ -156,6 +198,7 @@ impl<T: Entry> Journal<T> {
     }
 
     pub(crate) fn advance(&mut self, reached: Position) {
+        self.end_replay_at(reached);
         self.head = self.head.max(reached);
         self.trim();
     }
@@ -172,12 +215,16 @@ impl<T: Entry> Journal<T> {
         cursor: Option<&proto::Position>,
         now: Instant,
     ) -> Option<Stretch<T>> {
+        let (origin, newest) = (self.origin()?, self.head.max(self.present));
         let from = match cursor {
-            None => self.head.max(self.present),
-            Some(cursor) => self.own(cursor).unwrap_or(self.floor).max(self.floor),
+            None => newest,
+            Some(cursor) => self.within_lineage(cursor).unwrap_or(self.floor).max(self.floor),
         };
         let (events, to) = self.events_from(from, usize::MAX, MAX_BATCH_BYTES);
-        let stretch = Stretch { from: self.name(from)?, to: self.name(to)?, events };
+        // A follower takes any other name than its own for a gap.
+        let unbroken = cursor.copied().filter(|cursor| self.own(cursor) == Some(from));
+        let stretch =
+            Stretch { from: unbroken.unwrap_or(origin.name(from)), to: origin.name(to), events };
         self.followers.entry(node).or_insert(Follower::new(from, now));
         Some(stretch)
     }
@@ -201,11 +248,6 @@ impl<T: Entry> Journal<T> {
         (events, next.map_or(self.head.max(from), |&(next, _)| next))
     }
 
-    /// As other nodes know it. `None` until the slot has been read.
-    pub(crate) fn name(&self, position: Position) -> Option<proto::Position> {
-        Some(position.in_lineage(self.lineage?))
-    }
-
     /// Other nodes wait for whichever holds the events back.
     pub(crate) fn do_others_wait(&self) -> bool {
         self.is_full() && self.awaited().count() > 1
@@ -218,7 +260,7 @@ impl<T: Entry> Journal<T> {
         position: Option<&proto::Position>,
         now: Instant,
     ) {
-        if self.lineage.is_none() {
+        if self.history.is_none() {
             self.handle_ack(node, position, now);
         }
         self.note_position(node, position, now).opened_at = now;
@@ -268,10 +310,16 @@ impl<T: Entry> Journal<T> {
         self.trim();
     }
 
-    /// `None` for a position in another lineage, or in WAL that this server does not have.
+    /// `None` for a position that this stream may not go on from.
     pub(crate) fn own(&self, position: &proto::Position) -> Option<Position> {
+        self.history.as_ref().filter(|history| history.has(position))?;
+        self.within_lineage(position)
+    }
+
+    /// `None` for a position in another lineage, or in WAL that this server does not have.
+    fn within_lineage(&self, position: &proto::Position) -> Option<Position> {
         let own = Position { lsn: position.lsn, index: position.index };
-        (Some(position.lineage) == self.lineage && own <= self.head.max(self.present))
+        (position.lineage == self.origin()?.lineage && own <= self.head.max(self.present))
             .then_some(own)
     }
 
@@ -306,11 +354,13 @@ mod tests {
     }
 
     const ROWS: u64 = 3;
+    const ORIGIN: Origin = Origin { lineage: 7, revision: 1, server: 1 };
 
     /// Transaction `n` commits at LSN `10n`, ends at `10n + 5`, and has three rows.
     fn stream(journal: &mut Journal<u64>, next: &mut Position) {
         let (lsn, index) = (next.lsn.next_multiple_of(10), next.index);
-        journal.append(Position { lsn, index }, || Some(lsn / 10 * ROWS + index));
+        journal
+            .append(Position { lsn, index }, Commit::default(), || Some(lsn / 10 * ROWS + index));
         *next = if index + 1 < ROWS {
             Position { lsn, index: index + 1 }
         } else {
@@ -324,11 +374,12 @@ mod tests {
     #[test]
     fn a_stream_that_starts_later_or_in_another_lineage_is_a_gap_and_history_is_not_for_newcomers()
     {
-        let (now, at) =
-            (Instant::now(), |lineage, lsn| Some(proto::Position { lineage, lsn, index: 0 }));
+        let (now, at) = (Instant::now(), |lineage, lsn| {
+            Some(Origin { lineage, ..ORIGIN }.name(Position::at(lsn)))
+        });
         let mut journal = Journal::<u64>::new(&[], now);
         assert!(journal.read(1, None, now).is_none());
-        journal.begin(7, Position::at(50), Position::at(90));
+        journal.begin(ORIGIN, Position::at(50), Position::at(90));
         let mut from = |cursor: Option<proto::Position>| {
             Some(journal.read(1, cursor.as_ref(), now).unwrap().from)
         };
@@ -342,15 +393,34 @@ mod tests {
     fn wal_that_has_gone_back_is_a_gap_and_its_new_rows_are_no_repeats() {
         let (now, mut next) = (Instant::now(), Position::at(100));
         let mut journal = Journal::new(&[1], now);
-        journal.begin(7, next, next);
+        journal.begin(ORIGIN, next, next);
         stream(&mut journal, &mut next);
         let cursor = journal.read(1, None, now).unwrap().to;
 
         next = Position::at(20);
-        journal.begin(7, next, next);
+        journal.begin(ORIGIN, next, next);
         stream(&mut journal, &mut next);
         let batch = journal.read(1, Some(&cursor), now).unwrap();
         assert_eq!((batch.from.lsn, batch.events.len()), (20, 1));
+    }
+
+    #[test]
+    fn a_restarted_server_is_a_gap_unless_it_repeats_the_last_commit() {
+        let (now, commit) = (Instant::now(), |xid| Commit { xid, at_micros: 0 });
+        for (repeated, is_gap) in [(Some(1), false), (Some(2), true), (None, true)] {
+            let mut journal = Journal::<u64>::new(&[], now);
+            journal.begin(ORIGIN, Position::at(5), Position::at(5));
+            journal.append(Position::at(10), commit(1), || Some(1));
+            journal.advance(Position::at(15));
+            let cursor = journal.read(1, None, now).unwrap().to;
+
+            journal.begin(Origin { server: 2, ..ORIGIN }, Position::at(5), Position::at(90));
+            assert_eq!(journal.confirmable(), None);
+            repeated.inspect(|&xid| journal.append(Position::at(10), commit(xid), || Some(1)));
+            journal.append(Position::at(20), commit(3), || Some(3));
+            let stretch = journal.read(1, Some(&cursor), now).unwrap();
+            assert_eq!((stretch.from != cursor, stretch.events), (is_gap, vec![3]));
+        }
     }
 
     #[test]
@@ -358,8 +428,8 @@ mod tests {
         let (mut now, mut next, timings) =
             (Instant::now(), Position::default(), Timings::default());
         let mut journal = Journal::new(&[1], now);
-        journal.begin(7, next, next);
-        let stuck = journal.name(next);
+        journal.begin(ORIGIN, next, next);
+        let stuck = Some(ORIGIN.name(next));
         let given_up_at = now + timings.peer_forgotten;
         for _ in 0..3 * timings.peer_forgotten.as_secs() {
             now += timings.heartbeat;
@@ -373,7 +443,7 @@ mod tests {
         }
 
         let floor = journal.floor();
-        journal.handle_ack(1, journal.name(floor).as_ref(), now);
+        journal.handle_ack(1, Some(&ORIGIN.name(floor)), now);
         (0..ROWS).for_each(|_| stream(&mut journal, &mut next));
         assert_eq!(journal.floor(), floor);
     }
@@ -383,7 +453,7 @@ mod tests {
         let (mut now, mut next, timings) =
             (Instant::now(), Position::default(), Timings::default());
         let mut journal = Journal::new(&[], now);
-        journal.begin(7, next, next);
+        journal.begin(ORIGIN, next, next);
         journal.handle_open(1, None, now);
         journal.handle_ack(1, None, now + timings.heartbeat);
         now += timings.heartbeat + timings.feed_drop;
@@ -403,8 +473,8 @@ mod tests {
         fn on_a_durable_slot_every_node_gets_every_row_once(steps in prop::collection::vec((0..12, 0..2_usize), 0..120)) {
             let now = Instant::now();
             let (mut journal, mut confirmed, mut next) = (Journal::new(&[0, 1], now), 0, Position::default());
-            journal.begin(7, next, Position::at(u64::MAX));
-            let mut nodes = [(proto::Position { lineage: 7, lsn: 0, index: 0 }, 0_u64); 2];
+            journal.begin(ORIGIN, next, Position::at(u64::MAX));
+            let mut nodes = [(ORIGIN.name(Position::default()), 0_u64); 2];
             for (action, node) in steps {
                 let (position, expected) = &mut nodes[node];
                 match action {
@@ -413,7 +483,7 @@ mod tests {
                             journal = Journal::new(&[0, 1], now);
                         }
                         next = Position::at(confirmed);
-                        journal.begin(7, next, Position::at(u64::MAX));
+                        journal.begin(ORIGIN, next, Position::at(u64::MAX));
                     }
                     2 => confirmed = confirmed.max(journal.floor().lsn),
                     3 | 4 => journal.handle_ack(node as u64, Some(position), now),

@@ -6,7 +6,7 @@ use belfry_proto::{self as proto, Database, WorkerClaim, WorkerKind};
 use belfry_shared::trace::TraceParent;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tonic::Status;
 use tracing::{Instrument, Span};
 
@@ -19,6 +19,8 @@ pub(crate) struct Post<W> {
     local: watch::Sender<Option<(u64, Arc<W>)>>,
     /// The traced request that the next claim is for.
     trace: Mutex<Option<TraceParent>>,
+    /// When a worker last panicked on this node.
+    pub(super) panicked_at: Mutex<Option<Instant>>,
 }
 
 /// What the control plane last said.
@@ -46,6 +48,7 @@ impl<W> Post<W> {
             placement: watch::Sender::default(),
             local: watch::Sender::default(),
             trace: Mutex::default(),
+            panicked_at: Mutex::default(),
         }
     }
 

@@ -9,6 +9,9 @@ use tokio::time::Instant;
 use super::RETRY;
 use crate::postgres::Trouble;
 
+/// A try that fails after this long had worked.
+const LASTING: Duration = Duration::from_secs(6);
+
 #[derive(Clone, PartialEq)]
 pub(crate) enum Status {
     Starting,
@@ -38,7 +41,7 @@ impl Status {
     }
 }
 
-/// A pause between tries that doubles from 100 ms, by default to 3 s.
+/// A pause between tries that doubles from 100 ms, by default to 1 s.
 pub(crate) struct Backoff {
     last: Duration,
     longest: Duration,
@@ -46,7 +49,7 @@ pub(crate) struct Backoff {
 
 impl Default for Backoff {
     fn default() -> Self {
-        Self::up_to(Duration::from_secs(3))
+        Self::up_to(Duration::from_secs(1))
     }
 }
 
@@ -62,7 +65,7 @@ impl Backoff {
 
     /// Starts over after a try that lasted.
     pub(crate) fn after(&mut self, tried_at: Instant) -> Duration {
-        if tried_at.elapsed() > 2 * self.longest {
+        if tried_at.elapsed() > LASTING {
             self.last = Duration::ZERO;
         }
         self.lengthen()

@@ -39,6 +39,8 @@ impl Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body)).into_response()
+        let is_passing = self.status == StatusCode::SERVICE_UNAVAILABLE;
+        let retry_after = is_passing.then_some([(axum::http::header::RETRY_AFTER, "1")]);
+        (self.status, retry_after, Json(self.body)).into_response()
     }
 }

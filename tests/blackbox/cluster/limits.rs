@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::support::{Plan, with_acks};
-use crate::support::{Ask, Format, Tenant, eventually, note};
+use super::support::Plan;
+use crate::support::{Ask, Format, Tenant, eventually};
 
 const QUICK: &str = "heartbeat=100,rate_tick=400";
 
@@ -40,15 +40,17 @@ async fn joins_on_one_node_use_up_the_rate_on_another() {
 #[tokio::test]
 async fn events_on_one_node_use_up_the_rate_on_another() {
     let cluster = Plan::of(1, &["a", "c"]).timings(QUICK).start().await;
-    // The requests to `c` are too few to reach it by themselves.
-    let shop = cluster.add_tenant("shop", json!({"max_events_per_second": 150})).await;
-    let mut sender = shop.at("a").joined("room", with_acks()).await;
+    // Over the 4.8 s of a window, each node's requests are too few to reach it by themselves.
+    let shop = cluster.add_tenant("shop", json!({"max_events_per_second": 50})).await;
+    let batch = json!({"messages": vec![json!({"topic": "t", "event": "e", "payload": {}}); 40]});
     let refusal = eventually("the rate to trip", async || {
-        for _ in 0..200 {
-            sender.call_ok("room", "broadcast", note("more")).await;
+        for node in ["a", "c"] {
+            shop.at(node).post("/api/broadcast").json(&batch).ask().await;
         }
-        let answer = shop.at("c").post("/api/broadcast/elsewhere/events/e").ask().await;
-        if answer.status == 202 { Err(answer) } else { Ok(answer) }
+        tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
+        // The tenant has no database, so this one uses nothing up.
+        let probe = shop.at("c").post("/api/broadcast/t/events/e?private=true").ask().await;
+        if probe.status == 429 { Ok(probe) } else { Err(probe) }
     })
     .await;
     refusal.assert_json(429, json!({"message": "You have exceeded your rate limit"}));

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::support::{Cluster, Plan, chatter_during, with_acks};
-use crate::support::{Socket, note};
+use crate::support::{Socket, eventually, note};
 
 const LINKED: &str = "belfry_peers_linked";
 
@@ -78,10 +78,15 @@ async fn a_node_that_the_publishers_node_gave_up_on_is_told_when_it_returns() {
     let cluster = Plan::of(1, &["a", "c"]).timings(timings).with_proxies().start().await;
     let (mut publisher, mut reader) = pair(&cluster).await;
 
+    let of_channel = cluster.metric("a", "belfry_buffered_bytes", &[]).await;
     cluster.partition();
     publisher.call_ok("room", "broadcast", note("lost")).await;
     // The broadcast is kept for `c` until then.
-    cluster.until_metric("a", "belfry_buffered_bytes", 0).await;
+    let is_dropped = async || {
+        let held = cluster.metric("a", "belfry_buffered_bytes", &[]).await;
+        if held <= of_channel { Ok(()) } else { Err(held) }
+    };
+    eventually("the feed to let go", is_dropped).await;
     cluster.heal();
     assert!(reader.interrupted("room").await.contains("missed"));
 

@@ -68,6 +68,12 @@ impl Tenant {
         self.connect_as(Format::V2).await
     }
 
+    /// As the client with this name, which may be empty.
+    pub(crate) async fn connect_named(&self, name: &str) -> Socket {
+        let headers = [("user-agent", ""), ("x-client-info", name)];
+        self.handshake(&self.target(Format::V2), &headers).await.expect("the handshake was refused")
+    }
+
     /// A socket whose kernel buffers little, so that what it does not read waits in the server.
     pub(crate) async fn connect_narrow(&self) -> Socket {
         let tcp = self.tcp();
@@ -102,6 +108,8 @@ impl Tenant {
         headers: &[(&'static str, &str)],
     ) -> Result<Socket, Answer> {
         let mut request = format!("ws://{}{target}", self.host).into_client_request().unwrap();
+        // It then waits for a join's answer, and may be refused.
+        request.headers_mut().insert("user-agent", "realtime-js/2".parse().unwrap());
         for &(name, value) in headers {
             request.headers_mut().insert(name, value.parse().unwrap());
         }

@@ -1,6 +1,7 @@
 //! One checker for each promise. Each reads a history and nothing else, and returns what breaks it.
 
 mod bounds;
+mod clients;
 mod edits;
 mod gaps;
 mod notices;
@@ -41,7 +42,8 @@ const TIMELESS: [(&str, Checker); 11] = [
 ];
 
 /// These count on the servers getting a processor well within their shortened waits.
-const TIMED: [(&str, Checker); 3] = [
+const TIMED: [(&str, Checker); 4] = [
+    ("every client comes back", clients::check),
     ("no late message or notice", gaps::check_delays),
     ("no needless notice", notices::check),
     ("serving goes on", service::check),

@@ -7,6 +7,7 @@ use crate::cast::{NODES, nodes_of};
 use crate::fault::Fault;
 use crate::history::{Ending, History, Join};
 use crate::pace::Pace;
+use crate::sdk::Sdk;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Notice {
@@ -18,6 +19,12 @@ pub(super) enum Notice {
     StreamLost,
     /// A row version was gone before the probe could judge it.
     Unjudged,
+    /// A table or its publication has changed.
+    Migrated,
+    /// A join was answered before it could be served.
+    Early,
+    /// To make its client rejoin. The interruption is judged on its own channel.
+    ClosedForRejoin,
     SocketClosed,
     Other,
 }
@@ -26,10 +33,18 @@ impl Notice {
     pub(super) fn of(ending: &Ending) -> Option<Self> {
         let words = match ending {
             Ending::Left => return None,
+            Ending::Closed(how) if how.contains("A channel was interrupted") => {
+                return Some(Self::ClosedForRejoin);
+            }
             Ending::Closed(_) => return Some(Self::SocketClosed),
             Ending::Interrupted(words) => words,
         };
         let kinds = [
+            ("muted", Self::Early),
+            ("only after", Self::Early),
+            ("and trying again", Self::Early),
+            ("the publication has changed", Self::Migrated),
+            ("a column, a grant or the role", Self::Migrated),
             ("another server", Self::Peer),
             ("a row changed again", Self::Unjudged),
             ("were missed: the database's stream", Self::StreamLost),
@@ -66,6 +81,9 @@ fn is_explained(history: &History, join: &Join, notice: Notice, faults: &[&Fault
     let has_moved = any(&|fault| fault.may_move_workers(tenant));
     let has_database_trouble = any(&|fault| fault.troubles_database(tenant));
     let has_lost_slot = any(&|fault| fault.drops_slot_of(tenant))
+        || any(&|fault| *fault == Fault::Migrate(tenant))
+        // A new worker cannot tell a restarted server from a restored copy of it.
+        || has_moved && any(&|fault| fault.restarts_database())
         || history.variant.is_temporary(tenant) && (has_moved || has_database_trouble);
     match notice {
         Notice::SocketClosed => any(&|fault| fault.restarts(node)),
@@ -77,7 +95,10 @@ fn is_explained(history: &History, join: &Join, notice: Notice, faults: &[&Fault
                 && NODES.iter().any(|it| any(&|fault| fault.restarts(it)));
             is_isolated || senders.into_iter().any(is_lost) || may_be_strangers
         }
-        Notice::StreamStopped => {
+        Notice::ClosedForRejoin => join.client.sdk.rejoins_after().is_none(),
+        Notice::Migrated => any(&|fault| *fault == Fault::Migrate(tenant)),
+        Notice::Early if join.client.sdk != Sdk::JavaScript => true,
+        Notice::StreamStopped | Notice::Early => {
             // Another fault can keep a worker that has to move from finding its next place.
             let is_move_held_up = has_moved && faults.len() > 1;
             is_out_of_touch || has_database_trouble || is_move_held_up

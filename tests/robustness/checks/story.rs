@@ -13,7 +13,7 @@ use crate::history::{Ending, Event, History, Id, Origin, Time};
 use crate::pace::Pace;
 
 /// Of `SHOP`.
-pub(super) const ANN: Client = Client { tenant: SHOP, user: "ann", home: "a", is_restless: false };
+pub(super) const ANN: Client = Client::new(SHOP, "ann", "a");
 
 pub(super) fn socket_on(node: Node) -> Origin {
     Origin::Socket { socket: 0, node }

@@ -9,6 +9,7 @@ use rand::seq::IndexedRandom;
 use tokio::net::TcpStream;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::{WebSocketStream, client_async};
 
 use super::session::Session;
@@ -31,6 +32,9 @@ pub(super) async fn run(load: &Load, client: Client, mut rng: StdRng) {
                 let mut session = Session::new(load, client, node);
                 let how = converse(load, socket, &mut session, &mut rng).await;
                 session.end(&how);
+                if how != Ending::Left {
+                    sleep(load.second.mul_f64(client.sdk.reconnects_after_seconds())).await;
+                }
             }
             Err(error) => {
                 let (tenant, cause) = (client.tenant, format!("the handshake: {error}"));
@@ -58,7 +62,9 @@ async fn connect(load: &Load, client: Client, node: Node) -> Result<Socket, Box<
     let tcp = TcpStream::connect(tenant.address).await?;
     tcp.set_nodelay(true)?;
     let url = format!("ws://{}/socket/websocket?apikey={}&vsn=2.0.0", tenant.host, tenant.key);
-    Ok(client_async(url, tcp).await?.0)
+    let mut request = url.into_client_request()?;
+    request.headers_mut().insert("x-client-info", client.sdk.name().parse()?);
+    Ok(client_async(request, tcp).await?.0)
 }
 
 async fn converse(

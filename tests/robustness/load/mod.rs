@@ -22,7 +22,7 @@ use crate::cast::{CLIENTS, EDITED, TENANTS, Tenant};
 use crate::cluster::support::{Everywhere, Site};
 use crate::connect::support::Database;
 use crate::history::Recorder;
-use crate::pace::PATIENCE;
+use crate::pace::{PATIENCE, Pace};
 use crate::support::{Admin, get};
 
 pub(crate) use stalled_reader::StalledReader;
@@ -32,7 +32,7 @@ const TICK: Duration = Duration::from_millis(100);
 
 pub(crate) struct Targets {
     pub(crate) site: Site,
-    /// Each with a way to its database that no fault cuts.
+    /// Each with a way to its database that only a failover cuts.
     pub(crate) tenants: Vec<(Everywhere, Database)>,
     pub(crate) admins: Vec<Admin>,
 }
@@ -42,7 +42,7 @@ impl Targets {
         &self.find(id).0
     }
 
-    fn database(&self, id: Tenant) -> &Database {
+    pub(crate) fn database(&self, id: Tenant) -> &Database {
         &self.find(id).1
     }
 
@@ -53,6 +53,8 @@ impl Targets {
 
 pub(crate) struct Load {
     seed: u64,
+    /// What stands for a second of a client's waits.
+    second: Duration,
     pub(crate) targets: Targets,
     pub(crate) recorder: Recorder,
     /// Clients go home and stay as they are. Messages go on.
@@ -61,8 +63,15 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    pub(crate) fn new(seed: u64, targets: Targets, recorder: Recorder) -> Self {
-        Self { seed, targets, recorder, is_calm: Cell::new(true), next_fault: Cell::default() }
+    pub(crate) fn new(seed: u64, targets: Targets, recorder: Recorder, pace: &Pace) -> Self {
+        Self {
+            seed,
+            second: pace.seconds(1.0),
+            targets,
+            recorder,
+            is_calm: Cell::new(true),
+            next_fault: Cell::default(),
+        }
     }
 
     /// Just before it begins, or just after.

@@ -1,4 +1,4 @@
-//! What a client does with the channels of one socket. Like the stock ones, it rejoins when told to.
+//! What a client does with the channels of one socket. It rejoins by the rules of its SDK.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -13,6 +13,7 @@ use super::Load;
 use crate::cast::{CHANNELS, Channel, Client, Node, OUTSIDER, OWNERS, User};
 use crate::history::{Ending, Event, Id, Origin};
 use crate::pace::PATIENCE;
+use crate::sdk::Sdk;
 use crate::support::topic;
 
 // At each tick, for each channel.
@@ -22,6 +23,11 @@ const CHANCE_TO_LEAVE: f64 = 0.02;
 
 const AFTER_REFUSAL: Duration = Duration::from_millis(700);
 
+/// For the server to close the socket of a client that does not rejoin.
+const DEAF_AT_MOST: Duration = Duration::from_secs(2);
+
+const STREAM_READY: &str = "Replication connection established";
+
 pub(super) struct Session<'a> {
     load: &'a Load,
     pub(super) client: Client,
@@ -29,13 +35,24 @@ pub(super) struct Session<'a> {
     socket: Id,
     /// A channel that is not here is joined at the next tick.
     channels: HashMap<Channel, State>,
+    refusals: usize,
     pub(super) outgoing: Vec<Value>,
 }
 
 enum State {
-    Refused { at: Instant },
-    Joining { join: Id, at: Instant },
+    Refused {
+        at: Instant,
+    },
+    Joining {
+        join: Id,
+        at: Instant,
+    },
     Joined(Joined),
+    /// It has been told that it misses messages, and waits to be interrupted.
+    Warned,
+    Errored {
+        at: Instant,
+    },
 }
 
 #[derive(Default)]
@@ -52,17 +69,42 @@ struct Joined {
 impl<'a> Session<'a> {
     pub(super) fn new(load: &'a Load, client: Client, node: Node) -> Self {
         let socket = load.recorder.new_id();
-        Self { load, client, node, socket, channels: HashMap::new(), outgoing: Vec::new() }
+        Self {
+            load,
+            client,
+            node,
+            socket,
+            channels: HashMap::new(),
+            refusals: 0,
+            outgoing: Vec::new(),
+        }
     }
 
     pub(super) fn end(mut self, how: &Ending) {
+        let is_joining = self.channels.values().any(|it| matches!(it, State::Joining { .. }));
+        // A close frame is the server's own doing. Without one, the join may not have arrived.
+        let is_deliberate = matches!(how, Ending::Closed(how) if how.contains("CloseFrame"));
+        if is_joining && is_deliberate && !self.client.sdk.survives_close_while_joining() {
+            self.give_up("its socket was closed before a join's reply");
+        }
         CHANNELS.iter().for_each(|&channel| self.drop_channel(channel, how.clone()));
     }
 
     pub(super) fn handle_tick(&mut self, rng: &mut StdRng) {
+        let sdk = self.client.sdk;
         for &channel in CHANNELS {
             match self.channels.remove(&channel) {
                 Some(State::Joined(joined)) => self.act(channel, joined, rng),
+                Some(State::Joining { at, .. })
+                    if sdk.gives_join_up_after().is_some_and(|limit| at.elapsed() > limit) =>
+                {
+                    self.give_up("a join was answered too late")
+                }
+                Some(State::Errored { at }) => match sdk.rejoins_after() {
+                    Some(pause) if at.elapsed() >= pause => self.join(channel),
+                    None if at.elapsed() > DEAF_AT_MOST => self.give_up("it was left deaf"),
+                    _ => _ = self.channels.insert(channel, State::Errored { at }),
+                },
                 Some(State::Joining { at, .. }) if at.elapsed() > PATIENCE => {
                     self.fail(channel, "a join got no answer".into())
                 }
@@ -104,7 +146,7 @@ impl<'a> Session<'a> {
         if is_restless && rng.random_bool(CHANCE_TO_LEAVE) {
             self.push(channel, [join, id], "phx_leave", json!({}));
             return self.record(Event::Over { join, how: Ending::Left });
-        } else if rng.random_bool(chance_to_broadcast(channel)) {
+        } else if rng.random_bool(chance_to_broadcast(channel, self.client.sdk)) {
             let origin = Origin::Socket { socket: self.socket, node: self.node };
             self.record(Event::Sent { id, tenant: self.client.tenant, channel, origin });
             let payload = json!({"type": "broadcast", "event": "count", "payload": {"n": id}});
@@ -144,6 +186,9 @@ impl<'a> Session<'a> {
         let id_in = |field: &Value| field.as_str().map(|text| text.parse::<Id>().unwrap());
         let (channel, reference) = (channel_at(&path), id_in(&reference));
         let is_for = |join| id_in(&join_ref).is_none_or(|named| named == join);
+        if payload["status"] == "error" && self.client.sdk.freezes_on_error() {
+            self.give_up(&format!("it froze on {payload}"));
+        }
         // Whatever else comes is left over from an earlier join.
         match self.channels.get(&channel) {
             Some(&State::Joining { join, .. })
@@ -153,6 +198,9 @@ impl<'a> Session<'a> {
             }
             Some(State::Joined(joined)) if is_for(joined.join) => {
                 self.handle_event(channel, &event, reference, payload)
+            }
+            Some(State::Warned) if event == "phx_error" => {
+                self.channels.insert(channel, State::Errored { at: Instant::now() });
             }
             _ => {}
         }
@@ -172,9 +220,14 @@ impl<'a> Session<'a> {
             if self.client.may_join(channel) {
                 self.fail(channel, format!("a join: {}", reply["response"]));
             }
+            self.refusals += 1;
+            if self.refusals > self.client.sdk.refusals_survived() {
+                self.give_up(&format!("a join was refused: {}", reply["response"]));
+            }
             self.channels.insert(channel, State::Refused { at: Instant::now() });
             return;
         }
+        self.refusals = 0;
         let (client, node) = (self.client, self.node);
         self.record(Event::Joined { join, client, node, channel, user: client.user });
         let awaits_subscription = channel == Channel::Notes;
@@ -197,7 +250,14 @@ impl<'a> Session<'a> {
         let Some(State::Joined(joined)) = self.channels.get_mut(&channel) else { return };
         let (join, is_ok) = (joined.join, payload["status"] == "ok");
         let seen = |id: Option<Id>, change| Event::Seen { join, id: id.unwrap_or(0), change };
+        let message = payload["message"].as_str().unwrap_or_default();
+        let is_warning = payload["extension"] == "system" && message != STREAM_READY;
         let event = match event {
+            "system" if is_warning && self.client.sdk != Sdk::JavaScript => {
+                self.drop_channel(channel, Ending::Interrupted(message.into()));
+                self.channels.insert(channel, State::Warned);
+                return;
+            }
             "broadcast" => seen(payload["payload"]["n"].as_i64(), Value::Null),
             "postgres_changes" => {
                 let change = &payload["data"];
@@ -223,7 +283,9 @@ impl<'a> Session<'a> {
             }
             _ => {
                 let cause = payload["reason"].as_str().unwrap_or(event).into();
-                return self.drop_channel(channel, Ending::Interrupted(cause));
+                self.drop_channel(channel, Ending::Interrupted(cause));
+                self.channels.insert(channel, State::Errored { at: Instant::now() });
+                return;
             }
         };
         self.record(event);
@@ -251,6 +313,11 @@ impl<'a> Session<'a> {
         self.record(Event::Failed { tenant: self.client.tenant, node: self.node, channel, cause });
     }
 
+    /// The run goes on as if the app had been started again.
+    fn give_up(&self, cause: &str) {
+        self.record(Event::GaveUp { client: self.client, node: self.node, cause: cause.into() });
+    }
+
     fn record(&self, event: Event) {
         self.load.recorder.record(event);
     }
@@ -271,8 +338,10 @@ impl Joined {
     }
 }
 
-fn chance_to_broadcast(channel: Channel) -> f64 {
+fn chance_to_broadcast(channel: Channel, sdk: Sdk) -> f64 {
     match channel {
+        // The others are there to rejoin, and the load is to stay light.
+        _ if sdk != Sdk::JavaScript => 0.0,
         Channel::Lobby => 0.12,
         Channel::Room => 0.03,
         Channel::Notes => 0.0,

@@ -16,7 +16,8 @@ use sqlx::postgres::{PgConnectOptions, PgDatabaseError};
 use sqlx::{AssertSqlSafe, Executor, PgConnection};
 use tokio::time::{Instant, timeout};
 
-use crate::postgres::{self, ANSWER_TIMEOUT, Trouble, sqlstate};
+use super::layout::Snapshots;
+use crate::postgres::{self, ANSWER_TIMEOUT, Trouble, Visibility, sqlstate};
 
 /// The role under which a statement runs as the connection itself.
 pub(super) const OWN_ROLE: &str = "none";
@@ -52,7 +53,12 @@ const ANY_FILTER: u64 = 0;
 pub(in crate::changes) struct Court {
     connection: PgConnection,
     timings: Arc<Timings>,
+    pub(in crate::changes) opened_at: Instant,
     time_zone: String,
+    /// The one that the connection came with, and the one that it has now.
+    own_search_path: String,
+    search_path: String,
+    pub(super) snapshots: Snapshots,
     prepared: HashSet<u64>,
     /// By statement, for one asker or for all.
     rests: HashMap<(u64, Option<u64>), Rest>,
@@ -116,9 +122,7 @@ pub(in crate::changes) fn key_of(value: impl Hash) -> u64 {
 
 /// For every connection that evaluates the tenant's expressions.
 pub(in crate::changes) fn connection_options(database: &Database) -> PgConnectOptions {
-    postgres::options(database)
-        .application_name("belfry changes")
-        .options([("search_path", "public,extensions")])
+    postgres::options(database).application_name("belfry changes")
 }
 
 /// Gives up on a connection that has fallen silent.
@@ -162,15 +166,48 @@ impl Court {
             ("lock_timeout", (timings.policy_check / 2).as_millis().max(1).to_string()),
         ]);
         let (time_zone, prepared, rests) = Default::default();
-        Ok(Self {
-            connection: postgres::connect(&options).await?,
+        let (opened_at, mut connection) = (Instant::now(), postgres::connect(&options).await?);
+        let query = sqlx::query_as(include_str!("sql/search_paths.sql")).fetch_one(&mut connection);
+        let (own_search_path, of_database): (_, Option<String>) = answered(query).await?;
+        let mut court = Self {
+            connection,
+            opened_at,
+            snapshots: Snapshots::default(),
+            own_search_path,
+            search_path: String::new(),
             timings,
             time_zone,
             prepared,
             rests,
             is_quick: false,
             replans: false,
-        })
+        };
+        court.set_search_path(of_database.as_deref()).await?;
+        Ok(court)
+    }
+
+    pub(in crate::changes) fn note_snapshot(&mut self, snapshot: &Visibility) {
+        self.snapshots.note(snapshot);
+    }
+
+    pub(in crate::changes) fn search_path(&self) -> &str {
+        &self.search_path
+    }
+
+    /// Policies' helpers find names as in a user's `SELECT`: by the database's path, which one of
+    /// `db_user`'s own would hide, and where Supabase's Data API looks.
+    pub(in crate::changes) async fn set_search_path(
+        &mut self,
+        of_database: Option<&str>,
+    ) -> Result<(), Failure> {
+        let paths = [of_database.unwrap_or_default(), "public, extensions", &self.own_search_path];
+        let path = Vec::from_iter(paths.into_iter().filter(|path| !path.is_empty())).join(", ");
+        if self.search_path != path {
+            let query = sqlx::query("select set_config('search_path', $1, false)").bind(&path);
+            answered(query.execute(&mut self.connection)).await?;
+            self.search_path = path;
+        }
+        Ok(())
     }
 
     pub(in crate::changes) fn connection(&mut self) -> &mut PgConnection {
@@ -445,9 +482,9 @@ impl From<sqlx::Error> for Failure {
         // The schema `realtime` has been dropped. A new connection migrates again.
         let lacks_schema = trouble.is("3F000")
             || trouble.is("42883") && trouble.message.contains("realtime.belfry_");
-        match (trouble.fault, &trouble.sqlstate, message) {
-            (Fault::Policy | Fault::Canceled, Some(sqlstate), Some(message)) if !lacks_schema => {
-                Self::rejected(sqlstate, message)
+        match (trouble.fault, &trouble.sqlstate) {
+            (Fault::Policy | Fault::Canceled, Some(sqlstate)) if !lacks_schema => {
+                Self::rejected(sqlstate, message.as_ref().unwrap_or(&trouble.message))
             }
             _ => Self::Database(trouble),
         }

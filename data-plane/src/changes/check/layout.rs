@@ -26,6 +26,24 @@ pub(super) struct Layouts {
     last_snapshot: Option<Visibility>,
 }
 
+/// Some of a connection's earlier snapshots, the more the more recent.
+#[derive(Default)]
+pub(super) struct Snapshots(Vec<Visibility>);
+
+impl Snapshots {
+    const MAX: usize = 64;
+
+    pub(super) fn note(&mut self, snapshot: &Visibility) {
+        if self.0.last() == Some(snapshot) {
+            return;
+        } else if self.0.len() == Self::MAX {
+            let recent = self.0.split_off(Self::MAX / 2);
+            self.0 = self.0.drain(..).step_by(2).chain(recent).collect();
+        }
+        self.0.push(snapshot.clone());
+    }
+}
+
 struct Attribute {
     name: String,
     is_dropped: bool,
@@ -52,7 +70,9 @@ impl Layouts {
         let last = self.last_snapshot.as_ref().filter(|last| is_before(last));
         // A description that outlasts a snapshot in which it was doubted has had no DDL after it.
         let has_lasted = known.is_some() && last.is_some();
-        let horizons = snapshots.filter(|it| is_before(it)).map(Visibility::oldest_running);
+        let earlier = court.snapshots.0.iter().filter(|it| is_before(it));
+        let horizons = (snapshots.filter(|it| is_before(it)).map(Visibility::oldest_running))
+            .chain(earlier.map(Visibility::oldest_running));
         let horizon = horizons.chain(last.map(Visibility::oldest_running)).max().unwrap_or(0);
         let is_settled = |xmin: i64| {
             !now.is_between(horizon, xmin as u32)

@@ -9,6 +9,7 @@ mod condition;
 mod court;
 mod derived;
 mod explain;
+mod extent;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(super) mod fuzz;
 mod image;

@@ -8,6 +8,7 @@ use futures_util::TryStreamExt;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 
 use super::court::{Failure, has_read_rewritten};
+use super::extent::Extent;
 use super::image::Image;
 use super::predicate::Predicate;
 use super::record::Writer;
@@ -16,7 +17,9 @@ use super::targets::Target;
 use crate::budget::Budget;
 use crate::changes::binding::Binding;
 use crate::postgres::Visibility;
-use crate::postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
+use crate::postgres::sqlstate::{
+    FEATURE_NOT_SUPPORTED, INSUFFICIENT_PRIVILEGE, PROGRAM_LIMIT_EXCEEDED,
+};
 
 /// It is held in memory until it is whole, on the worker and then on the subscriber's node.
 const MAX_SNAPSHOT_BYTES: usize = 32 * 1024 * 1024;
@@ -33,7 +36,7 @@ const BEGIN: &str = "begin isolation level repeatable read read only; discard pl
 const BECOME_SUBSCRIBER: &str = "
     select pg_current_snapshot()::text, (pg_current_wal_insert_lsn() - '0/0')::int8,
            (extract(epoch from now()) * 1000000)::int8,
-           set_config('timezone', $3, true) || set_config('statement_timeout', coalesce($4, current_setting('statement_timeout')), true) || set_config('request.jwt.claims', $2, true) || set_config('role', rolname, true)
+           set_config('search_path', $5, true) || set_config('timezone', $3, true) || set_config('statement_timeout', coalesce($4, current_setting('statement_timeout')), true) || set_config('request.jwt.claims', $2, true) || set_config('role', rolname, true)
     from pg_roles where rolname::text = $1 and not rolsuper and rolname <> session_user";
 
 /// All that taking it needs, so that it can run beside the stream.
@@ -50,6 +53,7 @@ pub(in crate::changes) struct SnapshotTerms {
     pub(in crate::changes) database: Arc<Database>,
     pub(in crate::changes) budget: Arc<Budget>,
     pub(in crate::changes) time_zone: String,
+    pub(in crate::changes) search_path: String,
     /// In place of the connection's own.
     pub(in crate::changes) timeout: Option<Duration>,
     /// Commits that a snapshot must include, since its binding will not get them from the stream.
@@ -85,14 +89,25 @@ impl SnapshotQuery {
                 .bind(&*self.role)
                 .bind(&*self.claims)
                 .bind(&terms.time_zone)
-                .bind(terms.timeout.map(|timeout| timeout.as_millis().to_string()));
+                .bind(terms.timeout.map(|timeout| timeout.as_millis().to_string()))
+                .bind(&terms.search_path);
             let found: Option<(String, i64, i64, String)> =
                 query.fetch_optional(&mut *transaction).await?;
             let (snapshot, seen_before, now_micros, _) =
                 found.ok_or_else(|| Failure::invalid("the role may not be used"))?;
             let seen = Visibility::read(&snapshot)?;
             if terms.passed.iter().all(|&xid| seen.sees(xid)) {
-                let rows = self.select(&mut transaction, terms, now_micros).await?;
+                let publication = &terms.database.publication;
+                let extent = Extent::read(&mut transaction, &self.table, publication).await?;
+                let rows = match self.select(&mut transaction, terms, &extent, now_micros).await {
+                    Err(Failure::Rejected { sqlstate, .. })
+                        if sqlstate == INSUFFICIENT_PRIVILEGE && extent.condition.is_some() =>
+                    {
+                        let cause = "`snapshot` needs the role to have select on what the publication's row filter reads";
+                        return Err(Failure::rejected(FEATURE_NOT_SUPPORTED, cause));
+                    }
+                    selected => selected?,
+                };
                 if !has_read_rewritten(&mut transaction).await? {
                     return Ok(Snapshot { rows, seen, seen_before: seen_before.unsigned_abs() });
                 }
@@ -106,14 +121,16 @@ impl SnapshotQuery {
         &self,
         connection: &mut PgConnection,
         terms: &SnapshotTerms,
+        extent: &Extent,
         now_micros: i64,
     ) -> Result<Vec<proto::Change>, Failure> {
         let SnapshotTerms { database, budget, .. } = terms;
         let max_bytes = MAX_SNAPSHOT_BYTES.min(budget.socket_share() / 2);
         let writer =
             Writer::new(&self.table, &self.binding.form, database.max_record_bytes as usize);
-        let values: Vec<_> = writer.columns().map(|column| text_of(&column.sql_name())).collect();
-        let jsons = writer.columns().map(|column| {
+        let columns: Vec<_> = writer.columns().filter(|column| extent.has(column)).collect();
+        let values: Vec<_> = columns.iter().map(|column| text_of(&column.sql_name())).collect();
+        let jsons = columns.iter().map(|column| {
             if column.is_converted {
                 format!("to_jsonb({})::text", column.sql_name())
             } else {
@@ -124,10 +141,13 @@ impl SnapshotQuery {
         let (condition, operands) =
             self.predicate.as_ref().map_or(("true".into(), 0.into()), |predicate| predicate.sql());
         let sql = format!(
-            "select array[{}] as belfry_values, array[{}]::text[] as belfry_jsons from {} where {condition} order by {} limit $2",
+            "select array[{}] as belfry_values, array[{}]::text[] as belfry_jsons from {} {} where ({condition}) and ({}) order by {} limit $2",
             values.join(", "),
             jsons.collect::<Vec<_>>().join(", "),
+            // The changes of a table that inherits from it come under that table's name.
+            if self.table.is_partitioned { "" } else { "only" },
             self.table.sql_name(),
+            extent.condition.as_deref().unwrap_or("true"),
             key.join(", "),
         );
         let limit = database.snapshot_max_rows;
@@ -141,7 +161,7 @@ impl SnapshotQuery {
         while let Some((values, jsons)) = found.try_next().await? {
             let (values, jsons): (Vec<Option<String>>, Vec<Option<String>>) = (values, jsons);
             let mut image = Image::empty(&self.table);
-            for (column, (value, json)) in writer.columns().zip(values.into_iter().zip(jsons)) {
+            for (column, (value, json)) in columns.iter().zip(values.into_iter().zip(jsons)) {
                 image.set(column.number, value);
                 image.set_json(column.number, json);
             }

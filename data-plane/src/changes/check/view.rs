@@ -296,6 +296,7 @@ impl View {
             }
         }
         self.layouts.note_snapshot(now.clone());
+        court.note_snapshot(now);
         Ok((changes, layouts))
     }
 

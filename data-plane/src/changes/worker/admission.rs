@@ -43,6 +43,8 @@ enum Refused {
     Final(String),
     /// The whole subscription is to be checked in the slow lane.
     TooSlow,
+    /// By a fault that can pass, with its SQLSTATE. The subscription has a gap, and comes again.
+    ForNow(String),
 }
 
 fn is_too_slow(plan: &Plan) -> bool {
@@ -61,8 +63,7 @@ impl Engine {
             && Instant::now() < ends_at
         {
             if let Some(subscription) = self.waiting.get(&id).cloned() {
-                // An app's first fetch could miss a commit that the stream has passed already.
-                if !self.unseen.is_empty() && !has_start(&subscription) {
+                if fresh.from < self.kept_from && !has_start(&subscription) {
                     break;
                 }
                 self.admit(court, &mut turn, id, subscription, fresh).await?;
@@ -125,6 +126,9 @@ impl Engine {
             if is_too_slow(&plan) {
                 court.note_slow_client(principal.client);
                 self.move_out(vec![id]);
+                return Ok(());
+            } else if let Err(Refused::ForNow(sqlstate)) = &plan {
+                self.outgoing.gaps.end(id, GapCause::Check, sqlstate);
                 return Ok(());
             }
             planned.push((plan, bound));
@@ -193,6 +197,12 @@ impl Engine {
         if plans.iter().any(is_too_slow) {
             return Ok(true);
         }
+        for plan in &plans {
+            if let Err(Refused::ForNow(sqlstate)) = plan {
+                self.outgoing.gaps.end(id, GapCause::Check, sqlstate);
+                return Ok(false);
+            }
+        }
         let (mut plans, mut outcomes) = (plans.into_iter(), Vec::new());
         bindings.retain_mut(|bound| {
             let is_news = |plan: &Plan| {
@@ -252,6 +262,9 @@ impl Engine {
                     if court.is_quick && sqlstate::is_timeout(&sqlstate) =>
                 {
                     return Ok(Err(Refused::TooSlow));
+                }
+                Err(Failure::Rejected { sqlstate, .. }) if sqlstate::is_passing(&sqlstate) => {
+                    return Ok(Err(Refused::ForNow(sqlstate)));
                 }
                 Err(Failure::Rejected { sqlstate, message }) => {
                     bound.charge.resize(0);
@@ -318,7 +331,9 @@ impl Engine {
             }
             Ok((_, accepted)) => accepted,
             Err(Refused::Final(error)) => return failed(bound.id, error),
-            Err(Refused::TooSlow) => unreachable!("such a subscription has moved instead"),
+            Err(Refused::TooSlow | Refused::ForNow(_)) => {
+                unreachable!("such a subscription has moved or ended")
+            }
         };
         for (table, acceptance) in accepted {
             let view = self.registry.views.open(table, &principal.role);

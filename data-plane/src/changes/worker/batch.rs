@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use belfry_shared::tasks::failpoint;
 use indexmap::IndexMap;
 use tokio::time::Instant;
 
@@ -37,6 +38,9 @@ impl Engine {
         }
         let (changes, rest) = changes.split_at(self.affordable(&changes));
         let to = rest.first().map_or(to, |next| next.position);
+        if !changes.is_empty() {
+            failpoint("engine");
+        }
         let deliveries = self.judge(court, changes).await?;
         if court.is_quick {
             // Their nodes drop what this batch has for them, and the slow lane checks it again.
@@ -49,7 +53,7 @@ impl Engine {
         } else {
             self.cursor = to;
             let commits = changes.chunk_by(|one, other| one.commit.xid == other.commit.xid);
-            self.unseen.extend(commits.map(|alike| alike[0].commit.xid));
+            self.unseen.extend(commits.map(|alike| (alike[0].position, alike[0].commit.xid)));
         }
         self.flush(&deliveries, from);
         Ok(to != from)

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::Worker;
 use super::admission::has_start;
 use super::outgoing::Outgoing;
-use super::publication::Publication;
+use super::publication::{Publication, Version};
 use super::registry::Registry;
 use super::snapshots::Snapshots;
 use super::stream::Streamed;
@@ -23,7 +23,7 @@ use crate::changes::check::{Court, Delivery, Start, SubscriptionId};
 use crate::changes::lane::Lane;
 use crate::postgres::replication::Position;
 use crate::postgres::{Relation, Trouble, schema, sqlstate, with_connection};
-use crate::worker::{Backoff, Status};
+use crate::worker::{Backoff, Origin, Status};
 
 /// With this many commits that nobody has seen to be visible, the engine looks.
 const MAX_UNSEEN: usize = 10_000;
@@ -53,17 +53,20 @@ pub(super) struct Engine {
 
     streamed: Option<Streamed>,
     /// The publication whose changes the journal has.
-    last_streamed: Option<u32>,
+    last_streamed: Option<Version>,
     /// The journal's, when the engine last looked.
     pub(super) restarts: u64,
-    lineage: Option<u64>,
+    origin: Option<Origin>,
     /// All before it has been checked.
     pub(super) cursor: Position,
     /// Where the targets of `round` are, while they catch up with the cursor.
     pub(super) behind: Option<Position>,
     pub(super) round: u64,
     /// Commits before the cursor that may not be visible yet.
-    pub(super) unseen: Vec<u32>,
+    pub(super) unseen: Vec<(Position, u32)>,
+    /// The journal has all from here on. It stays while subscriptions wait, so that they need wait
+    /// only for the commits before it, and not for a moment at which none is on its way.
+    pub(super) kept_from: Position,
     /// Whether the journal still keeps everything, for nodes that have yet to find this worker.
     awaits_nodes: bool,
 }
@@ -87,7 +90,8 @@ impl Engine {
             streamed: None,
             last_streamed: None,
             restarts: 0,
-            lineage: None,
+            origin: None,
+            kept_from: Position::default(),
             cursor: Position::default(),
             behind: None,
             round: 0,
@@ -172,7 +176,9 @@ impl Engine {
         self.last_streamed =
             self.streamed.as_ref().map(|streamed| streamed.publication).or(self.last_streamed);
         // Also while the stream reconnects, since the journal is still being checked.
-        if self.can_admit() || self.behind.is_none() && self.last_streamed == self.publication.id {
+        if self.can_admit()
+            || self.behind.is_none() && self.last_streamed == self.publication.version
+        {
             self.is_rebind_due |= self.publication.forget_left(self.cursor.lsn);
             if self.is_rebind_due {
                 self.rebind_all(court).await?;
@@ -205,7 +211,7 @@ impl Engine {
     fn can_admit(&self) -> bool {
         let streamed = self.streamed.as_ref().map(|streamed| streamed.publication);
         self.behind.is_none()
-            && streamed == self.publication.id
+            && streamed == self.publication.version
             && self.worker.wanted.borrow().is_some()
     }
 
@@ -264,9 +270,9 @@ impl Engine {
     /// If the stream has begun somewhere else than it stopped, everyone has a gap.
     fn follow_restart(&mut self) {
         let journal = self.worker.term.journal.lock();
+        self.origin = journal.origin();
         if std::mem::replace(&mut self.restarts, journal.restarts()) != journal.restarts() {
-            self.lineage = journal.name(journal.floor()).map(|position| position.lineage);
-            (self.cursor, self.behind) = (journal.floor(), None);
+            (self.cursor, self.kept_from, self.behind) = (journal.floor(), journal.floor(), None);
             self.unseen.clear();
             self.snapshots = Snapshots::default();
             self.registry.served().for_each(|id| self.outgoing.gaps.end(id, GapCause::Stream, ""));
@@ -280,7 +286,7 @@ impl Engine {
     }
 
     pub(super) fn name(&self, position: Position) -> Option<proto::Position> {
-        Some(position.in_lineage(self.lineage?))
+        Some(self.origin?.name(position))
     }
 
     /// Sends what there is to tell, with `deliveries`, which are all those since `from`.
@@ -310,7 +316,13 @@ impl Engine {
         }
         if journal.restarts() == self.restarts {
             let held = self.snapshots.hold(journal.is_full());
-            let needed = held.unwrap_or(self.cursor).min(self.position());
+            if self.waiting.is_empty() || journal.is_full() {
+                self.kept_from = self.cursor;
+            } else {
+                let first_unseen = self.unseen.first().map_or(self.cursor, |&(first, _)| first);
+                self.kept_from = self.kept_from.max(first_unseen);
+            }
+            let needed = held.unwrap_or(self.cursor).min(self.position()).min(self.kept_from);
             match self.lane {
                 Lane::Fast if self.awaits_nodes => {}
                 Lane::Fast => journal.pin(needed),

@@ -11,23 +11,28 @@ use super::publication::Upheaval;
 use super::stream::Wanted;
 use crate::changes::check::{Change, Court, Start};
 use crate::changes::lane::Lane;
-use crate::postgres::slot::Wal;
 use crate::postgres::{Trouble, Visibility};
+use crate::worker::moved;
 
 impl Engine {
-    /// Reads the publication. Returns the start for bindings that are made now.
+    /// Reads the publication. Returns the start for bindings that are made now: an app's first fetch
+    /// misses the commits that are not visible yet, also those that the stream has passed.
     pub(super) async fn look(&mut self, court: &mut Court) -> Result<Start, Trouble> {
         let term = &self.worker.term;
         let mut look = self
             .publication
             .look(court.connection(), &term.database.publication, &term.slot.name)
             .await?;
+        if term.has_moved_from(look.server, court.opened_at) {
+            return Err(moved());
+        }
+        court.set_search_path(look.search_path.as_deref()).await?;
         let seen = Visibility::read(&look.snapshot)?;
+        court.note_snapshot(&seen);
         self.look_at = Instant::now() + term.timings().publication_check;
-        self.unseen.retain(|&xid| !seen.sees(xid));
-        *term.wal.lock() = Wal { lag: look.slot_lag, retained: look.retained_wal };
+        self.unseen.retain(|&(_, xid)| !seen.sees(xid));
 
-        if look.publication != self.publication.id {
+        if look.publication != self.publication.version {
             self.registry
                 .served()
                 .for_each(|id| self.outgoing.gaps.end(id, GapCause::Publication, ""));
@@ -56,7 +61,7 @@ impl Engine {
             self.worker.wanted.send_if_modified(|known| std::mem::replace(known, wanted) != wanted);
         }
         Ok(Start {
-            from: self.cursor,
+            from: self.unseen.first().map_or(self.cursor, |&(position, _)| position),
             seen: seen.into(),
             seen_before: look.wal_inserted,
             round: self.round,

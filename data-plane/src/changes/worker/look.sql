@@ -2,7 +2,7 @@
 -- with its tables, unless their digest is still $2, and the slot $3. It locks no table, as the view
 -- pg_publication_tables would.
 with recursive /* before 15 */
-publication as (select * from pg_publication where pubname = $1::text::name),
+publication as (select *, xmin::text::int8 as revision from pg_publication where pubname = $1::text::name),
 named (oid, entry) as (
   select r.prrelid, r.oid from pg_publication_rel r join publication p on p.oid = r.prpubid
   union all
@@ -36,7 +36,12 @@ tables (list) as (
       'name', c.relname,
       'is_partitioned', c.relkind = 'p',
       'parent', (select inhparent::int8 from pg_inherits where inhrelid = c.oid and c.relispartition),
-      'entry', found.entry
+      'entry', found.entry,
+      'membership', concat(
+        (select xmin from pg_inherits where inhrelid = c.oid and c.relispartition), '/',
+        (select d.xmin from pg_depend d join pg_publication_namespace n on n.pnnspid = d.refobjid
+         where n.oid = found.entry::oid and (d.classid, d.objid, d.refclassid) = ('pg_class'::regclass, c.oid, 'pg_namespace'::regclass))
+      )
     )
     from pg_class c where c.oid = found.oid
   ) order by found.oid), '[]')::text
@@ -47,17 +52,17 @@ select json_build_object(
   'snapshot', pg_current_snapshot()::text,
   'wal_inserted', pg_current_wal_insert_lsn() - '0/0',
   'wal_flushed', pg_current_wal_flush_lsn() - '0/0',
-  'publication', (select oid::int8 from publication),
+  'server', (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
+  'search_path', (
+    select substr(setting, length('search_path=') + 1)
+    from pg_db_role_setting join pg_database d on d.oid = setdatabase, unnest(setconfig) setting
+    where datname = current_database() and setrole = 0 and setting like 'search\_path=%'
+  ),
+  'publication', (select json_build_object('id', oid::int8, 'revision', revision) from publication),
   'is_via_root', coalesce((select pubviaroot from publication), false),
   'has_all_actions', coalesce((select pubinsert and pubupdate and pubdelete from publication), true),
   'digest', digest,
   'tables', case when digest <> $2 then list::json end,
-  'retained_wal', coalesce((
-    select greatest(pg_current_wal_lsn() - restart_lsn, 0) from pg_replication_slots where slot_name = $3::text::name
-  ), 0),
-  'slot_lag', coalesce((
-    select greatest(pg_current_wal_lsn() - confirmed_flush_lsn, 0) from pg_replication_slots where slot_name = $3::text::name
-  ), 0),
   'standby_names', current_setting('synchronous_standby_names'),
   'is_standby', current_setting('synchronous_standby_names') <> '' and exists (
     select from pg_replication_slots join pg_stat_replication on pid = active_pid

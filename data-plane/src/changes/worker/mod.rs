@@ -29,10 +29,10 @@ use tokio::time::{Instant, sleep};
 
 use super::check::{Change, connection_options};
 use super::lane::Lane;
+use crate::postgres::Trouble;
 use crate::postgres::replication::Position;
-use crate::postgres::{self, Trouble};
 use crate::tenant::Tenant;
-use crate::worker::{Entry, Journal, Status, Term};
+use crate::worker::{Entry, Journal, PoolTerms, Status, Term};
 use engine::Engine;
 use link::Link;
 use listing::Listing;
@@ -69,11 +69,8 @@ impl Worker {
     pub(super) fn start(tenant: Arc<Tenant>, epoch: u64, database: Arc<Database>) -> Arc<Self> {
         let mut journal = Journal::new(&[], Instant::now());
         journal.pin(Position::default());
-        let pool = postgres::pool(
-            connection_options(&database),
-            POOL_SIZE,
-            tenant.node.settings.timings.database_call,
-        );
+        let wait = tenant.node.settings.timings.database_call;
+        let pool = PoolTerms { options: connection_options(&database), size: POOL_SIZE, wait };
         let worker = Arc::new(Self {
             term: Term::new(WorkerKind::Changes, tenant, epoch, database, pool, journal),
             links: Mutex::default(),
@@ -113,7 +110,8 @@ impl Worker {
             parts.spawn(async move { lister.listing.keep_true(&lister.term).await });
             tokio::select! {
                 () = self.until_idle() => {}
-                _ = parts.join_next() => tracing::error!(tenant = %self.term.tenant.id, "a part of the Changes worker has failed"),
+                // No part ends by itself.
+                _ = parts.join_next() => std::panic::resume_unwind(Box::new(())),
             }
             parts.shutdown().await;
         };

@@ -19,15 +19,24 @@ pub(super) struct Look {
     pub(super) snapshot: String,
     pub(super) wal_inserted: u64,
     wal_flushed: u64,
-    pub(super) publication: Option<u32>,
+    pub(super) server: i64,
+    /// The database's own, if it has one.
+    pub(super) search_path: Option<String>,
+    pub(super) publication: Option<Version>,
     is_via_root: bool,
     has_all_actions: bool,
     digest: String,
     tables: Option<Vec<Published>>,
-    pub(super) retained_wal: u64,
-    pub(super) slot_lag: u64,
     pub(super) standby_names: String,
     pub(super) is_standby: bool,
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+pub(super) struct Version {
+    /// It is new whenever the publication is made anew.
+    pub(super) id: u32,
+    /// It is new whenever an option is set, also if that is set back.
+    pub(super) revision: i64,
 }
 
 /// A table that is published, or a partitioned one above one that is.
@@ -40,6 +49,8 @@ struct Published {
     parent: Option<u32>,
     /// The id of the catalog's row that publishes it. It is new whenever that is added again.
     entry: Option<u32>,
+    /// It is new whenever the table comes back to the parent or the schema that publishes it.
+    membership: String,
     /// It has left the publication. Its changes are still served up to this LSN.
     #[serde(skip)]
     left_at: Option<u64>,
@@ -47,7 +58,7 @@ struct Published {
 
 #[derive(Default)]
 pub(super) struct Publication {
-    pub(super) id: Option<u32>,
+    pub(super) version: Option<Version>,
     /// It leaves out inserts, updates or deletes.
     pub(super) lacks_actions: bool,
     is_via_root: bool,
@@ -84,17 +95,13 @@ impl Publication {
 
     /// `None` if nothing has changed.
     pub(super) fn update(&mut self, look: &mut Look) -> Option<Upheaval> {
-        let has_switched =
-            std::mem::replace(&mut self.is_via_root, look.is_via_root) != look.is_via_root;
-        if std::mem::replace(&mut self.id, look.publication) != look.publication {
+        (self.is_via_root, self.lacks_actions) = (look.is_via_root, !look.has_all_actions);
+        let known = std::mem::replace(&mut self.version, look.publication);
+        if known.map(|version| version.id) != self.version.map(|version| version.id) {
             self.tables.clear();
         }
-        let has_lost_actions = !std::mem::replace(&mut self.lacks_actions, !look.has_all_actions)
-            && self.lacks_actions;
-        let mut reshaped = Vec::from_iter(self.tables.keys().copied().filter(|_| has_lost_actions));
         let Some(tables) = look.tables.take() else {
-            return (has_switched || has_lost_actions)
-                .then(|| Upheaval { reshaped, ..Upheaval::default() });
+            return (known != self.version).then(Upheaval::default);
         };
         let before: HashSet<_> = self
             .tables
@@ -104,10 +111,12 @@ impl Publication {
             .collect();
         let after = tables.iter().map(|table| (table.id, table.parent)).collect();
         let parents = before.symmetric_difference(&after).filter_map(|&(_, parent)| parent);
-        reshaped.extend(parents.flat_map(|parent| self.with_ancestors(parent)));
+        let reshaped = parents.flat_map(|parent| self.with_ancestors(parent)).collect();
         let is_renewed = |now: &&Published| {
             self.tables.get(&now.id).is_some_and(|old| {
-                old.left_at.is_some() || old.entry.is_some() && old.entry != now.entry
+                let has_returned = old.parent == now.parent && old.membership != now.membership;
+                old.left_at.is_some()
+                    || old.entry.is_some() && (old.entry != now.entry || has_returned)
             })
         };
         let renewed = tables

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_proto::{GapCause, Outcome};
+use belfry_shared::tasks::{failpoint, guard};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -18,7 +19,9 @@ use crate::changes::check::{
     Court, Failure, Recipient, Snapshot, SnapshotQuery, SnapshotTerms, Start,
 };
 use crate::postgres::replication::Position;
-use crate::postgres::sqlstate::{self, PROGRAM_LIMIT_EXCEEDED};
+use crate::postgres::sqlstate::{
+    self, FEATURE_NOT_SUPPORTED, INTERNAL_ERROR, PROGRAM_LIMIT_EXCEEDED,
+};
 use crate::postgres::with_connection;
 
 /// Snapshots are taken in groups, each of which ends with the one that passes any of these.
@@ -125,7 +128,8 @@ impl Engine {
                 budget: term.tenant.budget.clone(),
                 time_zone: court.time_zone().into(),
                 timeout: court.is_quick.then(|| court.timeout() * CHECKS_PER_SNAPSHOT),
-                passed: self.unseen.clone(),
+                search_path: court.search_path().into(),
+                passed: self.unseen.iter().map(|&(_, xid)| xid).collect(),
             };
             self.snapshots.running.spawn(take_group(self.worker.clone(), group, terms));
         }
@@ -154,7 +158,9 @@ impl Engine {
                     completes_snapshot: true,
                 }
             }
-            Err(Failure::Rejected { sqlstate, message }) if sqlstate == PROGRAM_LIMIT_EXCEEDED => {
+            Err(Failure::Rejected { sqlstate, message })
+                if sqlstate == PROGRAM_LIMIT_EXCEEDED || sqlstate == FEATURE_NOT_SUPPORTED =>
+            {
                 let error = bound.binding.exception(&sqlstate, &message);
                 self.registry.remove_binding(recipient, &self.worker.listing);
                 failed(recipient.binding, error)
@@ -183,9 +189,13 @@ async fn take_group(
             continue;
         }
         let taking = with_connection(&term.pool, async |connection| {
+            failpoint("snapshot");
             Ok(query.take(connection, &terms).await)
         });
-        let snapshot = taking.await.unwrap_or_else(|trouble| Err(trouble.into()));
+        let snapshot = match guard(taking).await {
+            Some(taken) => taken.unwrap_or_else(|trouble| Err(trouble.into())),
+            None => Err(Failure::rejected(INTERNAL_ERROR, "")),
+        };
         rows += snapshot.as_ref().map_or(0, |snapshot| snapshot.rows.len());
         taken.push((recipient, Some(snapshot)));
     }

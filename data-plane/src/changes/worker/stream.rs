@@ -7,22 +7,26 @@ use belfry_proto::DatabaseFault as Fault;
 use tokio::time::{Instant, sleep};
 
 use super::Worker;
+use super::publication::Version;
 use crate::changes::check::Change;
+use crate::postgres::schema::PublicationVersion;
 use crate::postgres::slot::Slot;
-use crate::postgres::{Trouble, quote_identifier};
+use crate::postgres::{self, Trouble, quote_identifier};
 use crate::worker::{Backoff, Status};
+
+const CANNOT_STREAM: &str = "cannot stream Postgres Changes";
+const STREAMING_AGAIN: &str = "streaming Postgres Changes again";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Wanted {
-    /// Its id, which is new whenever it is made anew.
-    pub(super) publication: Option<u32>,
+    pub(super) publication: Option<Version>,
     /// Commits would wait for the reader, and the reader for them to become visible.
     pub(super) would_be_standby: bool,
 }
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Streamed {
-    pub(super) publication: u32,
+    pub(super) publication: Version,
     pub(super) time_zone: String,
     /// When it began, if other nodes may have positions in it from an earlier worker.
     pub(super) resumed_at: Option<Instant>,
@@ -36,6 +40,7 @@ impl Worker {
             let now_wanted = *wanted.borrow_and_update();
             if let Some(Wanted { publication, .. }) = now_wanted {
                 // A slot never gets past WAL from when its publication was missing.
+                let publication = publication.map(|version| version.id);
                 let before = last_publication.replace(publication);
                 is_slot_spoiled |=
                     publication.is_none() || before.is_some_and(|before| before != publication);
@@ -49,7 +54,7 @@ impl Worker {
                 Status::Failing(trouble).announce(
                     &self.stream_status,
                     &self.term.tenant.id,
-                    "cannot stream Postgres Changes",
+                    CANNOT_STREAM,
                 );
                 if (wanted.publication.is_none() || wanted.would_be_standby) && !is_slot_spoiled {
                     std::future::pending::<()>().await;
@@ -82,18 +87,20 @@ impl Worker {
             let cause = "synchronous_standby_names takes Belfry's reader for a standby; name the real ones instead of *";
             return Err(Trouble::new(Fault::Unavailable, cause));
         }
-        let stream =
-            self.term.open_stream(&self.term.pool, &name, &publication.to_string()).await?;
+        let version =
+            PublicationVersion { id: publication.id.to_string(), revision: publication.revision };
+        let connection = postgres::connect(&postgres::options(&self.term.database)).await?;
+        let stream = self.term.open_stream(connection, &name, &version).await?;
         let (time_zone, resumed_at) =
             (stream.system.time_zone.clone(), stream.is_resumed.then(Instant::now));
-        self.streamed.send_replace(Some(Streamed { publication, time_zone, resumed_at }));
-        Status::Working.announce(
-            &self.stream_status,
-            &self.term.tenant.id,
-            "streaming Postgres Changes again",
-        );
-        self.term
-            .pump(stream, |position, commit, row| Some(Arc::new(Change { position, commit, row })))
-            .await
+        let streamed = Streamed { publication, time_zone, resumed_at };
+        let report = |status: Status| {
+            let is_working = status == Status::Working;
+            self.streamed.send_replace(is_working.then(|| streamed.clone()));
+            let what = if is_working { STREAMING_AGAIN } else { CANNOT_STREAM };
+            status.announce(&self.stream_status, &self.term.tenant.id, what);
+        };
+        let convert = |position, commit, row| Some(Arc::new(Change { position, commit, row }));
+        self.term.pump(stream, convert, report).await
     }
 }

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use belfry_proto::connect_call::Call;
 use belfry_proto::{ConnectReply, Database, DatabaseFault as Fault, JobResult, Probe, WorkerKind};
+use belfry_shared::tasks::{failpoint, guard};
 use belfry_shared::timings::Timings;
 use belfry_shared::{step_span, trace};
 use parking_lot::Mutex;
@@ -28,7 +29,7 @@ use crate::postgres::slot::Slot;
 use crate::postgres::{self, Loan, Trouble, schema, sqlstate, with_connection};
 use crate::protocol::wire::Message;
 use crate::tenant::Tenant;
-use crate::worker::{Backoff, Journal, Status, Term};
+use crate::worker::{Backoff, Journal, PoolTerms, Status, Term};
 use line::{Line, Waited};
 
 pub(crate) use queries::answer;
@@ -57,7 +58,8 @@ impl Worker {
     pub(super) fn start(tenant: Arc<Tenant>, epoch: u64, database: Arc<Database>) -> Arc<Self> {
         let journal = Journal::new(&tenant.connect.post.routes(), Instant::now());
         let wait = Duration::from_millis(database.pool_wait_ms);
-        let pool = postgres::pool(postgres::options(&database), database.pool_size, wait);
+        let pool =
+            PoolTerms { options: postgres::options(&database), size: database.pool_size, wait };
         let worker = Arc::new(Self {
             line: Line::new(database.pool_size),
             term: Term::new(WorkerKind::Connect, tenant, epoch, database, pool, journal),
@@ -74,11 +76,7 @@ impl Worker {
 
     pub(super) async fn health(&self) -> JobResult {
         let (database, stream) = (self.settled_status().await, self.stream_status.borrow().clone());
-        let error = database
-            .trouble()
-            .or(stream.trouble())
-            .map(Trouble::to_string)
-            .or_else(|| self.term.tenant.changes.trouble());
+        let error = database.trouble().or(stream.trouble()).map(Trouble::to_string);
         JobResult {
             error,
             is_connected: database == Status::Working,
@@ -117,11 +115,14 @@ impl Worker {
                 );
                 self.term.tenant.node.tasks.spawn(
                     self.term.stopped.clone().run_until_cancelled_owned(async move {
-                        let reply = worker
-                            .answer(&call)
-                            .instrument(span)
-                            .await
-                            .unwrap_or_else(|trouble| refusal(trouble.fault));
+                        let reply = match guard(worker.answer(&call).instrument(span)).await {
+                            Some(Ok(reply)) => reply,
+                            Some(Err(trouble)) if trouble.is_broken_sql() => {
+                                refusal(Fault::BrokenPolicy)
+                            }
+                            Some(Err(trouble)) => refusal(trouble.fault),
+                            None => refusal(Fault::Canceled),
+                        };
                         probe.inspect(|probe| drop(worker.probes.lock().remove(probe)));
                         answer.send_replace(Some(reply));
                         drop(place);
@@ -140,6 +141,7 @@ impl Worker {
                 ..trouble
             });
         }
+        failpoint("call");
         let asked_at = Instant::now();
         let answered = self.wait_and_ask(call).await;
         if let (_, Some(timed)) = purpose(call) {
@@ -151,9 +153,9 @@ impl Worker {
                 self.suspicion.notify_one();
             }
             if self.term.tenant.usage.is_due_to_log(trouble.fault.as_str_name()) {
-                let is_own_words = trouble.fault == Fault::Policy
-                    && trouble.sqlstate.is_some()
-                    && !trouble.is_missing_grant();
+                let is_own_words = trouble.sqlstate.as_deref().is_some_and(|code| {
+                    trouble.fault == Fault::Policy || sqlstate::is_passing(code)
+                }) && !trouble.is_missing_grant();
                 let cause = if is_own_words { RAISED } else { &trouble.message };
                 tracing::warn!(tenant = %self.term.tenant.id, sqlstate = trouble.sqlstate, cause, "a call to the database failed");
             }
@@ -278,7 +280,11 @@ impl Worker {
     async fn while_maintained(&self) {
         loop {
             self.term.mark_ready(&self.term.tenant.connect.post).await;
-            let _ = timeout(self.timings().database_check, self.suspicion.notified()).await;
+            let suspicion = timeout(self.timings().database_check, self.suspicion.notified()).await;
+            // A stream that flows looks for itself.
+            if suspicion.is_err() && *self.stream_status.borrow() == Status::Working {
+                continue;
+            }
             // The pool would hide a refused connection behind its own retries.
             let looking = with_connection(&self.term.pool, async |connection| {
                 schema::is_maintained(connection).await
@@ -306,6 +312,7 @@ fn purpose(call: &Call) -> (&'static str, Option<Timed>) {
         Call::Probe(_) => ("check policies", Some(Timed::ReadCheck)),
         Call::Replay(_) => ("replay", Some(Timed::Replay)),
         Call::Store(_) => ("store", None),
+        Call::PublicTopics(_) => ("list public topics", None),
     }
 }
 

@@ -80,6 +80,17 @@ const STORE: &str = "
     from (select timestamp 'epoch' + $6 * interval '1 microsecond') as stored (at)
     on conflict do nothing";
 
+/// Null unless it can name them all.
+const PUBLIC_TOPICS: &str = "
+    select case when count(*) < $1 and not row_security_active('realtime.messages')
+      then coalesce(array_agg(topic), '{}') end
+    from (
+      select distinct topic from realtime.messages
+      where private is false and octet_length(topic) <= 4096 limit $1
+    ) as public";
+
+const MAX_PUBLIC_TOPICS: i64 = 5000;
+
 /// The year 9999, beyond which `to_timestamp` may fail.
 const MAX_SINCE_MS: i64 = 253_402_300_799_000;
 
@@ -105,6 +116,12 @@ pub(crate) async fn answer(
         }
         Call::Replay(replay) => {
             reply.messages = newest(connection, replay, max_payload_bytes).await?
+        }
+        Call::PublicTopics(_) => {
+            let query = sqlx::query_scalar(PUBLIC_TOPICS).bind(MAX_PUBLIC_TOPICS);
+            let topics: Option<_> = query.fetch_one(connection).await?;
+            let unknown = "the public topics of realtime.messages are hidden, or too many to list";
+            reply.topics = topics.ok_or_else(|| Trouble::new(Fault::Canceled, unknown))?;
         }
         Call::Store(store) => match insert(connection, store).await {
             Err(trouble) if trouble.is(sqlstate::UNDEFINED_COLUMN) => {

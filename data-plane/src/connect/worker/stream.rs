@@ -8,17 +8,21 @@ use belfry_proto::{self as proto, Action, DatabaseFault as Fault, EventBatch, Fo
 use belfry_shared::jwt::unix_now;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Worker;
 use crate::metrics::Timed;
 use crate::postgres::replication::Commit;
+use crate::postgres::schema::{self, PublicationVersion};
 use crate::postgres::slot::Slot;
-use crate::postgres::{self, Row, Trouble, schema, with_connection};
+use crate::postgres::{self, Row, Trouble, answered, with_connection};
 use crate::protocol::wire::{self, Message};
 use crate::protocol::{Broadcast, Encoding, MAX_NAME_BYTES, Topic};
 use crate::tenant::Count;
 use crate::worker::{Backoff, Entry, Status};
+
+const CANNOT_STREAM: &str = "cannot stream realtime.messages";
+const STREAMING_AGAIN: &str = "streaming realtime.messages again";
 
 impl Entry for Message {
     fn cost(&self) -> usize {
@@ -37,7 +41,7 @@ impl Worker {
             Status::Failing(trouble).announce(
                 &self.stream_status,
                 &self.term.tenant.id,
-                "cannot stream realtime.messages",
+                CANNOT_STREAM,
             );
             self.suspicion.notify_one();
             sleep(backoff.after(started_at)).await;
@@ -59,31 +63,24 @@ impl Worker {
 
     async fn stream(&self, is_slot_spoiled: &mut bool) -> Result<Infallible, Trouble> {
         // In the worker's pool, each step would wait behind all the joins that wait for the stream.
-        let options = postgres::options(&self.term.database);
-        let pool = postgres::pool(options, 1, self.timings().database_call);
-        let publication = with_connection(&pool, async |connection| {
-            let found = schema::publication_version(connection).await?;
-            *is_slot_spoiled |= found.is_none();
-            match found {
-                Some(version) => Ok(version),
-                None => schema::remake_publication(connection).await,
-            }
-        })
-        .await?;
+        let mut connection = postgres::connect(&postgres::options(&self.term.database)).await?;
+        let found = answered(schema::publication_version(&mut connection)).await?;
+        *is_slot_spoiled |= found.is_none();
+        let publication = match found {
+            Some(version) => version,
+            None => answered(schema::remake_publication(&mut connection)).await?,
+        };
         if *is_slot_spoiled {
-            let (slot, epoch) = (&self.term.slot, self.term.epoch);
-            with_connection(&pool, async |connection| slot.drop(connection, epoch).await).await?;
+            answered(self.term.slot.drop(&mut connection, self.term.epoch)).await?;
             *is_slot_spoiled = false;
         }
-        let stream = self.term.open_stream(&pool, schema::PUBLICATION, &publication).await?;
-        let _ = timeout(self.timings().heartbeat, pool.close()).await;
-        Status::Working.announce(
-            &self.stream_status,
-            &self.term.tenant.id,
-            "streaming realtime.messages again",
-        );
+        let stream = self.term.open_stream(connection, schema::PUBLICATION, &publication).await?;
+        let report = |status: Status| {
+            let what = if status == Status::Working { STREAMING_AGAIN } else { CANNOT_STREAM };
+            status.announce(&self.stream_status, &self.term.tenant.id, what);
+        };
         tokio::select! {
-            failure = self.term.pump(stream, |_, commit, row| self.to_message(commit, &row)) => failure,
+            failure = self.term.pump(stream, |_, commit, row| self.to_message(commit, &row), report) => failure,
             failure = self.watch_publication(&publication) => failure,
         }
     }
@@ -130,23 +127,19 @@ impl Worker {
 
     /// Postgres says nothing when a table leaves its publication, and from 18 on not even when the
     /// publication is dropped.
-    async fn watch_publication(&self, publication: &str) -> Result<Infallible, Trouble> {
+    async fn watch_publication(
+        &self,
+        publication: &PublicationVersion,
+    ) -> Result<Infallible, Trouble> {
         loop {
-            let looked = with_connection(&self.term.pool, async |connection| {
-                Ok((
-                    schema::publication_version(connection).await?,
-                    self.term.slot.progress(connection).await?,
-                ))
-            });
+            let looked = with_connection(&self.term.pool, schema::is_maintained_and_version).await;
+            if !looked.as_ref().is_ok_and(|(is_maintained, _)| *is_maintained) {
+                self.suspicion.notify_one();
+            }
             // A busy or broken pool is no reason to give up a stream that flows.
-            if let Ok((version, (_, wal))) = looked.await {
-                *self.term.wal.lock() = wal;
-                if version.as_deref() != Some(publication) {
-                    return Err(Trouble::new(
-                        Fault::Unavailable,
-                        format!("{} has changed", schema::PUBLICATION),
-                    ));
-                }
+            if looked.is_ok_and(|(_, version)| version.as_ref() != Some(publication)) {
+                let cause = format!("{} has changed", schema::PUBLICATION);
+                return Err(Trouble::new(Fault::Unavailable, cause));
             }
             sleep(self.timings().database_check).await;
         }

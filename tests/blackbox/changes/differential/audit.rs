@@ -66,9 +66,14 @@ impl Channel<'_> {
         let is_told = heard.telling.is_some();
         // Who has lost a column that a binding needs is told for that, which is no failure to judge.
         let is_revoked = is_told && !watcher.suits(access);
+        // One binding has then failed for good, while the others went on.
+        let has_failed = heard.telling.as_ref().is_some_and(|text| text.starts_with("Unable"));
         let reached = match compare(&accounts, is_told) {
             Ok(reached) => reached,
             Err(Mismatch { wrong: Wrong::NeedlessTelling, .. }) if is_revoked => return Ok(()),
+            Err(Mismatch { wrong: Wrong::TooLittle, .. }) if is_revoked && has_failed => {
+                return Ok(());
+            }
             Err(mismatch) => {
                 let story = self.story(&mismatch, &accounts[mismatch.binding], heard.telling);
                 return Err(Fault { wrong: mismatch.wrong, story });

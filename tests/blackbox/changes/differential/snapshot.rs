@@ -21,7 +21,7 @@ pub(super) async fn audit_snapshot(world: &mut World, tally: &mut Tally) -> Resu
     binding.entry["snapshot"] = json!(true);
 
     let mut columns: Vec<_> = access.columns.iter().map(String::as_str).collect();
-    columns.retain(|column| binding.selects(table, column));
+    columns.retain(|column| binding.selects(table, column) && !table.unpublished.contains(column));
     let query = format!(
         "select coalesce(jsonb_agg(seen), '[]') from (select {} from {} where {}) seen",
         identifiers(columns),

@@ -102,6 +102,11 @@ impl Watcher {
                     continue;
                 }
                 Event::Subscribed => continue,
+                // A move between the lanes checks its bindings against the grants of that moment.
+                Event::Failed(text) if !self.suits(access) => {
+                    heard.telling = Some(text);
+                    continue;
+                }
                 other => panic!("{} was sent {other:?}", self.claims),
             };
             let data = &change.data;

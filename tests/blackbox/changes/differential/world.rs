@@ -196,9 +196,10 @@ impl World {
             let write = self.rows[number].draw_write(&mut self.dice, table, row, &free);
             let old = self.version(number, write.old).await;
             let savepoint = if self.dice.percent(15) { "savepoint s;" } else { "" };
-            // The WAL then has each of the two columns under the other's name.
-            let swap = if self.dice.percent(12) { swap_names(&path) } else { String::new() };
-            self.oracle.run(&format!("{savepoint}{swap}{};{swap}", write.sql)).await;
+            let is_swapped = self.dice.percent(12);
+            let sql =
+                if is_swapped { under_swapped_names(&path, &write.sql) } else { write.sql.clone() };
+            self.oracle.run(&format!("{savepoint}{sql}")).await;
             self.record(round, number, write, old).await;
         }
         self.oracle.run("commit").await;
@@ -246,9 +247,17 @@ impl World {
     }
 }
 
-fn swap_names(table: &str) -> String {
+/// The same write, which the WAL then has with each of two columns under the other's name.
+fn under_swapped_names(table: &str, sql: &str) -> String {
     let steps = [("team", "swapped"), ("\"Odd Name\"", "team"), ("swapped", "\"Odd Name\"")];
-    steps.map(|(from, to)| format!("alter table {table} rename {from} to {to};")).concat()
+    let swap =
+        steps.map(|(from, to)| format!("alter table {table} rename {from} to {to};")).concat();
+    // A key in a JSON value keeps its name.
+    let sql = (sql.replace("\"team\":", "\u{1}").replace("\"team\"", "\u{2}"))
+        .replace("\"Odd Name\"", "\"team\"")
+        .replace('\u{2}', "\"Odd Name\"")
+        .replace('\u{1}', "\"team\":");
+    format!("{swap}{sql};{swap}")
 }
 
 #[derive(Default)]

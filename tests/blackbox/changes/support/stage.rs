@@ -6,7 +6,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use super::{Subscriber, all_of};
-use crate::connect::support::{Database, Postgres, Project};
+use crate::connect::support::{Database, Postgres, Project, Relay};
 use crate::support::Format;
 
 /// Two users. In SQL they are `ann()` and `bob()`.
@@ -31,7 +31,7 @@ pub(crate) fn user(id: &str) -> Value {
 /// Gives it `auth`, the marks and a publication. Returns it as a superuser other than Belfry's.
 pub(crate) async fn furnish(postgres: &Postgres) -> Database {
     // Tests connect for every statement, and SCRAM is slow in a debug build.
-    let rules = "host all tester 127.0.0.0/8 password\nhost all all 127.0.0.0/8 scram-sha-256\n";
+    let rules = "host all tester 127.0.0.0/8 password\nhost all,replication all 127.0.0.0/8 scram-sha-256\n";
     postgres.write("data/pg_hba.conf", rules);
     let project = include_str!("project.sql");
     postgres
@@ -84,6 +84,15 @@ impl Stage {
         let timings = format!("{TIMINGS},{PATIENCE},{timings}");
         let project = Project::start(postgres.fields(settings), &timings).await;
         Self { project, postgres, database }
+    }
+
+    /// Belfry reaches its database through the relay, and private channels are open to all.
+    pub(crate) async fn relayed(timings: &str) -> (Self, Relay) {
+        let postgres = Postgres::start().await;
+        let relay = Relay::start(postgres.address).await;
+        let stage = Self::on(postgres, json!({"db_port": relay.port}), timings).await;
+        stage.allow_all().await;
+        (stage, relay)
     }
 
     /// Makes a published table that both API roles may select from.

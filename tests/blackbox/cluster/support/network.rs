@@ -57,19 +57,28 @@ pub(crate) struct Network {
 struct State {
     cuts: watch::Sender<Vec<Cut>>,
     process_ids: watch::Sender<HashMap<Party, u32>>,
+    /// Where each party listens.
+    backs: watch::Sender<HashMap<Party, SocketAddr>>,
 }
 
 impl Network {
     /// Those who dial `front` reach `party`, which listens at `back`.
     pub(crate) async fn add_proxy(&mut self, party: Party, front: SocketAddr, back: SocketAddr) {
         let (listener, state) = (TcpListener::bind(front).await.unwrap(), self.state.clone());
+        self.lead(party, back);
         self.proxies.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((dialled, _)) = listener.accept().await {
                 while connections.try_join_next().is_some() {}
+                let back = state.backs.borrow()[&party];
                 connections.spawn(state.clone().carry(dialled, party, back));
             }
         });
+    }
+
+    /// The connections that are open stay where they are.
+    pub(crate) fn lead(&self, party: Party, back: SocketAddr) {
+        self.state.backs.send_modify(|backs| _ = backs.insert(party, back));
     }
 
     pub(crate) fn cut(&self, cut: Cut) {

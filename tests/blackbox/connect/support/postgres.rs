@@ -52,7 +52,8 @@ pub(crate) struct Postgres {
     owner: Option<(u32, u32)>,
     dir: TempDir,
     _reservation: TcpListener,
-    _turn: SemaphorePermit<'static>,
+    /// A copy shares its original's.
+    _turn: Option<SemaphorePermit<'static>>,
 }
 
 impl Postgres {
@@ -62,27 +63,51 @@ impl Postgres {
 
     /// It has the roles `anon` and `authenticated`.
     pub(crate) async fn with_settings(settings: &[&str]) -> Self {
-        let _turn = take_turn().await;
+        let mut postgres = Self::unstarted(Some(take_turn().await));
+        postgres.restore(FRESH_DATA.get_or_init(|| postgres.initdb()));
+        let rules = "host all,replication all 127.0.0.0/8 scram-sha-256\n";
+        postgres.write("data/pg_hba.conf", rules);
+        postgres.resume(settings).await;
+        postgres.run("create role anon; create role authenticated").await;
+        postgres
+    }
+
+    /// A standby that streams from this server.
+    pub(crate) async fn standby(&self) -> Self {
+        let mut standby = Self::unstarted(None);
+        let source = format!("postgres://postgres:{PASSWORD}@{}", self.address);
+        let mut copying = standby.command(installed().join("pg_basebackup"));
+        copying.args(["-D", "data", "-R", "--checkpoint=fast", "--no-sync", "-d", &source]);
+        tokio::task::spawn_blocking(move || output_of(&mut copying)).await.unwrap();
+        standby.resume(&[]).await;
+        standby
+    }
+
+    /// Of a standby, once it has all that `primary` has.
+    pub(crate) async fn promote(&self, primary: &Self) {
+        let end = primary.text("select pg_current_wal_flush_lsn()::text").await;
+        self.until(&format!("pg_last_wal_replay_lsn() >= '{end}'")).await;
+        self.run("select pg_promote()").await;
+    }
+
+    /// Its files, while it is stopped.
+    pub(crate) fn archive(&self) -> Vec<u8> {
+        output_of(self.command("tar").args(["-cf-", "data"]))
+    }
+
+    pub(crate) fn restore(&self, archive: &[u8]) {
+        let _ = fs::remove_dir_all(self.dir.path().join("data"));
+        let mut unpacking = self.command("tar").arg("-xf-").stdin(Stdio::piped()).spawn().unwrap();
+        unpacking.stdin.take().unwrap().write_all(archive).unwrap();
+        assert!(unpacking.wait().unwrap().success());
+    }
+
+    fn unstarted(_turn: Option<SemaphorePermit<'static>>) -> Self {
         let (site, _reservation) = Site::reserve();
         let (address, dir, owner) = (site.database(), TempDir::new().unwrap(), owner());
         let database = Database::at(&format!("postgres://postgres:{PASSWORD}@{address}/postgres"));
         chown(&dir, owner.map(|ids| ids.0), owner.map(|ids| ids.1)).unwrap();
-        let mut postgres =
-            Self { address, database, server: None, owner, dir, _reservation, _turn };
-
-        let mut unpacking =
-            postgres.command("tar").arg("-xf-").stdin(Stdio::piped()).spawn().unwrap();
-        unpacking
-            .stdin
-            .take()
-            .unwrap()
-            .write_all(FRESH_DATA.get_or_init(|| postgres.initdb()))
-            .unwrap();
-        assert!(unpacking.wait().unwrap().success());
-        postgres.write("data/pg_hba.conf", "host all all 127.0.0.0/8 scram-sha-256\n");
-        postgres.resume(settings).await;
-        postgres.run("create role anon; create role authenticated").await;
-        postgres
+        Self { address, database, server: None, owner, dir, _reservation, _turn }
     }
 
     pub(crate) async fn stop(&mut self) {
@@ -144,15 +169,10 @@ impl Postgres {
     }
 
     fn initdb(&self) -> Vec<u8> {
-        let output_of = |command: &mut Command| {
-            let output = command.output().unwrap();
-            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            output.stdout
-        };
         let mut initdb = self.command(installed().join("initdb"));
         initdb.args(["--username=postgres", "--auth=reject", "--encoding=UTF8", "--no-sync"]);
         output_of(initdb.arg("--pwfile").arg(self.write("password", PASSWORD)));
-        output_of(self.command("tar").args(["-cf-", "data"]))
+        self.archive()
     }
 
     fn command(&self, program: impl AsRef<OsStr>) -> Command {
@@ -187,6 +207,12 @@ impl Drop for Postgres {
             eprintln!("--- the log of Postgres ---\n{}", lines.join("\n"));
         }
     }
+}
+
+fn output_of(command: &mut Command) -> Vec<u8> {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    output.stdout
 }
 
 fn installed() -> PathBuf {

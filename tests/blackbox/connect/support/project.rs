@@ -2,6 +2,7 @@
 
 use reqwest::Method;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use super::Postgres;
 use crate::cluster::support::{Cluster, Everywhere, Plan};
@@ -26,13 +27,21 @@ impl Project {
     }
 
     pub(crate) async fn start(fields: Value, timings: &str) -> Self {
-        let dev = Dev::with_timings(&format!("{TIMINGS},{timings}")).await;
+        let dir = TempDir::new().unwrap();
+        let mut command = Dev::command(dir.path());
+        command.args(["--timings", &format!("{TIMINGS},{timings}")]);
+        let dev = Dev::launch(command.env("BELFRY_FAILPOINTS", dir.path()), dir).await;
         Self { tenant: dev.add_tenant(SHOP, fields).await, dev }
     }
 
     pub(crate) async fn read(&self, route: &str) -> Value {
         let request = self.dev.admin.request(Method::GET, &format!("/api/tenants/{SHOP}/{route}"));
         request.ask().await.assert_status(200).json()["data"].take()
+    }
+
+    /// The task panics when it next comes to the failpoint of this name.
+    pub(crate) fn arm(&self, failpoint: &str) {
+        std::fs::write(self.dev.dir.path().join(failpoint), "").unwrap();
     }
 
     /// One line names the tenant, and has all of `words`.

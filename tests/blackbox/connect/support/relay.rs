@@ -1,4 +1,4 @@
-//! A TCP proxy before a Postgres, which can be cut, or leave its replication connections hanging.
+//! A TCP proxy before a Postgres, which can be cut, be led to another, or leave its replication connections hanging.
 
 use std::net::SocketAddr;
 
@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 pub(crate) struct Relay {
     /// On the address of its Postgres.
     pub(crate) port: u16,
+    back: watch::Sender<SocketAddr>,
     is_cut: watch::Sender<bool>,
     freezes: watch::Sender<()>,
     _task: JoinSet<()>,
@@ -21,10 +22,12 @@ impl Relay {
         let port = listener.local_addr().unwrap().port();
         let (is_cut, freezes) = (watch::Sender::new(false), watch::Sender::new(()));
         let switches = (is_cut.clone(), freezes.clone());
+        let (back, target) = watch::channel(back);
         let accepting = async move {
             let mut connections = JoinSet::new();
             while let Ok((caller, _)) = listener.accept().await {
                 let (mut is_cut, freezes) = (switches.0.subscribe(), switches.1.subscribe());
+                let back = *target.borrow();
                 connections.spawn(async move {
                     tokio::select! {
                         biased;
@@ -34,7 +37,12 @@ impl Relay {
                 });
             }
         };
-        Self { port, is_cut, freezes, _task: JoinSet::from_iter([accepting]) }
+        Self { port, back, is_cut, freezes, _task: JoinSet::from_iter([accepting]) }
+    }
+
+    /// As a change in DNS does: the connections that are open stay where they are.
+    pub(crate) fn lead_to(&self, back: SocketAddr) {
+        self.back.send_replace(back);
     }
 
     /// While it is cut, it breaks every connection.

@@ -168,6 +168,7 @@ impl Walk<'_> {
             database: database.clone().into(),
             budget: self.site.budget.for_tenant(),
             time_zone: self.court.time_zone().into(),
+            search_path: self.court.search_path().into(),
             timeout: None,
             passed: Vec::new(),
         };

@@ -1,11 +1,12 @@
 -- Table $1 as role $2 sees it. It runs under an empty search_path, so that names come qualified.
+-- The functions give null for what has been dropped since the snapshot.
 select json_build_object(
   'id', c.oid::int8,
   'schema', n.nspname,
   'name', c.relname,
   'is_partitioned', c.relkind = 'p',
   'has_row_security', c.relrowsecurity,
-  'is_judged', realtime.belfry_row_security($2, c.oid),
+  'is_judged', coalesce(realtime.belfry_row_security($2, c.oid), true),
   'logs_old_rows', (
     with recursive tree (oid) as (
       select c.oid union all select inhrelid from tree join pg_inherits on inhparent = tree.oid and c.relkind = 'p'
@@ -41,7 +42,7 @@ select json_build_object(
         select from pg_index i
         where i.indrelid = c.oid and i.indisprimary and a.attnum = any((i.indkey::int2[])[0:i.indnkeyatts - 1])
       ),
-      'is_readable', has_schema_privilege($2::name, n.oid, 'usage') and has_column_privilege($2::name, c.oid, a.attnum, 'select'),
+      'is_readable', (has_schema_privilege($2::name, n.oid, 'usage') and has_column_privilege($2::name, c.oid, a.attnum, 'select')) is true,
       'is_generated', a.attgenerated <> ''
     )
     from pg_attribute a
