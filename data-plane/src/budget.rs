@@ -86,6 +86,13 @@ impl Budget {
         Bytes::from_owner(ChargedFrames { _charge: self.reserve(frames.capacity()), frames })
     }
 
+    /// What sockets hold for long may fill half of the budget. The rest is for messages on their way.
+    fn is_half_used(&self) -> bool {
+        let (used, limit) = (self.node.used(), self.node.limit);
+        let tenant = self.tenant.as_deref().unwrap_or(self);
+        used >= limit / 2 && tenant.used.load(Ordering::Relaxed) >= limit / 4
+    }
+
     /// At twice the budget, which takes many tenants, all are.
     pub(crate) fn is_strained(&self) -> bool {
         let (used, limit) = (self.node.used(), self.node.limit);
@@ -100,7 +107,9 @@ impl Charge {
     pub(crate) fn try_grow(&mut self, bytes: usize) -> bool {
         let held = self.budget.used.load(Ordering::Relaxed) + bytes;
         let has_room = held <= SOCKET_ALLOWANCE
-            || held <= self.budget.socket_share() && !self.budget.is_strained();
+            || held <= self.budget.socket_share()
+                && !self.budget.is_strained()
+                && !self.budget.is_half_used();
         if has_room {
             self.resize(self.bytes + bytes);
         }
@@ -154,6 +163,14 @@ impl AsRef<[u8]> for ChargedFrames {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn many_sockets_cannot_hold_so_much_that_their_tenant_is_strained() {
+        let tenant = NodeBudget::new(64 << 20).for_tenant();
+        let grab = |_| tenant.for_socket().try_reserve(7 << 20);
+        let held: Vec<_> = (0..20).filter_map(grab).collect();
+        assert_eq!((held.len(), tenant.is_strained()), (5, false));
+    }
 
     #[test]
     fn only_the_tenant_that_used_the_budget_up_is_strained_and_only_until_it_lets_go() {

@@ -31,6 +31,14 @@ async fn a_near_miss_or_a_field_at_the_wrong_level_is_refused_by_name() {
         ),
         (with_settings(json!({"private_only": true})), "private_only belongs in tenant"),
         (beside_settings, "belongs in the settings"),
+        (json!({"only_private": true}), "did you mean private_only?"),
+        (json!({"private": true}), "did you mean private_only?"),
+        (json!({"max_events_per_sec": 1}), "did you mean max_events_per_second?"),
+        (json!({"jwks_url": "https://a.test"}), "did you mean jwt_jwks_url?"),
+        (json!({"limits": {"private_only": true}}), "private_only belongs in tenant"),
+        (with_settings(json!({"verify_ssl": true})), "did you mean ssl_verify?"),
+        (with_settings(json!({"ssl_verification": true})), "did you mean ssl_verify?"),
+        (with_settings(json!({"sslmode": "verify-full"})), "did you mean ssl_verify?"),
     ] {
         fields["jwt_secret"] = json!("secret");
         let answer = dev.admin.put("shop", fields.clone()).await;

@@ -8,12 +8,13 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use belfry_shared::http::Failure;
 use belfry_shared::jwt::{Bearer, BearerGuard};
+use percent_encoding::percent_decode;
 
 use super::database;
 use crate::member::{Member, WriteError};
 
 /// The public path of Realtime on Supabase's gateway.
-const GATEWAY_PREFIX: &str = "/realtime/v1";
+const GATEWAY_SEGMENTS: [&str; 2] = ["realtime", "v1"];
 
 /// Kong sets the first two. Envoy sets the first unless the caller has, and always the last.
 const FORWARDED_PATHS: [&str; 3] =
@@ -63,5 +64,10 @@ pub(super) async fn refuse_gateway(request: Request, next: Next) -> Response {
 
 fn is_through_gateway(headers: &HeaderMap) -> bool {
     let mut paths = FORWARDED_PATHS.iter().flat_map(|name| headers.get_all(*name));
-    paths.any(|path| String::from_utf8_lossy(path.as_bytes()).contains(GATEWAY_PREFIX))
+    // Envoy passes the path on as it came, before it merged slashes and decoded it.
+    paths.any(|path| {
+        let path = percent_decode(path.as_bytes()).decode_utf8_lossy();
+        let segments: Vec<_> = path.split(['/', '\\']).collect();
+        GATEWAY_SEGMENTS.iter().all(|segment| segments.contains(segment))
+    })
 }

@@ -26,7 +26,9 @@ const TENANT_FIELDS: [&str; 13] = [
 ];
 
 /// The same, beside those that have a rule.
-const IGNORED_SETTINGS: [&str; 6] = [
+const IGNORED_SETTINGS: [&str; 8] = [
+    "db_user_realtime",
+    "db_pass_realtime",
     "poll_interval_ms",
     "poll_interval",
     "poll_max_changes",
@@ -37,6 +39,18 @@ const IGNORED_SETTINGS: [&str; 6] = [
 
 /// Answers have these at several levels, and may be sent back.
 const HARMLESS: [&str; 4] = ["id", "inserted_at", "updated_at", "tenant_external_id"];
+
+/// What other programs call a field, in letters alone.
+const OTHER_NAMES: [(&str, &str); 5] = [
+    ("private", "private_only"),
+    ("privatechannelsonly", "private_only"),
+    ("jwks", "jwt_jwks"),
+    ("ssl", "ssl_enforced"),
+    ("sslmode", "ssl_verify"),
+];
+
+/// A name in other words ranks behind any with typing slips.
+const REWORDED: usize = 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Level {
@@ -98,27 +112,49 @@ fn faults(object: &Value, level: Level) -> impl Iterator<Item = (&str, String)> 
     let known =
         Level::ALL.into_iter().flat_map(|at| at.fields().into_iter().map(move |it| (at, it)));
     let known: Vec<_> = known.map(|(at, name)| (at, name, letters(name))).collect();
-    let names = object.as_object().into_iter().flat_map(Map::keys);
-    names.filter(|name| !HARMLESS.contains(&name.as_str())).filter_map(move |name| {
-        let given = letters(name);
-        let near = known.iter().filter_map(|(at, meant, letters)| {
-            let slips = if name == meant { 0 } else { 1 + slips(&given, letters)? };
-            Some((slips, *at != level, *at, *meant))
-        });
-        let (slips, is_elsewhere, at, meant) = near.min_by_key(|near| (near.0, near.1))?;
-        let fault = match (slips, is_elsewhere) {
-            (0, false) => return None,
-            (0, true) => format!("belongs {}", at.place()),
-            (_, false) => format!("is not a field; did you mean {meant}?"),
-            (_, true) => format!("is not a field; did you mean {meant}, {}?", at.place()),
-        };
-        Some((name.as_str(), fault))
-    })
+    let fields = object.as_object().into_iter().flatten();
+    fields.filter(|(name, _)| !HARMLESS.contains(&name.as_str())).filter_map(
+        move |(name, value)| {
+            let given = letters(name);
+            let near = known.iter().filter_map(|(at, meant, letters)| {
+                let is_reworded =
+                    OTHER_NAMES.contains(&(&given, meant)) || has_words_of(name, meant);
+                let distance = slips(&given, letters).or(is_reworded.then_some(REWORDED));
+                let slips = if name == meant { 0 } else { 1 + distance? };
+                Some((slips, *at != level, *at, *meant))
+            });
+            let Some((slips, is_elsewhere, at, meant)) = near.min_by_key(|near| (near.0, near.1))
+            else {
+                // A name of one word, such as `type`, may well be the unknown object's own.
+                let is_inside = |meant: &str| meant.contains('_') && value.get(meant).is_some();
+                let (at, meant, _) = known.iter().find(|(_, meant, _)| is_inside(meant))?;
+                return Some((
+                    name.as_str(),
+                    format!("is not a field; {meant} belongs {}", at.place()),
+                ));
+            };
+            let fault = match (slips, is_elsewhere) {
+                (0, false) => return None,
+                (0, true) => format!("belongs {}", at.place()),
+                (_, false) => format!("is not a field; did you mean {meant}?"),
+                (_, true) => format!("is not a field; did you mean {meant}, {}?", at.place()),
+            };
+            Some((name.as_str(), fault))
+        },
+    )
 }
 
 /// What is left of a name in any convention of case and separators.
 fn letters(name: &str) -> String {
     name.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_lowercase()).collect()
+}
+
+/// Whether `given` is two or more of the words of `known`, in any order and however they end.
+fn has_words_of(given: &str, known: &str) -> bool {
+    let stem = |word: &str| word.chars().take(3).collect::<String>().to_ascii_lowercase();
+    let stems: Vec<_> = known.split('_').map(stem).collect();
+    let mut words = given.split(['_', '-', ' ']);
+    words.clone().count() >= 2 && words.all(|word| stems.contains(&stem(word)))
 }
 
 /// The typing slips between two names, if they are few for the length of `known`.

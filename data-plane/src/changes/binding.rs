@@ -121,6 +121,10 @@ impl Binding {
         self.filter.is_some() || self.form.select.is_some() || self.keeps_list()
     }
 
+    pub(super) fn has_pattern(&self) -> bool {
+        self.filter.iter().flat_map(Filter::leaves).any(|leaf| leaf.operator.is_pattern())
+    }
+
     pub(super) fn no_table(&self) -> String {
         format!(
             "{UNABLE} Please check Realtime is enabled for the given connect parameters: [{}]",

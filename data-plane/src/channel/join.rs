@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use tracing::{Instrument, Span};
 
 use super::changes::Wish;
-use super::opening::{NO_REPLAY, Opened, Opening};
+use super::opening::{Opened, Opening};
 use super::presence::Tracking;
 use super::private::Access;
 use super::rejoins::Kept;
@@ -341,6 +341,8 @@ fn passing_fault(refusal: &Refusal) -> Option<DatabaseFault> {
     match refusal {
         Refusal::Database(fault) => Some(*fault),
         Refusal::TimedOut => Some(DatabaseFault::NodeTimeout),
-        _ => (*refusal == NO_REPLAY).then_some(DatabaseFault::Unavailable),
+        Refusal::ReplayFailed(DatabaseFault::Policy | DatabaseFault::BrokenPolicy) => None,
+        Refusal::ReplayFailed(fault) => Some(*fault),
+        _ => None,
     }
 }

@@ -22,6 +22,9 @@ use crate::tenant::Count;
 /// Between two checks, on average. One that ran out of time is followed by as long a pause.
 const PAUSE: Duration = Duration::from_millis(500);
 
+/// Each of these checks reaches the database, and a policy may stay broken for long.
+const PAUSE_WHILE_BROKEN: Duration = Duration::from_secs(3);
+
 impl Session {
     pub(super) fn accept_muted(
         &mut self,
@@ -89,8 +92,19 @@ impl Session {
             return;
         }
         let topic = address.topic.path.clone();
-        let checking = until_checked(self.asker(&self.channels[&topic]), false);
-        self.wait(&topic.clone(), Purpose::Notice, checking, move |session, _| {
+        let asker = self.asker(&self.channels[&topic]);
+        let answering = async move {
+            while let Err(fault) = Box::pin(asker.reads(false)).await
+                && !matches!(
+                    fault,
+                    DatabaseFault::Policy | DatabaseFault::BrokenPolicy | DatabaseFault::Canceled
+                )
+                && asker.tenant.connect.has_database()
+            {
+                pause().await;
+            }
+        };
+        self.wait(&topic.clone(), Purpose::Notice, answering, move |session, ()| {
             session.interrupt(&topic, cause);
         });
     }
@@ -110,7 +124,12 @@ async fn until_checked(asker: Asker, with_presence: bool) -> Option<Reads> {
             Err(DatabaseFault::Policy) => return None,
             Err(_) if !connect.has_database() => return None,
             Err(DatabaseFault::Canceled) => sleep(asked_at.elapsed().max(PAUSE)).await,
-            Err(_) => sleep(PAUSE.mul_f64(0.5 + rand::random::<f64>())).await,
+            Err(DatabaseFault::BrokenPolicy) => sleep(PAUSE_WHILE_BROKEN).await,
+            Err(_) => pause().await,
         }
     }
+}
+
+async fn pause() {
+    sleep(PAUSE.mul_f64(0.5 + rand::random::<f64>())).await;
 }

@@ -15,8 +15,6 @@ use crate::hub::{Answer, Subscription};
 use crate::protocol::{JoinRequest, PresenceWish, Refusal};
 use crate::tenant::Tenant;
 
-pub(super) const NO_REPLAY: Refusal = Refusal::Replay("Realtime was unable to replay messages");
-
 pub(super) struct Opening {
     pub(super) tenant: Arc<Tenant>,
     pub(super) subscription: Subscription,
@@ -83,7 +81,9 @@ impl Opening {
             tenant.connect.note_trusting_join(asker.is_some());
         }
         let replayed = match asker.zip(replay) {
-            Some((asker, replay)) => Box::pin(asker.replay(replay)).await.map_err(|_| NO_REPLAY)?,
+            Some((asker, replay)) => {
+                Box::pin(asker.replay(replay)).await.map_err(Refusal::ReplayFailed)?
+            }
             None => Vec::new(),
         };
         Ok(Opened { listening, reads, replayed, changes, is_unannounced: !is_announced })

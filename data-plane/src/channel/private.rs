@@ -52,6 +52,7 @@ impl Session {
     pub(super) fn asker(&self, channel: &Channel) -> Asker {
         Asker {
             tenant: self.tenant.clone(),
+            client: self.reader.id.number() ^ self.tenant.node.mesh.own.incarnation,
             topic: channel.address.topic.clone(),
             claims: claims_json(&channel.token.text).unwrap_or_default(),
             headers: self.headers.as_deref().unwrap_or("{}").into(),

@@ -24,6 +24,8 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// Who asks for a private topic, as its policies see them.
 pub(crate) struct Asker {
     pub(crate) tenant: Arc<Tenant>,
+    /// Its socket or its request.
+    pub(crate) client: u64,
     pub(crate) topic: Topic,
     /// JSON objects.
     pub(crate) claims: String,
@@ -79,7 +81,7 @@ impl Asker {
         Replay { since_ms, limit }: Replay,
     ) -> Result<Vec<StoredMessage>, Fault> {
         let replay = proto::Replay { topic: self.topic.name().into(), since_ms, limit };
-        Ok(call(&self.tenant, Call::Replay(replay)).await?.messages)
+        Ok(call(&self.tenant, self.client, Call::Replay(replay)).await?.messages)
     }
 
     /// Keeps a framed broadcast for replay under `id`. False if the policies refuse that.
@@ -108,7 +110,7 @@ impl Asker {
             inserted_at_micros,
             ttl_seconds,
         };
-        call(&self.tenant, Call::Store(store)).await.map(|_| true)
+        call(&self.tenant, self.client, Call::Store(store)).await.map(|_| true)
     }
 
     async fn probe<const N: usize>(
@@ -125,7 +127,7 @@ impl Asker {
             is_write,
             extensions: extensions.map(String::from).into(),
         };
-        call(&self.tenant, Call::Probe(probe))
+        call(&self.tenant, self.client, Call::Probe(probe))
             .await?
             .granted
             .try_into()
@@ -134,11 +136,11 @@ impl Asker {
 }
 
 pub(super) async fn public_topics(tenant: &Tenant) -> Result<Vec<String>, Fault> {
-    Ok(call(tenant, Call::PublicTopics(proto::PublicTopics {})).await?.topics)
+    Ok(call(tenant, 0, Call::PublicTopics(proto::PublicTopics {})).await?.topics)
 }
 
 /// Waits for the worker to be placed, and tries again if it moves. Every call can be repeated.
-async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
+async fn call(tenant: &Tenant, client: u64, call: Call) -> Result<ConnectReply, Fault> {
     let (connect, node) = (&tenant.connect, &tenant.node);
     let deadline = Instant::now() + node.settings.timings.database_call;
     let _calling = connect.callers.clone();
@@ -160,16 +162,17 @@ async fn call(tenant: &Tenant, call: Call) -> Result<ConnectReply, Fault> {
             if_late = if worker.is_ready { Fault::NodeTimeout } else { Fault::Initializing };
             let attempt = async {
                 if let Some(local) = connect.post.local_at(worker.epoch) {
-                    return local.call(call.clone()).await;
+                    return local.call(call.clone(), client).await;
                 }
-                let client = ConnectClient::new(node.mesh.calls_to(worker.node)?);
+                let remote = ConnectClient::new(node.mesh.calls_to(worker.node)?);
                 let request = ConnectCall {
                     tenant: tenant.id.to_string(),
                     epoch: worker.epoch,
                     call: Some(call.clone()),
+                    client,
                 };
                 Some(
-                    client
+                    remote
                         .max_decoding_message_size(MAX_MESSAGE_BYTES)
                         .call(request)
                         .await

@@ -23,10 +23,15 @@ impl ConnectService {
 #[tonic::async_trait]
 impl connect_server::Connect for ConnectService {
     async fn call(&self, request: Request<ConnectCall>) -> Result<Response<ConnectReply>, Status> {
-        let ConnectCall { tenant, epoch, call } = request.into_inner();
+        let ConnectCall { tenant, epoch, call, client } = request.into_inner();
         let call =
             call.ok_or_else(|| Status::unimplemented("this node is too old for that call"))?;
-        self.worker(&tenant, epoch).await?.call(call).await.map(Response::new).ok_or_else(not_here)
+        self.worker(&tenant, epoch)
+            .await?
+            .call(call, client)
+            .await
+            .map(Response::new)
+            .ok_or_else(not_here)
     }
 
     type FollowStream = BoxStream<'static, Result<EventBatch, Status>>;

@@ -27,7 +27,14 @@ const TOO_MANY_TOPICS: &str = "A batch may have 1000 private topics; please redu
 
 pub(super) fn asker(tenant: &Arc<Tenant>, topic: Topic, headers: &HeaderMap) -> Asker {
     let claims = gate::token(headers).and_then(claims_json).unwrap_or_default();
-    Asker { tenant: tenant.clone(), topic, claims, headers: headers_json(headers, |_| true) }
+    // A batch asks only a few at once.
+    Asker {
+        tenant: tenant.clone(),
+        client: 0,
+        topic,
+        claims,
+        headers: headers_json(headers, |_| true),
+    }
 }
 
 /// Drops the private broadcasts that the policies refuse. Fails if any cannot be asked about.

@@ -48,6 +48,8 @@ pub(crate) enum Refusal {
     SubscribeTimeout(Duration),
     #[error("UnableToReplayMessages: {0}")]
     Replay(&'static str),
+    #[error("UnableToReplayMessages: Realtime was unable to replay messages")]
+    ReplayFailed(DatabaseFault),
     #[error("TimeoutOnRpcCall: Node request timeout")]
     TimedOut,
 }
@@ -75,7 +77,7 @@ impl Refusal {
             Self::Unauthorized(_) => "Unauthorized",
             Self::BadBinding(_) => "RealtimeDisabledForConfiguration",
             Self::SubscribeTimeout(_) => "PostgresChangesSubscribeTimeout",
-            Self::Replay(_) => "UnableToReplayMessages",
+            Self::Replay(_) | Self::ReplayFailed(_) => "UnableToReplayMessages",
             Self::TimedOut => "TimeoutOnRpcCall",
         }
     }

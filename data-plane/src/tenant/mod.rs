@@ -242,6 +242,7 @@ impl Tenant {
 
     pub(crate) fn remove_socket(&self, reader: ReaderId) {
         self.sockets.lock().open.remove(&reader);
+        self.usage.note_closed_socket(reader.number());
     }
 
     pub(crate) fn sockets(&self) -> Vec<Arc<Reader>> {

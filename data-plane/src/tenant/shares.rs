@@ -3,7 +3,7 @@
 //! While a tenant is over a limit, the limit is split max-min fairly: a sender that uses less than
 //! an equal part keeps all of it, and the others share what is left. Only those are refused.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::rates::TICKS_PER_WINDOW;
@@ -22,6 +22,9 @@ pub(crate) enum Sender {
     Anonymous(u64),
 }
 
+/// No socket has this number.
+const CLOSED: Sender = Sender::Anonymous(0);
+
 impl Sender {
     pub(crate) fn named(name: impl Hash) -> Self {
         let mut hasher = DefaultHasher::new();
@@ -37,6 +40,11 @@ pub(super) struct Shares {
     ticks: VecDeque<Vec<(Sender, u64)>>,
     /// `None` while the tenant is under its limit.
     quotas: Option<Quotas>,
+    /// Anonymous sockets that have closed. They count as [`CLOSED`], or a client that keeps
+    /// reconnecting would shrink the quota of every socket that stays.
+    closed: HashSet<Sender>,
+    /// The newest of those, until they were found to persist. Any later socket may be their next.
+    last_trusted: u64,
 }
 
 #[derive(Default)]
@@ -65,15 +73,32 @@ impl Quotas {
 
 impl Shares {
     pub(super) fn add(&mut self, mut sender: Sender, amount: u64) {
-        if self.senders.len() >= MAX_SENDERS && !self.senders.contains_key(&sender) {
-            sender = Sender::Anonymous(0);
+        let is_too_many = self.senders.len() >= MAX_SENDERS && !self.senders.contains_key(&sender);
+        if is_too_many || self.closed.contains(&sender) {
+            sender = CLOSED;
         }
         let counts = self.senders.entry(sender).or_default();
         counts.in_window += amount;
         counts.this_tick += amount;
     }
 
+    pub(super) fn close(&mut self, socket: u64) {
+        let Some(counts) = self.senders.remove(&Sender::Anonymous(socket)) else { return };
+        if !self.persists(CLOSED) {
+            self.last_trusted = self.last_trusted.max(socket);
+        }
+        self.closed.insert(Sender::Anonymous(socket));
+        let all = self.senders.entry(CLOSED).or_default();
+        all.in_window += counts.in_window;
+        all.this_tick += counts.this_tick;
+    }
+
     pub(super) fn is_over(&self, sender: Sender) -> bool {
+        let is_new = matches!(sender, Sender::Anonymous(socket) if socket > self.last_trusted);
+        self.has_used_quota(sender) || is_new && self.persists(CLOSED)
+    }
+
+    fn has_used_quota(&self, sender: Sender) -> bool {
         let used = self.senders.get(&sender).map_or(0, |counts| counts.in_window);
         // A quota of less than one is none, or each new socket would get its first for free.
         self.quotas.is_some_and(|quotas| used as f64 >= quotas.of(sender).floor())
@@ -82,7 +107,7 @@ impl Shares {
     /// It is over its quota, and has not slowed down for several ticks.
     pub(super) fn persists(&self, sender: Sender) -> bool {
         self.senders.get(&sender).is_some_and(|counts| counts.ticks_over >= TICKS_TO_PERSIST)
-            && self.is_over(sender)
+            && self.has_used_quota(sender)
     }
 
     /// There are so many senders that not even a new user has a quota.
@@ -98,6 +123,7 @@ impl Shares {
     pub(super) fn handle_tick(&mut self) {
         if self.ticks.len() == TICKS_PER_WINDOW {
             for (sender, amount) in self.ticks.pop_front().unwrap_or_default() {
+                let sender = if self.closed.contains(&sender) { CLOSED } else { sender };
                 self.senders.entry(sender).and_modify(|counts| counts.in_window -= amount);
             }
         }
@@ -115,6 +141,10 @@ impl Shares {
             }
         }
         self.ticks.push_back(used);
+        if !self.closed.is_empty() {
+            let in_window = self.ticks.iter().flatten().map(|&(sender, _)| sender);
+            self.closed = in_window.filter(|sender| self.closed.contains(sender)).collect();
+        }
         self.senders.retain(|_, counts| counts.in_window > 0);
         self.senders.shrink_to(2 * self.senders.len());
     }
@@ -155,6 +185,25 @@ fn fair_share(mut allowance: f64, mut uses: Vec<f64>) -> f64 {
 mod tests {
     use super::Sender::{Anonymous, Named};
     use super::*;
+
+    #[test]
+    fn a_client_that_keeps_reconnecting_costs_a_socket_that_stays_nothing() {
+        let (mut shares, mut socket) = (Shares::default(), 1);
+        for _ in 0..2 * TICKS_PER_WINDOW {
+            shares.add(Anonymous(1), 5);
+            for _ in 0..60 {
+                socket += 1;
+                shares.add(Anonymous(socket), 30);
+                shares.close(socket);
+            }
+            shares.handle_tick();
+            shares.split(6000.0, std::iter::empty());
+            assert!(!shares.is_over(Anonymous(1)));
+        }
+        assert!(shares.is_over(Anonymous(socket + 1)));
+        (0..=TICKS_PER_WINDOW).for_each(|_| shares.handle_tick());
+        assert!(shares.senders.is_empty() && shares.closed.is_empty());
+    }
 
     fn split(allowance: f64, uses: &[(Sender, u64)]) -> Shares {
         let mut shares = Shares::default();

@@ -143,6 +143,10 @@ impl Usage {
         }
     }
 
+    pub(crate) fn note_closed_socket(&self, socket: u64) {
+        self.shares.iter().for_each(|shares| shares.lock().close(socket));
+    }
+
     /// The tenant is over the rate's limit, and this sender is among those who use it up.
     pub(crate) fn is_over(&self, rate: Rate, sender: Sender) -> bool {
         self.is_tripped(rate) && self.shares[rate as usize].lock().is_over(sender)

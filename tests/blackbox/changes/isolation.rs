@@ -7,7 +7,29 @@ use crate::connect::support::private;
 use crate::support::Ask;
 
 /// Each defines `my_team()`.
-const KEEPERS: [(&str, &str); 6] = [
+const KEEPERS: [(&str, &str); 9] = [
+    (
+        "an immutable function behind a quoted name",
+        r#"create function frozen() returns text language sql immutable as $$ select auth.jwt() ->> 'team' $$;
+         create view "my team" as select frozen() as team;
+         create function my_team() returns text language plpgsql stable security definer as $$
+           begin return (select team from "my team"); end $$"#,
+    ),
+    (
+        "an immutable function behind an operator",
+        "create function frozen(int) returns text language plpgsql immutable as $$
+           begin return auth.jwt() ->> 'team'; end $$;
+         create operator @@@ (rightarg = int, function = frozen);
+         create function my_team() returns text language plpgsql stable as $$ begin return @@@ 1; end $$",
+    ),
+    (
+        "an immutable function behind a cast",
+        "create function frozen(point) returns text language plpgsql immutable as $$
+           begin return auth.jwt() ->> 'team'; end $$;
+         create cast (point as text) with function frozen(point);
+         create function my_team() returns text language plpgsql stable as $$
+           begin return '(1,1)'::point::text; end $$",
+    ),
     (
         "a local setting",
         "create function my_team() returns text language plpgsql stable as $$ begin

@@ -70,3 +70,22 @@ async fn a_column_that_took_anothers_name_gets_none_of_its_values() {
     stage.run("insert into renamed values (3, 'the plans', 'open')").await;
     assert_eq!(ann.next_change().await.data["record"], json!({"id": 3, "secret": "open"}));
 }
+
+#[tokio::test]
+async fn labels_that_have_changed_places_are_a_gap_and_a_new_one_is_not() {
+    let stage = Stage::start().await;
+    stage.run("create type sight as enum ('open', 'secret')").await;
+    stage.table("posts", "id int primary key, sight sight").await;
+    stage.protect("posts", "sight = 'open'").await;
+    let mut reader = stage.watch(user(ANN), "posts").await;
+    stage.run("insert into posts values (1, 'open'); alter type sight add value 'draft'").await;
+    reader.expect_rows(&[1]).await;
+
+    let rename = |from, to| format!("alter type sight rename value '{from}' to '{to}';");
+    let swap = [rename("open", "x"), rename("secret", "open"), rename("x", "secret")].concat();
+    stage.run(&format!("insert into posts values (2, 'open'), (3, 'secret'); {swap}")).await;
+    reader.told().await;
+    reader.recover().await;
+    stage.run("insert into posts values (4, 'open'), (5, 'secret')").await;
+    reader.expect_rows(&[5]).await;
+}

@@ -40,17 +40,17 @@ async fn joins_on_one_node_use_up_the_rate_on_another() {
 #[tokio::test]
 async fn events_on_one_node_use_up_the_rate_on_another() {
     let cluster = Plan::of(1, &["a", "c"]).timings(QUICK).start().await;
-    // Over the 4.8 s of a window, each node's requests are too few to reach it by themselves.
     let shop = cluster.add_tenant("shop", json!({"max_events_per_second": 50})).await;
-    let batch = json!({"messages": vec![json!({"topic": "t", "event": "e", "payload": {}}); 40]});
+    // At most 40 a second on each node, which is too few to reach it there.
+    let batch = json!({"messages": vec![json!({"topic": "t", "event": "e", "payload": {}}); 10]});
+    let mut pace = tokio::time::interval(std::time::Duration::from_millis(250));
     let refusal = eventually("the rate to trip", async || {
+        pace.tick().await;
         for node in ["a", "c"] {
             shop.at(node).post("/api/broadcast").json(&batch).ask().await;
         }
-        tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
-        // The tenant has no database, so this one uses nothing up.
-        let probe = shop.at("c").post("/api/broadcast/t/events/e?private=true").ask().await;
-        if probe.status == 429 { Ok(probe) } else { Err(probe) }
+        let answer = shop.at("c").post("/api/broadcast/t/events/e?private=true").ask().await;
+        if answer.status == 429 { Ok(answer) } else { Err(answer) }
     })
     .await;
     refusal.assert_json(429, json!({"message": "You have exceeded your rate limit"}));

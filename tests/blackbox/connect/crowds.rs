@@ -113,3 +113,22 @@ async fn a_policy_that_hangs_keeps_back_no_join_that_came_before() {
     // They give up before the 5 s after which a statement does.
     join_as_a_crowd(4_900, &joins).await;
 }
+
+#[tokio::test]
+async fn one_sockets_slow_checks_keep_no_other_user_out() {
+    let postgres = Postgres::start().await;
+    let project = Project::open(&postgres).await;
+    postgres
+        .run(
+            "create policy slow on realtime.messages as restrictive for select
+               using (realtime.topic() not like 'slow%' or pg_sleep(0.6) is not null)",
+        )
+        .await;
+    let mut pest = project.tenant.connect().await;
+    for number in 0..30 {
+        let payload = json!({"config": {"private": true}});
+        pest.send(json!(["1", "1", format!("realtime:slow{number}"), "phx_join", payload])).await;
+    }
+    postgres.until("exists (select from pg_stat_activity where wait_event = 'PgSleep')").await;
+    project.tenant.joined("quick", json!({"private": true})).await;
+}

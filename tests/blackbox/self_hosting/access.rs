@@ -99,7 +99,7 @@ async fn no_admin_route_is_served_through_the_gateway() {
     ];
     // Envoy keeps a prefix that the caller has sent.
     let envoy =
-        [("x-forwarded-prefix", "/"), ("x-envoy-original-path", "/realtime/v1/api/cluster")];
+        [("x-forwarded-prefix", "/"), ("x-envoy-original-path", "/realtime//%761/api/cluster")];
     for headers in [kong, envoy] {
         let through = |request: reqwest::RequestBuilder| {
             headers.iter().fold(request, |request, (name, value)| request.header(*name, *value))

@@ -416,6 +416,11 @@ impl Court {
         self.resting(ANY_FILTER, client).is_some()
     }
 
+    /// Whether any client's have. Anyone can open more sockets, so no new pattern is trusted then.
+    pub(in crate::changes) fn has_slow_clients(&self) -> bool {
+        self.has_rests(ANY_FILTER)
+    }
+
     pub(in crate::changes) fn note_slow_client(&mut self, client: u64) {
         self.rest((ANY_FILTER, Some(client)), sqlstate::QUERY_CANCELED);
     }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::Change;
 use super::court::{Court, Failure, answered};
 use super::table::Table;
-use crate::postgres::{Relation, Visibility};
+use crate::postgres::{Relation, Row, Visibility};
 
 /// For each value of a relation's tuples, the number of its column, unless that has gone.
 pub(super) type Numbers = Arc<[Option<usize>]>;
@@ -52,28 +52,37 @@ struct Attribute {
 }
 
 impl Layouts {
-    /// Within the guard's transaction, whose snapshot is `now`. `snapshots` are any earlier ones.
-    pub(super) async fn of<'a>(
+    /// Transactions before this had ended when `change` was written. `snapshots` are any earlier ones.
+    pub(super) fn horizon<'a>(
+        &'a self,
+        court: &'a Court,
+        change: &Change,
+        snapshots: impl Iterator<Item = &'a Visibility>,
+    ) -> u64 {
+        let all = snapshots.chain(&court.snapshots.0).chain(&self.last_snapshot);
+        let before = all.filter(|snapshot| !snapshot.sees(change.commit.xid));
+        before.map(Visibility::oldest_running).max().unwrap_or(0)
+    }
+
+    /// For a relation whose layout is known for good.
+    pub(super) fn known(&self, relation: &Arc<Relation>) -> Option<Numbers> {
+        self.known.get(&relation.id).filter(|(own, _)| Arc::ptr_eq(own, relation))?.1.clone()
+    }
+
+    /// Within the guard's transaction, whose snapshot is `now`.
+    pub(super) async fn read(
         &mut self,
         court: &mut Court,
         (table, publication): (&Table, &str),
         change: &Change,
         now: &Visibility,
-        snapshots: impl Iterator<Item = &'a Visibility>,
+        horizon: u64,
     ) -> Result<Option<Numbers>, Failure> {
         let relation = &change.row.relation;
         let known = self.known.get(&relation.id).filter(|(own, _)| Arc::ptr_eq(own, relation));
-        if let Some((_, Some(numbers))) = known {
-            return Ok(Some(numbers.clone()));
-        }
-        let is_before = |snapshot: &Visibility| !snapshot.sees(change.commit.xid);
-        let last = self.last_snapshot.as_ref().filter(|last| is_before(last));
+        let last = self.last_snapshot.as_ref().filter(|last| !last.sees(change.commit.xid));
         // A description that outlasts a snapshot in which it was doubted has had no DDL after it.
         let has_lasted = known.is_some() && last.is_some();
-        let earlier = court.snapshots.0.iter().filter(|it| is_before(it));
-        let horizons = (snapshots.filter(|it| is_before(it)).map(Visibility::oldest_running))
-            .chain(earlier.map(Visibility::oldest_running));
-        let horizon = horizons.chain(last.map(Visibility::oldest_running)).max().unwrap_or(0);
         let is_settled = |xmin: i64| {
             !now.is_between(horizon, xmin as u32)
                 || has_lasted && last.is_some_and(|last| last.sees(xmin as u32))
@@ -121,6 +130,22 @@ impl Layouts {
     pub(super) fn note_snapshot(&mut self, snapshot: Visibility) {
         self.last_snapshot = Some(snapshot);
     }
+}
+
+/// Whether a value names an enum's label that may have meant another when the row was written.
+pub(super) fn has_doubtful_label(
+    row: &Row,
+    (table, numbers): (&Table, &Numbers),
+    is_settled: impl Fn(u32) -> bool,
+) -> bool {
+    numbers.iter().enumerate().any(|(index, number)| {
+        let Some(column) = number.and_then(|number| table.column(number)) else { return false };
+        let is_sure = |text: &str| {
+            column.is_enum && column.labels.iter().any(|(it, xmin)| it == text && is_settled(*xmin))
+        };
+        let mut values = row.new.iter().chain(&row.old).filter_map(|tuple| tuple.get(index).text());
+        !column.labels.iter().all(|&(_, xmin)| is_settled(xmin)) && !values.all(is_sure)
+    })
 }
 
 async fn read_attributes(

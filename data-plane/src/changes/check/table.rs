@@ -61,6 +61,8 @@ pub(super) struct Column {
     own_operators: Vec<String>,
     pub(super) is_string: bool,
     pub(super) is_enum: bool,
+    /// Of the enums within its type, each with the transaction that last wrote it.
+    pub(super) labels: Vec<(String, u32)>,
     /// The base type of its items if it is an array, and else its own.
     pub(super) item_id: u32,
     /// Between an array's items.

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::court::{Court, Failure, answered};
 use super::derived::Generated;
 use super::index::Place;
-use super::layout::{Layouts, Numbers};
+use super::layout::{Layouts, Numbers, has_doubtful_label};
 use super::pass::Pass;
 use super::policy::{Policy, may_fold_claims};
 use super::predicate::Predicate;
@@ -279,19 +279,34 @@ impl View {
         gaps: &mut Gaps,
     ) -> Result<(Vec<&'a Change>, Vec<Numbers>), Failure> {
         let (mut changes, mut layouts) = (Vec::new(), Vec::new());
+        let has_enums = table.columns.iter().any(|column| !column.labels.is_empty());
         let place = (table, batch.database.publication.as_str());
         for alike in
             batch.changes.chunk_by(|one, other| Arc::ptr_eq(&one.row.relation, &other.row.relation))
         {
-            let snapshots = self.targets.snapshots();
-            if let Some(numbers) = self.layouts.of(court, place, alike[0], now, snapshots).await? {
-                changes.extend(alike);
-                layouts.extend(std::iter::repeat_n(numbers, alike.len()));
-                continue;
+            let mut numbers = self.layouts.known(&alike[0].row.relation);
+            let mut horizon = 0;
+            if numbers.is_none() || has_enums {
+                horizon = self.layouts.horizon(court, alike[0], self.targets.snapshots());
             }
-            for (_, target) in self.targets.iter() {
-                if alike.iter().any(|change| target.awaits(change, batch.round)) {
-                    gaps.add(target.recipient, GapCause::Schema, "");
+            if numbers.is_none() {
+                numbers = self.layouts.read(court, place, alike[0], now, horizon).await?;
+            }
+            let is_settled = |xmin| !now.is_between(horizon, xmin);
+            for &change in alike {
+                match &numbers {
+                    Some(numbers)
+                        if !has_enums
+                            || !has_doubtful_label(&change.row, (table, numbers), is_settled) =>
+                    {
+                        changes.push(change);
+                        layouts.push(numbers.clone());
+                    }
+                    _ => {
+                        let missing =
+                            self.targets.iter().filter(|(_, it)| it.awaits(change, batch.round));
+                        missing.for_each(|(_, it)| gaps.add(it.recipient, GapCause::Schema, ""));
+                    }
                 }
             }
         }

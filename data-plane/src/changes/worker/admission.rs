@@ -105,6 +105,14 @@ impl Engine {
                     continue;
                 }
             };
+            if court.is_quick
+                && stated.is_none()
+                && binding.has_pattern()
+                && court.has_slow_clients()
+            {
+                self.move_out(vec![id]);
+                return Ok(());
+            }
             let start = match stated.as_ref().map(|stated| self.resume(stated, &binding)) {
                 Some(Ok(start)) => Some(start),
                 Some(Err(cause)) => {

@@ -2,9 +2,11 @@
 //!
 //! Groups grow with the line and no timer adds delay, so a crowd that reconnects costs a few round
 //! trips for dozens of joins. A group has one role, since PL/pgSQL checks the right to call a
-//! function only once in a transaction.
+//! function only once in a transaction. A client has one place in the line, so its slow calls keep
+//! another waiting for one of them at most.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use belfry_proto::connect_call::Call;
@@ -25,8 +27,12 @@ const REST: Duration = Duration::from_secs(2);
 
 type Answer = Result<ConnectReply, Trouble>;
 
+type Place = tokio::sync::Mutex<()>;
+
 pub(super) struct Line {
     turns: Semaphore,
+    /// By client.
+    places: Mutex<HashMap<u64, Weak<Place>>>,
     /// By role, and oldest first. Those that have stopped waiting go as they reach the front.
     reads: Mutex<HashMap<String, VecDeque<Waiting>>>,
     rests_until: Mutex<Instant>,
@@ -46,12 +52,13 @@ impl Line {
     pub(super) fn new(pool_size: u32) -> Self {
         Self {
             turns: Semaphore::new(pool_size.max(1) as usize),
+            places: Mutex::default(),
             reads: Mutex::default(),
             rests_until: Mutex::new(Instant::now()),
         }
     }
 
-    pub(super) async fn wait(&self, call: &Call) -> Waited<'_> {
+    pub(super) async fn wait(&self, call: &Call, client: u64) -> Waited<'_> {
         if let Ok(turn) = self.turns.try_acquire() {
             return Waited::Turn(turn);
         }
@@ -64,12 +71,28 @@ impl Line {
             });
             reads.entry(role).or_default().push_back(Waiting { probe: probe.clone(), answer });
         }
+        let queuing = async {
+            let place = self.place_of(client);
+            let _in_line = place.lock().await;
+            self.turns.acquire().await
+        };
         tokio::select! {
-                    biased;
-                    Ok(answer) = answered => Waited::Answered(answer),
-                    // The semaphore is never closed.
-        Ok(turn) = self.turns.acquire() => Waited::Turn(turn),
-                }
+            biased;
+            Ok(answer) = answered => Waited::Answered(answer),
+            // The semaphore is never closed.
+            Ok(turn) = queuing => Waited::Turn(turn),
+        }
+    }
+
+    fn place_of(&self, client: u64) -> Arc<Place> {
+        let mut places = self.places.lock();
+        if places.len() == places.capacity() {
+            places.retain(|_, place| place.strong_count() > 0);
+        }
+        let known = places.get(&client).and_then(Weak::upgrade).filter(|_| client != 0);
+        let place = known.unwrap_or_default();
+        places.insert(client, Arc::downgrade(&place));
+        place
     }
 
     /// `None` if the call is to be made alone.

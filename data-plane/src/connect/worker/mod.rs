@@ -92,7 +92,7 @@ impl Worker {
     }
 
     /// `None` if the worker has stopped. Identical probes that overlap share one query.
-    pub(super) async fn call(self: Arc<Self>, call: Call) -> Option<ConnectReply> {
+    pub(super) async fn call(self: Arc<Self>, call: Call, client: u64) -> Option<ConnectReply> {
         *self.used_at.lock() = Instant::now();
         let Ok(place) = self.waiting_calls.clone().try_acquire_owned() else {
             return Some(refusal(Fault::PoolExhausted));
@@ -115,7 +115,8 @@ impl Worker {
                 );
                 self.term.tenant.node.tasks.spawn(
                     self.term.stopped.clone().run_until_cancelled_owned(async move {
-                        let reply = match guard(worker.answer(&call).instrument(span)).await {
+                        let reply = match guard(worker.answer(&call, client).instrument(span)).await
+                        {
                             Some(Ok(reply)) => reply,
                             Some(Err(trouble)) if trouble.is_broken_sql() => {
                                 refusal(Fault::BrokenPolicy)
@@ -133,7 +134,7 @@ impl Worker {
         answered.wait_for(Option::is_some).await.ok()?.clone()
     }
 
-    async fn answer(&self, call: &Call) -> Result<ConnectReply, Trouble> {
+    async fn answer(&self, call: &Call, client: u64) -> Result<ConnectReply, Trouble> {
         if let Status::Failing(trouble) = self.settled_status().await {
             let is_full = trouble.fault == Fault::TooManyConnections;
             return Err(Trouble {
@@ -143,7 +144,7 @@ impl Worker {
         }
         failpoint("call");
         let asked_at = Instant::now();
-        let answered = self.wait_and_ask(call).await;
+        let answered = self.wait_and_ask(call, client).await;
         if let (_, Some(timed)) = purpose(call) {
             self.term.tenant.usage.tally.observe_time(timed, asked_at.elapsed());
         }
@@ -162,14 +163,15 @@ impl Worker {
         })
     }
 
-    async fn wait_and_ask(&self, call: &Call) -> Result<ConnectReply, Trouble> {
+    async fn wait_and_ask(&self, call: &Call, client: u64) -> Result<ConnectReply, Trouble> {
         let Term { pool, database, .. } = &self.term;
         let deadline = Instant::now() + Duration::from_millis(database.pool_wait_ms);
         let too_late = |_| postgres::none_came_free(pool);
-        let _turn = match timeout_at(deadline, self.line.wait(call)).await.map_err(too_late)? {
-            Waited::Answered(answer) => return answer,
-            Waited::Turn(turn) => turn,
-        };
+        let _turn =
+            match timeout_at(deadline, self.line.wait(call, client)).await.map_err(too_late)? {
+                Waited::Answered(answer) => return answer,
+                Waited::Turn(turn) => turn,
+            };
         let loan = timeout_at(deadline, Loan::take(pool)).await.map_err(too_late)??;
         loan.run(async |connection| match self.line.ask_as_group(connection, call).await {
             Some(answer) => answer,

@@ -114,9 +114,6 @@ impl Case<'_> {
 
     fn due_for_row(&self, old: Option<&Version>, new: &Version) -> Due {
         let Change { lacking, is_superseded, predates_extra, .. } = self.change;
-        if !self.passes(new, |column| !lacking.contains(&column)) {
-            return Due::default();
-        }
         let is_doubtful = match self.probed(lacking, *predates_extra) {
             Probed::Nobody => false,
             Probed::Admitted => *is_superseded,
@@ -125,6 +122,12 @@ impl Case<'_> {
                 *is_superseded || (!self.setting.is_superuser && !self.is_visible(new))
             }
         };
+        if !self.passes(new, |column| !lacking.contains(&column)) {
+            // A pattern is tried only on a row that the policies have admitted.
+            let filter = self.binding.filter.text();
+            let has_pattern = filter.contains("like.") || filter.contains("match.");
+            return Due { is_doubtful: is_doubtful && has_pattern, ..Due::default() };
+        }
         let seen = match self.sight(new) {
             Sight::Row(seen) => seen,
             Sight::Hidden => return Due { is_doubtful, is_hidden: true, ..Due::default() },

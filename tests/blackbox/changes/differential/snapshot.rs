@@ -30,6 +30,9 @@ pub(super) async fn audit_snapshot(world: &mut World, tally: &mut Tally) -> Resu
     );
     let selected = world.oracle.ask(vec![(claims.clone(), query.clone())]).await.remove(0);
 
+    let all = format!("select jsonb_build_array(count(*)) from {}", table.path());
+    let unfiltered = world.oracle.ask(vec![(claims.clone(), all)]).await.remove(0);
+
     let entries = [binding.entry.clone()];
     let (tenant, database) = (&world.tenant, &world.database);
     let mut subscriber =
@@ -43,6 +46,10 @@ pub(super) async fn audit_snapshot(world: &mut World, tally: &mut Tally) -> Resu
             return Ok(());
         }
         (Err(_), None) => return Ok(()),
+        // Whether a policy raises for a row that the filter leaves out is up to the plan.
+        (Err(cause), Some(_)) if cause.contains("SQLSTATE 22") && !unfiltered.is_array() => {
+            return Ok(());
+        }
         (Err(_), Some(_)) => Wrong::NeedlessTelling,
         (Ok(rows), Some(expected)) if rows.iter().all(|row| expected.contains(row)) => {
             Wrong::TooLittle

@@ -7,6 +7,8 @@ select
   (
     select concat_ws(
       ' ', c.xmin, c.oid::regclass, r.oid,
+      -- Values and policies name an enum's labels as text.
+      (select sum(xmin::text::int8) from pg_enum),
       realtime.belfry_row_security(r.rolname, c.oid),
       array(
         select has_schema_privilege(r.oid, n.oid, 'usage')

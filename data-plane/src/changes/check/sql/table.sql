@@ -29,6 +29,18 @@ select json_build_object(
       ),
       'is_string', base.typcategory = 'S',
       'is_enum', base.typtype = 'e',
+      'labels', array(
+        with recursive inside (oid) as (
+          select a.atttypid where a.atttypid >= 16384
+          union
+          select part from inside join pg_type using (oid), lateral (
+            values (typbasetype), (typelem)
+            union all select atttypid from pg_attribute where attrelid = typrelid and attnum > 0
+            union all select rngsubtype from pg_range where inside.oid in (rngtypid, rngmultitypid)
+          ) as parts (part)
+        )
+        select json_build_array(enumlabel, e.xmin::text::int8) from inside join pg_enum e on enumtypid = inside.oid
+      ),
       'item_id', coalesce(item.oid, base.oid)::int8,
       'delimiter', item.typdelim,
       'is_converted', coalesce(item.typtype, base.typtype) = 'c' or item.typcategory is not distinct from 'A' or exists (
