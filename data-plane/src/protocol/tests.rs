@@ -100,8 +100,9 @@ fn convert_vectors() {
         };
         let sent = |format| {
             let mut out = Vec::new();
-            broadcast.append(&mut out, format, &topic);
-            received(&out)
+            let is_carried = broadcast.append(&mut out, format, &topic);
+            // Otherwise it is word of that.
+            if is_carried { received(&out) } else { Vec::new() }
         };
         let text =
             |json: &Value| Vec::from_iter((!json.is_null()).then(|| Received::Text(json.clone())));
