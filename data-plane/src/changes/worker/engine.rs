@@ -138,7 +138,10 @@ impl Engine {
             if self.streamed != now_streamed {
                 (self.streamed, self.look_at) = (now_streamed, Instant::now());
             }
-            let again_at = self.take_turn(&mut court).await?;
+            self.note_busy(Some(Instant::now()));
+            let turn = self.take_turn(&mut court).await;
+            self.note_busy(None);
+            let again_at = turn?;
             if self.lane == Lane::Fast {
                 let what = "checking Postgres Changes again";
                 Status::Working.announce(&worker.engine_status, &term.tenant.id, what);
@@ -158,6 +161,12 @@ impl Engine {
                 _ = streamed.changed() => {}
                 () = sleep_until(again_at) => {}
             }
+        }
+    }
+
+    fn note_busy(&self, since: Option<Instant>) {
+        if self.lane == Lane::Fast {
+            *self.worker.busy_since.lock() = since;
         }
     }
 

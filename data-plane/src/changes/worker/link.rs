@@ -201,7 +201,7 @@ impl Conversation {
                 let others_wait = self.link.is_full() && self.worker.links.lock().len() > 1;
                 return Some(ChangeBatch {
                     others_wait,
-                    silent_ms: self.worker.term.silent_ms(),
+                    silent_ms: self.worker.silent_ms(),
                     ..batch
                 });
             }

@@ -50,6 +50,8 @@ pub(super) struct Worker {
     has_news: [Notify; 2],
     /// The slow lane has failed, and is not to be used before this.
     slow_lane_opens_at: Mutex<Instant>,
+    /// When the fast lane's turn began, while it lasts.
+    busy_since: Mutex<Option<Instant>>,
     engine_status: watch::Sender<Status>,
     stream_status: watch::Sender<Status>,
     /// What the engine has found there is to stream. `None` until it has looked, and while Postgres stops.
@@ -76,6 +78,7 @@ impl Worker {
             links: Mutex::default(),
             has_news: Default::default(),
             slow_lane_opens_at: Mutex::new(Instant::now()),
+            busy_since: Mutex::default(),
             engine_status: watch::Sender::new(Status::Starting),
             stream_status: watch::Sender::new(Status::Starting),
             wanted: watch::Sender::default(),
@@ -94,6 +97,13 @@ impl Worker {
 
     fn wake_engines(&self) {
         self.has_news.iter().for_each(Notify::notify_one);
+    }
+
+    /// An engine that waits on a mute connection holds changes up as a silent stream does.
+    fn silent_ms(&self) -> u64 {
+        let busy = self.busy_since.lock().map(|since| since.elapsed()).unwrap_or_default();
+        let is_overdue = busy > self.term.timings().heartbeat;
+        self.term.silent_ms().max(if is_overdue { busy.as_millis() as u64 } else { 0 })
     }
 
     fn is_flowing(&self) -> bool {

@@ -222,8 +222,10 @@ fn installed() -> PathBuf {
     let on_path: Vec<_> = std::env::split_paths(&std::env::var_os("PATH").unwrap()).collect();
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     let newest = versions.map(|version| version.path().join("bin")).max();
-    let found = on_path.into_iter().chain(newest).find(|bin| bin.join("initdb").is_file());
-    found.expect("these tests need Postgres: install it, or set BELFRY_PG_BIN")
+    // A link on the path may stand there without the other programs.
+    let mut initdb = on_path.into_iter().chain(newest).map(|bin| bin.join("initdb").canonicalize());
+    let found = initdb.find_map(Result::ok);
+    found.expect("these tests need Postgres: install it, or set BELFRY_PG_BIN").with_file_name("")
 }
 
 fn owner() -> Option<(u32, u32)> {
