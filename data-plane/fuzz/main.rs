@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::{env, fs};
 
-use belfry_data_plane::fuzz::{TARGETS, Target};
+use belfry_fuzz::{TARGETS, Target};
 
 static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     let name = env::var("FUZZ_TARGET").expect("start this with fuzz/run");

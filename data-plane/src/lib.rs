@@ -1,35 +1,20 @@
 //! The data plane: a stateless node that holds clients' sockets and fans messages out to them.
 //!
-//! A message moves one way, and each step is a module: `socket` → `channel` → `hub` → `outbox`,
-//! and from `channel` through `mesh` to the hubs of other nodes. `connect` and `changes` stand on
-//! `worker` and `postgres`.
-//! `protocol` and `presence` decide without I/O, and `tenant` holds what a tenant's sockets share.
+//! This crate puts the nested ones together. A broadcast goes `transport` → `session` → `tenant` →
+//! `belfry_mesh` → `belfry_fanout`. A row goes `belfry_postgres` → `belfry_workers`, which asks
+//! `belfry_rls` → `rpc` → `database_client` → `belfry_fanout`.
 
-mod budget;
-mod changes;
-mod channel;
-mod connect;
 mod control;
-mod diagnosis;
-#[cfg(any(test, feature = "fuzzing"))]
-pub mod fuzz;
-mod http;
-mod hub;
+mod database_client;
 mod load;
-mod mesh;
 mod metrics;
 mod node;
-mod outbox;
-mod postgres;
-mod presence;
-mod protocol;
+mod rpc;
 mod server;
-mod socket;
+mod session;
 mod tenant;
-#[cfg(test)]
-mod testing;
-mod worker;
+mod transport;
 
-pub use mesh::MAX_LANES;
+pub use belfry_mesh::MAX_LANES;
 pub use node::{ClientPresenceLimit, Settings};
 pub use server::{Config, DataPlane, PeerConfig, Refused};

@@ -3,19 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_proto::control_client::ControlClient;
+use belfry_accounting::{NodeBudget, Tally};
+use belfry_mesh::Mesh;
 use belfry_shared::grpc::Channel;
 use belfry_shared::jwt::ClaimValidators;
 use belfry_shared::tenant::TenantId;
 use belfry_shared::timings::Timings;
+use belfry_workers::Host;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tonic::{Response, Status};
-
-use crate::budget::NodeBudget;
-use crate::mesh::Mesh;
-use crate::metrics::Tally;
 
 /// What a node's operator decides.
 pub struct Settings {
@@ -43,6 +40,8 @@ pub struct ClientPresenceLimit {
 pub(crate) struct Node {
     pub(crate) settings: Settings,
     pub(crate) mesh: Arc<Mesh>,
+    /// The part of it that workers and their clients know.
+    pub(crate) host: Arc<Host>,
     pub(crate) budget: Arc<NodeBudget>,
     pub(crate) tally: Arc<Tally>,
     /// Cancelled once the node knows its peers and has its links.
@@ -61,28 +60,33 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn new(settings: Settings, mesh: Arc<Mesh>) -> Arc<Self> {
-        Arc::new(Self {
+        let host = Arc::new(Host {
+            name: settings.name.clone(),
+            incarnation: mesh.own.incarnation,
+            is_alone: mesh.own.address.is_empty(),
+            drops_old_partitions: settings.drops_old_partitions,
+            timings: settings.timings.clone(),
             budget: NodeBudget::new(settings.memory_budget_bytes),
-            mesh,
-            settings,
             tally: Arc::default(),
+            leader: watch::Sender::default(),
             draining: CancellationToken::new(),
-            sockets: TaskTracker::new(),
-            ready: CancellationToken::new(),
+            leaving: CancellationToken::new(),
             workers: TaskTracker::new(),
             tasks: TaskTracker::new(),
-            leader: watch::Sender::default(),
-            leaving: CancellationToken::new(),
+        });
+        Arc::new(Self {
+            budget: host.budget.clone(),
+            tally: host.tally.clone(),
+            draining: host.draining.clone(),
+            workers: host.workers.clone(),
+            tasks: host.tasks.clone(),
+            leader: host.leader.clone(),
+            leaving: host.leaving.clone(),
+            sockets: TaskTracker::new(),
+            ready: CancellationToken::new(),
+            settings,
+            mesh,
+            host,
         })
-    }
-
-    /// `None` if there is no leader, or it refuses or does not answer. Callers try again.
-    pub(crate) async fn ask_leader<T>(
-        &self,
-        call: impl AsyncFnOnce(ControlClient<Channel>) -> Result<Response<T>, Status>,
-    ) -> Option<T> {
-        let leader = ControlClient::new(self.leader.borrow().clone()?);
-        let answer = tokio::time::timeout(self.settings.timings.control_call, call(leader)).await;
-        Some(answer.ok()?.ok()?.into_inner())
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use belfry_fanout::Notice;
+use belfry_mesh::{Mesh, PeerService};
 use belfry_proto::changes_server::ChangesServer;
 use belfry_proto::connect_server::ConnectServer;
 use belfry_proto::peer_server::PeerServer;
@@ -18,13 +20,10 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
-use crate::changes::ChangesService;
-use crate::connect::ConnectService;
 use crate::control::{ControlLink, Progress};
-use crate::hub::Notice;
-use crate::mesh::{Mesh, PeerService};
 use crate::metrics::NodeCollector;
 use crate::node::{Node, Settings};
+use crate::rpc::{ChangesService, ConnectService};
 use crate::tenant::Directory;
 
 /// A draining node closes a socket this often, or as much more often as its time requires.
@@ -102,14 +101,15 @@ impl DataPlane {
             let control = Arc::downgrade(&control);
             move |_| control.upgrade().is_some_and(|control| control.is_metrics_secret_unshared())
         });
-        let router = with_health(crate::http::router(directory.clone()).merge(metrics.router()), {
-            let (draining, is_ready) = (node.draining.clone(), is_ready.clone());
-            move || match (draining.is_cancelled(), is_ready.is_cancelled()) {
-                (true, _) => Err("draining"),
-                (false, false) => Err("waiting for the control plane"),
-                (false, true) => Ok(()),
-            }
-        });
+        let router =
+            with_health(crate::transport::router(directory.clone()).merge(metrics.router()), {
+                let (draining, is_ready) = (node.draining.clone(), is_ready.clone());
+                move || match (draining.is_cancelled(), is_ready.is_cancelled()) {
+                    (true, _) => Err("draining"),
+                    (false, false) => Err("waiting for the control plane"),
+                    (false, true) => Ok(()),
+                }
+            });
 
         let shed_within = if peers.is_some() { timings.drain } else { Duration::ZERO };
         let mut background = JoinSet::new();

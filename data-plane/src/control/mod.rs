@@ -1,6 +1,7 @@
 //! The node's session with the control plane's leader, kept up for as long as the node runs.
 
 mod heartbeat;
+mod jobs;
 mod search;
 
 use std::convert::Infallible;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use belfry_fanout::Notice;
 use belfry_proto::control_client::ControlClient;
 use belfry_proto::{
     Cluster, FromNode, Goodbye, Heartbeat, Job, NodeState, ToNode, from_node, to_node,
@@ -21,12 +23,11 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use crate::connect::Jobs;
-use crate::hub::Notice;
 use crate::load::LoadMeter;
 use crate::node::Node;
 use crate::tenant::Directory;
 use heartbeat::Reported;
+use jobs::Jobs;
 use search::Search;
 
 /// Between two tries. Short, since a node that is cut off learns of no new tenant.

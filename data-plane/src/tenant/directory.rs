@@ -16,10 +16,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::Tenant;
-use crate::changes::Changes;
-use crate::connect::Connect;
 use crate::node::Node;
-use crate::worker::not_here;
 
 /// Names that may be awaited or remembered as unknown at once, since anyone can make them up.
 const MAX_UNKNOWN: usize = 10_000;
@@ -40,8 +37,9 @@ struct State {
 
 struct Known {
     tenant: Arc<Tenant>,
-    /// Its running count of HTTP requests, and when it last had one or a socket.
-    last_use: (u64, Instant),
+    /// Looked up since the last tick, as for a request or a handshake.
+    is_asked_for: AtomicBool,
+    used_at: Instant,
 }
 
 struct Unknown {
@@ -116,8 +114,8 @@ impl Directory {
     }
 
     /// For another node, which calls one of the tenant's workers here.
-    pub(crate) async fn find_for_worker(&self, id: &str) -> Result<Arc<Tenant>, tonic::Status> {
-        self.find(&id.parse().map_err(|_| not_here())?).await.map_err(|_| not_here())
+    pub(crate) async fn find_by_name(&self, id: &str) -> Option<Arc<Tenant>> {
+        self.find(&id.parse().ok()?).await.ok()
     }
 
     /// `None` if the answer is already there, or too many are awaited.
@@ -174,8 +172,7 @@ impl Directory {
             state.unknown.insert(id, Unknown { awaited: None, is_deleted, ..Unknown::awaited() });
             if let Some(tenant) = known {
                 tenant.update(None);
-                Connect::update(&tenant, None, &said);
-                Changes::update(&tenant, None, &said);
+                tenant.place_workers(None, &said);
             }
             return;
         };
@@ -186,15 +183,13 @@ impl Directory {
             }
             None => {
                 let tenant = Tenant::start(id.clone(), config, self.node.clone());
-                state
-                    .known
-                    .insert(id, Known { tenant: tenant.clone(), last_use: (0, Instant::now()) });
+                let (is_asked_for, used_at) = (AtomicBool::new(false), Instant::now());
+                state.known.insert(id, Known { tenant: tenant.clone(), is_asked_for, used_at });
                 tenant
             }
         };
         tenant.port.set_routes(Some(&said.routes));
-        Connect::update(&tenant, database.clone(), &said);
-        Changes::update(&tenant, database, &said);
+        tenant.place_workers(database.as_ref(), &said);
         tenant.set_usage_elsewhere(said.usage_elsewhere.unwrap_or_default());
     }
 
@@ -245,14 +240,19 @@ impl Directory {
             None => is_connected && now - unknown.since >= answer_life,
         });
         let State { known, changed: Some(changed), .. } = &mut *state else { return };
-        let idle = known.extract_if(|id, Known { tenant, last_use }| {
-            let requests = tenant.usage.tally.get(super::Count::HttpRequests);
-            if Arc::strong_count(tenant) > 1 || requests != last_use.0 || self.is_default(id) {
-                *last_use = (requests, now);
+        for (id, Known { tenant, is_asked_for, used_at }) in known.iter_mut() {
+            if std::mem::take(is_asked_for.get_mut()) || tenant.is_in_use() || self.is_default(id) {
+                *used_at = now;
             }
-            now - last_use.1 >= timings.idle_tenant && tenant.port.is_settled()
-        });
-        changed.extend(idle.map(|(id, _)| id));
+        }
+        let is_idle = |known: &Known| {
+            now - known.used_at >= timings.idle_tenant && known.tenant.port.is_settled()
+        };
+        for (id, known) in known.extract_if(|_, known| is_idle(known)) {
+            // A handshake that has outlasted all that time must not join what nobody else can reach.
+            known.tenant.update(None);
+            changed.insert(id);
+        }
     }
 
     /// Lets go of every tenant, so that their hubs end with their last socket.
@@ -278,7 +278,10 @@ impl Directory {
 impl State {
     fn answer(&self, id: &TenantId) -> Lookup {
         match (self.known.get(id), self.unknown.get(id)) {
-            (Some(known), _) => Ok(known.tenant.clone()),
+            (Some(known), _) => {
+                known.is_asked_for.store(true, Ordering::Relaxed);
+                Ok(known.tenant.clone())
+            }
             (None, Some(Unknown { awaited: None, is_in_use, is_deleted, .. })) => {
                 is_in_use.store(true, Ordering::Relaxed);
                 Err(if *is_deleted { LookupError::Deleted } else { LookupError::NotFound })

@@ -5,34 +5,27 @@
 mod directory;
 mod project_keys;
 mod published_keys;
-mod rates;
-mod shares;
-mod usage;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use belfry_accounting::{Budget, Count, MessageType, Rate, Usage};
+use belfry_fanout::{Hub, Notice, Parcel, Reader, ReaderId};
+use belfry_mesh::Port;
 use belfry_proto as proto;
 use belfry_shared::jwt::{Claims, Keyring, TokenError, unix_now};
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use belfry_shared::trace::TraceParent;
+use belfry_workers::{Context, Supervisor};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
-use crate::budget::Budget;
-use crate::changes::Changes;
-use crate::connect::Connect;
-use crate::hub::{Hub, Notice, Parcel, Reader, ReaderId};
-use crate::mesh::Port;
-use crate::metrics::MessageType;
+use crate::database_client::{Changes, Connect};
 use crate::node::Node;
 use project_keys::ProjectKeys;
 use published_keys::PublishedKeys;
 
 pub(crate) use directory::{Directory, LookupError};
-pub(crate) use rates::Rate;
-pub(crate) use shares::Sender;
-pub(crate) use usage::{Count, Seat, Usage};
 
 const MIN_UNSEATED_LIMIT: u64 = 1000;
 
@@ -41,8 +34,11 @@ pub(crate) struct Tenant {
     pub(crate) node: Arc<Node>,
     pub(crate) hub: Hub,
     pub(crate) port: Arc<Port>,
-    pub(crate) connect: Connect,
-    pub(crate) changes: Changes,
+    pub(crate) connect: Arc<Connect>,
+    pub(crate) changes: Arc<Changes>,
+    /// Those that run on this node.
+    pub(crate) workers: Arc<Supervisor>,
+    context: Arc<Context>,
     pub(crate) usage: Arc<Usage>,
     pub(crate) budget: Arc<Budget>,
     /// When a socket was last closed because its join could be served only after its answer.
@@ -86,10 +82,15 @@ impl From<proto::Tenant> for Config {
 
 impl Tenant {
     fn start(id: TenantId, config: Config, node: Arc<Node>) -> Arc<Self> {
-        let usage = Arc::new(Usage::new(id.clone(), &node));
-        let budget = node.budget.for_tenant();
+        let context =
+            Arc::new(Context::new(id.clone(), node.host.clone(), config.settings.clone()));
+        let (usage, budget) = (context.usage.clone(), context.budget.clone());
         let (hub, task) = Hub::new(usage.clone(), budget.clone(), node.settings.timings.clone());
         let port = node.mesh.attach(id.clone(), hub.clone(), usage.clone(), budget.clone());
+        let (workers, mesh) = (Arc::new(Supervisor::new(context.clone())), &node.mesh);
+        let outputs = (hub.clone(), port.clone());
+        let connect = Connect::new(context.clone(), outputs, workers.clone(), mesh.clone());
+        let changes = Changes::new(context.clone(), hub.clone(), workers.clone(), mesh.clone());
         let sockets = Sockets { open: HashMap::new(), generation: Some(config.sockets_generation) };
         let published_keys =
             config.jwks_url.clone().map(|url| PublishedKeys::start(&id, url, &node));
@@ -99,8 +100,10 @@ impl Tenant {
             node,
             hub,
             port,
-            connect: Connect::default(),
-            changes: Changes::default(),
+            connect: Arc::new(connect),
+            changes: Arc::new(changes),
+            workers,
+            context,
             usage,
             budget,
             joined_late_at: Mutex::default(),
@@ -121,8 +124,7 @@ impl Tenant {
     }
 
     pub(crate) fn is_oversized(&self, payload_bytes: usize) -> bool {
-        let is_oversized = self.config.read().settings.is_oversized(payload_bytes);
-        self.usage.note_limit_if(is_oversized, "max_payload_size_in_kb")
+        self.context.is_oversized(payload_bytes)
     }
 
     pub(crate) fn max_client_events_per_second(&self) -> Option<u64> {
@@ -216,7 +218,7 @@ impl Tenant {
 
     fn judge_rates(&self) {
         let own = self.node.mesh.own.incarnation;
-        let other_nodes = self.connect.routes().into_iter().filter(|&node| node != own).count();
+        let other_nodes = self.context.routes().into_iter().filter(|&node| node != own).count();
         self.usage.judge_rates(&self.config().settings, other_nodes);
     }
 
@@ -253,12 +255,26 @@ impl Tenant {
         self.sockets.lock().open.values().for_each(|reader| reader.notify(notice.clone()));
     }
 
-    /// `None` when the tenant was deleted.
+    /// Sockets and workers keep a tenant loaded.
+    fn is_in_use(&self) -> bool {
+        !self.sockets.lock().open.is_empty() || self.workers.has_workers()
+    }
+
+    fn place_workers(&self, database: Option<&Arc<proto::Database>>, state: &proto::TenantState) {
+        self.workers.update(database, state);
+        self.connect.handle_placement();
+        self.changes.handle_placement();
+    }
+
+    /// `None` when the tenant was deleted, or is unloaded.
     fn update(&self, config: Option<Config>) {
         let generation = config.as_ref().map(|config| config.sockets_generation);
         self.follow_published_keys(config.as_ref().and_then(|config| config.jwks_url.as_ref()));
         match config {
-            Some(config) => *self.config.write() = Arc::new(config),
+            Some(config) => {
+                self.context.settings.write().clone_from(&config.settings);
+                *self.config.write() = Arc::new(config);
+            }
             None => self.port.close(),
         }
         if std::mem::replace(&mut self.sockets.lock().generation, generation) != generation {
@@ -269,6 +285,8 @@ impl Tenant {
 
 impl Drop for Tenant {
     fn drop(&mut self) {
+        self.connect.stop();
+        self.changes.stop();
         self.port.close();
         self.hub.stop();
     }

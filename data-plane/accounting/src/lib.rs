@@ -1,0 +1,14 @@
+//! What tenants and sockets use of a node: its memory `budget`, their `usage` of the tenant's
+//! `rates`, each sender's `shares` of those, and the counters behind the metrics.
+
+mod budget;
+mod rates;
+mod shares;
+mod tally;
+mod usage;
+
+pub use budget::{Budget, Charge, NodeBudget};
+pub use rates::Rate;
+pub use shares::Sender;
+pub use tally::{Count, MessageType, Tally, Timed};
+pub use usage::{Seat, Usage};

@@ -1,0 +1,205 @@
+//! Local fan-out: one task per tenant, which alone knows the tenant's rooms.
+//!
+//! Publishers append to its inbox and touch no subscriber. The task works in rounds: it takes the
+//! whole inbox, joins neighbouring broadcasts of a topic into one shared chunk, and writes each
+//! socket once. What arrives meanwhile is the next round, so batches grow with load and no timer
+//! adds delay.
+//!
+//! Every frame of a channel passes through here, which keeps them in order. Only heartbeats do not.
+
+mod changes;
+mod inbox;
+mod outlets;
+mod presence;
+mod reader;
+mod room;
+mod rounds;
+mod run;
+mod stalls;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use belfry_accounting::{Budget, Sender, Usage};
+use belfry_protocol::presence::Entry;
+use belfry_protocol::wire::Message;
+use belfry_protocol::{Address, Broadcast, Close, Interruption, PresenceWish, Topic};
+use belfry_shared::timings::Timings;
+use tokio::time::Instant;
+
+use inbox::{Command, Inbox, Turn};
+use rounds::Rounds;
+
+pub use changes::{Content, Dispatch, Recipient};
+pub use inbox::Source;
+pub use reader::{Notice, Reader, ReaderId};
+
+/// A broadcast on its way to a topic.
+pub struct Parcel {
+    pub topic: Topic,
+    pub broadcast: Broadcast,
+    pub source: Source,
+    /// Whose share of the event rate it uses. `None` if it comes from another node or the database.
+    pub sender: Option<Sender>,
+    /// A sender that does not want its own copy.
+    pub except: Option<ReaderId>,
+    /// A frame for the sender, which follows its own copy.
+    pub ack: Option<(Arc<Reader>, Vec<u8>)>,
+}
+
+impl Parcel {
+    pub fn charged_to(&self) -> Sender {
+        self.sender.unwrap_or_else(|| Sender::named(&self.topic))
+    }
+    pub fn of(message: Message, source: Source) -> Self {
+        Self {
+            topic: message.topic,
+            broadcast: message.broadcast,
+            source,
+            sender: None,
+            except: None,
+            ack: None,
+        }
+    }
+}
+
+/// What a subscription may read.
+#[derive(Clone, Copy)]
+pub struct Grant {
+    pub broadcasts: bool,
+    /// `None` if it may not read presence.
+    pub presence: Option<PresenceWish>,
+}
+
+/// What ends a join's wait.
+pub struct Answer {
+    /// The reply, and then what is replayed.
+    pub frames: Vec<u8>,
+    pub grant: Grant,
+    /// The `meta` that live copies of the replayed broadcasts have.
+    pub replayed: Vec<Box<str>>,
+}
+
+/// One join of one socket, as the hub is told of it.
+#[derive(Clone)]
+pub struct Subscription {
+    pub reader: Arc<Reader>,
+    pub address: Arc<Address>,
+}
+
+/// Changes to the presence entries of another node's clients.
+#[derive(Default)]
+pub struct Mirrored {
+    pub joins: Vec<(Topic, Arc<Entry>)>,
+    pub leaves: Vec<(u64, Topic)>,
+}
+
+/// The way to a tenant's hub. Nothing is refused, so callers whose work could pile up wait for room.
+#[derive(Clone)]
+pub struct Hub(Arc<Inbox>);
+
+impl Hub {
+    pub fn new(usage: Arc<Usage>, budget: Arc<Budget>, timings: Arc<Timings>) -> (Self, Rounds) {
+        let inbox = Arc::new(Inbox::default());
+        (Self(inbox.clone()), Rounds::new(inbox, usage, budget, timings))
+    }
+
+    pub fn publish_all(&self, parcels: impl IntoIterator<Item = Parcel>) {
+        self.0.push_all(parcels.into_iter().map(Command::Publish));
+    }
+
+    pub fn has_room(&self, source: Source) -> bool {
+        self.0.has_room(source)
+    }
+
+    pub async fn room(&self, source: Source) {
+        self.0.room(source).await;
+    }
+
+    /// How many publishers are waiting for their turn, or in it.
+    pub fn waiting(&self, source: Source) -> u64 {
+        self.0.waiting(source) as u64
+    }
+
+    /// Waits behind earlier publishers, and then for room.
+    pub async fn turn(&self, source: Source, parcels: &[Parcel]) -> Turn<'_> {
+        let mut audiences: Vec<_> =
+            parcels.iter().map(|sent| (sent.topic.clone(), sent.except)).collect();
+        audiences.dedup();
+        self.0.turn(source, audiences).await
+    }
+
+    pub fn note_others_wait(&self) {
+        *self.0.others_waited_at.lock() = Some(Instant::now());
+    }
+
+    pub fn mirror(&self, changes: Mirrored) {
+        if !changes.joins.is_empty() || !changes.leaves.is_empty() {
+            self.0.push(Command::Mirror(changes));
+        }
+    }
+
+    /// Interrupts every channel that is listening now, a few at a time.
+    pub fn report_gap(&self, cause: Interruption) {
+        self.0.push(Command::Gap(None, cause));
+    }
+
+    /// The same for these topics alone.
+    pub fn report_gap_on(&self, topics: HashSet<Topic>, cause: Interruption) {
+        self.0.push(Command::Gap(Some(topics), cause));
+    }
+
+    /// The same for these channels alone.
+    pub fn report_missed(&self, subscriptions: Vec<Subscription>, cause: Interruption) {
+        if !subscriptions.is_empty() {
+            self.0.push(Command::Missed(subscriptions, cause));
+        }
+    }
+
+    pub fn dispatch(&self, dispatches: impl IntoIterator<Item = Dispatch>) {
+        self.0.push_all(dispatches.into_iter().map(Command::Dispatch));
+    }
+
+    /// From here on the topic's broadcasts are held for the subscription.
+    pub fn listen(&self, subscription: Subscription, counts_on_database: bool) {
+        self.0.push(Command::Listen { subscription, counts_on_database });
+    }
+
+    /// Sends the join's reply, then what was held, and lets the rest flow.
+    pub fn release(&self, subscription: Subscription, answer: Answer) {
+        self.0.push(Command::Release { subscription, answer });
+    }
+
+    /// Widens what a subscription may read. One that loses a permission is ended instead.
+    pub fn permit(&self, subscription: Subscription, grant: Grant) {
+        self.0.push(Command::Permit { subscription, grant });
+    }
+
+    /// Replaces or removes the subscription's presence entry.
+    pub fn track(&self, subscription: Subscription, entry: Option<Arc<Entry>>, sender: Sender) {
+        self.0.push(Command::Track { subscription, entry, sender });
+    }
+
+    pub fn leave(&self, subscription: Subscription) {
+        self.0.push(Command::Leave(subscription));
+    }
+
+    /// Drops the subscription and makes its client rejoin. Its socket gets a [`Notice`].
+    pub fn interrupt(&self, subscription: Subscription, cause: Interruption) {
+        self.0.push(Command::Interrupt { subscription, cause });
+    }
+
+    /// Sends frames after all that the hub was given before.
+    pub fn send(&self, reader: &Arc<Reader>, frames: Vec<u8>) {
+        self.0.push(Command::Send { reader: reader.clone(), frames });
+    }
+
+    /// Closes a socket after all that the hub was given before.
+    pub fn close(&self, reader: &Arc<Reader>, close: Close) {
+        self.0.push(Command::Close { reader: reader.clone(), close });
+    }
+
+    pub fn stop(&self) {
+        self.0.push(Command::Stop);
+    }
+}

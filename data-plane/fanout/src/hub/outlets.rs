@@ -1,0 +1,121 @@
+//! The outboxes that a round has filled: which are to be written, and which are full.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use belfry_accounting::Budget;
+use bytes::Bytes;
+use tokio::task::JoinSet;
+
+use super::{Reader, ReaderId};
+
+/// A write never blocks, so a loop of them must give other tasks their turn by hand.
+const WRITES_PER_TURN: usize = 64;
+
+/// Below this, a second thread costs more in wake-ups than it saves.
+const MIN_WRITES_PER_TASK: usize = 1000;
+
+/// Newer broadcasts are let in at most this often in one sweep over the sockets, since each time
+/// costs a push per subscriber.
+const INTAKES_PER_SWEEP: usize = 6;
+
+/// A round is cut short after this many pushes, which bounds its time and its queues' memory.
+const MAX_PUSHES_PER_ROUND: usize = 64 * 1024;
+
+pub(super) struct Outlets {
+    budget: Arc<Budget>,
+    unwritten: VecDeque<Arc<Reader>>,
+    pushes: usize,
+    /// Broadcasts wait while there is any.
+    pub(super) full: HashMap<ReaderId, Arc<Reader>>,
+    /// Since it was last taken.
+    pub(super) bytes_pushed: usize,
+}
+
+impl Outlets {
+    pub(super) fn new(budget: Arc<Budget>) -> Self {
+        Self {
+            budget,
+            unwritten: VecDeque::new(),
+            pushes: 0,
+            full: HashMap::new(),
+            bytes_pushed: 0,
+        }
+    }
+
+    pub(super) fn share(&self, frames: Vec<u8>) -> Bytes {
+        self.budget.share(frames)
+    }
+
+    /// Queues frames that only this reader gets.
+    pub(super) fn send(&mut self, reader: &Arc<Reader>, frames: Vec<u8>) {
+        self.push(reader, self.share(frames));
+    }
+
+    pub(super) fn push(&mut self, reader: &Arc<Reader>, frames: Bytes) {
+        self.push_after(reader, None, frames);
+    }
+
+    /// Queues frames, of which the first begins in `start`.
+    pub(super) fn push_after(&mut self, reader: &Arc<Reader>, start: Option<Bytes>, frames: Bytes) {
+        if frames.is_empty() {
+            return;
+        }
+        self.pushes += 1;
+        self.bytes_pushed += start.as_ref().map_or(0, Bytes::len) + frames.len();
+        let pushed = reader.outbox.push(start, frames);
+        if pushed.needs_flush {
+            self.unwritten.push_back(reader.clone());
+        }
+        if pushed.is_full {
+            self.full.insert(reader.id, reader.clone());
+        }
+    }
+
+    pub(super) fn is_round_over(&self) -> bool {
+        self.pushes >= MAX_PUSHES_PER_ROUND || !self.full.is_empty() && self.pushes > 0
+    }
+
+    pub(super) fn has_unwritten(&self) -> bool {
+        !self.unwritten.is_empty()
+    }
+
+    /// Writes each socket once, on several threads if there are very many.
+    ///
+    /// Stops partway if `more_has_come`. The sockets not yet written then get that too with the same
+    /// write, and the others queue up behind them, so one write carries all that is in flight.
+    pub(super) async fn flush(&mut self, more_has_come: impl Fn() -> bool) {
+        self.pushes = 0;
+        let (readers, mut helpers) = (&mut self.unwritten, None);
+        if readers.len() >= 2 * MIN_WRITES_PER_TASK {
+            let threads = tokio::runtime::Handle::current().metrics().num_workers();
+            let tasks = threads.min(readers.len() / MIN_WRITES_PER_TASK);
+            let share = readers.len() / tasks;
+            let shares = (1..tasks).map(|_| {
+                let mut readers = readers.split_off(readers.len() - share);
+                async move { write(&mut readers, || false).await }
+            });
+            helpers = Some(shares.collect::<JoinSet<_>>());
+        }
+        let is_alone = helpers.is_none();
+        write(readers, || is_alone && more_has_come()).await;
+        if let Some(helpers) = helpers {
+            helpers.join_all().await;
+        }
+        self.full.retain(|_, reader| reader.outbox.is_full());
+    }
+}
+
+async fn write(readers: &mut VecDeque<Arc<Reader>>, should_stop: impl Fn() -> bool) {
+    let (mut written, at_least) = (0, readers.len() / INTAKES_PER_SWEEP);
+    while let Some(reader) = readers.pop_front() {
+        reader.outbox.flush();
+        written += 1;
+        if written % WRITES_PER_TURN == 0 {
+            tokio::task::yield_now().await;
+            if written >= at_least && should_stop() {
+                return;
+            }
+        }
+    }
+}

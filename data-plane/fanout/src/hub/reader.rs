@@ -1,0 +1,74 @@
+//! A socket as the rest of the node sees it: an outbox, and a way to tell its task something.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Context;
+
+use belfry_accounting::Budget;
+use belfry_protocol::{Address, Interruption};
+use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
+
+use crate::outbox::Outbox;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ReaderId(u64);
+
+impl ReaderId {
+    /// Never 0.
+    pub fn number(self) -> u64 {
+        self.0
+    }
+    pub(crate) fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+pub struct Reader {
+    pub id: ReaderId,
+    pub outbox: Outbox,
+    /// Stays short: the task takes all at every turn, whatever else it waits for.
+    notices: Mutex<Vec<Notice>>,
+    task: AtomicWaker,
+}
+
+#[derive(Clone)]
+pub enum Notice {
+    /// The hub has dropped this channel and told its client.
+    Interrupted(Arc<Address>, Interruption),
+    /// The hub has warned this channel, which is to be interrupted once the database is back.
+    Stalled(Arc<Address>, Interruption),
+    /// The hub has panicked, and lost what it was delivering.
+    HubFailed,
+    /// An operator's change concerns every socket of the tenant.
+    Disconnect,
+    /// An operator disconnects the user with this `sub`, who may be someone else.
+    DisconnectUser(Arc<str>),
+    /// Some sender has come to use more than its share of the tenant's event rate.
+    OverRate,
+    /// The node is draining.
+    Restart,
+}
+
+impl Reader {
+    pub fn new(outbox: Outbox) -> Arc<Self> {
+        let id = ReaderId::unique();
+        Arc::new(Self { id, outbox, notices: Mutex::default(), task: AtomicWaker::new() })
+    }
+
+    pub fn budget(&self) -> &Arc<Budget> {
+        &self.outbox.budget
+    }
+
+    pub fn notify(&self, notice: Notice) {
+        self.notices.lock().push(notice);
+        self.task.wake();
+    }
+
+    /// The calling task is woken when there are more.
+    pub fn take_notices(&self, cx: &Context<'_>) -> Vec<Notice> {
+        self.task.register(cx.waker());
+        std::mem::take(&mut self.notices.lock())
+    }
+}

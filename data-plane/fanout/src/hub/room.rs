@@ -1,0 +1,301 @@
+//! The subscribers of one topic on this node.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_accounting::Charge;
+use belfry_protocol::presence::Entry;
+use belfry_protocol::{Broadcast, Format, Interruption};
+use bytes::Bytes;
+use indexmap::IndexMap;
+use tokio::time::Instant;
+
+use super::outlets::Outlets;
+use super::presence::{Listening, RoomPresence};
+use super::run::Run;
+use super::{Answer, Grant, Notice, ReaderId, Subscription};
+
+/// What may wait for a channel whose join is not answered yet. It fits in an outbox.
+const MAX_HELD_BYTES: usize = 8 * 1024 * 1024;
+
+/// How long the stream may still bring a row that was replayed. It outlasts a worker's move.
+const REPLAY_ECHO: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+pub(super) struct Room {
+    pub(super) subscribers: IndexMap<ReaderId, Subscriber>,
+    /// Most rooms never use presence.
+    pub(super) presence: Option<Box<RoomPresence>>,
+}
+
+pub(super) struct Subscriber {
+    pub(super) subscription: Subscription,
+    /// A copy of the address's, so that fan-out follows one pointer less.
+    pub(super) format: Format,
+    pub(super) listening: Listening,
+    pub(super) entry: Option<Arc<Entry>>,
+    /// Until the join is answered.
+    held: Option<Box<Held>>,
+    replayed: Option<Box<Replayed>>,
+    reads_broadcasts: bool,
+    /// It is to be told when the database's stream stands still.
+    counts_on_database: bool,
+    /// It has been sent Postgres Changes, or word of them.
+    reads_changes: bool,
+    /// It has a gap, and is yet to be told.
+    missed: Option<Interruption>,
+    /// How many broadcasts of the run being delivered it sent and does not want.
+    own_in_run: u32,
+}
+
+/// Broadcasts wait one by one, so that a replay can drop those that it has sent.
+struct Held {
+    broadcasts: Vec<Broadcast>,
+    /// Frames of Postgres Changes.
+    changes: Vec<u8>,
+    bytes: usize,
+    /// `None` once too much has come, and all of it has been dropped.
+    charge: Option<Charge>,
+}
+
+/// Broadcasts that a subscriber has had, and must not get again live.
+struct Replayed {
+    metas: Vec<Box<str>>,
+    until: Instant,
+}
+
+/// What became of a run.
+#[derive(Default)]
+pub(super) struct Delivered {
+    pub(super) copies: usize,
+    /// Copies of bytes for sockets whose format cannot carry them.
+    pub(super) skipped: usize,
+    pub(super) receivers: Vec<ReaderId>,
+}
+
+impl Room {
+    pub(super) fn listen(&mut self, subscription: Subscription, counts_on_database: bool) {
+        let charge = Some(subscription.reader.budget().reserve(0));
+        let held = Held { broadcasts: Vec::new(), changes: Vec::new(), bytes: 0, charge };
+        let subscriber = Subscriber {
+            format: subscription.address.format,
+            subscription,
+            listening: Listening::Denied,
+            replayed: None,
+            reads_broadcasts: false,
+            counts_on_database,
+            reads_changes: false,
+            entry: None,
+            held: Some(Box::new(held)),
+            missed: None,
+            own_in_run: 0,
+        };
+        self.subscribers.insert(subscriber.subscription.reader.id, subscriber);
+    }
+
+    /// Sends the answer, then what was held, and then says so if the channel has missed anything.
+    pub(super) fn release(&mut self, id: ReaderId, answer: Answer, outlets: &mut Outlets) {
+        let Some(subscriber) = self.subscribers.get_mut(&id) else { return };
+        let Some(held) = subscriber.held.take() else { return };
+        let Answer { mut frames, grant, replayed } = answer;
+        let until = Instant::now() + REPLAY_ECHO;
+        subscriber.replayed =
+            (!replayed.is_empty()).then(|| Box::new(Replayed { metas: replayed, until }));
+        subscriber.append_unseen(held.broadcasts.iter().filter(|_| grant.broadcasts), &mut frames);
+        frames.extend(held.changes);
+        outlets.send(&subscriber.subscription.reader, frames);
+        match subscriber.missed.or(held.charge.is_none().then_some(Interruption::HeldTooLong)) {
+            Some(cause) => self.interrupt(id, cause, outlets),
+            None => self.permit(id, grant),
+        }
+    }
+
+    pub(super) fn permit(&mut self, id: ReaderId, grant: Grant) {
+        let Some(subscriber) = self.subscribers.get_mut(&id) else { return };
+        subscriber.reads_broadcasts = grant.broadcasts;
+        if let Some(wish) = grant.presence.filter(|_| subscriber.listening == Listening::Denied) {
+            self.listen_to_presence(id, wish);
+        }
+    }
+
+    /// Marks the subscribers that `cause` concerns as having a gap, and names those that had none.
+    pub(super) fn mark_missed(&mut self, cause: Interruption) -> impl Iterator<Item = ReaderId> {
+        self.subscribers.iter_mut().filter_map(move |(&id, subscriber)| {
+            let is_concerned = subscriber.counts_on_database
+                || !matches!(cause, Interruption::StreamSilent | Interruption::StreamLate);
+            (is_concerned && subscriber.missed.replace(cause).is_none()).then_some(id)
+        })
+    }
+
+    /// Marks one subscriber as having a gap. False if it has gone, or had one already.
+    pub(super) fn mark_one_missed(&mut self, of: &Subscription, cause: Interruption) -> bool {
+        self.subscriber(of).is_some_and(|subscriber| subscriber.missed.replace(cause).is_none())
+    }
+
+    /// The first frame may begin in `start`.
+    pub(super) fn send_changes(
+        &mut self,
+        to: &Subscription,
+        start: Option<Bytes>,
+        frames: Bytes,
+        outlets: &mut Outlets,
+    ) {
+        let Some(subscriber) = self.subscriber(to) else { return };
+        subscriber.reads_changes = true;
+        match &mut subscriber.held {
+            Some(held) => held.keep_changes(&start.unwrap_or_default(), &frames),
+            None => outlets.push_after(&to.reader, start, frames),
+        }
+    }
+
+    /// Whether anyone who follows Postgres Changes has read all that it was sent. Its next change may
+    /// be anywhere behind those that wait.
+    pub(super) fn has_idle_changes_reader(&self) -> bool {
+        self.subscribers.values().any(|subscriber| {
+            subscriber.reads_changes && subscriber.subscription.reader.outbox.is_empty()
+        })
+    }
+
+    /// `None` also if a later join has taken its place.
+    fn subscriber(&mut self, of: &Subscription) -> Option<&mut Subscriber> {
+        let subscriber = self.subscribers.get_mut(&of.reader.id);
+        subscriber.filter(|subscriber| Arc::ptr_eq(&subscriber.subscription.address, &of.address))
+    }
+
+    /// Interrupts a subscriber if it is still the one that was marked, and its join is answered.
+    pub(super) fn tell_of_gap(&mut self, id: ReaderId, outlets: &mut Outlets) {
+        let answered = self.subscribers.get_mut(&id).filter(|subscriber| subscriber.held.is_none());
+        let Some(subscriber) = answered else { return };
+        let Some(cause) = subscriber.missed.take() else { return };
+        let Subscription { reader, address } = &subscriber.subscription;
+        let is_outage = matches!(cause, Interruption::StreamSilent | Interruption::ChangesSilent);
+        if is_outage && address.client.needs_database_to_rejoin() {
+            outlets.send(reader, address.warning(&cause.to_string()));
+            reader.notify(Notice::Stalled(address.clone(), cause));
+        } else {
+            self.interrupt(id, cause, outlets);
+        }
+    }
+
+    /// Removes a subscriber and its presence entry.
+    pub(super) fn remove(&mut self, reader: ReaderId) -> Option<Subscription> {
+        self.track(reader, None);
+        Some(self.subscribers.swap_remove(&reader)?.subscription)
+    }
+
+    /// The one place where a channel is told that it has missed, or will miss, messages.
+    pub(super) fn interrupt(&mut self, id: ReaderId, cause: Interruption, outlets: &mut Outlets) {
+        if let Some(Subscription { reader, address }) = self.remove(id) {
+            outlets.send(&reader, address.interrupt(&cause.to_string()));
+            reader.notify(Notice::Interrupted(address, cause));
+        }
+    }
+
+    /// Names those who got a copy only if `lists_receivers`.
+    pub(super) fn deliver(
+        &mut self,
+        mut run: Run,
+        lists_receivers: bool,
+        outlets: &mut Outlets,
+    ) -> Delivered {
+        for sender in run.parcels.iter().filter_map(|parcel| parcel.except) {
+            if let Some(subscriber) = self.subscribers.get_mut(&sender) {
+                subscriber.own_in_run += 1;
+            }
+        }
+        let mut delivered = Delivered::default();
+        for (&id, subscriber) in &mut self.subscribers {
+            subscriber.replayed.take_if(|replayed| replayed.until <= Instant::now());
+            let own = std::mem::take(&mut subscriber.own_in_run) as usize;
+            let (wanted, reader) = (run.parcels.len() - own, &subscriber.subscription.reader);
+            let skipped = if let Some(held) = &mut subscriber.held {
+                held.keep(&run, id);
+                continue;
+            } else if !subscriber.reads_broadcasts {
+                continue;
+            } else if subscriber.replayed.as_ref().is_some_and(|replayed| replayed.has_any_of(&run))
+            {
+                let (wanted, mut frames) =
+                    (run.parcels.iter().filter(|sent| sent.except != Some(id)), Vec::new());
+                subscriber.append_unseen(wanted.map(|sent| &sent.broadcast), &mut frames);
+                outlets.send(reader, frames);
+                0
+            } else if own == 0 {
+                let (frames, skipped) = run.frames(subscriber.format, outlets);
+                outlets.push(reader, frames);
+                skipped
+            } else if wanted > 0 {
+                let (slices, skipped) = run.frames_except(id, subscriber.format, outlets);
+                slices.into_iter().for_each(|frames| outlets.push(reader, frames));
+                skipped
+            } else {
+                0
+            };
+            delivered.copies += wanted - skipped;
+            delivered.skipped += skipped;
+            if lists_receivers && wanted > skipped {
+                delivered.receivers.push(id);
+            }
+        }
+        delivered
+    }
+
+    /// Whether anyone but `sender` has read all that it was sent, and so would wait for more.
+    pub(super) fn has_idle_reader(&self, sender: Option<ReaderId>) -> bool {
+        self.subscribers.iter().any(|(&id, subscriber)| {
+            Some(id) != sender
+                && subscriber.reads_broadcasts
+                && subscriber.subscription.reader.outbox.is_empty()
+        })
+    }
+}
+
+impl Subscriber {
+    fn append_unseen<'a>(
+        &self,
+        broadcasts: impl Iterator<Item = &'a Broadcast>,
+        frames: &mut Vec<u8>,
+    ) {
+        for broadcast in broadcasts.filter(|broadcast| {
+            !self.replayed.as_ref().is_some_and(|replayed| replayed.has(broadcast))
+        }) {
+            broadcast.append(frames, self.format, &self.subscription.address.topic);
+        }
+    }
+}
+
+impl Replayed {
+    fn has(&self, broadcast: &Broadcast) -> bool {
+        matches!(broadcast, Broadcast::Framed { meta, .. } if self.metas.contains(meta))
+    }
+
+    fn has_any_of(&self, run: &Run) -> bool {
+        run.parcels.iter().any(|sent| self.has(&sent.broadcast))
+    }
+}
+
+impl Held {
+    fn make_room(&mut self, bytes: usize) -> bool {
+        self.bytes += bytes;
+        let fits = self.bytes <= MAX_HELD_BYTES
+            && self.charge.as_mut().is_some_and(|charge| charge.try_grow(bytes));
+        if !fits {
+            (self.broadcasts, self.changes, self.charge) = Default::default();
+        }
+        fits
+    }
+
+    fn keep_changes(&mut self, start: &[u8], frames: &[u8]) {
+        if self.make_room(start.len() + frames.len()) {
+            self.changes.extend(start.iter().chain(frames));
+        }
+    }
+
+    fn keep(&mut self, run: &Run, reader: ReaderId) {
+        for parcel in run.parcels.iter().filter(|sent| sent.except != Some(reader)) {
+            if self.make_room(parcel.cost()) {
+                self.broadcasts.push(parcel.broadcast.clone());
+            }
+        }
+    }
+}

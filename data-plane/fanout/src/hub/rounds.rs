@@ -1,0 +1,356 @@
+//! The hub's task: takes the inbox, carries out its commands, and writes the sockets.
+
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::future::poll_fn;
+use std::ops::ControlFlow;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use belfry_accounting::{Budget, Count, Rate, Usage};
+use belfry_protocol::{Interruption, Topic};
+use belfry_shared::tasks::{failpoint, guard};
+use belfry_shared::timings::Timings;
+use tokio::time::{Instant, sleep_until};
+
+use super::inbox::{Command, Credit, Inbox, Source};
+use super::outlets::Outlets;
+use super::room::Room;
+use super::run::Run;
+use super::stalls::Stalls;
+use super::{Dispatch, Mirrored, Parcel, Reader, ReaderId, Subscription};
+
+/// An idle hub's buffers keep room for this many commands at most.
+const IDLE_CAPACITY: usize = 1024;
+
+/// Between two gap notices, so that clients do not all rejoin and refetch at once.
+const GAP_NOTICE_INTERVAL: Duration = Duration::from_millis(2);
+
+/// How long another node's word holds that its readers are waiting. It repeats it well within this.
+const OTHERS_WAIT_HOLDS: Duration = Duration::from_millis(600);
+
+pub struct Rounds {
+    timings: Arc<Timings>,
+    inbox: Arc<Inbox>,
+    usage: Arc<Usage>,
+    rooms: HashMap<Topic, Room>,
+    /// Taken from the inbox, and not yet handled.
+    commands: VecDeque<Command>,
+    /// Broadcasts not yet delivered. It outlasts a round only while an outbox is full.
+    backlog: VecDeque<Parcel>,
+    /// The same for Postgres Changes, which take turns with them.
+    dispatches: VecDeque<Dispatch>,
+    /// The run being delivered, kept for its buffer.
+    run: Vec<Parcel>,
+    /// Rooms whose presence waits out a pause, and subscribers yet to be told of a gap.
+    due: BTreeSet<(Instant, Topic, Option<ReaderId>)>,
+    outlets: Outlets,
+    stalls: Stalls,
+    /// Owed to the inbox for what has been done.
+    credit: Credit,
+}
+
+impl Rounds {
+    pub(super) fn new(
+        inbox: Arc<Inbox>,
+        usage: Arc<Usage>,
+        budget: Arc<Budget>,
+        timings: Arc<Timings>,
+    ) -> Self {
+        Self {
+            inbox,
+            usage,
+            rooms: HashMap::new(),
+            commands: VecDeque::new(),
+            backlog: VecDeque::new(),
+            dispatches: VecDeque::new(),
+            run: Vec::new(),
+            due: BTreeSet::new(),
+            outlets: Outlets::new(budget),
+            stalls: Stalls::new(timings.clone(), Instant::now()),
+            timings,
+            credit: Credit::default(),
+        }
+    }
+
+    /// Ends after [`super::Hub::stop`]. A panic costs what was being delivered.
+    pub async fn run(mut self, on_panic: impl Fn()) {
+        while guard(self.work()).await.is_none() {
+            (self.backlog, self.dispatches, self.run, self.credit) = Default::default();
+            self.inbox.reset(std::mem::take(&mut self.commands));
+            on_panic();
+        }
+    }
+
+    async fn work(&mut self) {
+        loop {
+            self.wait_for_work().await;
+            self.inbox.take(&mut self.commands);
+            while let Some(command) = self.commands.pop_front() {
+                if !matches!(command, Command::Publish(_) | Command::Dispatch(_)) {
+                    self.credit[Source::Control as usize] += command.cost().1;
+                    tokio::task::coop::consume_budget().await;
+                    self.deliver_backlog().await;
+                }
+                if self.handle(command).is_break() {
+                    return;
+                }
+            }
+            self.commands.shrink_to(IDLE_CAPACITY);
+            self.deliver_backlog().await;
+            self.do_what_is_due();
+            self.end_round(Inbox::has_commands).await;
+        }
+    }
+
+    /// Waits for a command, for something to be due, or for the full outboxes to have room.
+    async fn wait_for_work(&mut self) {
+        // A busy hub never waits below, and must still let other tenants' tasks run.
+        tokio::task::coop::consume_budget().await;
+        if self.outlets.has_unwritten() {
+            return;
+        }
+        let stalled_at = (!self.outlets.full.is_empty()).then(Instant::now);
+        if stalled_at.is_none() && self.has_backlog() {
+            return;
+        }
+        let next_due = self.due.first().map(|&(due, ..)| due);
+        let next_review = stalled_at.map(|_| self.stalls.next_review());
+        let mut timer = pin!(next_due.into_iter().chain(next_review).min().map(sleep_until));
+        poll_fn(|cx| {
+            self.outlets.full.retain(|_, reader| reader.outbox.poll_room(cx).is_pending());
+            let is_ready = self.inbox.poll_ready(cx).is_ready()
+                || stalled_at.is_some() && self.outlets.full.is_empty()
+                || timer.as_mut().as_pin_mut().is_some_and(|timer| timer.poll(cx).is_ready());
+            if is_ready { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        if let Some(stalled_at) = stalled_at {
+            self.stalls.handle_wait(stalled_at.elapsed());
+        }
+    }
+
+    fn handle(&mut self, command: Command) -> ControlFlow<()> {
+        match command {
+            Command::Publish(parcel) => self.backlog.push_back(parcel),
+            Command::Dispatch(dispatch) => self.dispatches.push_back(dispatch),
+            Command::Listen { subscription, counts_on_database } => {
+                let topic = subscription.address.topic.clone();
+                self.rooms.entry(topic).or_default().listen(subscription, counts_on_database);
+            }
+            Command::Release { subscription, answer } => {
+                self.in_room(&subscription, |room, outlets| {
+                    room.release(subscription.reader.id, answer, outlets)
+                });
+            }
+            Command::Permit { subscription, grant } => {
+                self.in_room(&subscription, |room, _| room.permit(subscription.reader.id, grant));
+            }
+            Command::Track { subscription, entry, sender } => {
+                let room = self.rooms.get(&subscription.address.topic);
+                let diffs = room.map_or(0, |room| room.subscribers.len());
+                self.usage.attribute(Rate::PresenceEvents, sender, diffs);
+                self.in_room(&subscription, |room, _| room.track(subscription.reader.id, entry));
+            }
+            Command::Mirror(changes) => self.mirror(changes),
+            Command::Gap(topics, cause) => {
+                let is_named = |topic| topics.as_ref().is_none_or(|named| named.contains(topic));
+                let rooms = self.rooms.iter_mut().filter(|&(topic, _)| is_named(topic));
+                let marked = rooms
+                    .flat_map(|(topic, room)| room.mark_missed(cause).map(|id| (id, topic.clone())))
+                    .collect();
+                self.schedule_gap_notices(marked, cause);
+            }
+            Command::Missed(subscriptions, cause) => {
+                let mark = |of: &Subscription| {
+                    let is_news = self.rooms.get_mut(&of.address.topic)?.mark_one_missed(of, cause);
+                    is_news.then(|| (of.reader.id, of.address.topic.clone()))
+                };
+                let marked = subscriptions.iter().filter_map(mark).collect();
+                self.schedule_gap_notices(marked, cause);
+            }
+            Command::Leave(subscription) => {
+                self.send_early_acks(&subscription.reader, Some(&subscription.address.topic));
+                self.in_room(&subscription, |room, _| drop(room.remove(subscription.reader.id)));
+            }
+            Command::Interrupt { subscription, cause } => {
+                let id = subscription.reader.id;
+                self.in_room(&subscription, |room, outlets| room.interrupt(id, cause, outlets));
+            }
+            Command::Send { reader, frames } => self.outlets.send(&reader, frames),
+            Command::Close { reader, close } => {
+                self.send_early_acks(&reader, None);
+                reader.outbox.close(close);
+            }
+            Command::Stop => return ControlFlow::Break(()),
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn in_room(&mut self, of: &Subscription, change: impl FnOnce(&mut Room, &mut Outlets)) {
+        if let Some(room) = self.rooms.get_mut(&of.address.topic) {
+            change(room, &mut self.outlets);
+            self.settle(&of.address.topic);
+        }
+    }
+
+    /// After a change to a room: forgets it if it is empty, or sees that its presence goes out.
+    fn settle(&mut self, topic: &Topic) {
+        let Some(room) = self.rooms.get_mut(topic) else { return };
+        if room.is_empty() {
+            self.rooms.remove(topic);
+        } else if let Some(due) = room.presence_due() {
+            if due <= Instant::now() {
+                self.usage.add(Count::PresenceEvents, room.send_presence(topic, &mut self.outlets));
+            } else {
+                self.due.insert((due, topic.clone(), None));
+            }
+        }
+    }
+
+    fn mirror(&mut self, Mirrored { joins, leaves }: Mirrored) {
+        let mut topics = HashSet::new();
+        for (topic, entry) in joins {
+            self.rooms.entry(topic.clone()).or_default().mirror(|roster| roster.insert(entry));
+            topics.insert(topic);
+        }
+        for (phx_ref, topic) in leaves {
+            self.rooms.entry(topic.clone()).or_default().mirror(|roster| roster.remove(phx_ref));
+            topics.insert(topic);
+        }
+        topics.iter().for_each(|topic| self.settle(topic));
+    }
+
+    /// `marked` is by reader, so that a socket's channels are told together.
+    fn schedule_gap_notices(&mut self, marked: BTreeSet<(ReaderId, Topic)>, cause: Interruption) {
+        if !marked.is_empty() && self.usage.is_due_to_log(cause.code()) {
+            tracing::warn!(tenant = %self.usage.tenant, cause = cause.code(), channels = marked.len(), "channels are told of a gap");
+        }
+        let interval =
+            GAP_NOTICE_INTERVAL.min(self.timings.gap_spread / marked.len().max(1) as u32);
+        let now = Instant::now();
+        self.due.extend(
+            (0..).zip(marked).map(|(turn, (id, topic))| (now + interval * turn, topic, Some(id))),
+        );
+    }
+
+    fn do_what_is_due(&mut self) {
+        while self.due.first().is_some_and(|&(due, ..)| due <= Instant::now())
+            && let Some((_, topic, reader)) = self.due.pop_first()
+        {
+            if let (Some(reader), Some(room)) = (reader, self.rooms.get_mut(&topic)) {
+                room.tell_of_gap(reader, &mut self.outlets);
+            }
+            self.settle(&topic);
+        }
+    }
+
+    /// A leave or a close overtakes a backlog. Its broadcasts are accepted and will be delivered, and
+    /// the sender must hear so while it still listens.
+    fn send_early_acks(&mut self, sender: &Arc<Reader>, topic: Option<&Topic>) {
+        for sent in
+            self.backlog.iter_mut().filter(|sent| topic.is_none_or(|topic| sent.topic == *topic))
+        {
+            if let Some((_, ack)) = sent.ack.take_if(|(reader, _)| reader.id == sender.id) {
+                self.outlets.send(sender, ack);
+            }
+        }
+    }
+
+    /// Delivers broadcasts and changes until none is left or an outbox stays full.
+    async fn deliver_backlog(&mut self) {
+        loop {
+            if self.outlets.is_round_over() {
+                self.end_round(|_| false).await;
+            }
+            if !self.has_backlog() || !self.outlets.full.is_empty() {
+                return;
+            }
+            self.deliver_run();
+            self.deliver_changes();
+        }
+    }
+
+    fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty() || !self.dispatches.is_empty()
+    }
+
+    fn deliver_changes(&mut self) {
+        let Some(dispatch) = self.dispatches.front_mut() else { return };
+        let step = dispatch.step(&mut self.rooms, &mut self.outlets);
+        self.credit[Source::Changes as usize] += step.credit;
+        self.usage.add(Count::DatabaseEvents, step.copies);
+        self.dispatches.pop_front_if(|_| step.is_last);
+    }
+
+    fn deliver_run(&mut self) {
+        self.run.extend(self.backlog.drain(..Run::length(&self.backlog)));
+        if let Some(first @ Parcel { topic, .. }) = self.run.first()
+            && let Some(room) = self.rooms.get_mut(topic)
+        {
+            // A sender on this node is refused itself. Others can be stopped only at their readers.
+            let is_over_rate =
+                first.sender.is_none() && self.usage.stays_over(Rate::Events, first.charged_to());
+            failpoint("hub");
+            let delivered = room.deliver(Run::new(&self.run), is_over_rate, &mut self.outlets);
+            self.usage.add(Count::Events, delivered.copies);
+            for sent in self.run.chunk_by(|one, other| one.sender == other.sender) {
+                let copies = (delivered.copies * sent.len()).div_ceil(self.run.len());
+                self.usage.attribute(Rate::Events, sent[0].charged_to(), copies);
+            }
+            self.usage.add(Count::UndeliverableBytes, delivered.skipped);
+            if is_over_rate {
+                for reader in delivered.receivers {
+                    room.interrupt(reader, Interruption::EventRate, &mut self.outlets);
+                }
+                self.settle(&topic.clone());
+            }
+        }
+        for parcel in self.run.drain(..) {
+            self.credit[parcel.source as usize] += parcel.cost();
+            if let Some((sender, ack)) = parcel.ack {
+                self.outlets.send(&sender, ack);
+            }
+        }
+    }
+
+    async fn end_round(&mut self, may_stop_early: fn(&Inbox) -> bool) {
+        // Repaid first, so that publishers fill the next round while this one is written.
+        self.inbox.repay(std::mem::take(&mut self.credit));
+        self.usage.add(Count::OutputBytes, std::mem::take(&mut self.outlets.bytes_pushed));
+        self.outlets.flush(|| may_stop_early(&self.inbox)).await;
+        if !self.has_backlog() {
+            self.backlog.shrink_to(IDLE_CAPACITY);
+            self.dispatches.shrink_to(IDLE_CAPACITY);
+        }
+        if !self.outlets.full.is_empty() && self.stalls.next_review() <= Instant::now() {
+            self.close_slow_readers();
+        }
+    }
+
+    /// Whether anyone is kept waiting but the readers who are behind.
+    fn do_others_wait(&self) -> bool {
+        let (awaited, paused_since) = self.inbox.awaited();
+        let backlog = self.backlog.iter().map(|sent| (&sent.topic, sent.except));
+        let audiences: HashSet<_> =
+            backlog.chain(awaited.iter().map(|(topic, except)| (topic, *except))).collect();
+        let has_idle_reader = |(topic, sender)| {
+            self.rooms.get(topic).is_some_and(|room: &Room| room.has_idle_reader(sender))
+        };
+        audiences.into_iter().any(has_idle_reader)
+            || !self.dispatches.is_empty() && self.rooms.values().any(Room::has_idle_changes_reader)
+            || self.inbox.others_waited_at.lock().is_some_and(|at| at.elapsed() < OTHERS_WAIT_HOLDS)
+            || paused_since.is_some_and(|since| since.elapsed() >= self.timings.publisher_pause)
+    }
+
+    fn close_slow_readers(&mut self) {
+        let others_wait = self.do_others_wait();
+        let full = self.outlets.full.iter().map(|(&id, reader)| (id, reader.outbox.written()));
+        for id in self.stalls.review(Instant::now(), full, others_wait) {
+            if let Some(reader) = self.outlets.full.remove(&id) {
+                reader.outbox.close_as_too_slow();
+            }
+        }
+    }
+}

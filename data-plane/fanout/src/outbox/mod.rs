@@ -1,0 +1,287 @@
+//! What waits to be written to one socket.
+//!
+//! The hub fills an outbox and then writes it, without blocking and without waking the socket's
+//! task. Only when the kernel takes no more does that task take over, until the queue is empty.
+//! Nothing is ever dropped from an outbox that stays open.
+
+mod queue;
+
+use std::cell::RefCell;
+use std::io::ErrorKind;
+use std::net::Shutdown;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use belfry_accounting::Budget;
+use belfry_protocol::Close;
+use bytes::Bytes;
+use parking_lot::Mutex;
+use socket2::SockRef;
+use tokio::net::tcp::OwnedWriteHalf;
+
+use queue::Queue;
+
+/// At this size an outbox is full, and the hub holds broadcasts back until it has room.
+const FULL_BYTES: usize = 16 * 1024 * 1024;
+
+/// The same, while its tenant is short of memory.
+const STRAINED_FULL_BYTES: usize = 256 * 1024;
+
+/// Replies and presence are not held back, so a reader that lets them pile up this far is closed.
+const MAX_BYTES: usize = 2 * FULL_BYTES;
+
+/// So is a client that sends this many heartbeats or pings without reading an answer.
+const MAX_URGENT_FRAMES: usize = 4096;
+
+/// Keeps the kernel's queue short, or a heartbeat's reply would wait behind 4 MB there.
+const KERNEL_UNSENT_BYTES: u32 = 128 * 1024;
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+pub struct Outbox {
+    stream: OwnedWriteHalf,
+    /// Of its socket.
+    pub budget: Arc<Budget>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    queue: Queue,
+    /// Bytes written so far.
+    written: u64,
+    /// The kernel took no more, so the socket's task does the writing.
+    is_blocked: bool,
+    end: Option<End>,
+    socket_task: Option<Waker>,
+    hub_task: Option<Waker>,
+}
+
+/// Why an outbox takes no more.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum End {
+    Closed(Close),
+    Broken,
+}
+
+pub struct Pushed {
+    /// Nobody else is going to write this outbox, so the caller must flush it.
+    pub(crate) needs_flush: bool,
+    pub is_full: bool,
+}
+
+impl From<Close> for End {
+    fn from(close: Close) -> Self {
+        Self::Closed(close)
+    }
+}
+
+impl Outbox {
+    pub fn new(stream: OwnedWriteHalf, budget: Arc<Budget>) -> Self {
+        let outbox = Self { stream, budget, state: Mutex::default() };
+        outbox.limit_kernel_queue(KERNEL_UNSENT_BYTES);
+        outbox
+    }
+
+    /// Queues frames. The first may begin in `start`, which lets sockets share the rest of a frame
+    /// whose start differs for each.
+    pub fn push(&self, start: Option<Bytes>, frames: Bytes) -> Pushed {
+        let mut state = self.state.lock();
+        if state.queue.bytes() > MAX_BYTES {
+            self.give_up(&mut state);
+        }
+        if state.end.is_some() {
+            return Pushed { needs_flush: false, is_full: false };
+        }
+        let needs_flush = state.queue.bytes() == 0 && !state.is_blocked;
+        if let Some(start) = start {
+            state.queue.push(start, false);
+        }
+        state.queue.push(frames, true);
+        Pushed { needs_flush, is_full: self.lacks_room(&state) }
+    }
+
+    /// Sends a frame ahead of all that have not begun.
+    pub fn send_urgent(&self, frame: Vec<u8>) {
+        let mut state = self.state.lock();
+        if state.queue.pinned() > MAX_URGENT_FRAMES {
+            self.give_up(&mut state);
+        }
+        if state.end.is_none() {
+            state.queue.push_urgent(frame.into());
+            self.write_unless_blocked(&mut state);
+        }
+    }
+
+    /// Writes what the kernel takes now, and leaves the rest to the socket's task.
+    pub(crate) fn flush(&self) {
+        self.write_unless_blocked(&mut self.state.lock());
+    }
+
+    /// Closes the socket after all that is queued.
+    pub fn close(&self, close: Close) {
+        self.close_locked(&mut self.state.lock(), close);
+    }
+
+    /// Closes the socket ahead of all that is queued.
+    pub fn close_as_too_slow(&self) {
+        self.give_up(&mut self.state.lock());
+    }
+
+    /// Ends the connection, whoever still holds the outbox.
+    pub fn hang_up(&self) {
+        self.break_off(&mut self.state.lock());
+        let _ = SockRef::from(self.stream.as_ref()).shutdown(Shutdown::Both);
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.lacks_room(&self.state.lock())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.state.lock().queue.bytes() == 0
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state.lock().end.is_some()
+    }
+
+    /// Whether the kernel has refused some of what is queued.
+    pub fn is_blocked(&self) -> bool {
+        self.state.lock().is_blocked
+    }
+
+    /// Whether all that will ever be sent has gone to the kernel.
+    pub fn is_finished(&self) -> bool {
+        let state = self.state.lock();
+        state.end.is_some() && state.queue.bytes() == 0
+    }
+
+    /// A number that grows whenever the reader takes something.
+    pub fn written(&self) -> u64 {
+        self.state.lock().written
+    }
+
+    /// For the hub: ready unless the outbox is full.
+    pub(crate) fn poll_room(&self, cx: &Context<'_>) -> Poll<()> {
+        let mut state = self.state.lock();
+        if !self.lacks_room(&state) {
+            return Poll::Ready(());
+        }
+        state.hub_task = Some(cx.waker().clone());
+        Poll::Pending
+    }
+
+    /// For the socket's task: writes what was left to it, and says whether the outbox has ended.
+    pub fn poll_drain(&self, cx: &mut Context<'_>) -> Option<End> {
+        loop {
+            // Locked for each write, so that a long drain does not hold up the hub.
+            let mut state = self.state.lock();
+            if !state.socket_task.as_ref().is_some_and(|task| task.will_wake(cx.waker())) {
+                state.socket_task = Some(cx.waker().clone());
+            }
+            if !state.is_blocked {
+                return state.end;
+            }
+            match self.stream.as_ref().poll_write_ready(cx) {
+                Poll::Pending => return state.end,
+                Poll::Ready(Err(_)) => self.break_off(&mut state),
+                Poll::Ready(Ok(())) => {
+                    self.write_once(&mut state);
+                    state.is_blocked = state.queue.bytes() > 0;
+                }
+            }
+        }
+    }
+
+    fn lacks_room(&self, state: &State) -> bool {
+        let bytes = state.queue.bytes();
+        state.end.is_none()
+            && (bytes >= FULL_BYTES || bytes >= STRAINED_FULL_BYTES && self.budget.is_strained())
+    }
+
+    fn write_unless_blocked(&self, state: &mut State) {
+        while !state.is_blocked && state.queue.bytes() > 0 {
+            if !self.write_once(state) {
+                state.is_blocked = true;
+                wake(&mut state.socket_task);
+            }
+        }
+    }
+
+    /// Returns whether the kernel took all that it was offered.
+    fn write_once(&self, state: &mut State) -> bool {
+        let (offered, outcome) = SCRATCH.with_borrow_mut(|scratch| {
+            let bytes = state.queue.peek(scratch);
+            // Tokio need know only of the writes that the socket's task waits for.
+            let outcome = if state.is_blocked {
+                self.stream.try_write(bytes)
+            } else {
+                SockRef::from(self.stream.as_ref()).send(bytes)
+            };
+            (bytes.len(), outcome)
+        });
+        match outcome {
+            Ok(written) => {
+                state.queue.advance(written);
+                state.written += written as u64;
+                if state.end.is_some() && state.queue.bytes() == 0 {
+                    // Clients wait for the server to end the connection.
+                    let _ = SockRef::from(self.stream.as_ref()).shutdown(Shutdown::Write);
+                }
+                if state.hub_task.is_some() && !self.lacks_room(state) {
+                    wake(&mut state.hub_task);
+                }
+                written == offered
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => false,
+            Err(_) => {
+                self.break_off(state);
+                true
+            }
+        }
+    }
+
+    fn give_up(&self, state: &mut State) {
+        if state.end.is_none() {
+            state.queue.abandon();
+            self.close_locked(state, Close::TooSlow);
+        }
+    }
+
+    fn close_locked(&self, state: &mut State, close: Close) {
+        if state.end.is_some() {
+            return;
+        }
+        state.end = Some(End::Closed(close));
+        state.queue.push(close.frame().into(), true);
+        // Nothing has to overtake any more, and the kernel can hold the reason for a stalled reader.
+        if state.is_blocked {
+            self.limit_kernel_queue(i32::MAX.cast_unsigned());
+        }
+        self.write_unless_blocked(state);
+        wake(&mut state.socket_task);
+        wake(&mut state.hub_task);
+    }
+
+    fn break_off(&self, state: &mut State) {
+        (state.queue, state.is_blocked, state.end) = (Queue::default(), false, Some(End::Broken));
+        wake(&mut state.socket_task);
+        wake(&mut state.hub_task);
+    }
+
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+    fn limit_kernel_queue(&self, bytes: u32) {
+        // Where this fails or is missing, heartbeats wait longer and nothing else changes.
+        #[cfg(target_os = "linux")]
+        let _ = SockRef::from(self.stream.as_ref()).set_tcp_notsent_lowat(bytes);
+    }
+}
+
+fn wake(task: &mut Option<Waker>) {
+    if let Some(task) = task.take() {
+        task.wake();
+    }
+}

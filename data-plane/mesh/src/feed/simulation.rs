@@ -1,0 +1,263 @@
+//! One origin and five receivers in three regions, on a seeded network and a clock of their own.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_proto::{FeedAck, FeedData, FeedState};
+use belfry_protocol::wire::Message;
+use belfry_protocol::{Broadcast, Topic};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use tokio::time::Instant;
+
+use super::*;
+use crate::PeerId;
+
+const REGIONS: [Option<&str>; 5] = [None, Some("eu"), Some("eu"), Some("eu"), Some("ap")];
+const STEP_MS: u64 = 10;
+const SEEDS: Range<u64> = 0..100;
+
+#[derive(Clone)]
+enum Packet {
+    State(FeedState),
+    Data(FeedData),
+    Ack(FeedAck),
+}
+
+#[derive(Default)]
+struct Receiver {
+    cursor: Cursor,
+    /// The numbers delivered, with `None` for a gap.
+    seen: Vec<Option<u64>>,
+    /// Milliseconds in which it neither hears nor is heard.
+    cut_off: Range<u64>,
+    lacks_room: bool,
+    /// Broadcasts that came straight from the origin.
+    direct: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Weather {
+    loss: f64,
+    duplication: f64,
+    jitter_ms: u64,
+}
+
+struct World {
+    rng: StdRng,
+    weather: Weather,
+    start: Instant,
+    now_ms: u64,
+    origin: Origin,
+    published: u64,
+    receivers: [Receiver; 5],
+    /// By arrival, then by order of sending. Each names the receiver that it is to or from.
+    in_flight: BTreeMap<(u64, u64), (usize, Packet)>,
+    sent: u64,
+}
+
+impl World {
+    fn new(seed: u64, weather: Weather) -> Self {
+        let mut origin = Origin::new(PeerId(99), seed + 1, None, Arc::default());
+        for (index, region) in REGIONS.into_iter().enumerate() {
+            let path = Path { remote_region: region.map(Arc::from), is_heard: true, is_live: true };
+            origin.set_receiver(PeerId(index as u64), Some(path));
+        }
+        let (rng, start) = (StdRng::seed_from_u64(seed), Instant::now());
+        let (receivers, in_flight) = Default::default();
+        Self { rng, weather, start, now_ms: 0, origin, published: 0, receivers, in_flight, sent: 0 }
+    }
+
+    fn send(&mut self, receiver: usize, packet: Packet) {
+        let Weather { loss, duplication, jitter_ms } = self.weather;
+        for _ in 0..1 + u8::from(self.rng.random_bool(duplication)) {
+            self.sent += 1;
+            if !self.rng.random_bool(loss) {
+                let arrival = self.now_ms + 20 + self.rng.random_range(0..=jitter_ms);
+                self.in_flight.insert((arrival, self.sent), (receiver, packet.clone()));
+            }
+        }
+    }
+
+    /// Runs for `millis`, with a publisher that sends up to `rate` messages a step when it may.
+    fn run(&mut self, millis: u64, rate: u64) {
+        for _ in 0..millis / STEP_MS {
+            self.now_ms += STEP_MS;
+            let now = self.start + Duration::from_millis(self.now_ms);
+            for _ in 0..self.rng.random_range(0..=rate) {
+                if self.origin.is_ready(now, 64 * 1024) {
+                    let broadcast = Broadcast::Text(self.published.to_string().into());
+                    self.origin.publish(now, || Message::new(Topic::named("t", false), broadcast));
+                    self.published += 1;
+                }
+            }
+            assert!(self.origin.buffered_bytes() < 65 * 1024);
+            if self.now_ms.is_multiple_of(100) {
+                self.origin.handle_tick(now, false, false);
+                self.receivers.iter_mut().for_each(|receiver| receiver.cursor.handle_tick());
+            }
+            self.transmit();
+            while let Some(entry) =
+                self.in_flight.first_entry().filter(|entry| entry.key().0 <= self.now_ms)
+            {
+                let (index, packet) = entry.remove();
+                self.arrive(index, packet);
+            }
+        }
+    }
+
+    fn transmit(&mut self) {
+        for index in 0..REGIONS.len() {
+            let peer = PeerId(index as u64);
+            while self.origin.has_transmit(peer) {
+                let state = self.origin.poll_state(peer).map(Packet::State);
+                let data = self.origin.poll_data(peer);
+                self.receivers[index].direct +=
+                    data.as_ref().map_or(0, |data| data.broadcasts.len());
+                state
+                    .into_iter()
+                    .chain(data.map(Packet::Data))
+                    .for_each(|packet| self.send(index, packet));
+            }
+            let receiver = &mut self.receivers[index];
+            if let Some(ack) = receiver.cursor.poll_ack(!receiver.lacks_room) {
+                self.send(index, Packet::Ack(ack));
+            }
+        }
+    }
+
+    fn arrive(&mut self, index: usize, packet: Packet) {
+        let received = match packet {
+            _ if self.receivers[index].cut_off.contains(&self.now_ms) => return,
+            Packet::Ack(ack) => return self.origin.handle_ack(PeerId(index as u64), ack),
+            Packet::State(state) => self.receivers[index].cursor.handle_state(state),
+            Packet::Data(mut data) => {
+                for other in std::mem::take(&mut data.relay_to) {
+                    self.send(other as usize, Packet::Data(data.clone()));
+                }
+                self.receivers[index].cursor.handle_data(data)
+            }
+        };
+        let number = |message: Message| match message.broadcast {
+            Broadcast::Text(text) => str::from_utf8(&text).unwrap().parse().ok(),
+            other => panic!("{other:?}"),
+        };
+        let seen = &mut self.receivers[index].seen;
+        seen.extend(received.has_gap.then_some(None));
+        seen.extend(received.messages.into_iter().map(number));
+    }
+
+    /// Lets the weather clear and the feed close.
+    fn settle(&mut self) {
+        self.weather = Weather::default();
+        self.run(45_000, 0);
+        assert!(self.origin.is_settled(false) && self.origin.buffered_bytes() == 0);
+        assert!(self.receivers.iter().all(|receiver| !receiver.cursor.is_open()));
+    }
+
+    fn gaps(&self, index: usize) -> usize {
+        self.receivers[index].seen.iter().filter(|seen| seen.is_none()).count()
+    }
+
+    /// In order and once, with a gap wherever a number is missing. Says whether its tail is whole.
+    fn check(&self, seed: u64, index: usize) -> bool {
+        let (mut next, mut was_told) = (0, false);
+        for &seen in &self.receivers[index].seen {
+            if let Some(number) = seen {
+                assert!(
+                    number == next || was_told && number > next,
+                    "seed {seed}: {number} for {next}"
+                );
+                next = number + 1;
+            }
+            was_told = seen.is_none();
+        }
+        was_told || next == self.published
+    }
+}
+
+const ROUGH: Weather = Weather { loss: 0.05, duplication: 0.1, jitter_ms: 150 };
+
+#[test]
+fn in_calm_weather_each_region_gets_one_copy() {
+    for seed in 0..3 {
+        let mut world = World::new(seed, Weather::default());
+        world.run(3_000, 5);
+        world.settle();
+        let [home, eu @ .., ap] = world.receivers.each_ref().map(|receiver| receiver.direct as u64);
+        assert_eq!([home, eu.iter().sum(), ap], [world.published; 3], "seed {seed}");
+        assert!(
+            world.published > 500
+                && (0..5).all(|index| world.check(seed, index) && world.gaps(index) == 0)
+        );
+    }
+}
+
+#[test]
+fn loss_reordering_and_duplication_cost_no_message() {
+    for seed in SEEDS {
+        let mut world = World::new(seed, ROUGH);
+        world.run(4_000, 2);
+        world.settle();
+        assert!(world.published > 100, "seed {seed}");
+        assert!(
+            (0..5).all(|index| world.check(seed, index) && world.gaps(index) == 0),
+            "seed {seed}"
+        );
+    }
+}
+
+#[test]
+fn a_receiver_that_is_cut_off_is_told_what_it_missed_and_costs_the_others_nothing() {
+    let mut told = 0;
+    for seed in SEEDS {
+        let mut world = World::new(seed, ROUGH);
+        let (victim, from) = (seed as usize % 5, world.rng.random_range(0..3_000));
+        let length = world.rng.random_range(0..9_000);
+        world.receivers[victim].cut_off = from..from + length;
+        let publishing_ms = world.rng.random_range(3_000..12_000);
+        world.run(publishing_ms, 1);
+        world.settle();
+        for index in 0..5 {
+            assert!(world.check(seed, index), "seed {seed}");
+            assert!(world.gaps(index) == 0 || index == victim && length > 2_000, "seed {seed}");
+        }
+        told += world.gaps(victim).min(1);
+    }
+    assert!(told > 10, "only {told} runs had a gap");
+}
+
+#[test]
+fn when_the_origin_crashes_whoever_lacks_a_message_has_an_open_feed() {
+    let mut short = 0;
+    for seed in SEEDS {
+        let mut world = World::new(seed, Weather { loss: 0.0, ..ROUGH });
+        // The crash comes just as the feed opens, perhaps for the second time.
+        if seed.is_multiple_of(2) {
+            world.run(500, 2);
+            world.run(29_900 + seed * 4, 0);
+        }
+        world.run(10 + seed * 5, 2);
+        for index in (0..5).filter(|&index| !world.check(seed, index)) {
+            assert!(world.receivers[index].cursor.is_open(), "seed {seed}");
+            short += 1;
+        }
+    }
+    assert!(short > 100, "only {short} receivers were left short");
+}
+
+#[test]
+fn a_receiver_without_room_holds_publishers_back_and_is_not_dropped() {
+    let mut world = World::new(1, Weather::default());
+    world.receivers[2].lacks_room = true;
+    world.run(20_000, 2);
+    assert_eq!(world.published, 0);
+    world.receivers[2].lacks_room = false;
+    world.run(2_000, 2);
+    world.settle();
+    assert!(
+        world.published > 0 && (0..5).all(|index| world.check(1, index) && world.gaps(index) == 0)
+    );
+}

@@ -1,0 +1,194 @@
+//! The `Peer` service: reads the lanes that peers dial. It never waits on a tenant.
+
+use std::sync::Arc;
+
+use belfry_proto::item::Message;
+use belfry_proto::{Batch, Item, LaneEnd, LaneHello, peer_server};
+use belfry_shared::tenant::TenantId;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
+use tokio::time::Instant;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::exchange::Announcement;
+use crate::peer::Inbound;
+use crate::{MAX_LANES, Mesh, PeerId, Registry};
+
+pub struct PeerService(pub Arc<Mesh>);
+
+/// An open lane from a peer.
+struct Reading {
+    mesh: Arc<Mesh>,
+    peer: PeerId,
+    lane: usize,
+    stream: u64,
+}
+
+#[tonic::async_trait]
+impl peer_server::Peer for PeerService {
+    type LaneStream = BoxStream<'static, Result<LaneEnd, Status>>;
+
+    async fn lane(
+        &self,
+        request: Request<Streaming<Batch>>,
+    ) -> Result<Response<Self::LaneStream>, Status> {
+        let mut batches = request.into_inner();
+        let first = tokio::time::timeout(self.0.timings.peer_unheard, batches.message()).await;
+        let Ok(Ok(Some(Batch { hello: Some(hello), .. }))) = first else {
+            return Err(Status::invalid_argument("a lane starts with a hello"));
+        };
+        let reading = Reading::open(self.0.clone(), hello)?;
+        // The answer's own task does the reading, and so ends with the connection.
+        let read_all = async move {
+            while let Ok(Some(batch)) = batches.message().await
+                && reading.handle_batch(batch).is_some()
+            {
+                tokio::task::coop::consume_budget().await;
+            }
+            stream::empty()
+        };
+        Ok(Response::new(read_all.flatten_stream().boxed()))
+    }
+}
+
+impl Reading {
+    fn open(mesh: Arc<Mesh>, hello: LaneHello) -> Result<Self, Status> {
+        let LaneHello { name, incarnation, region, address, target, lane, lanes, announcements } =
+            hello;
+        let (id, lane, lanes) = (PeerId(incarnation), lane as usize, lanes as usize);
+        if target != mesh.own.incarnation {
+            return Err(Status::failed_precondition("another node now has this address"));
+        } else if lane >= lanes || lanes > MAX_LANES {
+            return Err(Status::invalid_argument("no such lane"));
+        }
+        let reading = Self { mesh: mesh.clone(), peer: id, lane, stream: rand::random() };
+        let mut registry = mesh.registry.lock();
+        // A peer can be ahead of the control plane's list.
+        mesh.meet(&mut registry, id, &name, &region, &address);
+        let peer = registry
+            .peers
+            .get_mut(&id)
+            .ok_or_else(|| Status::failed_precondition("that node has left"))?;
+        let now = Instant::now();
+        peer.inbound.resize(lanes, Inbound { stream: None, heard_at: now });
+        peer.inbound[lane] = Inbound { stream: Some(reading.stream), heard_at: now };
+
+        let on_this_lane = peer.announcements.iter().filter(|(_, (held_on, _))| *held_on == lane);
+        let withdrawn = on_this_lane
+            .map(|(tenant, _)| tenant)
+            .filter(|tenant| !announcements.contains_key(tenant.as_str()));
+        for tenant in Vec::from_iter(withdrawn.cloned()) {
+            reading.handle_interest(&mut registry, tenant, None);
+        }
+        for (tenant, interest) in announcements {
+            tenant
+                .parse()
+                .into_iter()
+                .for_each(|tenant| reading.handle_interest(&mut registry, tenant, Some(interest)));
+        }
+        registry
+            .ports
+            .values()
+            .for_each(|port| port.update(|exchange| exchange.announce_again(id)));
+        registry.refresh(id, &mesh.timings);
+        drop(registry);
+        Ok(reading)
+    }
+
+    /// `None` when this stream is to end.
+    fn handle_batch(&self, batch: Batch) -> Option<()> {
+        {
+            let mut registry = self.mesh.registry.lock();
+            self.inbound(&mut registry)?.heard_at = Instant::now();
+            registry.refresh(self.peer, &self.mesh.timings);
+        }
+        for item in batch.items {
+            self.handle_item(item)?;
+        }
+        if batch.goodbye {
+            let mut registry = self.mesh.registry.lock();
+            self.inbound(&mut registry)?.stream = None;
+            // Only the last lane to say so has all of the peer's words behind it.
+            if registry.peers.get(&self.peer)?.inbound.iter().all(|lane| lane.stream.is_none()) {
+                registry.departed.insert(self.peer, Instant::now());
+                self.mesh.forget(&mut registry, self.peer);
+            }
+        }
+        Some(())
+    }
+
+    fn handle_item(&self, Item { tenant, message }: Item) -> Option<()> {
+        let mut registry = self.mesh.registry.lock();
+        self.inbound(&mut registry)?;
+        let port = registry.ports.get(tenant.as_str()).cloned();
+        let (origin, message) = match message {
+            Some(Message::FeedData(mut data)) => {
+                // Feeds stand any order, so the bulk of the work needs no lock.
+                drop(registry);
+                self.mesh.received.inc_by(data.broadcasts.len() as u64);
+                for other in std::mem::take(&mut data.relay_to) {
+                    self.mesh.send(PeerId(other), &tenant, Message::FeedData(data.clone()));
+                }
+                (PeerId(data.origin), Message::FeedData(data))
+            }
+            Some(Message::Announce(announce)) => {
+                self.handle_interest(&mut registry, tenant.parse().ok()?, Some(announce.interest));
+                return Some(());
+            }
+            Some(Message::Withdraw(_)) => {
+                self.handle_interest(&mut registry, tenant.parse().ok()?, None);
+                return Some(());
+            }
+            Some(message) => (self.peer, message),
+            // From a newer node.
+            None => return Some(()),
+        };
+        match (port, message) {
+            (Some(port), message) => port.handle_item(origin, message),
+            (None, Message::FeedState(_)) => {
+                self.mesh.send(origin, &tenant, Message::Withdraw(Default::default()))
+            }
+            (None, _) => {}
+        }
+        Some(())
+    }
+
+    /// The peer announces a tenant, or for `None` withdraws. It counts even for a tenant that this
+    /// node does not have, since an HTTP broadcast could bring it here at any moment.
+    fn handle_interest(&self, registry: &mut Registry, tenant: TenantId, interest: Option<u64>) {
+        let Some(peer) = registry.peers.get_mut(&self.peer) else { return };
+        let (port, held) = (registry.ports.get(&tenant), peer.announcements.remove(&tenant));
+        let announce = |uncovered| {
+            let held = held.map(|(_, held)| held).filter(|held| Some(held.interest) == interest);
+            held.or(interest.map(|interest| Announcement::new(interest, uncovered)))
+        };
+        let announcement = match port {
+            Some(port) => port.notify(|exchange| {
+                let announcement = announce(exchange.origin.uncovered(self.peer));
+                exchange.set_announcement(self.peer, announcement);
+                announcement
+            }),
+            None => announce(registry.forgotten_publish).inspect(|announcement| {
+                self.mesh.send(self.peer, tenant.as_str(), announcement.confirm(Instant::now()));
+            }),
+        };
+        peer.announcements
+            .extend(announcement.map(|announcement| (tenant, (self.lane, announcement))));
+    }
+
+    /// `None` once a newer stream has the lane.
+    fn inbound<'a>(&self, registry: &'a mut Registry) -> Option<&'a mut Inbound> {
+        let lane = registry.peers.get_mut(&self.peer)?.inbound.get_mut(self.lane)?;
+        (lane.stream == Some(self.stream)).then_some(lane)
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        let mut registry = self.mesh.registry.lock();
+        if let Some(lane) = self.inbound(&mut registry) {
+            lane.stream = None;
+        }
+        registry.refresh(self.peer, &self.mesh.timings);
+    }
+}

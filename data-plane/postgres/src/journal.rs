@@ -1,0 +1,501 @@
+//! The events that a worker has read and some follower has not acknowledged. It does no I/O.
+//!
+//! Postgres is told only of its floor, so whatever is in here can be read again from a durable slot.
+
+use std::collections::{HashMap, VecDeque};
+
+use belfry_proto as proto;
+use belfry_shared::timings::Timings;
+use tokio::time::Instant;
+
+use crate::history::{History, Origin};
+use crate::replication::{Commit, Position};
+
+/// At this size the stream is not read, and Postgres waits.
+const WINDOW_BYTES: usize = 4 * 1024 * 1024;
+/// The same while a second reader may fall behind the first.
+const WIDE_WINDOW_BYTES: usize = 32 * 1024 * 1024;
+const MAX_BATCH_BYTES: usize = 256 * 1024;
+
+/// What a journal keeps.
+pub trait Entry {
+    fn cost(&self) -> usize;
+}
+
+impl<T: Entry> Entry for std::sync::Arc<T> {
+    fn cost(&self) -> usize {
+        T::cost(self)
+    }
+}
+
+/// All events from `from` up to `to`.
+pub struct Stretch<T> {
+    pub from: proto::Position,
+    pub to: proto::Position,
+    pub events: Vec<T>,
+}
+
+pub struct Journal<T> {
+    /// `None` until the slot has been read.
+    history: Option<History>,
+    /// How often a stream began that did not go on from the last.
+    restarts: u64,
+    /// It has every event from `floor` up to `head`.
+    floor: Position,
+    head: Position,
+    /// Where the WAL ended when the stream began. An old slot's history is not for newcomers.
+    present: Position,
+    events: VecDeque<(Position, T)>,
+    bytes: usize,
+    /// By node.
+    followers: HashMap<u64, Follower>,
+    /// The worker itself needs all from here on.
+    pinned: Option<Position>,
+    /// The same for a second reader in the worker, which may lag.
+    lagging: Option<Position>,
+}
+
+struct Follower {
+    acked: Position,
+    /// When it last showed that it hears this worker.
+    heard_at: Instant,
+    /// When it last opened a stream, which it also does while it hears nothing.
+    opened_at: Instant,
+    /// False once it has been given up on, until it is heard again.
+    is_awaited: bool,
+}
+
+impl Follower {
+    fn new(acked: Position, now: Instant) -> Self {
+        Self { acked, heard_at: now, opened_at: now, is_awaited: true }
+    }
+}
+
+impl<T: Entry + Clone> Journal<T> {
+    /// Keeps everything for `routes` until they have had their chance to say where they stand.
+    pub fn new(routes: &[u64], now: Instant) -> Self {
+        let awaited = |&node| (node, Follower::new(Position::default(), now));
+        let (floor, head, present, events) = Default::default();
+        Self {
+            history: None,
+            restarts: 0,
+            pinned: None,
+            lagging: None,
+            floor,
+            head,
+            present,
+            events,
+            bytes: 0,
+            followers: routes.iter().map(awaited).collect(),
+        }
+    }
+
+    pub fn floor(&self) -> Position {
+        self.floor
+    }
+
+    pub fn head(&self) -> Position {
+        self.head
+    }
+
+    /// `None` until the slot has been read.
+    pub fn origin(&self) -> Option<Origin> {
+        self.history.as_ref().map(|history| history.origin)
+    }
+
+    /// What the slot may forget. Nothing, while its repeats are still to be compared.
+    pub fn confirmable(&self) -> Option<Position> {
+        self.history.as_ref().filter(|history| !history.is_in_doubt()).map(|_| self.floor)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes >= if self.lagging.is_some() { WIDE_WINDOW_BYTES } else { WINDOW_BYTES }
+    }
+
+    /// The stream waits, and only for the second reader.
+    pub fn is_held_by_lagging(&self) -> bool {
+        let bytes_from = |from: Position| {
+            let events = self.events.iter().rev().take_while(|&&(position, _)| position >= from);
+            events.map(|(_, event)| event.cost()).sum::<usize>()
+        };
+        self.is_full()
+            && self.pinned.is_some_and(|pinned| bytes_from(pinned) < WINDOW_BYTES)
+            && self.lagging.is_some_and(|from| bytes_from(from) > WIDE_WINDOW_BYTES - WINDOW_BYTES)
+    }
+
+    pub fn pin_lagging(&mut self, position: Option<Position>) {
+        self.lagging = position;
+        self.trim();
+    }
+
+    /// Acknowledgements are needed soon, or the stream will have to wait.
+    pub fn is_filling(&self) -> bool {
+        self.bytes >= WINDOW_BYTES / 4
+    }
+
+    pub fn restarts(&self) -> u64 {
+        self.restarts
+    }
+
+    pub fn pin(&mut self, position: Position) {
+        self.pinned = Some(position);
+        self.trim();
+    }
+
+    /// One that has been given up on is remembered, or its next stream would give it a new place.
+    pub fn forget(&mut self, node: u64) {
+        self.followers.retain(|&other, follower| other != node || !follower.is_awaited);
+        self.trim();
+    }
+
+    /// A stream begins at `start`. Unless it overlaps what is here, followers will see a gap. So they
+    /// will if the WAL has gone back, as when a copy of the server was restored, or if the
+    /// publication has had other options.
+    pub fn begin(&mut self, origin: Origin, start: Position, present: Position) {
+        self.present = present;
+        let overlaps = start <= self.head && self.head <= present;
+        let known = self.history.as_mut().filter(|known| known.origin.lineage == origin.lineage);
+        let from = match known.filter(|_| overlaps) {
+            Some(known) if known.origin.revision == origin.revision => {
+                return known.resume(origin, start);
+            }
+            Some(_) => self.head,
+            None => start,
+        };
+        self.history = Some(History::new(origin));
+        self.restart(from);
+    }
+
+    fn restart(&mut self, start: Position) {
+        (self.floor, self.head, self.bytes) = (start, start, 0);
+        self.events.clear();
+        self.restarts += 1;
+        self.pinned = self.pinned.and(Some(start));
+        self.lagging = self.lagging.and(Some(start));
+        self.followers.values_mut().for_each(|follower| follower.acked = start);
+    }
+
+    fn end_replay_at(&mut self, reached: Position) {
+        if reached >= self.head && self.history.as_mut().is_some_and(|known| !known.end_replay()) {
+            self.restart(self.head);
+        }
+    }
+
+    /// Ignores an event that a restarted stream repeats. `message` is `None` for a row to skip.
+    pub fn append(
+        &mut self,
+        position: Position,
+        commit: Commit,
+        message: impl FnOnce() -> Option<T>,
+    ) {
+        self.end_replay_at(position);
+        if let Some(history) = &mut self.history
+            && (position >= self.head || history.is_in_doubt())
+        {
+            history.note_commit(position.lsn, commit);
+        }
+        if position >= self.head {
+            self.head = position.next();
+            if let Some(message) = message() {
+                self.bytes += message.cost();
+                self.events.push_back((position, message));
+            }
+        }
+    }
+
+    pub fn advance(&mut self, reached: Position) {
+        self.end_replay_at(reached);
+        self.head = self.head.max(reached);
+        self.trim();
+    }
+
+    pub fn has_events_from(&self, cursor: &proto::Position) -> bool {
+        self.own(cursor)
+            .is_none_or(|cursor| self.events.back().is_some_and(|&(last, _)| last >= cursor))
+    }
+
+    /// What follows `cursor`, or the nearest thing to it. `None` until the slot has been read.
+    pub fn read(
+        &mut self,
+        node: u64,
+        cursor: Option<&proto::Position>,
+        now: Instant,
+    ) -> Option<Stretch<T>> {
+        let (origin, newest) = (self.origin()?, self.head.max(self.present));
+        let from = match cursor {
+            None => newest,
+            Some(cursor) => self.within_lineage(cursor).unwrap_or(self.floor).max(self.floor),
+        };
+        let (events, to) = self.events_from(from, usize::MAX, MAX_BATCH_BYTES);
+        // A follower takes any other name than its own for a gap.
+        let unbroken = cursor.copied().filter(|cursor| self.own(cursor) == Some(from));
+        let stretch =
+            Stretch { from: unbroken.unwrap_or(origin.name(from)), to: origin.name(to), events };
+        self.followers.entry(node).or_insert(Follower::new(from, now));
+        Some(stretch)
+    }
+
+    /// At most `count` events and about `max_bytes`, and the position that follows them.
+    pub fn events_from(
+        &self,
+        from: Position,
+        count: usize,
+        max_bytes: usize,
+    ) -> (Vec<T>, Position) {
+        let (first, mut bytes) = (self.events.partition_point(|&(position, _)| position < from), 0);
+        let fits = |event: &&T| {
+            let had_room = bytes < max_bytes;
+            bytes += event.cost();
+            had_room
+        };
+        let waiting = self.events.range(first..).map(|(_, event)| event);
+        let events: Vec<_> = waiting.take(count).take_while(fits).cloned().collect();
+        let next = self.events.get(first + events.len());
+        (events, next.map_or(self.head.max(from), |&(next, _)| next))
+    }
+
+    /// Other nodes wait for whichever holds the events back.
+    pub fn do_others_wait(&self) -> bool {
+        self.is_full() && self.awaited().count() > 1
+    }
+
+    /// A stream's first request. It earns no patience, except while there is nothing to hear yet.
+    pub fn handle_open(&mut self, node: u64, position: Option<&proto::Position>, now: Instant) {
+        if self.history.is_none() {
+            self.handle_ack(node, position, now);
+        }
+        self.note_position(node, position, now).opened_at = now;
+        self.trim();
+    }
+
+    /// Any later request, which shows that the node has heard an answer.
+    pub fn handle_ack(&mut self, node: u64, position: Option<&proto::Position>, now: Instant) {
+        let follower = self.note_position(node, position, now);
+        (follower.heard_at, follower.is_awaited) = (now, true);
+        self.trim();
+    }
+
+    fn note_position(
+        &mut self,
+        node: u64,
+        position: Option<&proto::Position>,
+        now: Instant,
+    ) -> &mut Follower {
+        let acked = position.and_then(|position| self.own(position)).unwrap_or_default();
+        let follower = self.followers.entry(node).or_insert(Follower::new(acked, now));
+        follower.acked = acked.max(follower.acked);
+        follower
+    }
+
+    /// Gives up on followers that have fallen silent. One that returns finds the floor above it.
+    ///
+    /// While that holds up nobody, a route gets time enough for a successor to take over, so that a
+    /// worker that was cut off and replaced does not confirm events that no node has.
+    pub fn handle_tick(&mut self, now: Instant, routes: &[u64], timings: &Timings) {
+        let is_full = self.is_full();
+        self.followers.retain(|node, follower| {
+            let patience = if routes.contains(node) && !is_full {
+                timings.peer_forgotten
+            } else {
+                timings.feed_drop
+            };
+            follower.is_awaited &= now - follower.heard_at < patience;
+            let is_deaf = follower.opened_at > follower.heard_at;
+            follower.is_awaited || is_deaf && now - follower.opened_at < timings.peer_forgotten
+        });
+        self.trim();
+    }
+
+    /// `None` for a position that this stream may not go on from.
+    pub fn own(&self, position: &proto::Position) -> Option<Position> {
+        self.history.as_ref().filter(|history| history.has(position))?;
+        self.within_lineage(position)
+    }
+
+    /// `None` for a position in another lineage, or in WAL that this server does not have.
+    fn within_lineage(&self, position: &proto::Position) -> Option<Position> {
+        let own = Position { lsn: position.lsn, index: position.index };
+        (position.lineage == self.origin()?.lineage && own <= self.head.max(self.present))
+            .then_some(own)
+    }
+
+    fn awaited(&self) -> impl Iterator<Item = &Follower> {
+        self.followers.values().filter(|follower| follower.is_awaited)
+    }
+
+    fn trim(&mut self) {
+        let acked = self.awaited().map(|follower| follower.acked);
+        let needed = acked.chain(self.pinned).chain(self.lagging).fold(self.head, Position::min);
+        self.floor = self.floor.max(needed);
+        while let Some((_, message)) =
+            self.events.pop_front_if(|(position, _)| *position < self.floor)
+        {
+            self.bytes -= message.cost();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use belfry_testing::seeded;
+
+    /// Large enough for a batch to end within a transaction.
+    impl Entry for u64 {
+        fn cost(&self) -> usize {
+            200_000
+        }
+    }
+
+    const ROWS: u64 = 3;
+    const ORIGIN: Origin = Origin { lineage: 7, revision: 1, server: 1 };
+
+    /// Transaction `n` commits at LSN `10n`, ends at `10n + 5`, and has three rows.
+    fn stream(journal: &mut Journal<u64>, next: &mut Position) {
+        let (lsn, index) = (next.lsn.next_multiple_of(10), next.index);
+        journal
+            .append(Position { lsn, index }, Commit::default(), || Some(lsn / 10 * ROWS + index));
+        *next = if index + 1 < ROWS {
+            Position { lsn, index: index + 1 }
+        } else {
+            Position::at(lsn + 5)
+        };
+        if next.index == 0 {
+            journal.advance(*next);
+        }
+    }
+
+    #[test]
+    fn a_stream_that_starts_later_or_in_another_lineage_is_a_gap_and_history_is_not_for_newcomers()
+    {
+        let (now, at) = (Instant::now(), |lineage, lsn| {
+            Some(Origin { lineage, ..ORIGIN }.name(Position::at(lsn)))
+        });
+        let mut journal = Journal::<u64>::new(&[], now);
+        assert!(journal.read(1, None, now).is_none());
+        journal.begin(ORIGIN, Position::at(50), Position::at(90));
+        let mut from = |cursor: Option<proto::Position>| {
+            Some(journal.read(1, cursor.as_ref(), now).unwrap().from)
+        };
+        assert_eq!(
+            [at(7, 60), at(7, 40), at(8, 60), None].map(&mut from),
+            [at(7, 60), at(7, 50), at(7, 50), at(7, 90)]
+        );
+    }
+
+    #[test]
+    fn wal_that_has_gone_back_is_a_gap_and_its_new_rows_are_no_repeats() {
+        let (now, mut next) = (Instant::now(), Position::at(100));
+        let mut journal = Journal::new(&[1], now);
+        journal.begin(ORIGIN, next, next);
+        stream(&mut journal, &mut next);
+        let cursor = journal.read(1, None, now).unwrap().to;
+
+        next = Position::at(20);
+        journal.begin(ORIGIN, next, next);
+        stream(&mut journal, &mut next);
+        let batch = journal.read(1, Some(&cursor), now).unwrap();
+        assert_eq!((batch.from.lsn, batch.events.len()), (20, 1));
+    }
+
+    #[test]
+    fn a_restarted_server_is_a_gap_unless_it_repeats_the_last_commit() {
+        let (now, commit) = (Instant::now(), |xid| Commit { xid, at_micros: 0 });
+        for (repeated, is_gap) in [(Some(1), false), (Some(2), true), (None, true)] {
+            let mut journal = Journal::<u64>::new(&[], now);
+            journal.begin(ORIGIN, Position::at(5), Position::at(5));
+            journal.append(Position::at(10), commit(1), || Some(1));
+            journal.advance(Position::at(15));
+            let cursor = journal.read(1, None, now).unwrap().to;
+
+            journal.begin(Origin { server: 2, ..ORIGIN }, Position::at(5), Position::at(90));
+            assert_eq!(journal.confirmable(), None);
+            repeated.inspect(|&xid| journal.append(Position::at(10), commit(xid), || Some(1)));
+            journal.append(Position::at(20), commit(3), || Some(3));
+            let stretch = journal.read(1, Some(&cursor), now).unwrap();
+            assert_eq!((stretch.from != cursor, stretch.events), (is_gap, vec![3]));
+        }
+    }
+
+    #[test]
+    fn a_node_that_opens_streams_but_hears_nothing_is_given_up_on_until_it_acknowledges() {
+        let (mut now, mut next, timings) =
+            (Instant::now(), Position::default(), Timings::default());
+        let mut journal = Journal::new(&[1], now);
+        journal.begin(ORIGIN, next, next);
+        let stuck = Some(ORIGIN.name(next));
+        let given_up_at = now + timings.peer_forgotten;
+        for _ in 0..3 * timings.peer_forgotten.as_secs() {
+            now += timings.heartbeat;
+            journal.handle_open(1, stuck.as_ref(), now);
+            journal.read(1, stuck.as_ref(), now);
+            if next.lsn < 20 || now > given_up_at {
+                stream(&mut journal, &mut next);
+            }
+            journal.handle_tick(now, &[1], &timings);
+            assert_eq!(journal.floor() == journal.head, now >= given_up_at);
+        }
+
+        let floor = journal.floor();
+        journal.handle_ack(1, Some(&ORIGIN.name(floor)), now);
+        (0..ROWS).for_each(|_| stream(&mut journal, &mut next));
+        assert_eq!(journal.floor(), floor);
+    }
+
+    #[test]
+    fn a_node_that_left_in_good_order_has_a_place_as_soon_as_it_returns() {
+        let (mut now, mut next, timings) =
+            (Instant::now(), Position::default(), Timings::default());
+        let mut journal = Journal::new(&[], now);
+        journal.begin(ORIGIN, next, next);
+        journal.handle_open(1, None, now);
+        journal.handle_ack(1, None, now + timings.heartbeat);
+        now += timings.heartbeat + timings.feed_drop;
+        journal.handle_tick(now, &[], &timings);
+
+        journal.handle_open(1, None, now);
+        let cursor = journal.read(1, None, now).unwrap().to;
+        (0..ROWS).for_each(|_| stream(&mut journal, &mut next));
+        assert_eq!(journal.read(1, Some(&cursor), now).unwrap().from, cursor);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, ..seeded() })]
+
+        /// Streams restart and workers die at any moment, and two nodes read and acknowledge at theirs.
+        #[test]
+        fn on_a_durable_slot_every_node_gets_every_row_once(steps in prop::collection::vec((0..12, 0..2_usize), 0..120)) {
+            let now = Instant::now();
+            let (mut journal, mut confirmed, mut next) = (Journal::new(&[0, 1], now), 0, Position::default());
+            journal.begin(ORIGIN, next, Position::at(u64::MAX));
+            let mut nodes = [(ORIGIN.name(Position::default()), 0_u64); 2];
+            for (action, node) in steps {
+                let (position, expected) = &mut nodes[node];
+                match action {
+                    0 | 1 => {
+                        if action == 0 {
+                            journal = Journal::new(&[0, 1], now);
+                        }
+                        next = Position::at(confirmed);
+                        journal.begin(ORIGIN, next, Position::at(u64::MAX));
+                    }
+                    2 => confirmed = confirmed.max(journal.floor().lsn),
+                    3 | 4 => journal.handle_ack(node as u64, Some(position), now),
+                    5..=7 => {
+                        let batch = journal.read(node as u64, Some(position), now).unwrap();
+                        prop_assert_eq!(batch.from, *position);
+                        *position = batch.to;
+                        for number in batch.events {
+                            prop_assert_eq!(number, *expected);
+                            *expected += 1;
+                        }
+                        prop_assert_eq!(*expected, position.lsn.div_ceil(10) * ROWS + position.index);
+                    }
+                    _ => stream(&mut journal, &mut next),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! A tenant's Postgres: connections, the `realtime` schema, slots and the replication stream.
+//!
+//! Topics, claims and payloads reach SQL only as parameters. Nothing here needs a superuser.
+
+pub mod history;
+mod journal;
+pub mod json;
+pub mod pgoutput;
+pub mod replication;
+mod role;
+pub mod schema;
+mod server;
+pub mod slot;
+mod trouble;
+mod visibility;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_proto::{Database, TlsMode};
+use parking_lot::Mutex;
+use sqlx::pool::PoolConnection;
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
+use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
+use tokio::time::Instant;
+
+pub use history::Origin;
+pub use journal::{Entry, Journal};
+pub use pgoutput::{Attribute, Datum, Relation, Row, Tuple};
+pub use role::{Access, Role};
+pub use server::Survey;
+pub use trouble::{Trouble, sqlstate};
+pub use visibility::Visibility;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// For a policy, a replay, or any lock.
+const STATEMENT_TIMEOUT: &str = "5s";
+
+/// For a statement whose answer never comes, as when the network has gone.
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// A connection is pinged when it is given back, so one that is taken again this soon needs no ping.
+const TRUSTED_IDLE: Duration = Duration::from_millis(50);
+
+/// Values travel as text, so every connection must write and read them alike.
+const TEXT_FORMS: [(&str, &str); 4] = [
+    ("DateStyle", "ISO"),
+    ("IntervalStyle", "postgres"),
+    ("bytea_output", "hex"),
+    ("extra_float_digits", "2"),
+];
+
+/// Sets every field that matters, since sqlx would take the rest from `PG*` variables.
+pub fn options(database: &Database) -> PgConnectOptions {
+    let options = PgConnectOptions::new_without_pgpass()
+        .host(&database.host)
+        .port(database.port as u16)
+        .database(&database.name)
+        .username(&database.user)
+        .password(&database.password)
+        .application_name("belfry")
+        .ssl_mode(match database.tls() {
+            TlsMode::Off => PgSslMode::Disable,
+            TlsMode::Unverified => PgSslMode::Require,
+            TlsMode::Verified => PgSslMode::VerifyFull,
+        })
+        .options([
+            ("statement_timeout", STATEMENT_TIMEOUT),
+            ("idle_in_transaction_session_timeout", "15s"),
+            // A policy's function that is wrongly IMMUTABLE would keep one user's answer in a generic plan.
+            ("plan_cache_mode", "force_custom_plan"),
+            ("jit", "off"),
+        ])
+        .options(TEXT_FORMS)
+        .disable_statement_logging();
+    match &database.ca_certificate {
+        Some(pem) => options.ssl_root_cert_from_pem(pem.clone().into_bytes()),
+        None => options,
+    }
+}
+
+/// One connection. Unlike the pool, which retries until it times out, it says why it fails.
+pub async fn connect(options: &PgConnectOptions) -> Result<PgConnection, Trouble> {
+    let connecting = tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await;
+    connecting.map_err(|_| Trouble::no_answer())?.map_err(Trouble::while_connecting)
+}
+
+/// Gives up on a connection that has fallen silent.
+pub async fn answered<T, E: Into<Trouble>>(
+    query: impl Future<Output = Result<T, E>>,
+) -> Result<T, Trouble> {
+    let answer = tokio::time::timeout(ANSWER_TIMEOUT, query).await;
+    answer.map_err(|_| Trouble::no_answer())?.map_err(Into::into)
+}
+
+/// Connects when it is first used. Connections from before `moved_at` may lead to another server.
+pub fn pool(
+    options: PgConnectOptions,
+    size: u32,
+    wait: Duration,
+    moved_at: Arc<Mutex<Option<Instant>>>,
+) -> PgPool {
+    PgPoolOptions::new()
+        .max_connections(size.max(1))
+        .acquire_timeout(wait)
+        .test_before_acquire(false)
+        .before_acquire(move |connection, metadata| {
+            let is_current = moved_at.lock().is_none_or(|at| metadata.age < at.elapsed());
+            Box::pin(async move {
+                if is_current && metadata.idle_for >= TRUSTED_IDLE {
+                    connection.ping().await?;
+                }
+                Ok(is_current)
+            })
+        })
+        .connect_lazy_with(options)
+}
+
+pub async fn with_connection<T>(
+    pool: &PgPool,
+    work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Trouble>,
+) -> Result<T, Trouble> {
+    Loan::take(pool).await?.run(work).await
+}
+
+/// Why no connection came in time.
+pub fn none_came_free(pool: &PgPool) -> Trouble {
+    if pool.size() == 0 { Trouble::no_answer() } else { sqlx::Error::PoolTimedOut.into() }
+}
+
+/// Gives its connection back. sqlx pings it then, and would wait for ever on one that has fallen
+/// silent, which would keep its place in the pool.
+pub struct Loan(Option<PoolConnection<Postgres>>);
+
+impl Loan {
+    pub async fn take(pool: &PgPool) -> Result<Self, Trouble> {
+        match pool.acquire().await {
+            Ok(connection) => Ok(Self(Some(connection))),
+            Err(sqlx::Error::PoolTimedOut) => Err(none_came_free(pool)),
+            Err(error) => Err(Trouble::while_connecting(error)),
+        }
+    }
+
+    /// A connection that falls silent is closed rather than given back.
+    pub async fn run<T>(
+        mut self,
+        work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Trouble>,
+    ) -> Result<T, Trouble> {
+        let connection = self.0.as_mut().ok_or_else(Trouble::no_answer)?;
+        tokio::time::timeout(ANSWER_TIMEOUT, work(connection)).await.unwrap_or_else(|_| {
+            drop(self.0.take().map(PoolConnection::detach));
+            Err(Trouble::no_answer())
+        })
+    }
+}
+
+impl Drop for Loan {
+    #[expect(clippy::disallowed_methods, reason = "it stands in for a task that sqlx would spawn")]
+    fn drop(&mut self) {
+        if let Some(mut connection) = self.0.take() {
+            let returning = connection.return_to_pool();
+            tokio::spawn(async { tokio::time::timeout(CONNECT_TIMEOUT, returning).await });
+        }
+    }
+}
+
+/// A name as SQL spells it.
+pub fn quote_identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    const AUTHENTICATED_AND_READY: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
+
+    #[tokio::test]
+    async fn a_connection_that_falls_silent_as_it_is_given_back_frees_its_place() {
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let options = PgConnectOptions::new_without_pgpass()
+            .host("127.0.0.1")
+            .port(server.local_addr().unwrap().port())
+            .ssl_mode(PgSslMode::Disable);
+        let pool = pool(options, 1, 4 * CONNECT_TIMEOUT, Arc::default());
+        let admitting = async {
+            let mut silent = Vec::new();
+            loop {
+                let (mut connection, _) = server.accept().await.unwrap();
+                connection.read_u32().await.unwrap();
+                connection.write_all(AUTHENTICATED_AND_READY).await.unwrap();
+                silent.push(connection);
+            }
+        };
+        let using = async {
+            for _ in 0..2 {
+                assert!(with_connection(&pool, async |_| Ok(())).await.is_ok());
+            }
+        };
+        tokio::select! {
+            () = using => {}
+            () = admitting => {}
+        }
+    }
+}

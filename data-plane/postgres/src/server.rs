@@ -1,0 +1,49 @@
+//! The server that a tenant's address names at this moment, which only a new connection can tell.
+
+use belfry_proto::Database;
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
+
+use crate::slot::Wal;
+use crate::{Trouble, answered};
+
+/// Tells servers apart, even copies of each other, and one server's runs.
+pub(crate) const STARTED_AT: &str =
+    "(extract(epoch from pg_catalog.pg_postmaster_start_time()) * 1000000)::int8";
+
+/// A walsender that waits for its client or for WAL has nothing to do.
+const OF_SLOT: &str = "
+    wal_end, greatest(wal_end - (confirmed_flush_lsn - '0/0'), 0)::int8,
+    greatest(wal_end - (restart_lsn - '0/0'), 0)::int8,
+    coalesce(wait_event_type not in ('Client', 'Activity'), state = 'active', false)
+    from (
+      select case when pg_is_in_recovery() then 0 else (pg_current_wal_flush_lsn() - '0/0')::int8 end
+    ) as server (wal_end)
+    left join pg_replication_slots on slot_name = $1
+    left join pg_stat_activity on pid = active_pid";
+
+#[derive(Clone, Copy)]
+pub struct Survey {
+    pub server: i64,
+    pub wal_end: u64,
+    pub wal: Wal,
+    /// The slot's walsender is at work, though it may send nothing.
+    pub is_reader_busy: bool,
+}
+
+impl Survey {
+    pub async fn take(database: &Database, slot: &str) -> Result<Self, Trouble> {
+        let options = super::options(database).application_name("belfry survey");
+        let mut connection = super::connect(&options).await?;
+        let survey = Self::read(&mut connection, slot).await?;
+        let _ = answered(connection.close()).await;
+        Ok(survey)
+    }
+
+    pub async fn read(connection: &mut PgConnection, slot: &str) -> Result<Self, Trouble> {
+        let sql = AssertSqlSafe(format!("select {STARTED_AT}, {OF_SLOT}"));
+        let (server, wal_end, lag, retained, is_reader_busy) =
+            answered(sqlx::query_as(sql).bind(slot).fetch_one(connection)).await?;
+        let [wal_end, lag, retained] = [wal_end, lag, retained].map(i64::unsigned_abs);
+        Ok(Self { server, wal_end, wal: Wal { lag, retained }, is_reader_busy })
+    }
+}

@@ -1,0 +1,116 @@
+//! A worker's replication slot, and the fencing of whoever reads it.
+//!
+//! Postgres allows one reader per slot. Each puts its epoch in its `application_name`, and evicts
+//! only a lower epoch or its own stale backend.
+
+use aws_lc_rs::digest;
+use belfry_proto::{Database, DatabaseFault as Fault, SlotMode, WorkerKind};
+use sqlx::PgConnection;
+
+use crate::{Trouble, sqlstate};
+
+pub struct Slot {
+    pub name: String,
+}
+
+/// How a slot is to be had.
+pub struct Plan {
+    pub exists: bool,
+    pub is_durable: bool,
+}
+
+/// The bytes of WAL that a slot has not confirmed, and those that it holds.
+#[derive(Clone, Copy, Default)]
+pub struct Wal {
+    pub lag: u64,
+    pub retained: u64,
+}
+
+impl Slot {
+    /// Names are shared by all of a server's databases, and take fewer characters than a tenant's id.
+    pub fn of(kind: WorkerKind, tenant: &str, database: &Database) -> Self {
+        let kind = if kind == WorkerKind::Connect { "connect" } else { "changes" };
+        let hash =
+            digest::digest(&digest::SHA256, format!("{tenant}/{}", database.name).as_bytes());
+        let readable: String =
+            tenant.chars().take(32).map(|c| if c == '-' { '_' } else { c }).collect();
+        Self { name: format!("belfry_{kind}_{readable}_{}", hex::encode(&hash.as_ref()[..6])) }
+    }
+
+    /// The slot is lost, or stands at WAL from before its publication, and will never pass it.
+    pub fn is_spoiled_by(trouble: &Trouble) -> bool {
+        let codes = [sqlstate::NOT_IN_PREREQUISITE_STATE, sqlstate::UNDEFINED_OBJECT];
+        trouble.fault != Fault::Unavailable && codes.into_iter().any(|code| trouble.is(code))
+    }
+
+    pub fn reader_name(epoch: u64) -> String {
+        format!("belfry epoch {epoch}")
+    }
+
+    /// Frees the slot for `epoch`, and drops it if it is lost or of the wrong kind.
+    pub async fn prepare(
+        &self,
+        connection: &mut PgConnection,
+        mode: SlotMode,
+        epoch: u64,
+    ) -> Result<Plan, Trouble> {
+        let (wal_level, is_bounded): (String, bool) =
+            sqlx::query_as("select current_setting('wal_level'), current_setting('max_slot_wal_keep_size') <> '-1'")
+                .fetch_one(&mut *connection)
+                .await?;
+        if wal_level != "logical" {
+            return Err(Trouble::new(
+                Fault::Unavailable,
+                format!("wal_level is {wal_level}; set it to logical and restart Postgres"),
+            ));
+        }
+        // An abandoned durable slot holds WAL, so it needs the server's cap on that.
+        let is_durable = mode == SlotMode::Durable || mode == SlotMode::Auto && is_bounded;
+        self.evict(connection, epoch).await?;
+        let is_sound: Option<bool> = sqlx::query_scalar(
+            "select not temporary and wal_status is distinct from 'lost' from pg_replication_slots where slot_name = $1",
+        )
+        .bind(&self.name)
+        .fetch_optional(&mut *connection)
+        .await?;
+        let exists = is_sound == Some(true) && is_durable;
+        if is_sound.is_some() && !exists {
+            self.drop(connection, epoch).await?;
+        }
+        Ok(Plan { exists, is_durable })
+    }
+
+    /// Fails if a later epoch reads it.
+    pub async fn drop(&self, connection: &mut PgConnection, epoch: u64) -> Result<(), Trouble> {
+        self.evict(connection, epoch).await?;
+        sqlx::query("select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name = $1")
+            .bind(&self.name)
+            .execute(connection)
+            .await?;
+        Ok(())
+    }
+
+    /// Where its stream starts.
+    pub async fn confirmed(&self, connection: &mut PgConnection) -> Result<u64, Trouble> {
+        let confirmed: i64 = sqlx::query_scalar(
+            "select (confirmed_flush_lsn - '0/0')::int8 from pg_replication_slots where slot_name = $1",
+        )
+        .bind(&self.name)
+        .fetch_one(connection)
+        .await?;
+        Ok(confirmed.unsigned_abs())
+    }
+
+    async fn evict(&self, connection: &mut PgConnection, epoch: u64) -> Result<(), Trouble> {
+        sqlx::query(
+            "select pg_terminate_backend(pid, 3000)
+             from pg_replication_slots join pg_stat_activity on pid = active_pid
+             where slot_name = $1 and substring(application_name from '^belfry epoch (\\d+)$')::numeric <= $2::numeric",
+        )
+        .bind(&self.name)
+        .bind(epoch.to_string())
+        .execute(connection)
+        .await?;
+        Ok(())
+    }
+}

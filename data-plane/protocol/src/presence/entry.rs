@@ -1,0 +1,45 @@
+//! One version of what one channel tracks.
+
+use std::sync::Arc;
+
+use crate::json;
+use crate::json::Members;
+
+#[derive(Debug, PartialEq)]
+pub struct Entry {
+    pub key: Arc<str>,
+    /// Random, so that nodes need not agree on anything to keep refs apart.
+    pub phx_ref: u64,
+    /// The tracked object with its refs, as clients get it.
+    pub meta: Box<str>,
+}
+
+impl Entry {
+    /// The entry that follows `previous` when `tracked` is tracked. `None` if nothing changes.
+    pub fn next(key: &Arc<str>, previous: Option<&Self>, tracked: &Members) -> Option<Self> {
+        let mut fields = String::from("\"");
+        for (name, value) in tracked {
+            if !matches!(&*name.0, "phx_ref" | "phx_ref_prev") {
+                fields.extend([",", &json::quoted(&name.0), ":", value.get()]);
+            }
+        }
+        fields.push('}');
+        if previous.is_some_and(|previous| previous.fields() == fields) {
+            return None;
+        }
+        let phx_ref = rand::random();
+        let meta = match previous {
+            None => format!(r#"{{"phx_ref":"{phx_ref:016x}{fields}"#),
+            Some(Self { phx_ref: previous, .. }) => {
+                format!(r#"{{"phx_ref_prev":"{previous:016x}","phx_ref":"{phx_ref:016x}{fields}"#)
+            }
+        };
+        Some(Self { key: key.clone(), phx_ref, meta: meta.into() })
+    }
+
+    /// All of the meta that follows its own ref.
+    fn fields(&self) -> &str {
+        let own_ref = format!(r#""phx_ref":"{:016x}"#, self.phx_ref);
+        self.meta.split_once(&own_ref).map_or("", |(_, fields)| fields)
+    }
+}

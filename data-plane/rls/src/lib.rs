@@ -1,0 +1,125 @@
+//! Decides who may see which change: no more than a `SELECT` by that role and those claims.
+//!
+//! A [`View`] is one table under one role. For each batch its *guard* makes sure that the commits are
+//! visible and that nothing it knows of the table has changed. Then a `pass` finds the candidates in
+//! its indexes, applies their filters, has Postgres evaluate the policies over the row versions in
+//! the WAL, and writes what each may have. When in doubt, it delivers nothing and reports a gap.
+
+pub mod binding;
+mod condition;
+pub mod court;
+mod derived;
+mod extent;
+pub mod filter;
+pub mod image;
+mod index;
+mod layout;
+pub mod node_tree;
+mod pass;
+pub mod policy;
+pub mod predicate;
+mod ranges;
+pub mod record;
+mod shortcuts;
+mod snapshot;
+mod subject;
+pub mod table;
+pub mod targets;
+mod tellings;
+mod verdicts;
+pub mod view;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use belfry_postgres::replication::{Commit, Position};
+use belfry_postgres::{Row, sqlstate};
+use belfry_proto::{self as proto, GapCause};
+
+pub use court::{Court, Failure, answered, connection_options, key_of};
+pub use index::Place;
+pub use snapshot::{Snapshot, SnapshotQuery, SnapshotTerms};
+pub use targets::{Principal, Start};
+pub use view::{Accepted, Batch, View, check_role};
+
+/// A row's change, as the stream brought it.
+pub struct Change {
+    pub position: Position,
+    pub commit: Commit,
+    pub row: Row,
+}
+
+impl belfry_postgres::Entry for Change {
+    fn cost(&self) -> usize {
+        size_of::<Self>() + self.row.size()
+    }
+}
+
+/// A subscription: the link of its node, and its key there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SubscriptionId {
+    pub link: u64,
+    pub key: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Recipient {
+    pub subscription: SubscriptionId,
+    pub binding: u32,
+}
+
+pub struct Delivery {
+    pub position: Position,
+    pub change: proto::Change,
+    pub audiences: Audiences,
+}
+
+/// By link.
+type Audiences = Arc<[(u64, proto::Audience)]>;
+
+/// The subscriptions that have missed a change, each with the first cause.
+#[derive(Default)]
+pub struct Gaps(pub BTreeMap<SubscriptionId, proto::Gap>);
+
+impl Gaps {
+    pub fn add(&mut self, recipient: Recipient, cause: GapCause, sqlstate: &str) {
+        self.end(recipient.subscription, cause, sqlstate);
+    }
+
+    /// Takes out the subscriptions whose check only ran out of time.
+    pub fn take_timed_out(&mut self) -> Vec<SubscriptionId> {
+        let timed_out = self.0.extract_if(.., |_, gap| sqlstate::is_timeout(&gap.sqlstate));
+        timed_out.map(|(id, _)| id).collect()
+    }
+
+    fn end_audiences(&mut self, audiences: &Audiences, cause: GapCause, sqlstate: &str) {
+        for (link, audience) in audiences.iter() {
+            audience
+                .subscriptions
+                .iter()
+                .for_each(|&key| self.end(SubscriptionId { link: *link, key }, cause, sqlstate));
+        }
+    }
+
+    pub fn end(&mut self, id: SubscriptionId, cause: GapCause, sqlstate: &str) {
+        self.0.entry(id).or_insert_with(|| proto::Gap {
+            subscription: id.key,
+            cause: cause.into(),
+            sqlstate: sqlstate.into(),
+        });
+    }
+}
+
+/// `recipients` are in order.
+fn audiences(recipients: impl Iterator<Item = Recipient>) -> Audiences {
+    let mut audiences: Vec<(u64, proto::Audience)> = Vec::new();
+    for Recipient { subscription, binding } in recipients {
+        let own = audiences.pop_if(|(link, _)| *link == subscription.link);
+        let (link, mut audience) =
+            own.unwrap_or_else(|| (subscription.link, proto::Audience::default()));
+        audience.subscriptions.push(subscription.key);
+        audience.bindings.push(binding);
+        audiences.push((link, audience));
+    }
+    audiences.into()
+}

@@ -1,0 +1,400 @@
+//! One batch of changes, for one table and role: who is told what of each.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use belfry_proto::{Action, Database, GapCause};
+
+use crate::court::{Court, Failure};
+use crate::derived::Generated;
+use crate::image::{Image, Layout, Versions};
+use crate::index::Place;
+use crate::layout::Numbers;
+use crate::policy::Policy;
+use crate::predicate::{Findings, Inquiry};
+use crate::table::Table;
+use crate::targets::{Target, Targets};
+use crate::tellings::{Telling, Tellings};
+use crate::verdicts::{Case, Judge, Verdict};
+use crate::{Change, Delivery, Gaps, derived};
+
+pub(crate) struct Pass<'a> {
+    pub database: &'a Database,
+    pub table: &'a Table,
+    pub role: &'a str,
+    /// The guard's stamp.
+    pub(crate) scope: &'a str,
+    pub policy: &'a Policy,
+    pub generated: &'a [Generated],
+    /// For each of the changes.
+    pub layouts: &'a [Numbers],
+    pub targets: &'a Targets,
+    /// Only the targets of this round are served.
+    pub round: Option<u64>,
+    pub(crate) now_micros: i64,
+}
+
+/// The targets that each version of a change may concern, by their filters.
+#[derive(Default)]
+struct Concerned {
+    new: Vec<Place>,
+    old: Vec<Place>,
+    /// Those that get a delete whatever the policies say, since they learn only its key.
+    by_key: Vec<Place>,
+}
+
+/// What of a change a filter is tried on.
+enum Part {
+    New,
+    Old,
+    Key,
+}
+
+impl Pass<'_> {
+    pub(crate) async fn run(
+        &self,
+        court: &mut Court,
+        changes: &[&Change],
+        gaps: &mut Gaps,
+    ) -> Result<Vec<Delivery>, Failure> {
+        let mut versions = self.versions(changes);
+        let whole = versions.iter_mut().flat_map(|each| {
+            each.new.iter_mut().chain(each.old.as_mut().filter(|_| each.is_old_whole))
+        });
+        let mut whole: Vec<_> = whole.collect();
+        for column in self.generated {
+            column.fill(court, &mut whole).await?;
+        }
+        let kinds = self.kinds(changes);
+        let firsts = (0..changes.len()).filter(|&at| at == 0 || kinds[at] != kinds[at - 1]);
+        let (examples, their_versions): (Vec<_>, Vec<_>) =
+            firsts.map(|at| (changes[at], &versions[at])).unzip();
+        let decided = self.decide(court, &examples, &their_versions, gaps).await?;
+        let tellings: Vec<_> = kinds.into_iter().map(|kind| &decided[kind]).collect();
+        let sent = versions.iter_mut().zip(&tellings).filter(|(_, tellings)| !tellings.is_empty());
+        let mut sent: Vec<_> =
+            sent.flat_map(|(each, _)| each.new.iter_mut().chain(&mut each.old)).collect();
+        for column in self
+            .table
+            .columns
+            .iter()
+            .filter(|column| column.is_readable && column.needs_conversion())
+        {
+            derived::convert(court, column, &mut sent).await?;
+        }
+        Ok(self.write(changes, &versions, &tellings, gaps))
+    }
+
+    /// Numbers the changes so that neighbours share a number if they must reach the same targets: when
+    /// no policy, filter or start can tell them apart. One then stands for all.
+    fn kinds(&self, changes: &[&Change]) -> Vec<usize> {
+        let takes_all = |target: &Target| {
+            target.predicate.is_none()
+                && !target.binding.wants_leaves
+                && changes.first().is_some_and(|first| target.awaits_all_from(first))
+        };
+        let is_uniform = matches!(self.policy, Policy::AdmitsAll)
+            && self.round.is_none()
+            && self.targets.iter().all(|(_, target)| takes_all(target));
+        let alike = changes.chunk_by(|one, other| is_uniform && one.row.action == other.row.action);
+        alike.enumerate().flat_map(|(kind, alike)| std::iter::repeat_n(kind, alike.len())).collect()
+    }
+
+    fn versions<'a>(&self, changes: &[&'a Change]) -> Vec<Versions<'a>> {
+        let mut layouts = HashMap::new();
+        let versions = changes.iter().zip(self.layouts).map(|(change, numbers)| {
+            let relation = &change.row.relation;
+            let layout = layouts
+                .entry(Arc::as_ptr(relation))
+                .or_insert_with(|| Layout::new(self.table, relation, numbers));
+            layout.versions(self.table, &change.row)
+        });
+        versions.collect()
+    }
+
+    async fn decide(
+        &self,
+        court: &mut Court,
+        changes: &[&Change],
+        versions: &[&Versions<'_>],
+        gaps: &mut Gaps,
+    ) -> Result<Vec<Tellings>, Failure> {
+        let mut inquiry = Inquiry::default();
+        let concerned = changes
+            .iter()
+            .zip(versions)
+            .map(|(change, each)| self.candidates(change, each, &mut inquiry, gaps));
+        let mut concerned: Vec<_> = concerned.collect();
+        let findings = inquiry.ask(court).await?;
+        let mut cases = Vec::new();
+        for ((change, each), concerned) in changes.iter().zip(versions).zip(&mut concerned) {
+            self.apply_filters(each, concerned, &findings, gaps);
+            self.open_cases(change, each, concerned, &mut cases);
+        }
+        if let Some(rule) = self.policy.rule() {
+            let Self { table, role, scope, targets, .. } = *self;
+            Judge { court, table, role, scope, targets, gaps }.decide(rule, &mut cases).await?;
+        }
+        let mut cases = cases.into_iter();
+        let mut cases: Vec<_> = versions
+            .iter()
+            .map(|each| {
+                [&each.new, &each.old].map(|image| image.as_ref().and_then(|_| cases.next()))
+            })
+            .collect();
+        self.apply_patterns(court, &mut concerned, &mut cases, gaps).await?;
+        let tellings = changes.iter().zip(versions).zip(concerned.iter().zip(&cases)).map(
+            |((change, each), (concerned, cases))| {
+                self.tellings(
+                    change.row.action,
+                    each,
+                    concerned,
+                    cases.each_ref().map(Option::as_ref),
+                    gaps,
+                )
+            },
+        );
+        Ok(tellings.collect())
+    }
+
+    fn tells_deletes_by_key(&self) -> bool {
+        self.table.is_judged && !self.database.deletes_respect_policies
+    }
+
+    /// The filters that have a pattern, on only what their targets have been admitted to.
+    async fn apply_patterns(
+        &self,
+        court: &mut Court,
+        concerned: &mut [Concerned],
+        cases: &mut [[Option<Case<'_>>; 2]],
+        gaps: &mut Gaps,
+    ) -> Result<(), Failure> {
+        let pattern_of = |place: Place| {
+            self.targets[place].predicate.as_deref().filter(|predicate| predicate.has_pattern)
+        };
+        let mut trials = Vec::new();
+        for (at, (concerned, [new, old])) in concerned.iter().zip(&*cases).enumerate() {
+            for (case, places) in [(new, &concerned.new), (old, &concerned.old)] {
+                let Some(case) = case else { continue };
+                for (place, predicate) in
+                    places.iter().filter_map(|&place| Some((place, pattern_of(place)?)))
+                {
+                    if case.verdict(place) == Verdict::Admitted {
+                        trials.push((
+                            at,
+                            if case.is_new { Part::New } else { Part::Old },
+                            place,
+                            predicate,
+                            Cow::Borrowed(case.image),
+                        ));
+                    } else if new.is_none() && self.tells_deletes_by_key() {
+                        trials.push((
+                            at,
+                            Part::Key,
+                            place,
+                            predicate,
+                            Cow::Owned(case.image.key_alone(self.table)),
+                        ));
+                    }
+                }
+            }
+        }
+        if trials.is_empty() {
+            return Ok(());
+        }
+        let mut inquiry = Inquiry::default();
+        trials.iter().for_each(|(.., predicate, image)| inquiry.add(predicate, image));
+        court.set_pattern_timeout().await?;
+        let findings = inquiry.ask(court).await?;
+        court.set_timeout(court.timeout()).await?;
+        for (at, part, place, predicate, image) in &trials {
+            let passes = predicate.passes(image, &findings).unwrap_or_else(|sqlstate| {
+                gaps.add(self.targets[*place].recipient, GapCause::Check, sqlstate);
+                false
+            });
+            match (part, passes, &mut cases[*at][0]) {
+                (Part::New, false, Some(new)) => new.hide_from(*place),
+                (Part::Old, false, _) => concerned[*at].old.retain(|own| own != place),
+                (Part::Key, true, _) => {
+                    concerned[*at].old.retain(|own| own != place);
+                    concerned[*at].by_key.push(*place);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// From the indexes. What Postgres must evaluate of their filters goes into `inquiry`.
+    fn candidates<'a>(
+        &'a self,
+        change: &Change,
+        each: &'a Versions,
+        inquiry: &mut Inquiry<'a>,
+        gaps: &mut Gaps,
+    ) -> Concerned {
+        let action = change.row.action;
+        let mut find =
+            |image: Option<&'a Image>, by_owner: bool, wants: &dyn Fn(&Target) -> bool| {
+                let Some(image) = image else { return Vec::new() };
+                let mut places = self.targets.find(image, by_owner);
+                places.retain(|&place| {
+                    let target = &self.targets[place];
+                    let is_candidate = target.awaits(change, self.round)
+                        && wants(target)
+                        && !(by_owner && target.ownership.covers(image) == Some(false));
+                    if let Some(predicate) = target.predicate.as_ref().filter(|predicate| {
+                        is_candidate && predicate.needs_postgres && !predicate.has_pattern
+                    }) {
+                        inquiry.add(predicate, image);
+                    }
+                    is_candidate
+                });
+                places
+            };
+        let may_leave = |target: &Target| action == Action::Update && target.binding.wants_leaves;
+        let new = find(each.new.as_ref(), true, &|target| {
+            target.binding.wants(action) || may_leave(target)
+        });
+        let old = match action {
+            Action::Delete => {
+                find(each.old.as_ref(), self.database.deletes_respect_policies, &|target| {
+                    target.binding.wants(action)
+                })
+            }
+            Action::Update if self.targets.has_leavers() => {
+                find(each.old.as_ref(), true, &may_leave)
+            }
+            _ => Vec::new(),
+        };
+        if action != Action::Insert && !each.is_old_whole && self.targets.has_leavers() {
+            let blind = self.targets.iter().filter(|(_, target)| {
+                target.binding.wants_leaves && target.awaits(change, self.round)
+            });
+            blind.for_each(|(_, target)| gaps.add(target.recipient, GapCause::Schema, ""));
+        }
+        Concerned { new, old, by_key: Vec::new() }
+    }
+
+    fn apply_filters(
+        &self,
+        each: &Versions,
+        concerned: &mut Concerned,
+        findings: &Findings,
+        gaps: &mut Gaps,
+    ) {
+        let mut keep_passing = |places: &mut Vec<Place>, image: &Image, if_pattern: bool| {
+            // Neighbours often have the same filter.
+            let mut last = None;
+            places.retain(|&place| {
+                let target = &self.targets[place];
+                let Some(predicate) = &target.predicate else { return true };
+                if predicate.has_pattern {
+                    return if_pattern;
+                }
+                last = last
+                    .filter(|&(key, _)| key == predicate.key)
+                    .or_else(|| Some((predicate.key, predicate.passes(image, findings))));
+                last.is_some_and(|(_, passes)| {
+                    passes.inspect_err(|sqlstate| {
+                        gaps.add(target.recipient, GapCause::Check, sqlstate)
+                    }) == Ok(true)
+                })
+            });
+        };
+        each.new.iter().for_each(|new| keep_passing(&mut concerned.new, new, true));
+        each.old.iter().for_each(|old| keep_passing(&mut concerned.old, old, true));
+        if let (None, Some(old)) = (&each.new, &each.old)
+            && self.tells_deletes_by_key()
+        {
+            concerned.by_key.clone_from(&concerned.old);
+            keep_passing(&mut concerned.by_key, &old.key_alone(self.table), false);
+            concerned.old.retain(|place| concerned.by_key.binary_search(place).is_err());
+        }
+    }
+
+    /// One for each version that the change has.
+    fn open_cases<'a>(
+        &self,
+        change: &Change,
+        each: &'a Versions,
+        concerned: &Concerned,
+        cases: &mut Vec<Case<'a>>,
+    ) {
+        let first = match self.policy {
+            Policy::AdmitsAll => Verdict::Admitted,
+            Policy::AdmitsNone => Verdict::Hidden,
+            Policy::Asked(_) => Verdict::Unsure,
+        };
+        let age_micros =
+            self.now_micros.saturating_sub(change.commit.at_micros).max(0).unsigned_abs();
+        let is_stale = age_micros >= self.database.policy_lag_ms.saturating_mul(1000);
+        let case = |image, is_new, places: &[Place]| Case {
+            image,
+            is_new,
+            is_stale,
+            verdicts: places.iter().map(|&place| (place, first)).collect(),
+        };
+        cases.extend(each.new.as_ref().map(|new| case(new, true, &concerned.new)));
+        if let Some(old) = &each.old {
+            let mut places = concerned.old.clone();
+            if each.is_old_revealing && first == Verdict::Unsure {
+                places.extend(&concerned.new);
+                places.sort();
+                places.dedup();
+            }
+            cases.push(case(old, false, &places));
+        }
+    }
+
+    fn tellings(
+        &self,
+        action: Action,
+        each: &Versions,
+        concerned: &Concerned,
+        [new, old]: [Option<&Case>; 2],
+        gaps: &mut Gaps,
+    ) -> Tellings {
+        let verdict =
+            |case: Option<&Case>, place| case.map_or(Verdict::Hidden, |case| case.verdict(place));
+        let (mut tellings, is_old_judged) =
+            (Tellings::new(), each.is_old_revealing && self.policy.rule().is_some());
+        for &(place, _) in new
+            .iter()
+            .flat_map(|case| &case.verdicts)
+            .filter(|(_, verdict)| *verdict == Verdict::Admitted)
+        {
+            if self.targets[place].binding.wants(action) {
+                let hides_old = is_old_judged && verdict(old, place) != Verdict::Admitted;
+                tellings
+                    .push((place, if hides_old { Telling::OldKeyAlone } else { Telling::Whole }));
+            }
+        }
+        let keeps_key = each.new.as_ref().zip(each.old.as_ref()).is_some_and(|(new, old)| {
+            self.table.key().all(|column| new.get(column.number) == old.get(column.number))
+        });
+        let deleted =
+            if self.table.has_row_security { Telling::OldKeyAlone } else { Telling::Whole };
+        for &place in concerned
+            .old
+            .iter()
+            .filter(|&&place| !(keeps_key && verdict(new, place) == Verdict::Admitted))
+        {
+            let target = &self.targets[place];
+            match verdict(old, place) {
+                Verdict::Admitted => tellings
+                    .push((place, if action == Action::Delete { deleted } else { Telling::Left })),
+                // These count on hearing of every row that they could see. Others know that they may not.
+                Verdict::Unsure
+                    if target.binding.wants_leaves || self.database.deletes_respect_policies =>
+                {
+                    gaps.add(target.recipient, GapCause::VersionGone, "");
+                }
+                _ => {}
+            }
+        }
+        tellings.extend(concerned.by_key.iter().map(|&place| (place, deleted)));
+        tellings
+    }
+}

@@ -1,0 +1,416 @@
+//! This node's subscriptions, and how far each has come. It does no I/O.
+//!
+//! A binding's position outlives any one worker. It is restated on each new stream, so a move costs
+//! no change and repeats none, or else the worker reports a gap.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use belfry_accounting::Charge;
+use belfry_fanout::{Content, Dispatch, Hub, Recipient, Subscription};
+use belfry_proto::{
+    self as proto, ChangeBatch, ChangesRequest, DatabaseFault, Outcome, Position, Start,
+};
+use belfry_protocol::{Bindings, Interruption};
+use belfry_workers::changes::lane::Lane;
+use tokio::sync::watch;
+
+/// A request ends with the subscription that takes it past this.
+const MAX_REQUEST_BYTES: usize = 1024 * 1024;
+
+const SUBSCRIBED: &str = "Subscribed to PostgreSQL";
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum Progress {
+    Waiting,
+    /// The worker tries again.
+    Failing(DatabaseFault),
+    /// Every later change reaches the bindings that are served, or they are told.
+    Reported {
+        first_error: Option<String>,
+        serves_any: bool,
+    },
+}
+
+#[derive(Default)]
+pub(super) struct Subscriptions {
+    entries: HashMap<u64, Entry>,
+    last_key: u64,
+    /// Those that the stream is yet to carry, and those that have left since it did.
+    unsent: BTreeSet<u64>,
+    left: Vec<u64>,
+    /// Those without a report in their lane of this stream. No watermark speaks for them.
+    unreported: HashSet<u64>,
+    /// Those in the slow lane.
+    slow: HashSet<u64>,
+    /// By lane.
+    watermarks: [Option<Position>; 2],
+}
+
+struct Entry {
+    subscription: Subscription,
+    bindings: Arc<Bindings>,
+    claims: String,
+    /// By binding.
+    standings: Vec<(u32, Standing)>,
+    progress: watch::Sender<Progress>,
+    /// Nothing goes to its channel, which is to rejoin first.
+    is_held: bool,
+}
+
+#[derive(Default)]
+struct Standing {
+    /// What the client was last told under this token: that it is served, or why not.
+    told: Option<Result<(), String>>,
+    start: Option<Start>,
+    /// Held until it is whole, so that a worker's move can begin it again.
+    snapshot: Vec<proto::Change>,
+    snapshot_charge: Option<Charge>,
+}
+
+impl Standing {
+    /// False if its socket has no room for them.
+    fn keep_rows(&mut self, rows: Vec<proto::Change>, of: &Subscription) -> bool {
+        let charge = self.snapshot_charge.get_or_insert_with(|| of.reader.budget().reserve(0));
+        let has_room = charge.try_grow(rows.iter().map(|row| row.data.len()).sum());
+        self.snapshot.extend(rows);
+        has_room
+    }
+
+    fn take_snapshot(&mut self) -> Vec<proto::Change> {
+        self.snapshot_charge = None;
+        std::mem::take(&mut self.snapshot)
+    }
+}
+
+impl Subscriptions {
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub(super) fn bindings(&self) -> usize {
+        self.entries.values().map(|entry| entry.standings.len()).sum()
+    }
+
+    pub(super) fn has_news(&self) -> bool {
+        !self.unsent.is_empty() || !self.left.is_empty()
+    }
+
+    pub(super) fn insert(
+        &mut self,
+        subscription: Subscription,
+        bindings: Arc<Bindings>,
+        claims: String,
+    ) -> (u64, watch::Receiver<Progress>) {
+        let (progress, receiver) = watch::channel(Progress::Waiting);
+        let standings = bindings.distinct().map(|(id, _)| (id, Standing::default())).collect();
+        (
+            self.list(Entry {
+                subscription,
+                bindings,
+                claims,
+                standings,
+                progress,
+                is_held: false,
+            }),
+            receiver,
+        )
+    }
+
+    /// Gives the subscription a new key, so that what is on its way under the old one is dropped. The
+    /// worker judges that again, since this node has not acknowledged it.
+    pub(super) fn renew(&mut self, key: u64, claims: String) -> u64 {
+        self.settle(key);
+        let Some(mut entry) = self.take(key) else { return key };
+        for (_, standing) in &mut entry.standings {
+            *standing = Standing { start: standing.start.take(), ..Standing::default() };
+        }
+        self.list(Entry { claims, ..entry })
+    }
+
+    /// False if it has ended, or has been reported.
+    pub(super) fn hold(&mut self, key: u64) -> bool {
+        self.entries.get_mut(&key).is_some_and(|entry| {
+            entry.is_held = !matches!(*entry.progress.borrow(), Progress::Reported { .. });
+            entry.is_held
+        })
+    }
+
+    /// False if it has ended, or has other claims.
+    pub(super) fn move_to(
+        &mut self,
+        key: u64,
+        subscription: &Subscription,
+        claims: &str,
+        hub: &Hub,
+    ) -> bool {
+        let Some(entry) = self.entries.get_mut(&key).filter(|entry| entry.claims == claims) else {
+            return false;
+        };
+        (entry.subscription, entry.is_held) = (subscription.clone(), false);
+        hub.dispatch(
+            entry
+                .notices(entry.standings.iter().filter_map(|(_, standing)| standing.told.as_ref())),
+        );
+        true
+    }
+
+    pub(super) fn remove(&mut self, key: u64) {
+        self.take(key);
+    }
+
+    /// `is_ended` is given whether a subscription has been promised any changes.
+    pub(super) fn remove_if(&mut self, is_ended: impl Fn(bool) -> bool) -> Vec<Subscription> {
+        let ended = self.entries.iter().filter(|(_, entry)| is_ended(entry.is_promised()));
+        let keys: Vec<_> = ended.map(|(&key, _)| key).collect();
+        keys.into_iter().filter_map(|key| Some(self.take(key)?.subscription)).collect()
+    }
+
+    /// For a new stream, whose worker knows nothing of this node.
+    pub(super) fn restate(&mut self) {
+        Lane::ALL.into_iter().for_each(|lane| self.settle_lane(lane));
+        self.watermarks = Default::default();
+        self.slow.clear();
+        self.left.clear();
+        self.unsent = self.entries.keys().copied().collect();
+        self.unreported = self.entries.keys().copied().collect();
+        let standings = self.entries.values_mut().flat_map(|entry| &mut entry.standings);
+        standings.for_each(|(_, standing)| drop(standing.take_snapshot()));
+    }
+
+    pub(super) fn next_request(&mut self) -> ChangesRequest {
+        let (mut subscribe, mut bytes) = (Vec::new(), 0);
+        while bytes < MAX_REQUEST_BYTES
+            && let Some(key) = self.unsent.pop_first()
+        {
+            subscribe.extend(self.entries.get(&key).map(|entry| entry.to_proto(key)));
+            bytes += subscribe.last().map_or(0, prost::Message::encoded_len);
+        }
+        let unreported = self.unreported.iter().filter_map(|key| self.entries.get(key));
+        let starts = unreported
+            .flat_map(|entry| &entry.standings)
+            .filter_map(|(_, standing)| standing.start.as_ref()?.position);
+        let [fast, slow] = self.watermarks;
+        let slow = slow.filter(|_| !self.slow.is_subset(&self.unreported));
+        ChangesRequest {
+            position: starts.chain(fast).chain(slow).min_by_key(order),
+            subscribe,
+            unsubscribe: std::mem::take(&mut self.left),
+            ..ChangesRequest::default()
+        }
+    }
+
+    pub(super) fn handle_batch(&mut self, batch: ChangeBatch, hub: &Hub) {
+        let lane = if batch.is_slow_lane { Lane::Slow } else { Lane::Fast };
+        batch.moved.iter().for_each(|&key| self.change_lane(key, lane.other()));
+        let before = self.watermarks[lane as usize];
+        if batch.to.zip(before).is_some_and(|(to, before)| order(&to) < order(&before)) {
+            self.settle_lane(lane);
+        }
+        self.watermarks[lane as usize] = batch.to.or(before);
+
+        for gaps in batch
+            .gaps
+            .chunk_by(|one, other| (one.cause, &one.sqlstate) == (other.cause, &other.sqlstate))
+        {
+            let ended =
+                gaps.iter().filter_map(|gap| Some(self.take(gap.subscription)?.subscription));
+            hub.report_missed(ended.collect(), Interruption::from(&gaps[0]));
+        }
+        for rows in batch.snapshots {
+            let Some(entry) = self.entries.get_mut(&rows.subscription) else { continue };
+            let of = entry.subscription.clone();
+            if entry.standing(rows.binding).is_some_and(|it| !it.keep_rows(rows.rows, &of)) {
+                self.take(rows.subscription);
+                hub.report_missed(vec![of], Interruption::ShortOfMemory);
+            }
+        }
+        for report in batch.reports {
+            if let Some(entry) = self.entries.get_mut(&report.subscription) {
+                self.unreported.remove(&report.subscription);
+                entry.handle_report(report.outcomes, hub);
+            }
+        }
+        if let Some(fault) = batch.fault.and_then(|fault| fault.try_into().ok()) {
+            for entry in self.unreported.iter().filter_map(|key| self.entries.get(key)) {
+                if *entry.progress.borrow() == Progress::Waiting {
+                    entry.progress.send_replace(Progress::Failing(fault));
+                }
+            }
+        }
+        let audiences: Vec<_> =
+            batch.audiences.iter().map(|audience| self.recipients(audience, lane)).collect();
+        hub.dispatch(batch.deliveries.into_iter().filter_map(|delivery| {
+            let audience = audiences.get(delivery.audience as usize)?.clone();
+            Some(Dispatch { audience, content: Content::Changes(delivery.changes.into()) })
+        }));
+    }
+
+    fn recipients(&self, audience: &proto::Audience, lane: Lane) -> Arc<[Recipient]> {
+        let mut ids = &audience.bindings[..];
+        let recipient = |keys: &[u64]| {
+            let ids = ids.split_off(..keys.len())?;
+            let entry = self.entries.get(&keys[0])?;
+            (!entry.is_held && self.lane_of(keys[0]) == lane).then(|| entry.recipient(ids))
+        };
+        audience.subscriptions.chunk_by(u64::eq).filter_map(recipient).collect()
+    }
+
+    fn list(&mut self, entry: Entry) -> u64 {
+        self.last_key += 1;
+        self.entries.insert(self.last_key, entry);
+        self.unsent.insert(self.last_key);
+        self.unreported.insert(self.last_key);
+        self.last_key
+    }
+
+    fn take(&mut self, key: u64) -> Option<Entry> {
+        let entry = self.entries.remove(&key)?;
+        self.unreported.remove(&key);
+        self.slow.remove(&key);
+        if !self.unsent.remove(&key) {
+            self.left.push(key);
+        }
+        Some(entry)
+    }
+
+    fn lane_of(&self, key: u64) -> Lane {
+        if self.slow.contains(&key) { Lane::Slow } else { Lane::Fast }
+    }
+
+    fn change_lane(&mut self, key: u64, to: Lane) {
+        self.settle(key);
+        let Some(entry) = self.entries.get_mut(&key) else { return };
+        entry.standings.iter_mut().for_each(|(_, standing)| drop(standing.take_snapshot()));
+        self.unreported.insert(key);
+        match to {
+            Lane::Fast => self.slow.remove(&key),
+            Lane::Slow => self.slow.insert(key),
+        };
+    }
+
+    /// Writes down how far its lane's watermark says that a subscription has come.
+    fn settle(&mut self, key: u64) {
+        let watermark = self.watermarks[self.lane_of(key) as usize];
+        if let Some(entry) = self.entries.get_mut(&key).filter(|_| !self.unreported.contains(&key))
+        {
+            entry.settle(watermark);
+        }
+    }
+
+    fn settle_lane(&mut self, lane: Lane) {
+        let keys = self.entries.keys().copied().filter(|&key| self.lane_of(key) == lane);
+        Vec::from_iter(keys).into_iter().for_each(|key| self.settle(key));
+    }
+}
+
+impl Entry {
+    fn standing(&mut self, id: u32) -> Option<&mut Standing> {
+        self.standings.iter_mut().find(|(own, _)| *own == id).map(|(_, standing)| standing)
+    }
+
+    fn is_promised(&self) -> bool {
+        self.standings
+            .iter()
+            .any(|(_, standing)| standing.start.is_some() || standing.told == Some(Ok(())))
+    }
+
+    fn settle(&mut self, watermark: Option<Position>) {
+        for start in self.standings.iter_mut().filter_map(|(_, standing)| standing.start.as_mut()) {
+            advance(start, watermark);
+        }
+    }
+
+    fn handle_report(&mut self, outcomes: Vec<Outcome>, hub: &Hub) {
+        let (mut news, mut snapshots) = (Vec::new(), Vec::new());
+        for Outcome { binding, error, mut start, completes_snapshot } in outcomes {
+            let Some(standing) = self.standing(binding) else { continue };
+            if let (Some(start), Some(before)) = (&mut start, &standing.start) {
+                advance(start, before.position);
+            }
+            standing.start = start;
+            let outcome = error.map_or(Ok(()), Err);
+            if standing.told.replace(outcome.clone()).as_ref() != Some(&outcome) {
+                news.push(outcome);
+            }
+            snapshots.extend(completes_snapshot.then(|| (binding, standing.take_snapshot())));
+        }
+        let mut told = self.standings.iter().filter_map(|(_, standing)| standing.told.as_ref());
+        let serves_any = told.clone().any(Result::is_ok);
+        let first_error = told.find_map(|outcome| outcome.clone().err());
+        self.is_held &= serves_any;
+        if !self.is_held {
+            self.tell(&news, snapshots, hub);
+        }
+        self.progress.send_replace(Progress::Reported { serves_any, first_error });
+    }
+
+    fn tell(
+        &self,
+        news: &[Result<(), String>],
+        snapshots: Vec<(u32, Vec<proto::Change>)>,
+        hub: &Hub,
+    ) {
+        hub.dispatch(self.notices(news.iter()));
+        for (id, rows) in snapshots {
+            let marker = self.subscription.address.snapshot_notice(self.bindings.with_id(id));
+            let contents = [Content::Changes(rows.into()), Content::Frames(marker)];
+            hub.dispatch(
+                contents
+                    .map(|content| Dispatch { audience: [self.recipient(&[id])].into(), content }),
+            );
+        }
+    }
+
+    /// Each error, and then one ok for all that are served.
+    fn notices<'a>(
+        &self,
+        outcomes: impl Iterator<Item = &'a Result<(), String>> + Clone,
+    ) -> Option<Dispatch> {
+        let errors =
+            outcomes.clone().filter_map(|outcome| Some(Err(outcome.as_ref().err()?.as_str())));
+        let ok = outcomes.into_iter().any(Result::is_ok).then_some(Ok(SUBSCRIBED));
+        let frames: Vec<_> = errors
+            .chain(ok)
+            .flat_map(|notice| self.subscription.address.changes_notice(notice))
+            .collect();
+        (!frames.is_empty()).then(|| Dispatch {
+            audience: [self.recipient(&[])].into(),
+            content: Content::Frames(frames),
+        })
+    }
+
+    fn recipient(&self, ids: &[u32]) -> Recipient {
+        Recipient {
+            subscription: self.subscription.clone(),
+            ids: (!self.bindings.is_legacy).then(|| ids.into()),
+        }
+    }
+
+    fn to_proto(&self, key: u64) -> proto::Subscription {
+        let bindings =
+            self.bindings.distinct().zip(&self.standings).map(|((id, entry), (_, standing))| {
+                proto::Binding { id, entry: entry.to_string(), start: standing.start.clone() }
+            });
+        let client = self.subscription.reader.id.number();
+        proto::Subscription {
+            key,
+            client,
+            claims: self.claims.clone(),
+            bindings: bindings.collect(),
+        }
+    }
+}
+
+fn order(position: &Position) -> (u64, u64) {
+    (position.lsn, position.index)
+}
+
+fn advance(start: &mut Start, reached: Option<Position>) {
+    if let Some((own, reached)) = start.position.as_mut().zip(reached)
+        && own.lineage == reached.lineage
+        && order(own) <= order(&reached)
+    {
+        *own = reached;
+    }
+}

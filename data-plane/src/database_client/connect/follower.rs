@@ -1,0 +1,183 @@
+//! Follows the worker's stream for as long as this node holds the tenant's clients.
+//!
+//! The node's position outlives any one worker. A successor is asked to go on from it, so a move
+//! costs no message and repeats none. Where the stream can only start later, that is a gap.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use belfry_accounting::Count;
+use belfry_fanout::{Parcel, Source};
+use belfry_proto::connect_client::ConnectClient;
+use belfry_proto::{self as proto, EventBatch, FollowRequest, Position};
+use belfry_protocol::{Interruption, wire};
+use belfry_shared::grpc::MAX_MESSAGE_BYTES;
+use belfry_shared::tasks::{failpoint, guard};
+use belfry_workers::RETRY;
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout_at};
+use tonic::Status;
+
+use super::early_joins::tell_early_public_joins;
+use super::{Connect, StreamState};
+use crate::database_client::locator::{ended, silent};
+
+struct Follower {
+    connect: Arc<Connect>,
+    /// All before it has gone to the hub. `None` until the first batch.
+    position: Option<Position>,
+    /// When the stream last showed that it flows, unless its silence has been reported since.
+    heard_at: watch::Sender<Option<Instant>>,
+}
+
+pub(super) async fn follow(connect: &Arc<Connect>) {
+    let mut demand = connect.demand.subscribe();
+    while demand.wait_for(|&demand| demand).await.is_ok() {
+        let heard_at = watch::Sender::default();
+        let mut follower =
+            Follower { connect: connect.clone(), position: None, heard_at: heard_at.clone() };
+        tokio::select! {
+            _ = demand.wait_for(|&demand| !demand) => {}
+            _ = guard(follower.run()) => connect.hub.report_gap(Interruption::MissedFromDatabase),
+            () = report_silences(connect, heard_at) => {}
+            () = tell_early_public_joins(connect) => {}
+        }
+        connect.stream.send_replace(StreamState::Starting(None));
+    }
+}
+
+/// A stream that has stopped may yet bring everything, so only channels that count on it are told.
+async fn report_silences(connect: &Connect, heard_at: watch::Sender<Option<Instant>>) {
+    let (silence, mut changes) = (connect.tenant.host.timings.stream_silent, heard_at.subscribe());
+    while let Some(at) = changes.wait_for(Option::is_some).await.ok().and_then(|at| *at) {
+        // A change is announced only when the time moves back.
+        if timeout_at(at + silence, changes.changed()).await.is_ok() {
+            continue;
+        }
+        if heard_at.send_if_modified(|latest| latest.take_if(|latest| *latest == at).is_some()) {
+            connect.stream.send_replace(StreamState::Down);
+            connect.hub.report_gap(Interruption::StreamSilent);
+        }
+    }
+}
+
+/// Acknowledgements that wait collapse into the latest.
+fn each_change(requests: watch::Receiver<FollowRequest>) -> impl Stream<Item = FollowRequest> {
+    let next = |mut requests: watch::Receiver<FollowRequest>| async move {
+        requests.changed().await.ok()?;
+        let request = requests.borrow_and_update().clone();
+        Some((request, requests))
+    };
+    futures_util::stream::unfold(requests, next)
+}
+
+async fn open(
+    connect: &Connect,
+    worker: proto::Worker,
+    mut requests: watch::Receiver<FollowRequest>,
+) -> Result<BoxStream<'static, Result<EventBatch, Status>>, Status> {
+    if let Some(local) = connect.locator.local.connect.at(worker.epoch) {
+        let first = requests.borrow().clone();
+        return Ok(local.follow(&first, each_change(requests).boxed()).map(Ok).boxed());
+    }
+    let client = ConnectClient::new(connect.locator.channel_to(worker.node)?);
+    requests.mark_changed();
+    let mut client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
+    Ok(client.follow(each_change(requests)).await?.into_inner().boxed())
+}
+
+impl Follower {
+    async fn run(&mut self) {
+        let mut placement = self.connect.locator.placement();
+        while let Some(worker) =
+            placement.wait_for(|now| now.worker.is_some()).await.ok().and_then(|now| now.worker)
+        {
+            // Nothing more is taken from a worker once a later epoch is known.
+            let has_moved = placement.wait_for(|now| now.has_moved_from(worker.epoch));
+            tokio::select! {
+                biased;
+                _ = has_moved => {}
+                () = async {
+                    let Err(cause) = self.read(worker).await;
+                    self.connect.locator.log_failure(&cause);
+                    sleep(RETRY).await;
+                } => {}
+            }
+        }
+    }
+
+    async fn read(&mut self, worker: proto::Worker) -> Result<Infallible, Status> {
+        let connect = self.connect.clone();
+        let (tenant, timings) = (&connect.tenant, &connect.tenant.host.timings);
+        let follower = tenant.host.incarnation;
+        let request = FollowRequest {
+            tenant: tenant.id.to_string(),
+            epoch: worker.epoch,
+            follower,
+            position: self.position,
+        };
+        let (acks, requests) = watch::channel(request);
+        let mut batches =
+            tokio::time::timeout(timings.peer_unheard, open(&connect, worker, requests))
+                .await
+                .map_err(silent)??;
+        let mut is_owed = false;
+        loop {
+            // Always reads, so that one tenant never blocks a connection that others share. What it
+            // holds back is the acknowledgement, and the worker's window does the rest.
+            tokio::select! {
+                biased;
+                () = connect.hub.room(Source::Database), if is_owed => {
+                    acks.send_modify(|ack| ack.position = self.position);
+                    is_owed = false;
+                }
+                batch = tokio::time::timeout(timings.heartbeat + timings.peer_unheard, batches.next()) => {
+                    self.handle_batch(batch.map_err(silent)?.ok_or_else(ended)??);
+                    if std::mem::replace(&mut is_owed, true) {
+                        // The same position again, which says that this node is slow and not gone.
+                        acks.send_modify(|_| {});
+                    }
+                }
+            }
+        }
+    }
+
+    fn handle_batch(&mut self, batch: EventBatch) {
+        let (connect, tenant) = (&self.connect, &self.connect.tenant);
+        let state = if batch.to.is_some() { StreamState::Live } else { StreamState::Down };
+        if batch.to.is_some() {
+            if self.position.is_some_and(|position| Some(position) != batch.from) {
+                connect.hub.report_gap(Interruption::MissedFromDatabase);
+            }
+            let [public, private] = (connect.early_joins.each_ref())
+                .map(|flag| flag.swap(false, Ordering::Relaxed) && self.position.is_none());
+            if private {
+                connect.hub.report_gap(Interruption::StreamLate);
+            }
+            if public {
+                connect.has_started_late.notify_one();
+            }
+            if batch.others_wait {
+                connect.hub.note_others_wait();
+            }
+            if !batch.broadcasts.is_empty() {
+                failpoint("connect_follower");
+                tenant.usage.add(Count::Events, batch.broadcasts.len());
+                connect.hub.publish_all(
+                    wire::decode(batch.broadcasts)
+                        .map(|message| Parcel::of(message, Source::Database)),
+                );
+            }
+            self.position = batch.to;
+            let (now, silence) = (Instant::now(), Duration::from_millis(batch.silent_ms));
+            let at = now.checked_sub(silence).unwrap_or(now);
+            self.heard_at
+                .send_if_modified(|known| known.replace(at).is_none_or(|known| at < known));
+        }
+        connect.stream.send_if_modified(|known| std::mem::replace(known, state) != state);
+    }
+}

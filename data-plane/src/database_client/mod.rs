@@ -1,0 +1,10 @@
+//! This node's side of a tenant's two workers, wherever they run.
+//!
+//! A worker on this node is called directly, and one on another through that node's `rpc` services.
+
+mod changes;
+mod connect;
+mod locator;
+
+pub(crate) use changes::{Changes, Progress, Watch};
+pub(crate) use connect::{Asker, Connect, Reads, Writes};

@@ -1,0 +1,121 @@
+//! A channel's Postgres Changes: the join's wait for them, and what a new token means for them.
+//!
+//! Apps refetch when a join is answered. If the answer came before the changes flowed, the channel
+//! is interrupted once they do, and its subscription is kept so that the rejoin need not wait again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_fanout::Subscription;
+use belfry_proto::DatabaseFault;
+use belfry_protocol::{
+    Address, Bindings, Client, Interruption, Refusal, lasting_claims, retry_words,
+};
+use belfry_shared::jwt::claims_json;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::Session;
+use super::rejoins::Kept;
+use super::waits::Purpose;
+use crate::database_client::{Progress, Watch};
+use crate::tenant::Tenant;
+
+/// What a join asks of Postgres Changes.
+pub(super) struct Wish {
+    pub(super) bindings: Arc<Bindings>,
+    pub(super) claims: String,
+    /// `postgres_changes_options`: the join fails rather than be answered early.
+    pub(super) wait: Option<Duration>,
+    /// For the report. The join is then answered without it, or refused.
+    pub(super) deadline: Instant,
+    /// From the channel that was interrupted.
+    pub(super) kept: Option<Watch>,
+}
+
+pub(super) struct Subscribed {
+    pub(super) watch: Watch,
+    pub(super) is_late: bool,
+}
+
+impl Wish {
+    pub(super) async fn subscribe(
+        self,
+        tenant: &Arc<Tenant>,
+        subscription: Subscription,
+    ) -> Result<Subscribed, Refusal> {
+        let Self { bindings, claims, wait, deadline, kept } = self;
+        let kept = kept.and_then(|kept| kept.move_to(&subscription, &bindings, &claims));
+        let watch = kept.unwrap_or_else(|| tenant.changes.watch(subscription, bindings, claims));
+        match (timeout_at(deadline, until(watch.progress.clone(), is_reported)).await, wait) {
+            (Ok(Some(Progress::Reported { first_error: Some(error), .. })), Some(_)) => {
+                Err(Refusal::BadBinding(error))
+            }
+            (Err(_), Some(wait)) => Err(Refusal::SubscribeTimeout(wait)),
+            (reported, _) => {
+                Ok(Subscribed { is_late: reported.is_err() && watch.hold_for_rejoin(), watch })
+            }
+        }
+    }
+}
+
+impl Session {
+    /// For a join that was answered early: says so if there is a fault, and then awaits the report.
+    pub(super) fn await_late_changes(
+        &mut self,
+        address: Arc<Address>,
+        progress: watch::Receiver<Progress>,
+    ) {
+        let topic = address.topic.path.clone();
+        let has_news = until(progress.clone(), |progress| *progress != Progress::Waiting);
+        let news = timeout(self.tenant.node.settings.timings.stream_silent, has_news);
+        self.wait(&topic.clone(), Purpose::Notice, news, move |session, news| {
+            if let Some(Progress::Failing(fault)) =
+                news.unwrap_or(Some(Progress::Failing(DatabaseFault::Initializing)))
+            {
+                session.send(match address.client {
+                    Client::Kotlin | Client::CSharp => address.warning(&retry_words(fault)),
+                    _ => address.changes_notice(Err(&retry_words(fault))),
+                });
+            }
+            session.wait(
+                &topic.clone(),
+                Purpose::Notice,
+                until(progress, is_reported),
+                move |session, report| {
+                    if let Some(Progress::Reported { serves_any: true, .. }) = report {
+                        let Some(channel) = session.channel_at(&address) else { return };
+                        let kept = Kept { watch: channel.changes.take(), reads: channel.reads() };
+                        session.interrupt(&topic, Interruption::ChangesLate);
+                        session.rejoins.keep(&topic, kept);
+                    }
+                },
+            );
+        });
+    }
+
+    /// After the channel's token has replaced `old`.
+    pub(super) fn renew_changes(&mut self, topic: &str, old: &str) {
+        let Some(channel) = self.channels.get_mut(topic) else { return };
+        let Some(watch) = &mut channel.changes else { return };
+        let [old, new] =
+            [old, &channel.token.text].map(|token| claims_json(token).unwrap_or_default());
+        if watch.bindings.has_snapshot() && lasting_claims(&old) != lasting_claims(&new) {
+            self.interrupt(topic, Interruption::SnapshotOutdated);
+        } else {
+            watch.renew(new);
+        }
+    }
+}
+
+fn is_reported(progress: &Progress) -> bool {
+    matches!(progress, Progress::Reported { .. })
+}
+
+/// `None` if the subscription has ended, which the hub tells its channel.
+async fn until(
+    mut progress: watch::Receiver<Progress>,
+    holds: fn(&Progress) -> bool,
+) -> Option<Progress> {
+    progress.wait_for(holds).await.ok().map(|progress| progress.clone())
+}

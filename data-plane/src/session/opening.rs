@@ -1,0 +1,147 @@
+//! The steps of a join that may wait: authorize, listen, subscribe and backfill.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_fanout::{Answer, Subscription};
+use belfry_proto::{DatabaseFault, StoredMessage};
+use belfry_protocol::{JoinRequest, PresenceWish, Refusal};
+use belfry_shared::step_span;
+use futures_util::future::OptionFuture;
+use tokio::time::{Instant, timeout_at};
+use tracing::Instrument;
+
+use super::changes::{Subscribed, Wish};
+use crate::database_client::{Asker, Reads};
+use crate::tenant::Tenant;
+
+pub(super) struct Opening {
+    pub(super) tenant: Arc<Tenant>,
+    pub(super) subscription: Subscription,
+    pub(super) request: JoinRequest,
+    /// For a private channel.
+    pub(super) asker: Option<Asker>,
+    /// From a check of a moment ago. It stands in if this join's own is late.
+    pub(super) known_reads: Option<Reads>,
+    pub(super) wish: Option<Box<Wish>>,
+    /// What is not ready by then is left for after the answer.
+    pub(super) answer_by: Instant,
+}
+
+/// A join that is to be accepted.
+pub(super) struct Opened {
+    pub(super) listening: Listening,
+    /// `None` on a public channel.
+    pub(super) reads: Option<Reads>,
+    /// They are an earlier check's, and the join's own is yet to confirm them.
+    pub(super) is_unconfirmed: bool,
+    pub(super) replayed: Vec<StoredMessage>,
+    pub(super) changes: Option<Subscribed>,
+    /// Other nodes may not send to this one yet.
+    pub(super) is_unannounced: bool,
+}
+
+/// A subscription whose messages the hub is holding. Dropped unanswered, it leaves.
+pub(super) struct Listening {
+    tenant: Arc<Tenant>,
+    subscription: Option<Subscription>,
+}
+
+impl Opening {
+    pub(super) async fn run(self) -> Result<Opened, Refusal> {
+        let Self { tenant, subscription, request, asker, known_reads, wish, answer_by } = self;
+        let replay = request.replay?;
+        // What cannot be served is refused, rather than accepted and ignored.
+        if (wish.is_some() || request.wants_replication_ready) && !tenant.connect.has_database() {
+            return Err(Refusal::Database(DatabaseFault::Unavailable));
+        }
+        let timings = &tenant.node.settings.timings;
+        let (mut reads, mut stream_wait) = (None, timings.public_stream_wait);
+        let mut is_unconfirmed = false;
+        if let Some(asker) = &asker {
+            // Boxed, like the replay, so that a public join's future stays small.
+            let asking = Box::pin(asker.reads(request.presence == PresenceWish::Enabled));
+            let late = known_reads.ok_or(DatabaseFault::Initializing);
+            let answer = timeout_at(answer_by, asking).await;
+            is_unconfirmed = answer.is_err();
+            let answer = answer.unwrap_or(late);
+            reads = Some(authorize(asker, answer, replay.is_some())?);
+            stream_wait = timings.private_stream_wait;
+        }
+
+        // Listens first: what is committed from here on is held, or replayed, or both.
+        let listening = Listening::start(
+            tenant.clone(),
+            subscription.clone(),
+            asker.is_some() || request.wants_replication_ready,
+        );
+        let subscribing = OptionFuture::from(wish.map(|wish| {
+            let subscribing = wish.subscribe(&tenant, subscription);
+            Box::pin(subscribing.instrument(step_span!("subscribe to changes")))
+        }));
+        let (subscribed, is_announced) =
+            tokio::join!(subscribing, await_sources(&tenant, stream_wait, answer_by));
+        let changes = subscribed.transpose()?;
+        if !request.wants_replication_ready {
+            tenant.connect.note_trusting_join(asker.is_some());
+        }
+        let replayed = match asker.zip(replay) {
+            Some((asker, replay)) => {
+                let deadline = answer_by + timings.quick_join / 2;
+                let replayed = timeout_at(deadline, Box::pin(asker.replay(replay))).await;
+                replayed.unwrap_or(Err(DatabaseFault::Canceled)).map_err(Refusal::ReplayFailed)?
+            }
+            None => Vec::new(),
+        };
+        Ok(Opened {
+            listening,
+            reads,
+            is_unconfirmed,
+            replayed,
+            changes,
+            is_unannounced: !is_announced,
+        })
+    }
+}
+
+/// Waits for the other nodes and for the database's stream. False if the former are late.
+async fn await_sources(tenant: &Tenant, stream_wait: Duration, deadline: Instant) -> bool {
+    let announcing = tenant.port.reachable().instrument(step_span!("announce to peers"));
+    let starting = tenant.connect.stream_started(stream_wait);
+    let starting = starting.instrument(step_span!("wait for the stream"));
+    tokio::join!(timeout_at(deadline, announcing), timeout_at(deadline, starting)).0.is_ok()
+}
+
+/// A join needs either read permission, and a replay that of broadcasts.
+fn authorize(
+    asker: &Asker,
+    answer: Result<Reads, DatabaseFault>,
+    replays: bool,
+) -> Result<Reads, Refusal> {
+    match answer {
+        Ok(reads) if reads.broadcast || reads.any() && !replays => Ok(reads),
+        Ok(_) | Err(DatabaseFault::Policy) => Err(Refusal::Unauthorized(asker.topic.name().into())),
+        Err(fault) => Err(Refusal::Database(fault)),
+    }
+}
+
+impl Listening {
+    fn start(tenant: Arc<Tenant>, subscription: Subscription, counts_on_database: bool) -> Self {
+        tenant.hub.listen(subscription.clone(), counts_on_database);
+        Self { tenant, subscription: Some(subscription) }
+    }
+
+    pub(super) fn answer(mut self, answer: Answer) {
+        if let Some(subscription) = self.subscription.take() {
+            self.tenant.hub.release(subscription, answer);
+        }
+    }
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        if let Some(subscription) = self.subscription.take() {
+            self.tenant.hub.leave(subscription);
+        }
+    }
+}

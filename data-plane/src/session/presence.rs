@@ -1,0 +1,156 @@
+//! A client's `track` and `untrack`, and their limits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_accounting::{Budget, Charge, Count, MessageType, Rate, Sender};
+use belfry_mesh::Shared;
+use belfry_protocol::json::Members;
+use belfry_protocol::presence::Entry;
+use belfry_protocol::{Inbound, Interruption, Reply, Topic, json};
+use serde_json::value::RawValue;
+
+use super::Session;
+use super::rate::FixedWindow;
+use crate::tenant::Tenant;
+
+/// A tenant that is short of memory may still track entries up to this size.
+const SMALL_ENTRY_BYTES: usize = 4096;
+
+/// The channel that a presence event comes from.
+struct Origin<'a> {
+    tenant: &'a Tenant,
+    topic: &'a Topic,
+    sender: Sender,
+    budget: &'a Arc<Budget>,
+}
+
+/// A channel's side of presence.
+pub(super) struct Tracking {
+    /// `None` until the first track, if the join named none.
+    key: Option<Arc<str>>,
+    tracked: Option<Box<Tracked>>,
+    events: FixedWindow,
+}
+
+struct Tracked {
+    entry: Arc<Entry>,
+    shared: Shared,
+    _charge: Charge,
+}
+
+enum Outcome {
+    Unchanged,
+    Changed(Option<Arc<Entry>>),
+    Refused(Reply<'static>),
+    Interrupted(Interruption),
+    TooLarge,
+}
+
+pub(super) fn is_track(payload: &RawValue) -> bool {
+    let event = json::members(payload).and_then(|members| json::text(members.get("event")?));
+    event.is_some_and(|event| event.eq_ignore_ascii_case("track"))
+}
+
+impl Session {
+    pub(super) fn handle_presence(&mut self, inbound: &Inbound, payload: &RawValue) {
+        if self.is_over_own_rate() {
+            return self.interrupt(&inbound.topic, Interruption::ClientEventRate);
+        }
+        let sender = self.sender(self.channels.get(&*inbound.topic).map(|channel| &channel.token));
+        let Some(channel) = self.channels.get_mut(&*inbound.topic) else { return };
+        let members = json::members(payload).unwrap_or_default();
+        let writes = channel.writes();
+        let may_track = writes.is_ok_and(|writes| writes.presence);
+        let (topic, budget) = (&channel.address.topic, self.reader.budget());
+        let origin = Origin { tenant: &self.tenant, topic, sender, budget };
+        let outcome = channel.tracking.handle(&members, may_track, &origin);
+        let address = channel.address.clone();
+        let reply = |reply| address.reply(&inbound.reference.to_ref(), reply);
+        match outcome {
+            Outcome::Unchanged => self.send(reply(Reply::Ok)),
+            Outcome::Changed(entry) => {
+                self.send(reply(Reply::Ok));
+                self.tenant.hub.track(self.subscription(&address), entry, sender);
+            }
+            Outcome::Refused(_) if writes.is_err() && self.client.freezes_on_error() => {}
+            Outcome::Refused(refusal) => self.send(reply(refusal)),
+            Outcome::Interrupted(cause) => self.interrupt(&inbound.topic, cause),
+            Outcome::TooLarge => {
+                self.end(&inbound.topic, "PayloadSizeExceeded", "Track message size exceeded");
+            }
+        }
+    }
+}
+
+impl Tracking {
+    pub(super) fn new(key: Option<&str>) -> Self {
+        Self { key: key.map(Arc::from), tracked: None, events: FixedWindow::default() }
+    }
+
+    fn handle(&mut self, message: &Members, may_track: bool, origin: &Origin) -> Outcome {
+        let Some(event) = message.get("event") else { return Outcome::Unchanged };
+        if self.is_over_own_limit(origin.tenant) {
+            return Outcome::Interrupted(Interruption::ClientPresenceRate);
+        }
+        match json::text(event).unwrap_or_default().to_ascii_lowercase().as_str() {
+            "track" if may_track => self.track(message.get("payload").copied(), origin),
+            "untrack" => self.tracked.take().map_or(Outcome::Unchanged, |_| Outcome::Changed(None)),
+            _ => Outcome::Refused(Reply::Error),
+        }
+    }
+
+    fn track(&mut self, payload: Option<&RawValue>, origin: &Origin) -> Outcome {
+        let &Origin { tenant, topic, sender, budget } = origin;
+        let bytes = payload.map_or(0, |payload| payload.get().len());
+        let Some(tracked) = payload.map_or(Some(Members::new()), json::members) else {
+            return Outcome::Refused(Reply::Reason("Presence track payload must be a map"));
+        };
+        if tenant.is_oversized(bytes) {
+            return Outcome::TooLarge;
+        } else if payload.is_some_and(json::is_too_deep) {
+            return Outcome::Refused(Reply::Reason("Presence track payload is nested too deeply"));
+        } else if bytes > SMALL_ENTRY_BYTES
+            && (budget.is_strained() || budget.try_reserve(bytes).is_none())
+        {
+            return Outcome::Refused(Reply::Reason(
+                "The server has no room for a large presence payload now",
+            ));
+        } else if tenant.usage.is_over(Rate::PresenceEvents, sender) {
+            return Outcome::Interrupted(Interruption::PresenceRate);
+        }
+        tenant.usage.add(Count::PresenceEvents, 1);
+        tenant.usage.attribute(Rate::PresenceEvents, sender, 1);
+        tenant.usage.observe_payload(MessageType::Presence, bytes);
+        let key = self.key.get_or_insert_with(|| uuid::Uuid::new_v4().to_string().into());
+        let previous = self.tracked.as_deref();
+        let Some(entry) =
+            Entry::next(key, previous.map(|previous| &*previous.entry), &tracked).map(Arc::new)
+        else {
+            return Outcome::Unchanged;
+        };
+        let shared = tenant.port.share(
+            topic.clone(),
+            entry.clone(),
+            previous.map(|previous| &previous.shared),
+        );
+        self.tracked = Some(Box::new(Tracked {
+            entry: entry.clone(),
+            shared,
+            _charge: budget.reserve(entry.key.len() + entry.meta.len()),
+        }));
+        Outcome::Changed(Some(entry))
+    }
+
+    /// Counts one event.
+    fn is_over_own_limit(&mut self, tenant: &Tenant) -> bool {
+        let (config, default) = (tenant.config(), tenant.node.settings.client_presence_limit);
+        let limit = config.settings.max_client_presence_events_per_window.unwrap_or(default.events);
+        let length =
+            config.settings.client_presence_window_ms.map_or(default.window, Duration::from_millis);
+        tenant.usage.note_limit_if(
+            self.events.count(length) > limit,
+            "max_client_presence_events_per_window",
+        )
+    }
+}

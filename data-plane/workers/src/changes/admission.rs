@@ -1,0 +1,390 @@
+//! Turns a node's subscriptions into targets, and keeps them on the tables that their bindings cover.
+//!
+//! All that needs the database comes first, so that losing it halfway leaves nothing half done.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_postgres::replication::Position;
+use belfry_postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
+use belfry_postgres::{Trouble, Visibility, sqlstate};
+use belfry_proto::{self as proto, GapCause, Outcome};
+use belfry_rls::binding::Binding;
+use belfry_rls::{
+    Accepted, Court, Failure, Principal, Recipient, Start, SubscriptionId, check_role, key_of,
+};
+use serde_json::Value;
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use super::engine::Engine;
+use super::registry::{Bound, Subscriber};
+
+/// Subscriptions are admitted for this long at a time, between two batches of changes.
+const TURN: Duration = Duration::from_millis(50);
+
+/// Pairs of a binding and a table, in all. Each takes about half a kilobyte.
+const MAX_TARGETS: usize = 2_000_000;
+
+/// What has been asked of the database in this turn, and need not be again.
+#[derive(Default)]
+struct Turn {
+    /// With the SQLSTATE and the message of a refusal.
+    roles: HashMap<Arc<str>, Option<(String, String)>>,
+    views: HashSet<(u32, Arc<str>)>,
+}
+
+/// The tables that a binding is to have, and its acceptance by those that are new to it.
+type Plan = Result<(Vec<u32>, Vec<(u32, Accepted)>), Refused>;
+
+enum Refused {
+    /// For good, in words for the client.
+    Final(String),
+    /// The whole subscription is to be checked in the slow lane.
+    TooSlow,
+    /// By a fault that can pass, with its SQLSTATE. The subscription has a gap, and comes again.
+    ForNow(String),
+}
+
+fn is_too_slow(plan: &Plan) -> bool {
+    matches!(plan, Err(Refused::TooSlow))
+}
+
+impl Engine {
+    /// `fresh` is the start of a binding that has had no change yet.
+    pub(super) async fn admit_waiting(
+        &mut self,
+        court: &mut Court,
+        fresh: &Start,
+    ) -> Result<(), Trouble> {
+        let (mut turn, ends_at) = (Turn::default(), Instant::now() + TURN);
+        while let Some(&id) = self.queue.front()
+            && Instant::now() < ends_at
+        {
+            if let Some(subscription) = self.waiting.get(&id).cloned() {
+                if fresh.from < self.kept_from && !has_start(&subscription) {
+                    break;
+                }
+                self.admit(court, &mut turn, id, subscription, fresh).await?;
+            }
+            self.waiting.remove(&id);
+            self.queue.pop_front();
+        }
+        Ok(())
+    }
+
+    async fn admit(
+        &mut self,
+        court: &mut Court,
+        turn: &mut Turn,
+        id: SubscriptionId,
+        subscription: proto::Subscription,
+        fresh: &Start,
+    ) -> Result<(), Trouble> {
+        let claims: Value = serde_json::from_str(&subscription.claims).unwrap_or_default();
+        // A node of an older release does not say which subscriptions share a socket.
+        let socket = if subscription.client == 0 { id.key } else { subscription.client };
+        let principal = Principal {
+            role: claims["role"].as_str().unwrap_or_default().into(),
+            claims: subscription.claims.into(),
+            client: key_of((id.link, socket)),
+        };
+        if court.is_quick && court.is_slow_client(principal.client) {
+            self.move_out(vec![id]);
+            return Ok(());
+        }
+        let budget = self.registry.budget_of(principal.client, &self.worker.term.tenant.budget);
+        let (mut outcomes, mut planned) = (Vec::new(), Vec::new());
+        let deadline = Instant::now() + court.timeout();
+        for proto::Binding { id: number, entry, start: stated } in subscription.bindings {
+            let binding = match Binding::parse(&serde_json::from_str(&entry).unwrap_or_default()) {
+                Ok(binding) => Arc::new(binding),
+                Err(error) => {
+                    outcomes.push(failed(number, error));
+                    continue;
+                }
+            };
+            if court.is_quick
+                && stated.is_none()
+                && binding.has_pattern()
+                && court.has_slow_clients()
+            {
+                self.move_out(vec![id]);
+                return Ok(());
+            }
+            let start = match stated.as_ref().map(|stated| self.resume(stated, &binding)) {
+                Some(Ok(start)) => Some(start),
+                Some(Err(cause)) => {
+                    self.outgoing.gaps.end(id, cause, "");
+                    return Ok(());
+                }
+                None => (!binding.wants_snapshot).then(|| fresh.clone()),
+            };
+            let mut bound = Bound {
+                entry,
+                charge: budget.reserve(0),
+                id: number,
+                binding,
+                start,
+                targets: Default::default(),
+                listed_as: Uuid::new_v4(),
+            };
+            let plan = self.plan(court, turn, &principal, &mut bound, deadline).await?;
+            if is_too_slow(&plan) {
+                court.note_slow_client(principal.client);
+                self.move_out(vec![id]);
+                return Ok(());
+            } else if let Err(Refused::ForNow(sqlstate)) = &plan {
+                self.outgoing.gaps.end(id, GapCause::Check, sqlstate);
+                return Ok(());
+            }
+            planned.push((plan, bound));
+        }
+        let mut bindings = Vec::new();
+        for (plan, mut bound) in planned {
+            let is_final = plan.is_err();
+            outcomes.push(self.apply(id, &principal, &mut bound, plan));
+            self.catch_up_from(bound.start.as_ref().map(|start| start.from));
+            bindings.extend((!is_final).then_some(bound));
+        }
+        let (client, since) = (subscription.client, Instant::now());
+        let subscriber = Subscriber { principal, client, since, bindings };
+        self.registry.subscribers.insert(id, subscriber);
+        self.outgoing.reports.push((id, outcomes));
+        Ok(())
+    }
+
+    /// Where a binding goes on that has been served before, if it can.
+    fn resume(&self, stated: &proto::Start, binding: &Binding) -> Result<Start, GapCause> {
+        let tables = self.publication.covered_by(binding, std::iter::empty());
+        if self.publication.fingerprint(tables.into_iter()) != stated.tables {
+            return Err(GapCause::Publication);
+        }
+        let journal = self.worker.term.journal.lock();
+        let from = stated
+            .position
+            .and_then(|position| journal.own(&position))
+            .filter(|&from| from >= journal.floor());
+        Ok(Start {
+            from: from.ok_or(GapCause::Stream)?,
+            seen: Visibility::read(&stated.snapshot).map_err(|_| GapCause::Stream)?.into(),
+            seen_before: stated.seen_before,
+            round: self.round,
+        })
+    }
+
+    /// After the publication has changed.
+    pub(super) async fn rebind_all(&mut self, court: &mut Court) -> Result<(), Trouble> {
+        let (mut turn, ids): (_, Vec<_>) =
+            (Turn::default(), self.registry.subscribers.keys().copied().collect());
+        for id in ids {
+            let Some(mut subscriber) = self.registry.subscribers.remove(&id) else { continue };
+            let outcome = self.rebind(court, &mut turn, id, &mut subscriber).await;
+            self.registry.subscribers.insert(id, subscriber);
+            if outcome? {
+                self.move_out(vec![id]);
+            }
+        }
+        Ok(())
+    }
+
+    /// True if that takes too long, and is left to the slow lane.
+    async fn rebind(
+        &mut self,
+        court: &mut Court,
+        turn: &mut Turn,
+        id: SubscriptionId,
+        subscriber: &mut Subscriber,
+    ) -> Result<bool, Trouble> {
+        let (Subscriber { principal, bindings, .. }, mut plans) = (subscriber, Vec::new());
+        let deadline = Instant::now() + court.timeout();
+        for bound in bindings.iter_mut() {
+            plans.push(self.plan(court, turn, principal, bound, deadline).await?);
+        }
+        if plans.iter().any(is_too_slow) {
+            return Ok(true);
+        }
+        for plan in &plans {
+            if let Err(Refused::ForNow(sqlstate)) = plan {
+                self.outgoing.gaps.end(id, GapCause::Check, sqlstate);
+                return Ok(false);
+            }
+        }
+        let (mut plans, mut outcomes) = (plans.into_iter(), Vec::new());
+        bindings.retain_mut(|bound| {
+            let is_news = |plan: &Plan| {
+                !plan.as_ref().is_ok_and(|(tables, _)| tables.iter().eq(bound.targets.keys()))
+            };
+            let Some(plan) = plans.next().filter(is_news) else { return true };
+            // Its table was made anew, or its list of rows can no longer be kept true.
+            let has_other_table = !bound.binding.is_wildcard()
+                && plan.as_ref().is_ok_and(|(tables, _)| !tables.is_empty());
+            if !bound.targets.is_empty() && (has_other_table || bound.binding.wants_snapshot) {
+                self.outgoing.gaps.end(id, GapCause::Publication, "");
+            }
+            let is_final = plan.is_err();
+            outcomes.push(self.apply(id, principal, bound, plan));
+            !is_final
+        });
+        self.outgoing.reports.extend((!outcomes.is_empty()).then_some((id, outcomes)));
+        Ok(false)
+    }
+
+    async fn plan(
+        &mut self,
+        court: &mut Court,
+        turn: &mut Turn,
+        principal: &Principal,
+        bound: &mut Bound,
+        deadline: Instant,
+    ) -> Result<Plan, Trouble> {
+        let tables = self.publication.covered_by(&bound.binding, bound.targets.keys().copied());
+        let weight = bound.binding.weight() * (1 + tables.len());
+        if !bound.charge.try_resize(bound.entry.len() + principal.claims.len() + weight) {
+            let cause = "this socket's subscriptions hold too much of the server's memory";
+            return Ok(Err(Refused::Final(bound.binding.exception(PROGRAM_LIMIT_EXCEEDED, cause))));
+        }
+        let mut accepted = Vec::new();
+        for &table in tables.iter().filter(|table| !bound.targets.contains_key(table)) {
+            let outcome = if self.worker.listing.rows() >= MAX_TARGETS {
+                Err(Failure::rejected(
+                    PROGRAM_LIMIT_EXCEEDED,
+                    "the project has too many subscriptions",
+                ))
+            } else if bound.binding.keeps_list() && self.publication.lacks_actions {
+                Err(Failure::invalid(
+                    "`snapshot` and `leave` need a publication that publishes insert, update and delete",
+                ))
+            } else if Instant::now() >= deadline {
+                Err(Failure::rejected(
+                    sqlstate::QUERY_CANCELED,
+                    "the channel's bindings take too long to check",
+                ))
+            } else {
+                self.accept(court, turn, table, &principal.role, &bound.binding).await
+            };
+            match outcome {
+                Ok(acceptance) => accepted.push((table, acceptance)),
+                Err(Failure::Rejected { sqlstate, .. })
+                    if court.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                {
+                    return Ok(Err(Refused::TooSlow));
+                }
+                Err(Failure::Rejected { sqlstate, .. }) if sqlstate::is_passing(&sqlstate) => {
+                    return Ok(Err(Refused::ForNow(sqlstate)));
+                }
+                Err(Failure::Rejected { sqlstate, message }) => {
+                    bound.charge.resize(0);
+                    return Ok(Err(Refused::Final(bound.binding.exception(&sqlstate, &message))));
+                }
+                Err(Failure::Database(trouble)) => return Err(trouble),
+            }
+        }
+        Ok(Ok((tables, accepted)))
+    }
+
+    async fn accept(
+        &mut self,
+        court: &mut Court,
+        turn: &mut Turn,
+        table: u32,
+        role: &Arc<str>,
+        binding: &Binding,
+    ) -> Result<Accepted, Failure> {
+        if !turn.roles.contains_key(role) {
+            let refusal = match check_role(court, role).await {
+                Err(Failure::Rejected { sqlstate, message })
+                    if !sqlstate::is_timeout(&sqlstate) =>
+                {
+                    Some((sqlstate, message))
+                }
+                checked => checked.map(|()| None).map_err(Trouble::from)?,
+            };
+            turn.roles.insert(role.clone(), refusal);
+        }
+        if let Some(Some((sqlstate, message))) = turn.roles.get(role) {
+            return Err(Failure::rejected(sqlstate, message));
+        }
+        let view = self.registry.views.open(table, role);
+        if binding.needs_columns() && !turn.views.contains(&(table, role.clone())) {
+            match view.refresh(court, &mut self.outgoing.gaps).await {
+                Err(Failure::Rejected { sqlstate, message })
+                    if !court.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                {
+                    return Err(Trouble::from_server(&sqlstate, &message, None).into());
+                }
+                refreshed => refreshed?,
+            }
+            turn.views.insert((table, role.clone()));
+        }
+        view.accept(court, binding).await
+    }
+
+    fn apply(
+        &mut self,
+        subscription: SubscriptionId,
+        principal: &Principal,
+        bound: &mut Bound,
+        plan: Plan,
+    ) -> Outcome {
+        let (listing, recipient) =
+            (&self.worker.listing, Recipient { subscription, binding: bound.id });
+        let stays =
+            |table| plan.as_ref().is_ok_and(|(tables, _)| tables.binary_search(&table).is_ok());
+        self.registry.views.unbind(bound, &principal.role, listing, |table| !stays(table));
+        let accepted = match plan {
+            Ok((tables, _)) if tables.is_empty() => {
+                return failed(bound.id, bound.binding.no_table());
+            }
+            Ok((_, accepted)) => accepted,
+            Err(Refused::Final(error)) => return failed(bound.id, error),
+            Err(Refused::TooSlow | Refused::ForNow(_)) => {
+                unreachable!("such a subscription has moved or ended")
+            }
+        };
+        for (table, acceptance) in accepted {
+            let view = self.registry.views.open(table, &principal.role);
+            let place = view.insert(
+                recipient,
+                bound.binding.clone(),
+                principal,
+                acceptance,
+                bound.start.clone(),
+            );
+            bound.targets.insert(table, place);
+            listing.insert(bound.listed_as, table, bound.binding.clone(), principal.claims.clone());
+        }
+        if bound.start.is_none() {
+            self.snapshots.queue.push_back(recipient);
+        }
+        let tables = self.publication.fingerprint(bound.targets.keys().copied());
+        Outcome {
+            binding: bound.id,
+            start: bound.start.as_ref().map(|start| self.stated(start, tables)),
+            ..Outcome::default()
+        }
+    }
+
+    /// As its node is to restate it.
+    pub(super) fn stated(&self, start: &Start, tables: u64) -> proto::Start {
+        proto::Start {
+            position: self.name(start.from),
+            snapshot: start.seen.to_string(),
+            seen_before: start.seen_before,
+            tables,
+        }
+    }
+
+    pub(super) fn catch_up_from(&mut self, from: Option<Position>) {
+        self.behind = from.filter(|&from| from < self.cursor).into_iter().chain(self.behind).min();
+    }
+}
+
+pub(super) fn has_start(subscription: &proto::Subscription) -> bool {
+    subscription.bindings.iter().any(|binding| binding.start.is_some())
+}
+
+pub(super) fn failed(binding: u32, error: String) -> Outcome {
+    Outcome { binding, error: Some(error), ..Outcome::default() }
+}

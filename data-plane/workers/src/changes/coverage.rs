@@ -1,0 +1,18 @@
+//! What a worker that started now would bind a binding to.
+
+use belfry_postgres::Trouble;
+use belfry_rls::binding::Binding;
+use sqlx::PgConnection;
+
+use super::publication::Publication;
+
+pub(crate) async fn covered_now(
+    connection: &mut PgConnection,
+    name: &str,
+    binding: &Binding,
+) -> Result<Vec<u32>, Trouble> {
+    let mut publication = Publication::default();
+    let mut look = publication.look(connection, name, "").await?;
+    publication.update(&mut look);
+    Ok(publication.covered_by(binding, std::iter::empty()))
+}

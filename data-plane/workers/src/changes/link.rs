@@ -1,0 +1,250 @@
+//! The worker's end of one node's stream: what that has asked for, and what it is yet to be sent.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_proto::{self as proto, ChangeBatch, ChangesRequest};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::Worker;
+use super::lane::Lane;
+
+/// No more changes are checked while a node has not found room for this much.
+const WINDOW_BYTES: u64 = 4 * 1024 * 1024;
+
+pub(super) struct Link {
+    pub(super) id: u64,
+    pub(super) node: u64,
+    /// Its node can follow a subscription into the slow lane.
+    pub(super) has_lanes: bool,
+    pub(super) closed: CancellationToken,
+    state: Mutex<State>,
+    has_output: Notify,
+}
+
+struct State {
+    /// By lane.
+    requests: [Requests; 2],
+    /// The subscriptions in the slow lane.
+    slow: HashSet<u64>,
+    slow_watermark: Option<proto::Position>,
+    batches: VecDeque<ChangeBatch>,
+    /// Of the fast lane. It holds once `batches` have been sent.
+    watermark: Option<proto::Position>,
+    is_watermark_due: bool,
+    /// The costs of all batches so far, and of those that the node has handled.
+    queued: u64,
+    handled: u64,
+    heard_at: Instant,
+}
+
+/// A key is subscribed before it is unsubscribed, and never again. So these are bounded by the node's
+/// channels, as long as they are taken.
+#[derive(Default)]
+pub(super) struct Requests {
+    pub(super) subscribe: Vec<proto::Subscription>,
+    pub(super) unsubscribe: Vec<u64>,
+}
+
+impl Link {
+    pub(super) fn take_requests(&self, lane: Lane) -> Requests {
+        std::mem::take(&mut self.state.lock().requests[lane as usize])
+    }
+
+    pub(super) fn slow_subscriptions(&self) -> Vec<u64> {
+        self.state.lock().slow.iter().copied().collect()
+    }
+
+    pub(super) fn has_slow_subscriptions(&self) -> bool {
+        !self.state.lock().slow.is_empty()
+    }
+
+    /// Tells the node that these leave the lane `from`, and gives them to the other one, unless the
+    /// node has ended them meanwhile.
+    pub(super) fn move_out(&self, from: Lane, mut subscriptions: Vec<proto::Subscription>) {
+        let mut state = self.state.lock();
+        let ended: HashSet<_> = state.requests[from as usize].unsubscribe.iter().copied().collect();
+        subscriptions.retain(|subscription| !ended.contains(&subscription.key));
+        let moved: Vec<_> = subscriptions.iter().map(|subscription| subscription.key).collect();
+        match from {
+            Lane::Fast => state.slow.extend(&moved),
+            Lane::Slow => moved.iter().for_each(|key| _ = state.slow.remove(key)),
+        }
+        state.requests[from.other() as usize].subscribe.extend(subscriptions);
+        state.push(ChangeBatch { moved, ..ChangeBatch::default() }, from);
+        self.has_output.notify_one();
+    }
+
+    /// The slow lane has no heartbeat, so its watermark goes out whenever it moves.
+    pub(super) fn send_slow(&self, mut batches: Vec<ChangeBatch>, to: Option<proto::Position>) {
+        let mut state = self.state.lock();
+        if batches.is_empty() && !state.slow.is_empty() && state.slow_watermark != to {
+            batches.push(ChangeBatch { to, ..ChangeBatch::default() });
+        }
+        state.slow_watermark = to;
+        for batch in batches {
+            state.push(batch, Lane::Slow);
+            self.has_output.notify_one();
+        }
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        let state = self.state.lock();
+        state.queued.saturating_sub(state.handled) >= WINDOW_BYTES
+    }
+
+    /// Without batches, the watermark waits for the next heartbeat unless it `is_urgent`.
+    pub(super) fn send(
+        &self,
+        batches: Vec<ChangeBatch>,
+        watermark: Option<proto::Position>,
+        is_urgent: bool,
+    ) {
+        let mut state = self.state.lock();
+        let has_moved = std::mem::replace(&mut state.watermark, watermark) != watermark;
+        state.is_watermark_due =
+            batches.is_empty() && (state.is_watermark_due || is_urgent && has_moved);
+        batches.into_iter().for_each(|batch| state.push(batch, Lane::Fast));
+        if state.is_watermark_due || !state.batches.is_empty() {
+            self.has_output.notify_one();
+        }
+    }
+
+    pub(super) fn close_if_silent(&self, now: Instant, patience: Duration) {
+        if now.saturating_duration_since(self.state.lock().heard_at) >= patience {
+            self.closed.cancel();
+        }
+    }
+}
+
+impl State {
+    fn push(&mut self, mut batch: ChangeBatch, lane: Lane) {
+        batch.is_slow_lane = lane == Lane::Slow;
+        batch.cost = batch.encoded_len() as u64;
+        self.queued += batch.cost;
+        self.batches.push_back(batch);
+    }
+}
+
+/// The task's side of a link, which closes it when dropped.
+struct Conversation {
+    worker: Arc<Worker>,
+    link: Arc<Link>,
+    requests: BoxStream<'static, ChangesRequest>,
+    heartbeat_at: Instant,
+    _closing: DropGuard,
+}
+
+impl Worker {
+    /// The batches for one node. They end with the worker, or with `requests`.
+    pub fn follow(
+        self: Arc<Self>,
+        first: ChangesRequest,
+        requests: BoxStream<'static, ChangesRequest>,
+    ) -> BoxStream<'static, ChangeBatch> {
+        let (now, closed) = (Instant::now(), self.term.stopped.child_token());
+        let state = State {
+            requests: Default::default(),
+            slow: HashSet::new(),
+            slow_watermark: None,
+            batches: VecDeque::new(),
+            watermark: None,
+            is_watermark_due: false,
+            queued: 0,
+            handled: 0,
+            heard_at: now,
+        };
+        let link = Arc::new(Link {
+            id: rand::random(),
+            node: first.follower,
+            has_lanes: first.has_lanes,
+            closed: closed.clone(),
+            state: state.into(),
+            has_output: Notify::new(),
+        });
+        let mut links = self.links.lock();
+        links.iter().filter(|old| old.node == link.node).for_each(|old| old.closed.cancel());
+        links.push(link.clone());
+        drop(links);
+        let conversation = Conversation {
+            worker: self,
+            link,
+            requests,
+            heartbeat_at: now,
+            _closing: closed.drop_guard(),
+        };
+        conversation.worker.term.handle_open(first.follower, first.position.as_ref());
+        conversation.note_request(first);
+        let next = |mut conversation: Conversation| async {
+            Some((conversation.next_batch().await?, conversation))
+        };
+        stream::unfold(conversation, next).boxed()
+    }
+}
+
+impl Conversation {
+    async fn next_batch(&mut self) -> Option<ChangeBatch> {
+        loop {
+            // A node that is behind is always sent something, and its requests count too.
+            while let Some(request) = self.requests.next().now_or_never() {
+                self.handle_request(request?);
+            }
+            if let Some(batch) = self.due_batch().filter(|_| !self.link.closed.is_cancelled()) {
+                self.heartbeat_at = Instant::now() + self.worker.term.timings().heartbeat;
+                let others_wait = self.link.is_full() && self.worker.links.lock().len() > 1;
+                return Some(ChangeBatch {
+                    others_wait,
+                    silent_ms: self.worker.silent_ms(),
+                    ..batch
+                });
+            }
+            tokio::select! {
+                biased;
+                () = self.link.closed.cancelled() => return None,
+                request = self.requests.next() => self.handle_request(request?),
+                () = self.link.has_output.notified() => {}
+                () = sleep_until(self.heartbeat_at) => {}
+            }
+        }
+    }
+
+    fn due_batch(&self) -> Option<ChangeBatch> {
+        let mut state = self.link.state.lock();
+        if let Some(batch) = state.batches.pop_front() {
+            return Some(batch);
+        }
+        (std::mem::take(&mut state.is_watermark_due) || self.heartbeat_at <= Instant::now()).then(
+            || ChangeBatch {
+                to: state.watermark.filter(|_| self.worker.is_flowing()),
+                fault: self.worker.trouble().map(|trouble| trouble.fault.into()),
+                ..ChangeBatch::default()
+            },
+        )
+    }
+
+    fn handle_request(&self, request: ChangesRequest) {
+        self.worker.term.handle_ack(self.link.node, request.position.as_ref());
+        self.note_request(request);
+    }
+
+    fn note_request(&self, ChangesRequest { handled, subscribe, unsubscribe, .. }: ChangesRequest) {
+        let has_news = self.link.is_full() || !subscribe.is_empty() || !unsubscribe.is_empty();
+        let mut state = self.link.state.lock();
+        (state.handled, state.heard_at) = (handled, Instant::now());
+        state.requests[Lane::Fast as usize].subscribe.extend(subscribe);
+        for key in unsubscribe {
+            let lane = if state.slow.remove(&key) { Lane::Slow } else { Lane::Fast };
+            state.requests[lane as usize].unsubscribe.push(key);
+        }
+        if has_news {
+            self.worker.wake_engines();
+        }
+    }
+}

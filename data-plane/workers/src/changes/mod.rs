@@ -1,0 +1,143 @@
+//! The Changes worker: the one reader of a tenant's publication in the whole cluster.
+//!
+//! Its `stream` reads the slot into a journal. Its `engine` takes the nodes' subscriptions from their
+//! `link`s, has each batch of the journal checked, and sends the outcome back over them. A change
+//! stays in the journal, and unconfirmed, until every node has acknowledged it, so a subscription
+//! that comes back with an earlier position is served from there. So is one that changes `lanes`.
+
+mod admission;
+mod batch;
+mod coverage;
+mod engine;
+pub mod lane;
+mod lanes;
+mod link;
+mod listing;
+mod look;
+mod outgoing;
+mod publication;
+mod registry;
+mod snapshots;
+mod stream;
+
+use std::sync::Arc;
+
+use belfry_postgres::replication::Position;
+use belfry_postgres::{Journal, Trouble};
+use belfry_proto::{Database, WorkerKind};
+use belfry_rls::{Change, connection_options};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use crate::context::Context;
+use crate::lease::{PoolTerms, Status, Term};
+use engine::Engine;
+use lane::Lane;
+use link::Link;
+use listing::Listing;
+use stream::{Streamed, Wanted};
+
+pub(crate) use coverage::covered_now;
+
+/// Beside the engine's own connection: one for a snapshot, and one for all else.
+const POOL_SIZE: u32 = 2;
+
+pub struct Worker {
+    pub(crate) term: Term<Arc<Change>>,
+    links: Mutex<Vec<Arc<Link>>>,
+    /// By lane: a link has something for its engine, or has room again.
+    has_news: [Notify; 2],
+    /// The slow lane has failed, and is not to be used before this.
+    slow_lane_opens_at: Mutex<Instant>,
+    /// When the fast lane's turn began, while it lasts.
+    busy_since: Mutex<Option<Instant>>,
+    engine_status: watch::Sender<Status>,
+    /// What the engine has found there is to stream. `None` until it has looked, and while Postgres stops.
+    wanted: watch::Sender<Option<Wanted>>,
+    /// What is being streamed.
+    streamed: watch::Sender<Option<Streamed>>,
+    listing: Listing,
+}
+
+impl Worker {
+    pub fn new(tenant: Arc<Context>, epoch: u64, database: Arc<Database>) -> Self {
+        let mut journal = Journal::new(&[], Instant::now());
+        journal.pin(Position::default());
+        let wait = tenant.host.timings.database_call;
+        let pool = PoolTerms { options: connection_options(&database), size: POOL_SIZE, wait };
+        Self {
+            term: Term::new(WorkerKind::Changes, tenant, epoch, database, pool, journal),
+            links: Mutex::default(),
+            has_news: Default::default(),
+            slow_lane_opens_at: Mutex::new(Instant::now()),
+            busy_since: Mutex::default(),
+            engine_status: watch::Sender::new(Status::Starting),
+            wanted: watch::Sender::default(),
+            streamed: watch::Sender::default(),
+            listing: Listing::default(),
+        }
+    }
+
+    pub fn trouble(&self) -> Option<Trouble> {
+        [&self.engine_status, &self.term.stream_status]
+            .into_iter()
+            .find_map(|status| status.borrow().trouble().cloned())
+    }
+
+    fn wake_engines(&self) {
+        self.has_news.iter().for_each(Notify::notify_one);
+    }
+
+    /// An engine that waits on a mute connection holds changes up as a silent stream does.
+    fn silent_ms(&self) -> u64 {
+        let busy = self.busy_since.lock().map(|since| since.elapsed()).unwrap_or_default();
+        let is_overdue = busy > self.term.timings().heartbeat;
+        self.term.silent_ms().max(if is_overdue { busy.as_millis() as u64 } else { 0 })
+    }
+
+    fn is_flowing(&self) -> bool {
+        *self.engine_status.borrow() == Status::Working && self.streamed.borrow().is_some()
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        let work = async {
+            // Tasks of their own, so that reading, checking and listing go on side by side.
+            let (mut parts, [reader, lister]) = (JoinSet::new(), [self.clone(), self.clone()]);
+            parts.spawn(Engine::new(self.clone(), Lane::Fast).run());
+            parts.spawn(self.clone().keep_slow_lane());
+            parts.spawn(async move { reader.keep_streaming().await });
+            parts.spawn(async move { lister.listing.keep_true(&lister.term).await });
+            tokio::select! {
+                () = self.until_idle() => {}
+                // No part ends by itself.
+                _ = parts.join_next() => std::panic::resume_unwind(Box::new(())),
+            }
+            parts.shutdown().await;
+        };
+        self.term.serve(work).await;
+    }
+
+    /// Also keeps the time of the links and the journal. While the control plane is away, nobody
+    /// could start another worker.
+    async fn until_idle(&self) {
+        let (Term { tenant, journal, trimmed, .. }, timings) = (&self.term, self.term.timings());
+        let mut used_at = Instant::now();
+        while used_at.elapsed() < timings.worker_idle {
+            sleep(timings.heartbeat).await;
+            let now = Instant::now();
+            journal.lock().handle_tick(now, &tenant.routes(), timings);
+            trimmed.notify_one();
+            let links = self.links.lock().clone();
+            links.iter().for_each(|link| link.close_if_silent(now, timings.feed_drop));
+            self.wake_engines();
+            if !links.is_empty() || tenant.host.leader.borrow().is_none() {
+                used_at = now;
+            }
+            if self.is_flowing() {
+                self.term.mark_ready().await;
+            }
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Takes bindings' snapshots in turn, on a connection beside the stream.
+//!
+//! The journal is held from before a snapshot begins. Its binding then starts there, and skips the
+//! commits that the snapshot has seen, which leaves no gap and no overlap.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_postgres::replication::Position;
+use belfry_postgres::sqlstate::{FEATURE_NOT_SUPPORTED, INTERNAL_ERROR, PROGRAM_LIMIT_EXCEEDED};
+use belfry_postgres::{sqlstate, with_connection};
+use belfry_proto::{GapCause, Outcome};
+use belfry_rls::{Court, Failure, Recipient, Snapshot, SnapshotQuery, SnapshotTerms, Start};
+use belfry_shared::tasks::{failpoint, guard};
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use super::Worker;
+use super::admission::failed;
+use super::engine::Engine;
+
+/// Snapshots are taken in groups, each of which ends with the one that passes any of these.
+const MAX_GROUP: usize = 64;
+const MAX_GROUP_ROWS: usize = 10_000;
+const MAX_GROUP_TIME: Duration = Duration::from_millis(100);
+
+/// A group keeps a full journal waiting for this long from its start.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// In the fast lane, a snapshot may take this many times `quick_check`.
+const CHECKS_PER_SNAPSHOT: u32 = 5;
+
+/// `None` for one that the group did not get to.
+type Taken = Vec<(Recipient, Option<Result<Snapshot, Failure>>)>;
+
+#[derive(Default)]
+pub(super) struct Snapshots {
+    pub(super) queue: VecDeque<Recipient>,
+    /// Where the stream stood when the group under way began, and when that was.
+    began: Option<(Position, Instant)>,
+    /// The journal has moved on from there, so the group is to be taken again.
+    has_yielded: bool,
+    /// That was for nothing once, and the stream now waits for it.
+    insists: bool,
+    running: JoinSet<Taken>,
+    taken: Option<Taken>,
+}
+
+impl Snapshots {
+    /// From where the journal is to keep everything.
+    pub(super) fn hold(&mut self, is_journal_full: bool) -> Option<Position> {
+        let (from, at) = self.began?;
+        self.has_yielded |= is_journal_full && !self.insists && at.elapsed() >= PATIENCE;
+        (!self.has_yielded).then_some(from)
+    }
+
+    pub(super) fn yields_at(&self) -> Option<Instant> {
+        self.began.map(|(_, at)| at + PATIENCE).filter(|&at| at > Instant::now())
+    }
+
+    /// Cancel-safe.
+    pub(super) async fn finished(&mut self) {
+        match self.running.join_next().await {
+            Some(joined) => self.taken = Some(joined.unwrap_or_default()),
+            None => std::future::pending().await,
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn tend_snapshots(&mut self, court: &mut Court) {
+        let joined = self.snapshots.running.try_join_next().map(Result::unwrap_or_default);
+        if let Some(taken) = self.snapshots.taken.take().or(joined)
+            && let Some((from, _)) = self.snapshots.began.take()
+        {
+            let has_yielded = std::mem::take(&mut self.snapshots.has_yielded);
+            self.snapshots.insists = false;
+            let mut too_slow = Vec::new();
+            for (recipient, snapshot) in taken.into_iter().rev() {
+                match snapshot {
+                    Some(Ok(_)) if has_yielded => {
+                        self.snapshots.insists = true;
+                        self.snapshots.queue.push_front(recipient);
+                    }
+                    Some(Err(Failure::Rejected { sqlstate, .. }))
+                        if court.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                    {
+                        too_slow.push(recipient.subscription);
+                    }
+                    Some(snapshot) => self.finish_snapshot(recipient, snapshot, from),
+                    None => self.snapshots.queue.push_front(recipient),
+                }
+            }
+            for id in &too_slow {
+                if let Some(subscriber) = self.registry.subscribers.get(id) {
+                    court.note_slow_client(subscriber.principal.client);
+                }
+            }
+            if !too_slow.is_empty() {
+                // Their sockets' other snapshots would keep everyone waiting in turn.
+                let queued = self.snapshots.queue.iter().map(|recipient| recipient.subscription);
+                too_slow.extend(queued.filter(|id| {
+                    let subscriber = self.registry.subscribers.get(id);
+                    subscriber.is_some_and(|it| court.is_slow_client(it.principal.client))
+                }));
+            }
+            self.move_out(too_slow);
+        }
+        if self.snapshots.began.is_some() || !self.has_room() {
+            return;
+        }
+        let due = std::iter::from_fn(|| self.snapshots.queue.pop_front()).filter_map(|recipient| {
+            let (_, view, place) =
+                self.registry.target(recipient).filter(|(bound, ..)| bound.start.is_none())?;
+            Some((recipient, view.snapshot_query(place)?))
+        });
+        let group: Vec<_> = due.take(MAX_GROUP).collect();
+        if !group.is_empty() {
+            self.snapshots.began = Some((self.cursor, Instant::now()));
+            let term = &self.worker.term;
+            let terms = SnapshotTerms {
+                database: term.database.clone(),
+                budget: term.tenant.budget.clone(),
+                time_zone: court.time_zone().into(),
+                timeout: court.is_quick.then(|| court.timeout() * CHECKS_PER_SNAPSHOT),
+                search_path: court.search_path().into(),
+                passed: self.unseen.iter().map(|&(_, xid)| xid).collect(),
+            };
+            self.snapshots.running.spawn(take_group(self.worker.clone(), group, terms));
+        }
+    }
+
+    fn finish_snapshot(
+        &mut self,
+        recipient: Recipient,
+        snapshot: Result<Snapshot, Failure>,
+        from: Position,
+    ) {
+        let (id, round) = (recipient.subscription, self.round);
+        let Some((bound, view, place)) = self.registry.target(recipient) else { return };
+        let outcome = match snapshot {
+            Ok(Snapshot { rows, seen, seen_before }) => {
+                let start = Start { from, seen: seen.into(), seen_before, round };
+                view.set_start(place, start.clone());
+                bound.start = Some(start.clone());
+                let tables = self.publication.fingerprint(bound.targets.keys().copied());
+                self.catch_up_from(Some(from));
+                self.outgoing.snapshots.push((recipient, rows));
+                Outcome {
+                    binding: recipient.binding,
+                    error: None,
+                    start: Some(self.stated(&start, tables)),
+                    completes_snapshot: true,
+                }
+            }
+            Err(Failure::Rejected { sqlstate, message })
+                if sqlstate == PROGRAM_LIMIT_EXCEEDED || sqlstate == FEATURE_NOT_SUPPORTED =>
+            {
+                let error = bound.binding.exception(&sqlstate, &message);
+                self.registry.remove_binding(recipient, &self.worker.listing);
+                failed(recipient.binding, error)
+            }
+            Err(Failure::Rejected { sqlstate, .. }) => {
+                return self.outgoing.gaps.end(id, GapCause::Check, &sqlstate);
+            }
+            Err(Failure::Database(_)) => {
+                return self.outgoing.gaps.end(id, GapCause::Stream, "");
+            }
+        };
+        self.outgoing.reports.push((id, vec![outcome]));
+    }
+}
+
+async fn take_group(
+    worker: Arc<Worker>,
+    group: Vec<(Recipient, SnapshotQuery)>,
+    terms: SnapshotTerms,
+) -> Taken {
+    let (term, ends_at) = (&worker.term, Instant::now() + MAX_GROUP_TIME);
+    let (mut taken, mut rows) = (Taken::new(), 0);
+    for (recipient, query) in group {
+        if !taken.is_empty() && (rows >= MAX_GROUP_ROWS || Instant::now() >= ends_at) {
+            taken.push((recipient, None));
+            continue;
+        }
+        let taking = with_connection(&term.pool, async |connection| {
+            failpoint("snapshot");
+            Ok(query.take(connection, &terms).await)
+        });
+        let snapshot = match guard(taking).await {
+            Some(taken) => taken.unwrap_or_else(|trouble| Err(trouble.into())),
+            None => Err(Failure::rejected(INTERNAL_ERROR, "")),
+        };
+        rows += snapshot.as_ref().map_or(0, |snapshot| snapshot.rows.len());
+        taken.push((recipient, Some(snapshot)));
+    }
+    taken
+}

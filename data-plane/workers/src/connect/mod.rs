@@ -1,0 +1,327 @@
+//! The Connect worker: the one owner of a tenant's database in the whole cluster.
+//!
+//! It migrates, keeps partitions, answers calls from one small pool, and streams `realtime.messages`.
+//! It never gives up on a database, and runs until the control plane names another, its tenant has
+//! been idle, or its node drains.
+
+mod line;
+mod queries;
+mod stream;
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_accounting::Timed;
+use belfry_postgres::slot::Slot;
+use belfry_postgres::{
+    self as postgres, Journal, Loan, Trouble, schema, sqlstate, with_connection,
+};
+use belfry_proto::connect_call::Call;
+use belfry_proto::{ConnectReply, Database, DatabaseFault as Fault, JobResult, Probe, WorkerKind};
+use belfry_shared::tasks::{failpoint, guard};
+use belfry_shared::timings::Timings;
+use belfry_shared::{step_span, trace};
+use parking_lot::Mutex;
+use sqlx::{Connection, PgConnection};
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::Instrument;
+
+use crate::context::{Context, until_steady};
+use crate::lease::{Backoff, PoolTerms, Status, Term};
+use line::{Line, Waited};
+
+pub use queries::answer;
+
+/// Calls that may wait for the pool at once.
+const MAX_WAITING_CALLS: usize = 20_000;
+
+/// Logged in the place of a policy's own message, which can quote claims or data.
+const RAISED: &str =
+    "a statement on realtime.messages, or a policy or trigger behind it, raised an error";
+
+pub struct Worker {
+    pub(crate) term: Term<stream::Streamed>,
+    database_status: watch::Sender<Status>,
+    /// Something has failed, so the database is to be looked at now.
+    suspicion: Notify,
+    /// The probes under way, each with the answer that all its askers await.
+    probes: Mutex<HashMap<Probe, watch::Receiver<Option<ConnectReply>>>>,
+    waiting_calls: Arc<Semaphore>,
+    line: Line,
+    used_at: Mutex<Instant>,
+}
+
+impl Worker {
+    pub fn new(tenant: Arc<Context>, epoch: u64, database: Arc<Database>) -> Self {
+        let journal = Journal::new(&tenant.routes(), Instant::now());
+        let wait = Duration::from_millis(database.pool_wait_ms);
+        let pool =
+            PoolTerms { options: postgres::options(&database), size: database.pool_size, wait };
+        Self {
+            line: Line::new(database.pool_size),
+            term: Term::new(WorkerKind::Connect, tenant, epoch, database, pool, journal),
+            database_status: watch::Sender::new(Status::Starting),
+            suspicion: Notify::new(),
+            probes: Mutex::default(),
+            waiting_calls: Arc::new(Semaphore::new(MAX_WAITING_CALLS)),
+            used_at: Mutex::new(Instant::now()),
+        }
+    }
+
+    pub fn database(&self) -> &Database {
+        &self.term.database
+    }
+
+    pub async fn health(&self) -> JobResult {
+        let (database, stream) =
+            (self.settled_status().await, self.term.stream_status.borrow().clone());
+        let error = database.trouble().or(stream.trouble()).map(Trouble::to_string);
+        JobResult {
+            error,
+            is_connected: database == Status::Working,
+            is_streaming: stream == Status::Working,
+            ..JobResult::default()
+        }
+    }
+
+    pub fn is_failing(&self) -> bool {
+        [&self.database_status, &self.term.stream_status]
+            .iter()
+            .any(|status| status.borrow().trouble().is_some())
+    }
+
+    /// `None` if the worker has stopped. Identical probes that overlap share one query.
+    pub async fn call(self: Arc<Self>, call: Call, client: u64) -> Option<ConnectReply> {
+        *self.used_at.lock() = Instant::now();
+        let Ok(place) = self.waiting_calls.clone().try_acquire_owned() else {
+            return Some(refusal(Fault::PoolExhausted));
+        };
+        let (answer, mut answered) = watch::channel(None);
+        let probe = if let Call::Probe(probe) = &call { Some(probe.clone()) } else { None };
+        let shared = probe.clone().map(|probe| {
+            self.probes.lock().entry(probe).or_insert_with(|| answered.clone()).clone()
+        });
+        match shared.filter(|shared| !shared.same_channel(&answered)) {
+            Some(shared) => answered = shared,
+            None => {
+                // In a task of its own, since a query that is dropped halfway spoils its connection.
+                let worker = self.clone();
+                let span = step_span!(
+                    "query",
+                    otel.name = purpose(&call).0,
+                    otel.kind = "client",
+                    db.system.name = "postgresql"
+                );
+                self.term.tenant.host.tasks.spawn(
+                    self.term.stopped.clone().run_until_cancelled_owned(async move {
+                        let reply = match guard(worker.answer(&call, client).instrument(span)).await
+                        {
+                            Some(Ok(reply)) => reply,
+                            Some(Err(trouble)) if trouble.is_broken_sql() => {
+                                refusal(Fault::BrokenPolicy)
+                            }
+                            Some(Err(trouble)) => refusal(trouble.fault),
+                            None => refusal(Fault::Canceled),
+                        };
+                        probe.inspect(|probe| drop(worker.probes.lock().remove(probe)));
+                        answer.send_replace(Some(reply));
+                        drop(place);
+                    }),
+                );
+            }
+        }
+        answered.wait_for(Option::is_some).await.ok()?.clone()
+    }
+
+    async fn answer(&self, call: &Call, client: u64) -> Result<ConnectReply, Trouble> {
+        if let Status::Failing(trouble) = self.settled_status().await {
+            let is_full = trouble.fault == Fault::TooManyConnections;
+            return Err(Trouble {
+                fault: if is_full { trouble.fault } else { Fault::Unavailable },
+                ..trouble
+            });
+        }
+        failpoint("call");
+        let asked_at = Instant::now();
+        let answered = self.wait_and_ask(call, client).await;
+        if let (_, Some(timed)) = purpose(call) {
+            self.term.tenant.usage.tally.observe_time(timed, asked_at.elapsed());
+        }
+        answered.inspect_err(|trouble| {
+            trace::fail(trouble.fault.as_str_name());
+            if matches!(trouble.fault, Fault::Unavailable | Fault::TooManyConnections) {
+                self.suspicion.notify_one();
+            }
+            if self.term.tenant.usage.is_due_to_log(trouble.fault.as_str_name()) {
+                let is_own_words = trouble.sqlstate.as_deref().is_some_and(|code| {
+                    trouble.fault == Fault::Policy || sqlstate::is_passing(code)
+                }) && !trouble.is_missing_grant();
+                let cause = if is_own_words { RAISED } else { &trouble.message };
+                tracing::warn!(tenant = %self.term.tenant.id, sqlstate = trouble.sqlstate, cause, "a call to the database failed");
+            }
+        })
+    }
+
+    async fn wait_and_ask(&self, call: &Call, client: u64) -> Result<ConnectReply, Trouble> {
+        let Term { pool, database, .. } = &self.term;
+        let deadline = Instant::now() + Duration::from_millis(database.pool_wait_ms);
+        let too_late = |_| postgres::none_came_free(pool);
+        let _turn =
+            match timeout_at(deadline, self.line.wait(call, client)).await.map_err(too_late)? {
+                Waited::Answered(answer) => return answer,
+                Waited::Turn(turn) => turn,
+            };
+        let loan = timeout_at(deadline, Loan::take(pool)).await.map_err(too_late)??;
+        loan.run(async |connection| match self.line.ask_as_group(connection, call).await {
+            Some(answer) => answer,
+            None => self.ask_alone(connection, call).await,
+        })
+        .await
+    }
+
+    /// Makes the table or its partition anew if that is what the call lacks.
+    async fn ask_alone(
+        &self,
+        connection: &mut PgConnection,
+        call: &Call,
+    ) -> Result<ConnectReply, Trouble> {
+        let max_payload_bytes = self.term.tenant.settings.read().max_payload_bytes();
+        match queries::answer(connection, call, max_payload_bytes).await {
+            Err(trouble)
+                if trouble.fault == Fault::MissingPartition
+                    || trouble.is(sqlstate::UNDEFINED_TABLE)
+                        && !schema::is_maintained(connection).await? =>
+            {
+                schema::maintain(connection, false).await.map_err(|_| trouble)?;
+                queries::answer(connection, call, max_payload_bytes).await
+            }
+            answered => answered,
+        }
+    }
+
+    async fn settled_status(&self) -> Status {
+        let mut status = self.database_status.subscribe();
+        status
+            .wait_for(|status| *status != Status::Starting)
+            .await
+            .map_or(Status::Starting, |status| status.clone())
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        let work = async {
+            tokio::select! {
+                biased;
+                () = self.until_idle() => {}
+                never = self.keep_database() => match never {},
+                never = self.keep_streaming() => match never {},
+                never = self.keep_changes_slot_tidy() => match never {},
+            }
+        };
+        self.term.serve(work).await;
+    }
+
+    /// A Changes worker that dies without subscribers gets no successor, and its slot would hold WAL
+    /// for as long as the tenant has other clients.
+    async fn keep_changes_slot_tidy(&self) -> Infallible {
+        let Term { tenant, database, .. } = &self.term;
+        let slot = Slot::of(WorkerKind::Changes, tenant.id.as_str(), database);
+        loop {
+            let (placement, span) =
+                (tenant.placement(WorkerKind::Changes), self.timings().worker_idle);
+            until_steady(placement, span, |placement| placement.worker.is_none()).await;
+            let _ = self.term.drop_slot(&slot).await;
+        }
+    }
+
+    /// Also keeps the journal's time. While the control plane is away, nobody can tell idleness.
+    async fn until_idle(&self) {
+        loop {
+            sleep(self.timings().heartbeat).await;
+            let (now, routes) = (Instant::now(), self.term.tenant.routes());
+            self.term.journal.lock().handle_tick(now, &routes, self.timings());
+            let mut used_at = self.used_at.lock();
+            let has_calls = self.waiting_calls.available_permits() < MAX_WAITING_CALLS;
+            if has_calls || !routes.is_empty() || self.term.tenant.host.leader.borrow().is_none() {
+                *used_at = now;
+            } else if now - *used_at >= self.timings().worker_idle {
+                return;
+            }
+        }
+    }
+
+    /// Sets the database up, and again whenever it was lost or reset, and as each day begins.
+    async fn keep_database(&self) -> Infallible {
+        let mut backoff = Backoff::default();
+        loop {
+            let tried_at = Instant::now();
+            let outcome = timeout(self.timings().migration, self.maintain())
+                .await
+                .unwrap_or_else(|_| Err(Trouble::no_answer()));
+            let status = outcome.clone().map_or_else(Status::Failing, |()| Status::Working);
+            let what = if outcome.is_ok() {
+                "the database works again"
+            } else {
+                "cannot use the database"
+            };
+            status.announce(&self.database_status, &self.term.tenant.id, what);
+            if outcome.is_ok() {
+                self.while_maintained().await;
+            }
+            sleep(backoff.after(tried_at)).await;
+        }
+    }
+
+    async fn maintain(&self) -> Result<(), Trouble> {
+        let mut connection = postgres::connect(&postgres::options(&self.term.database)).await?;
+        let node = &self.term.tenant.host;
+        schema::maintain(&mut connection, node.drops_old_partitions)
+            .await
+            .inspect_err(|trouble| node.tally.add_failed_migration(trouble.sqlstate.as_deref()))?;
+        Ok(connection.close().await?)
+    }
+
+    async fn while_maintained(&self) {
+        loop {
+            self.term.mark_ready().await;
+            let suspicion = timeout(self.timings().database_check, self.suspicion.notified()).await;
+            // A stream that flows looks for itself.
+            if suspicion.is_err() && *self.term.stream_status.borrow() == Status::Working {
+                continue;
+            }
+            // The pool would hide a refused connection behind its own retries.
+            let looking = with_connection(&self.term.pool, async |connection| {
+                schema::is_maintained(connection).await
+            });
+            match timeout(self.timings().heartbeat, looking).await {
+                Ok(Ok(true)) => {}
+                // It is busy.
+                Err(_)
+                    if self.term.pool.size() > 0
+                        && *self.term.stream_status.borrow() == Status::Working => {}
+                _ => return,
+            }
+        }
+    }
+
+    fn timings(&self) -> &Timings {
+        self.term.timings()
+    }
+}
+
+/// The name of a call's span, and its histogram.
+fn purpose(call: &Call) -> (&'static str, Option<Timed>) {
+    match call {
+        Call::Probe(probe) if probe.is_write => ("check policies", Some(Timed::WriteCheck)),
+        Call::Probe(_) => ("check policies", Some(Timed::ReadCheck)),
+        Call::Replay(_) => ("replay", Some(Timed::Replay)),
+        Call::Store(_) => ("store", None),
+        Call::PublicTopics(_) => ("list public topics", None),
+    }
+}
+
+fn refusal(fault: Fault) -> ConnectReply {
+    ConnectReply { fault: Some(fault.into()), ..ConnectReply::default() }
+}

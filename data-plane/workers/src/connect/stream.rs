@@ -1,0 +1,201 @@
+//! Reads `realtime.messages` from the slot into the journal, and serves that to followers.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_accounting::{Count, Timed};
+use belfry_postgres::replication::Commit;
+use belfry_postgres::schema::PublicationVersion;
+use belfry_postgres::{self as postgres, Entry, Row, Trouble, answered, schema, with_connection};
+use belfry_proto::{self as proto, Action, DatabaseFault as Fault, EventBatch, FollowRequest};
+use belfry_protocol::wire::Message;
+use belfry_protocol::{Broadcast, Encoding, MAX_NAME_BYTES, Topic, wire};
+use belfry_shared::jwt::unix_now;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Worker;
+use crate::lease::Status;
+
+/// A row of `realtime.messages`, ready to be sent.
+#[derive(Clone)]
+pub(crate) struct Streamed(Message);
+
+impl Entry for Streamed {
+    fn cost(&self) -> usize {
+        self.0.cost()
+    }
+}
+
+impl Worker {
+    pub(super) async fn keep_streaming(&self) -> Infallible {
+        let attempt = || async {
+            self.database_working().await;
+            let Err(trouble) = self.stream().await;
+            self.suspicion.notify_one();
+            Err(trouble)
+        };
+        self.term.keep_streaming(attempt).await
+    }
+
+    /// Meanwhile the stream has the database's fault. Only this task says how the stream is, since
+    /// one that flows can outlast such a fault.
+    async fn database_working(&self) {
+        let mut database = self.database_status.subscribe();
+        let is_working = |status: &Status| {
+            if let Status::Failing(_) = status {
+                self.term.stream_status.send_replace(status.clone());
+            }
+            *status == Status::Working
+        };
+        let _ = database.wait_for(is_working).await;
+    }
+
+    async fn stream(&self) -> Result<Infallible, Trouble> {
+        // In the worker's pool, each step would wait behind all the joins that wait for the stream.
+        let mut connection = postgres::connect(&postgres::options(&self.term.database)).await?;
+        let found = answered(schema::publication_version(&mut connection)).await?;
+        if found.is_none() {
+            self.term.spoil_slot();
+        }
+        let publication = match found {
+            Some(version) => version,
+            None => answered(schema::remake_publication(&mut connection)).await?,
+        };
+        self.term.drop_slot_if_spoiled().await?;
+        let stream = self.term.open_stream(connection, schema::PUBLICATION, &publication).await?;
+        tokio::select! {
+            failure = self.term.pump(stream, |_, commit, row| self.to_message(commit, &row).map(Streamed), drop) => failure,
+            failure = self.watch_publication(&publication) => failure,
+        }
+    }
+
+    fn to_message(&self, commit: Commit, row: &Row) -> Option<Message> {
+        if row.action != Action::Insert || row.get("skip_broadcast") == Some("t") {
+            return None;
+        }
+        let committed_at = Duration::from_micros(commit.at_micros.max(0).unsigned_abs());
+        self.term
+            .tenant
+            .usage
+            .tally
+            .observe_time(Timed::SinceCommit, unix_now().saturating_sub(committed_at));
+        let convert = || {
+            let required = |column| row.get(column).ok_or("its topic, event or private is null");
+            let (topic, event) =
+                (Topic::named(required("topic")?, required("private")? == "t"), required("event")?);
+            let bytes = row
+                .get("binary_payload")
+                .and_then(|text| hex::decode(text.strip_prefix("\\x")?).ok());
+            let (encoding, payload) = match (&bytes, row.get("payload")) {
+                (Some(bytes), _) => (Encoding::Bytes, bytes.as_slice()),
+                (None, json) => (Encoding::Json, json.ok_or("it has no payload")?.as_bytes()),
+            };
+            if topic.name().len().max(event.len()) > MAX_NAME_BYTES {
+                return Err("its topic or event is over 4096 bytes");
+            } else if self.term.tenant.is_oversized(payload.len()) {
+                return Err("its payload is over max_payload_size_in_kb");
+            }
+            let broadcast = Broadcast::framed(event, encoding, payload)
+                .map_err(|_| "its payload is nested too deeply")?;
+            Ok(Message::new(topic, broadcast.with_id(required("id")?)))
+        };
+        convert()
+            .inspect_err(|&cause| {
+                self.term.tenant.usage.add(Count::SkippedRows, 1);
+                if self.term.tenant.usage.is_due_to_log(cause) {
+                    tracing::warn!(tenant = %self.term.tenant.id, id = row.get("id"), cause, "a row of realtime.messages is not broadcast");
+                }
+            })
+            .ok()
+    }
+
+    /// Postgres says nothing when a table leaves its publication, and from 18 on not even when the
+    /// publication is dropped.
+    async fn watch_publication(
+        &self,
+        publication: &PublicationVersion,
+    ) -> Result<Infallible, Trouble> {
+        loop {
+            let looked = with_connection(&self.term.pool, schema::is_maintained_and_version).await;
+            if !looked.as_ref().is_ok_and(|(is_maintained, _)| *is_maintained) {
+                self.suspicion.notify_one();
+            }
+            // A busy or broken pool is no reason to give up a stream that flows.
+            if looked.is_ok_and(|(_, version)| version.as_ref() != Some(publication)) {
+                let cause = format!("{} has changed", schema::PUBLICATION);
+                return Err(Trouble::new(Fault::Unavailable, cause));
+            }
+            sleep(self.timings().database_check).await;
+        }
+    }
+
+    /// The batches for one follower. They end with the worker, or with `acks`.
+    pub fn follow(
+        self: Arc<Self>,
+        first: &FollowRequest,
+        acks: BoxStream<'static, FollowRequest>,
+    ) -> BoxStream<'static, EventBatch> {
+        let node = first.follower;
+        let next = move |(worker, mut acks, mut cursor, mut due): (
+            Arc<Self>,
+            BoxStream<'static, FollowRequest>,
+            Option<_>,
+            Instant,
+        )| async move {
+            let mut status = worker.term.stream_status.subscribe();
+            let batch = loop {
+                let appended = worker.term.appended.notified();
+                let (now, is_flowing) =
+                    (Instant::now(), *status.borrow_and_update() == Status::Working);
+                let has_news = cursor
+                    .as_ref()
+                    .is_none_or(|cursor| worker.term.journal.lock().has_events_from(cursor));
+                if is_flowing && (has_news || now >= due) {
+                    break worker.read(node, cursor.as_ref(), now)?;
+                } else if now >= due {
+                    // Joins wait for a stream that is starting, and would not for one that is down.
+                    if *status.borrow() != Status::Starting {
+                        break EventBatch::default();
+                    }
+                    due = now + worker.timings().heartbeat;
+                }
+                tokio::select! {
+                    biased;
+                    ack = acks.next() => worker.term.handle_ack(node, ack?.position.as_ref()),
+                    () = appended => {}
+                    _ = status.changed() => due = Instant::now(),
+                    () = sleep_until(due) => {}
+                    () = worker.term.stopped.cancelled() => return None,
+                }
+            };
+            // A follower that is behind is always sent something, and its acknowledgements count too.
+            while let Some(ack) = futures_util::FutureExt::now_or_never(acks.next()) {
+                worker.term.handle_ack(node, ack?.position.as_ref());
+            }
+            (cursor, due) = (batch.to.or(cursor), Instant::now() + worker.timings().heartbeat);
+            Some((batch, (worker, acks, cursor, due)))
+        };
+        self.term.handle_open(node, first.position.as_ref());
+        stream::unfold((self, acks, first.position, Instant::now()), next).boxed()
+    }
+
+    fn read(
+        &self,
+        node: u64,
+        cursor: Option<&proto::Position>,
+        now: Instant,
+    ) -> Option<EventBatch> {
+        let mut journal = self.term.journal.lock();
+        let stretch = journal.read(node, cursor, now)?;
+        Some(EventBatch {
+            from: Some(stretch.from),
+            to: Some(stretch.to),
+            broadcasts: wire::encode(stretch.events.iter().map(|event| &event.0)),
+            others_wait: journal.do_others_wait(),
+            silent_ms: self.term.silent_ms(),
+        })
+    }
+}

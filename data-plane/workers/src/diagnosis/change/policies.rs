@@ -1,0 +1,167 @@
+//! A table's policies: what each says of a user and a row, and what asking them costs.
+
+use belfry_postgres::Datum;
+use belfry_postgres::sqlstate::{UNDEFINED_COLUMN, UNDEFINED_FUNCTION};
+use belfry_proto::StepStatus;
+use belfry_rls::court::{Failure, is_denied};
+use belfry_rls::policy::Policy;
+use belfry_rls::table::qualify_names;
+use belfry_rls::targets::{Ownership, Target, Targets};
+
+use super::Walk;
+use super::row::Stored;
+use super::trial::{SEE_ERROR, SUBSCRIBER};
+use crate::diagnosis::checking::{Checking, raises, select_nothing};
+use crate::diagnosis::{fix, listed};
+
+/// Those for `SELECT` on the table `$1`, each with its roles and whether the role `$2` is under it.
+const POLICIES: &str = "
+    select quote_ident(polname), polpermissive, pg_get_expr(polqual, polrelid),
+           array(select named::regrole::text from unnest(polroles) named),
+           exists (select from unnest(polroles) named where named = 0 or pg_has_role($2::name, named, 'usage'))
+    from pg_policy where polrelid = $1::int8::oid and polcmd in ('r', '*') and polqual is not null
+    order by not polpermissive, polname";
+
+/// A row of `POLICIES`.
+type Listed = (String, bool, String, Vec<String>, bool);
+
+impl Walk<'_> {
+    /// True if they hide the row, or every row. `refusal` is the status of a step that does.
+    pub(super) async fn explain_policies(
+        &mut self,
+        stored: Option<&Stored>,
+        refusal: StepStatus,
+    ) -> Result<bool, Failure> {
+        let (name, role) = (self.facts.name.clone(), self.role.clone());
+        if !self.table.is_judged {
+            let message = if self.table.has_row_security {
+                format!("{role} bypasses row-level security, and may see every row.")
+            } else {
+                format!("{name} has no row-level security, so {role} may see every row.")
+            };
+            self.steps.ok("policies", message);
+            return Ok(false);
+        }
+        let (mut has_permissive, mut may_admit, mut is_vetoed) = (false, false, false);
+        for (policy, is_permissive, sql, roles, applies) in self.read_policies().await? {
+            let kind = if is_permissive { "The policy" } else { "The restrictive policy" };
+            let policy = format!("{kind} {policy}");
+            if !applies {
+                let message = format!("{policy} is for {}, not for {role}.", listed(roles));
+                self.steps.note("policy", message, None);
+                continue;
+            }
+            let verdict = match stored {
+                Some(stored) => self.try_policy(&sql, stored).await?,
+                None => None,
+            };
+            has_permissive |= is_permissive;
+            may_admit |= is_permissive && verdict != Some(Ok(false));
+            is_vetoed |= !is_permissive && verdict == Some(Ok(false));
+            let sql = sql.split_whitespace().collect::<Vec<_>>().join(" ");
+            match verdict {
+                Some(Ok(true)) => {
+                    self.steps.ok("policy", format!("{policy} admits the row: {sql}"))
+                }
+                Some(Ok(false)) => self.steps.note(
+                    "policy",
+                    format!("{policy} does not admit the row: {sql}"),
+                    None,
+                ),
+                Some(Err(sqlstate)) => {
+                    let message = format!("{policy} {}: {sql}", raises(&sqlstate));
+                    self.steps.add(refusal, "policy", message, SEE_ERROR.to_owned());
+                }
+                None => self.steps.note("policy", format!("{policy} applies: {sql}"), None),
+            }
+        }
+        self.court.begin().await?;
+        let failure = select_nothing(&mut self.court, &self.table, &self.user.role).await;
+        let failure = self.court.end(failure).await?;
+        let ownership = if stored.is_none() { self.ownership().await? } else { None };
+        let other_token = "Use the token of a user whom the policies admit, or change them.";
+        let (message, fix) = if !has_permissive {
+            (format!("No policy admits the role {role} to {name}."), fix::admit(&name, &role))
+        } else if let Some((raises, fix)) = failure {
+            (format!("Every SELECT from {name} as {role} {raises}."), fix)
+        } else if is_vetoed {
+            (
+                format!("A restrictive policy hides the row from this user of {role}."),
+                other_token.into(),
+            )
+        } else if !may_admit {
+            (format!("No policy admits this user of {role} to the row."), other_token.into())
+        } else if ownership == Some(Ownership::Unknown) {
+            let fix = "Give the token's claims the types that the policies cast them to.";
+            ("The policies raise an error on this token's claims.".into(), fix.into())
+        } else if ownership == Some(Ownership::Rows(Vec::new())) {
+            (format!("No policy admits this user of {role} to any row."), other_token.into())
+        } else {
+            return Ok(false);
+        };
+        self.steps.add(refusal, "policies", message, fix);
+        Ok(true)
+    }
+
+    async fn read_policies(&mut self) -> Result<Vec<Listed>, Failure> {
+        let query =
+            sqlx::query_as(POLICIES).bind(i64::from(self.table.id)).bind(self.user.role.clone());
+        self.court.begin().await?;
+        let reading = self.court.aside(async |connection| {
+            qualify_names(connection).await?;
+            query.fetch_all(connection).await
+        });
+        let policies = reading.await;
+        self.court.end(policies).await
+    }
+
+    /// `None` if it cannot be tried on its own. The error is an SQLSTATE.
+    async fn try_policy(
+        &mut self,
+        condition: &str,
+        stored: &Stored,
+    ) -> Result<Option<Result<bool, String>>, Failure> {
+        let mut columns: Vec<_> = self.table.columns.iter().collect();
+        columns.retain(|column| stored.image.get(column.number) != Datum::Absent);
+        let numbers: Vec<_> = columns.iter().map(|column| column.number).collect();
+        let input = format!("[{}]", stored.image.tuple(&numbers).unwrap_or_default());
+        let from = self.table.stand_in(columns.into_iter());
+        let user = self.user;
+        let answer = self
+            .ask(&user.role, format!("select array['t'] {from} where {condition}"), input)
+            .await?;
+        // Its text may name what the stand-in lacks, or what the role cannot name.
+        let is_unfit = is_denied(&answer)
+            || answer
+                .as_ref()
+                .is_err_and(|code| code == UNDEFINED_COLUMN || code == UNDEFINED_FUNCTION);
+        Ok((!is_unfit).then(|| answer.map(|found| !found.is_empty())))
+    }
+
+    async fn read_policy(&mut self) -> Result<Policy, Failure> {
+        self.court.begin().await?;
+        let role = &self.user.role;
+        let policy = Policy::read(&mut self.court, &self.table, role, role).await;
+        self.court.end(policy).await
+    }
+
+    pub(super) async fn checking(&mut self) -> Result<Checking, Failure> {
+        let policy = self.read_policy().await?;
+        Ok(Checking::of(&self.table, &policy))
+    }
+
+    /// What the owner index can tell without a row, as that a token without `sub` owns none.
+    async fn ownership(&mut self) -> Result<Option<Ownership>, Failure> {
+        let policy = self.read_policy().await?;
+        let Some(query) = policy.rule().and_then(|rule| rule.owners.as_ref()) else {
+            return Ok(None);
+        };
+        let (mut targets, principal) = (Targets::default(), self.principal());
+        let place =
+            targets.insert(Target::new(SUBSCRIBER, self.binding.clone(), &principal, None, None));
+        self.court.begin().await?;
+        let computed = targets.compute_owners(&mut self.court, &self.user.role, query).await;
+        self.court.end(computed).await?;
+        Ok(Some(targets[place].ownership.clone()))
+    }
+}

@@ -1,0 +1,156 @@
+//! A private channel's four permissions, asked with the probe that joins and broadcasts use.
+
+use aws_lc_rs::digest;
+use belfry_postgres::{Trouble, quote_identifier, sqlstate};
+use belfry_proto::connect_call::Call;
+use belfry_proto::{DatabaseFault as Fault, Probe, StepStatus};
+use sqlx::PgConnection;
+
+use super::realtime::grant_messages;
+use super::roles::Standing;
+use super::{Steps, User, fix, listed};
+use crate::connect::answer;
+
+const EXTENSIONS: [&str; 2] = ["broadcast", "presence"];
+
+/// For the role `$1` and the command `$2`: whether it is granted, and the policies that apply.
+const RULES: &str = "
+    select has_schema_privilege($1::name, 'realtime', 'usage') and has_any_column_privilege($1::name, 'realtime.messages', $2),
+           coalesce(array_agg(quote_ident(polname) order by polname) filter (where polpermissive), '{}'),
+           coalesce(array_agg(quote_ident(polname) order by polname) filter (where not polpermissive), '{}')
+    from pg_policy
+    where polrelid = 'realtime.messages'::regclass and polcmd::text in ('*', case $2 when 'select' then 'r' else 'a' end)
+      and exists (select from unnest(polroles) named where named = 0 or pg_has_role($1::name, named, 'usage'))";
+
+/// Reading or writing.
+struct Way {
+    is_write: bool,
+    verb: &'static str,
+    command: &'static str,
+    clause: &'static str,
+    /// What it allows, for each of `EXTENSIONS`.
+    deeds: [&'static str; 2],
+}
+
+const WAYS: [Way; 2] = [
+    Way {
+        is_write: false,
+        verb: "read",
+        command: "select",
+        clause: "using",
+        deeds: ["receive broadcasts", "see presence"],
+    },
+    Way {
+        is_write: true,
+        verb: "write",
+        command: "insert",
+        clause: "with check",
+        deeds: ["send broadcasts", "track presence"],
+    },
+];
+
+pub(super) async fn explain(
+    connection: &mut PgConnection,
+    user: &User,
+    topic: &str,
+    steps: &mut Steps,
+) -> Result<(), Trouble> {
+    let Standing { name: role, obstacle } = Standing::read(connection, &user.role).await?;
+    if let Some(obstacle) = obstacle {
+        steps.stops("role", obstacle.message, obstacle.fix);
+        return Ok(());
+    }
+    steps.ok("role", format!("The policies on realtime.messages are asked as {role}."));
+    for way in &WAYS {
+        way.explain(connection, user, &role, topic, steps).await?;
+    }
+    Ok(())
+}
+
+impl Way {
+    async fn explain(
+        &self,
+        connection: &mut PgConnection,
+        user: &User,
+        role: &str,
+        topic: &str,
+        steps: &mut Steps,
+    ) -> Result<(), Trouble> {
+        let Self { is_write, verb, command, clause, deeds } = *self;
+        let query = sqlx::query_as(RULES).bind(&user.role).bind(command);
+        let (is_granted, permissive, restrictive): (bool, Vec<String>, Vec<String>) =
+            query.fetch_one(&mut *connection).await?;
+        let call = Call::Probe(Probe {
+            topic: topic.into(),
+            claims: user.claims.clone(),
+            headers: "{}".into(),
+            extensions: EXTENSIONS.map(String::from).into(),
+            is_write,
+        });
+        let (granted, raised) = match answer(connection, &call, 0).await {
+            Ok(reply) => (reply.granted, None),
+            Err(trouble) if matches!(trouble.fault, Fault::Policy | Fault::Canceled) => {
+                (Vec::new(), Some(trouble))
+            }
+            Err(trouble) => return Err(trouble),
+        };
+        // A join needs one of the two reads, and no write.
+        let is_refused = !is_write && !granted.contains(&true);
+        let denied = if is_refused { StepStatus::Stops } else { StepStatus::Note };
+        let policies = listed(permissive.iter().chain(&restrictive));
+        for (index, (extension, deed)) in EXTENSIONS.into_iter().zip(deeds).enumerate() {
+            let name = format!("{verb}_{extension}");
+            if granted.get(index) == Some(&true) {
+                steps.ok(&name, format!("The user may {deed}. Policies: {policies}."));
+                continue;
+            }
+            let (why, fix) = if !is_granted {
+                (format!("{role} lacks {command} on realtime.messages"), grant_messages(role))
+            } else if let Some(trouble) = &raised {
+                let fix = "Correct the policy. Postgres's own log has the error's text.".to_owned();
+                (format!("{}. Policies: {policies}", failure(trouble)), fix)
+            } else if !permissive.is_empty() && !restrictive.is_empty() {
+                let why = format!(
+                    "one of {} must admit it, and so must each of {}",
+                    listed(&permissive),
+                    listed(&restrictive)
+                );
+                (why, "Use the token of a user whom these admit, or change them.".into())
+            } else {
+                let why = if permissive.is_empty() {
+                    format!("no {command} policy is for {role}")
+                } else {
+                    format!("none of these policies admits it: {policies}")
+                };
+                // Postgres cuts a name at 63 bytes, so what tells two apart comes early.
+                let hash = digest::digest(&digest::SHA256, format!("{role} {topic}").as_bytes());
+                let hash = hex::encode(&hash.as_ref()[..4]);
+                let policy = format!("{verb} {extension} {hash}: {}, {topic}", user.role);
+                let policy = quote_identifier(&policy.replace(char::is_control, " "));
+                let fix = format!(
+                    "-- This admits every user of the role. Add the real condition.\n\
+                     create policy {policy} on realtime.messages for {command} to {role} \
+                     {clause} (realtime.topic() = {} and extension = '{extension}');",
+                    fix::literal(topic)
+                );
+                (why, fix)
+            };
+            steps.add(denied, &name, format!("The user may not {deed}: {why}."), fix);
+        }
+        if !is_write && granted == [false, true] {
+            steps.note("join", "A join is refused unless it enables presence.", None);
+        }
+        Ok(())
+    }
+}
+
+/// A policy's own message can quote data.
+fn failure(trouble: &Trouble) -> String {
+    match trouble.sqlstate.as_deref() {
+        Some(code) if sqlstate::is_timeout(code) => "the check runs out of time".into(),
+        Some(code) if !trouble.is_missing_grant() => {
+            format!("the check raises SQLSTATE {code}")
+        }
+        _ => trouble.cause().into(),
+    }
+}

@@ -1,0 +1,298 @@
+//! Reads a worker's slot into its journal, and sees to it that the slot follows the tenant's database.
+
+use std::convert::Infallible;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use aws_lc_rs::digest;
+use belfry_postgres::history::Origin;
+use belfry_postgres::replication::{Commit, Event, Position, Replication, System};
+use belfry_postgres::schema::PublicationVersion;
+use belfry_postgres::slot::Slot;
+use belfry_postgres::{Entry, Row, Survey, Trouble, answered, connect, options};
+use belfry_proto::{DatabaseFault as Fault, WorkerKind};
+use belfry_shared::tasks::failpoint;
+use parking_lot::Mutex;
+use sqlx::{Connection, PgConnection};
+use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
+
+use super::progress::{Progress, Stall};
+use super::status::Backoff;
+use super::{Status, Term};
+
+/// Creating a slot waits for every write transaction that is open.
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// How often the slot is told of the followers' progress.
+const CONFIRM_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Within a large transaction, the journal's readers are woken after this many rows.
+const ROWS_PER_WAKE: u64 = 256;
+
+/// A slot that is being read.
+pub(crate) struct Stream<'a> {
+    replication: Replication,
+    opened_at: Instant,
+    pub(crate) system: System,
+    /// The slot was there before, so others may have positions in it.
+    pub(crate) is_resumed: bool,
+    _attempt: Attempt<'a>,
+}
+
+/// While it lasts, a lack of progress is a stall.
+struct Attempt<'a>(&'a Mutex<Progress>);
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        self.0.lock().stall = None;
+    }
+}
+
+impl<T: Entry + Clone> Term<T> {
+    /// The reconnect loop of both workers. An attempt that is no longer wanted ends without an error.
+    pub(crate) async fn keep_streaming<F: Future<Output = Result<(), Trouble>>>(
+        &self,
+        attempt: impl Fn() -> F,
+    ) -> Infallible {
+        let mut backoff = Backoff::default();
+        loop {
+            let started_at = Instant::now();
+            let Err(trouble) = attempt().await else { continue };
+            if Slot::is_spoiled_by(&trouble) {
+                self.spoil_slot();
+            }
+            self.announce(Status::Failing(trouble));
+            sleep(backoff.after(started_at)).await;
+        }
+    }
+
+    fn announce(&self, status: Status) {
+        let what = match (self.kind, status == Status::Working) {
+            (WorkerKind::Connect, true) => "streaming realtime.messages again",
+            (WorkerKind::Connect, false) => "cannot stream realtime.messages",
+            (WorkerKind::Changes, true) => "streaming Postgres Changes again",
+            (WorkerKind::Changes, false) => "cannot stream Postgres Changes",
+        };
+        status.announce(&self.stream_status, &self.tenant.id, what);
+    }
+
+    pub(crate) fn spoil_slot(&self) {
+        self.is_slot_spoiled.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) async fn drop_slot_if_spoiled(&self) -> Result<(), Trouble> {
+        if self.is_slot_spoiled.load(Ordering::Relaxed) {
+            let mut connection = connect(&options(&self.database)).await?;
+            answered(self.slot.drop(&mut connection, self.epoch)).await?;
+            self.is_slot_spoiled.store(false, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Acquires the slot, and begins a stream in the journal. `connection` must be new.
+    pub(crate) async fn open_stream(
+        &self,
+        mut connection: PgConnection,
+        publication: &str,
+        version: &PublicationVersion,
+    ) -> Result<Stream<'_>, Trouble> {
+        let (slot, opened_at, attempt) = (&self.slot, Instant::now(), Attempt(&self.progress));
+        let mode = self.database.slot_mode();
+        let plan = answered(slot.prepare(&mut connection, mode, self.epoch)).await?;
+        let reader = Slot::reader_name(self.epoch);
+        let (mut replication, system) =
+            Replication::connect(&self.database, &slot.name, publication, &reader).await?;
+        let survey = Survey::read(&mut connection, &slot.name).await?;
+        if survey.server != system.server {
+            return Err(moved());
+        }
+        self.note_survey(survey, opened_at);
+        self.progress.lock().stall = Some(Stall::Starting);
+        let starting = timeout(START_TIMEOUT, async {
+            if !plan.exists {
+                replication.create_slot(&slot.name, plan.is_durable).await?;
+            }
+            replication.start().await
+        });
+        starting.await.map_err(|_| Stall::Starting)??;
+        // Read only now that the slot is ours: Postgres would silently start there, whatever is asked.
+        let start = answered(slot.confirmed(&mut connection)).await?;
+        let _ = timeout(self.timings().heartbeat, connection.close()).await;
+
+        let lineage = format!("{}/{}/{}", system.id, system.timeline, version.id);
+        let lineage = digest::digest(&digest::SHA256, lineage.as_bytes());
+        let lineage = lineage.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes);
+        let origin = Origin { lineage, revision: version.revision, server: system.server };
+        self.begin(origin, Position::at(start), Position::at(system.wal_end));
+        Ok(Stream { replication, opened_at, system, is_resumed: plan.exists, _attempt: attempt })
+    }
+
+    fn begin(&self, origin: Origin, start: Position, present: Position) {
+        let (mut journal, mut progress) = (self.journal.lock(), self.progress.lock());
+        let restarts = journal.restarts();
+        journal.begin(origin, start, present);
+        if journal.restarts() != restarts || start >= present {
+            progress.note();
+        }
+    }
+
+    /// Reads the stream into the journal while that has room. `convert` gives `None` for a row to
+    /// skip, and `report` hears at once, and then at each change, whether the stream advances.
+    pub(crate) async fn pump(
+        &self,
+        stream: Stream<'_>,
+        convert: impl Fn(Position, Commit, Row) -> Option<T>,
+        report: impl Fn(bool),
+    ) -> Result<Infallible, Trouble> {
+        let Err(trouble) = self.read(stream, convert, report).await;
+        if !trouble.is_about_content() || Slot::is_spoiled_by(&trouble) {
+            return Err(trouble);
+        }
+        // Postgres's own words can quote the row.
+        let code = trouble.sqlstate.as_deref().unwrap_or_default();
+        let message = format!(
+            "Postgres cannot send a change (SQLSTATE {code}), so the stream skips ahead; look at the publication's row filters, and at Postgres's log"
+        );
+        let head = self.journal.lock().head();
+        if self.failed_at.lock().replace(head) == Some(head) {
+            self.spoil_slot();
+        }
+        Err(Trouble::new(Fault::Unavailable, message))
+    }
+
+    async fn read(
+        &self,
+        mut stream: Stream<'_>,
+        convert: impl Fn(Position, Commit, Row) -> Option<T>,
+        report: impl Fn(bool),
+    ) -> Result<Infallible, Trouble> {
+        let mut ticks = tokio::time::interval(CONFIRM_INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut quiet, mut reported) = (Duration::ZERO, Status::Starting);
+        loop {
+            let has_room = !self.journal.lock().is_full();
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => {
+                    quiet = if has_room { quiet + CONFIRM_INTERVAL } else { Duration::ZERO };
+                    let status = self.review(&stream, has_room, quiet)?;
+                    if status != reported {
+                        reported = status.clone();
+                        report(status == Status::Working);
+                        self.announce(status);
+                    }
+                }
+                event = stream.replication.next(), if has_room => {
+                    quiet = Duration::ZERO;
+                    self.handle_event(event?, &convert);
+                }
+                () = self.trimmed.notified(), if !has_room => {}
+            }
+        }
+    }
+
+    /// `quiet` is for how long the stream has been read without a word.
+    fn review(&self, stream: &Stream, has_room: bool, quiet: Duration) -> Result<Status, Trouble> {
+        if self.has_moved_from(stream.system.server, stream.opened_at) {
+            return Err(moved());
+        }
+        if let Some(position) = self.journal.lock().confirmable() {
+            stream.replication.confirm(position);
+        }
+        // Postgres 15 is mute while it skips a rewrite, and another connection would begin that again.
+        let is_doubted = self.progress.lock().doubted_since.is_some();
+        let is_busy = !is_doubted && self.survey.lock().is_some_and(|(it, _)| it.is_reader_busy);
+        if quiet > self.timings().replication_silent && !is_busy {
+            let cause = "the replication connection has fallen silent";
+            return Err(Trouble::new(Fault::Unavailable, cause));
+        }
+        let mut progress = self.progress.lock();
+        progress.stall = Some(match (is_doubted, is_busy) {
+            (true, _) => Stall::Unconfirmed,
+            (_, true) => Stall::Busy,
+            _ => Stall::Stuck,
+        });
+        if !has_room {
+            progress.note();
+        }
+        drop(progress);
+        Ok(self.stall().map_or(Status::Working, |stall| Status::Failing(stall.into())))
+    }
+
+    fn handle_event(&self, event: Event, convert: impl Fn(Position, Commit, Row) -> Option<T>) {
+        let mut journal = self.journal.lock();
+        let head = journal.head();
+        let should_wake = match event {
+            Event::Row(position, commit, row) => {
+                failpoint("stream");
+                journal.append(position, commit, || convert(position, commit, row));
+                journal.is_full() || position.next().index.is_multiple_of(ROWS_PER_WAKE)
+            }
+            Event::Reached(position) => {
+                journal.advance(position);
+                self.progress.lock().note_standing(position.lsn);
+                true
+            }
+            Event::Alive => false,
+        };
+        if journal.head() > head {
+            self.progress.lock().note();
+        }
+        drop(journal);
+        if should_wake {
+            self.appended.notify_waiters();
+        }
+    }
+
+    pub(crate) fn stall(&self) -> Option<Stall> {
+        let progress = self.progress.lock();
+        progress.stall.filter(|_| progress.silence() > self.timings().replication_silent)
+    }
+
+    /// How long the stream has made no progress, once Postgres's pings can no longer explain that,
+    /// and else zero. Followers count it toward `stream_silent`, or the two waits would add up.
+    pub(crate) fn silent_ms(&self) -> u64 {
+        let silence = self.progress.lock().silence();
+        let is_overdue = silence > self.timings().replication_silent * 3 / 5;
+        if is_overdue { silence.as_millis() as u64 } else { 0 }
+    }
+
+    /// A connection that is open says nothing of where the tenant's address leads now.
+    pub(super) async fn keep_surveying(&self) -> Infallible {
+        let mut pause = self.timings().database_check;
+        loop {
+            sleep(pause).await;
+            let asked_at = Instant::now();
+            pause = self.timings().database_check;
+            match Survey::take(&self.database, &self.slot.name).await {
+                Ok(survey) => self.note_survey(survey, asked_at),
+                // A server that is full has most likely been so with this worker's connections.
+                Err(trouble) if trouble.fault == Fault::TooManyConnections => {}
+                Err(_) => {
+                    self.progress.lock().doubted_since.get_or_insert(asked_at);
+                    pause = pause.min(self.timings().heartbeat);
+                }
+            }
+        }
+    }
+
+    fn note_survey(&self, survey: Survey, asked_at: Instant) {
+        let before = self.survey.lock().replace((survey, asked_at));
+        if before.is_some_and(|(before, _)| before.server != survey.server) {
+            *self.moved_at.lock() = Some(Instant::now());
+        }
+        let mut progress = self.progress.lock();
+        progress.note_wal_end(survey.wal_end);
+        progress.doubted_since = None;
+    }
+
+    /// Whether the address has led to another server since a connection to `server` was opened.
+    pub(crate) fn has_moved_from(&self, server: i64, opened_at: Instant) -> bool {
+        self.survey.lock().is_some_and(|(survey, at)| survey.server != server && at > opened_at)
+    }
+}
+
+pub(crate) fn moved() -> Trouble {
+    let cause = "db_host has come to name another server; it must name the primary alone";
+    Trouble::new(Fault::Unavailable, cause)
+}
