@@ -16,6 +16,7 @@ mod sessions;
 mod state;
 mod store;
 mod tenant;
+mod tenant_store;
 #[cfg(test)]
 mod testing;
 mod vault;

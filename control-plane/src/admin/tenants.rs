@@ -17,7 +17,8 @@ use super::openapi::{DisconnectRequest, Errors, ImportRequest, Message, TenantRe
 use super::view::{Data, Imported, Tenant};
 use super::{Answer, confirm_leadership, find_tenant, invalid, read_json};
 use crate::member::{Member, WriteError};
-use crate::tenant::{BLANK, Fault, INVALID, ImportMode, TOO_LARGE, misnamed_fields};
+use crate::tenant::{BLANK, Fault, INVALID, TOO_LARGE, misnamed_fields};
+use crate::tenant_store::ImportMode;
 
 /// Tenants per piece of the list's body, so that 100,000 of them need no buffer for all.
 const LIST_PIECE: usize = 256;

@@ -5,7 +5,8 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::tenant::{Database, ImportOutcome, TenantRecord};
+use crate::tenant::{Database, TenantRecord};
+use crate::tenant_store::ImportOutcome;
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Data<T> {

@@ -8,7 +8,7 @@ use tonic::Status;
 
 use super::Session;
 use super::mailbox::Owed;
-use crate::state::{NodeRecord, NodeState, Worker, WorkerKind};
+use crate::state::WorkerKind;
 use crate::vault::Unopenable;
 
 pub(super) type Outbound = mpsc::Sender<Result<ToNode, Status>>;
@@ -85,34 +85,5 @@ impl Session {
         drop(vitals);
         let usage_elsewhere = stale.iter().map(TenantId::to_string).zip(usages).collect();
         proto::HeartbeatReply { usage_elsewhere }
-    }
-}
-
-impl From<&NodeRecord> for proto::Node {
-    fn from(node: &NodeRecord) -> Self {
-        let state = match node.state {
-            NodeState::Up => proto::NodeState::Up,
-            NodeState::Draining => proto::NodeState::Draining,
-            NodeState::Down => proto::NodeState::Down,
-        };
-        Self {
-            name: node.id.name.clone(),
-            incarnation: node.id.incarnation,
-            region: node.region.clone(),
-            address: node.address.clone(),
-            state: state.into(),
-            ..Self::default()
-        }
-    }
-}
-
-impl Worker {
-    pub(super) fn to_proto(&self, kind: WorkerKind) -> proto::Worker {
-        let kind = match kind {
-            WorkerKind::Connect => proto::WorkerKind::Connect,
-            WorkerKind::Changes => proto::WorkerKind::Changes,
-        };
-        let Self { epoch, is_ready, .. } = *self;
-        proto::Worker { kind: kind.into(), node: self.node.incarnation, epoch, is_ready }
     }
 }

@@ -1,11 +1,10 @@
-//! The node registry.
+//! A node, as the log records it.
 
 use std::collections::BTreeSet;
 
+use belfry_proto as proto;
 use belfry_shared::tenant::TenantId;
 use serde::{Deserialize, Serialize};
-
-use super::{Change, ClusterState};
 
 /// One life of a node. What an earlier life said cannot touch a later one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -32,58 +31,20 @@ pub(crate) enum NodeState {
     Down,
 }
 
-impl ClusterState {
-    /// In the order of their names.
-    pub(crate) fn nodes_up(&self) -> impl Iterator<Item = &NodeRecord> {
-        self.nodes.values().filter(|node| node.state == NodeState::Up)
-    }
-
-    pub(crate) fn has_node_up(&self) -> bool {
-        self.nodes_up().next().is_some()
-    }
-
-    /// Unless it is down or replaced.
-    pub(crate) fn node(&self, id: &NodeId) -> Option<&NodeRecord> {
-        self.nodes.get(&id.name).filter(|node| node.id == *id && node.state != NodeState::Down)
-    }
-
-    pub(super) fn live_node(&mut self, id: &NodeId) -> Option<&mut NodeRecord> {
-        self.node(id)?;
-        self.nodes.get_mut(&id.name)
-    }
-
-    pub(super) fn register_node(
-        &mut self,
-        id: NodeId,
-        region: String,
-        address: String,
-        changes: &mut Vec<Change>,
-    ) {
-        if self.node(&id).is_some() {
-            return;
+impl From<&NodeRecord> for proto::Node {
+    fn from(node: &NodeRecord) -> Self {
+        let state = match node.state {
+            NodeState::Up => proto::NodeState::Up,
+            NodeState::Draining => proto::NodeState::Draining,
+            NodeState::Down => proto::NodeState::Down,
+        };
+        Self {
+            name: node.id.name.clone(),
+            incarnation: node.id.incarnation,
+            region: node.region.clone(),
+            address: node.address.clone(),
+            state: state.into(),
+            ..Self::default()
         }
-        if let Some(earlier) = self.nodes.get(&id.name).map(|node| node.id.clone()) {
-            self.declare_down(&earlier, changes);
-        }
-        let node =
-            NodeRecord { id, region, address, state: NodeState::Up, routes: BTreeSet::new() };
-        self.nodes.insert(node.id.name.clone(), node);
-        changes.push(Change::Cluster);
-    }
-
-    pub(super) fn declare_down(&mut self, id: &NodeId, changes: &mut Vec<Change>) -> Option<()> {
-        let routes = self.node(id)?.routes.iter().cloned().collect();
-        self.change_routes(id, Vec::new(), routes, changes)?;
-        self.live_node(id)?.state = NodeState::Down;
-        changes.push(Change::Cluster);
-        self.free_workers(id, changes);
-        Some(())
-    }
-
-    pub(super) fn forget_node(&mut self, id: &NodeId, changes: &mut Vec<Change>) -> Option<()> {
-        self.nodes.get(&id.name).filter(|node| node.id == *id && node.state == NodeState::Down)?;
-        self.nodes.remove(&id.name);
-        changes.push(Change::Cluster);
-        Some(())
     }
 }

@@ -1,9 +1,11 @@
-use belfry_shared::tenant::TenantSettings;
+use std::sync::Arc;
+
+use belfry_shared::tenant::{TenantId, TenantSettings};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::tenant::OpenTenant;
+use crate::tenant::{OpenTenant, TenantRecord};
 use crate::vault::Vault;
 
 fn record(id: &str) -> Arc<TenantRecord> {

@@ -10,7 +10,8 @@ use aws_lc_rs::digest;
 use belfry_shared::tenant::TenantId;
 use serde::{Deserialize, Serialize};
 
-use super::{StoreError, parse_versioned};
+use super::error::StoreError;
+use super::file::parse_versioned;
 use crate::state::{FIRST_FORMAT, FORMAT};
 use crate::tenant::TenantRecord;
 use crate::vault::KeyFingerprint;

@@ -14,7 +14,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::commit_count::CommitCount;
-use super::{IdentityFile, StoreError, Stored, identity};
+use super::error::{StoreError, Stored};
+use super::identity::{self, IdentityFile};
 use crate::raft::{RaftId, Types};
 
 const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");

@@ -10,8 +10,9 @@ use openraft::{
 };
 use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 
+use super::error::{StoreError, Stored};
+use super::identity::IdentityFile;
 use super::snapshot::{self, Meta};
-use super::{IdentityFile, StoreError, Stored};
 use crate::raft::{RaftId, Seat, Types};
 use crate::state::{Change, ClusterState, Outcome};
 

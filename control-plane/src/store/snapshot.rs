@@ -7,7 +7,8 @@ use belfry_shared::file::write_private;
 use openraft::SnapshotMeta;
 use serde::{Deserialize, Serialize};
 
-use super::{StoreError, parse_versioned, read_if_present};
+use super::error::StoreError;
+use super::file::{parse_versioned, read_if_present};
 use crate::raft::{RaftId, Seat};
 
 pub(super) type Meta = SnapshotMeta<RaftId, Seat>;

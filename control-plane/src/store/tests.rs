@@ -3,8 +3,11 @@ use openraft::testing::{StoreBuilder, Suite, blank_ent, log_id};
 use openraft::{RaftSnapshotBuilder, StorageError, Vote};
 use tempfile::TempDir;
 
-use super::*;
-use crate::raft::Types;
+use super::directory::Store;
+use super::log::LogStore;
+use super::machine::StateMachine;
+use crate::raft::{RaftId, Types};
+use crate::vault::KeyFingerprint;
 
 fn key() -> KeyFingerprint {
     KeyFingerprint("key".into())

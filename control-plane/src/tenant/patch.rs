@@ -2,11 +2,14 @@
 
 use belfry_shared::jwt::MAX_JWKS_BYTES;
 use belfry_shared::tenant::TenantSettings;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
 use serde_json::{Map, Value, json};
 use url::Url;
 
+use super::database::{self, Database};
 use super::fields::{self, Fault, INVALID, TOO_LARGE};
-use super::{OpenTenant, Secrets, database};
+use super::record::{OpenTenant, Secrets};
 
 impl OpenTenant {
     /// Null puts a setting back to `defaults`. The error is a 422's `errors`.
@@ -47,6 +50,21 @@ impl OpenTenant {
             next.stop_workers();
         }
         Ok(next)
+    }
+
+    /// Sets the fields that are otherwise read-only. The error is a 422's `errors`.
+    pub(crate) fn with_origin(mut self, fields: &Map<String, Value>) -> Result<Self, Value> {
+        let given = |name| fields.get(name).filter(|value| !value.is_null());
+        if let Some(id) = given("id") {
+            let uuid = id.as_str().and_then(|id| id.parse().ok());
+            self.record.uuid = uuid.ok_or(json!({"id": [INVALID]}))?;
+        }
+        if let Some(time) = given("inserted_at") {
+            let time = time.as_str().and_then(|time| time.parse::<DateTime>().ok());
+            let time = time.and_then(|time| Offset::UTC.to_timestamp(time).ok());
+            self.record.inserted_at = time.ok_or(json!({"inserted_at": [INVALID]}))?.as_second();
+        }
+        Ok(self)
     }
 
     /// What decided whether a socket was let in.
@@ -102,7 +120,7 @@ impl OpenTenant {
         {
             let inserted_at = known.map_or(now, |known| known.inserted_at);
             self.record.database =
-                settings.map(|settings| super::Database { settings, inserted_at, updated_at: now });
+                settings.map(|settings| Database { settings, inserted_at, updated_at: now });
             self.secrets.db_password = password;
         }
         Ok(())

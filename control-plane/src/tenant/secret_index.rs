@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use belfry_shared::jwt::{SecretDigest, symmetric_keys};
 use belfry_shared::tenant::TenantId;
 
-use super::{Secrets, TenantRecord};
+use super::record::{Secrets, TenantRecord};
 use crate::vault::Vault;
 
 #[derive(Default)]

@@ -1,6 +1,8 @@
-use serde_json::json;
+use belfry_shared::tenant::TenantSettings;
+use serde_json::{Value, json};
 
 use super::*;
+use crate::vault::Vault;
 
 fn patch(tenant: &OpenTenant, patch: Value) -> Result<OpenTenant, Value> {
     tenant.patched(patch.as_object().unwrap(), &TenantSettings::default(), 2)

@@ -176,7 +176,7 @@ impl Trust {
             .layer(InterceptorLayer::new(move |request| pass.admit(request)))
             .add_routes(routes)
             .serve_with_incoming_shutdown(incoming, stop.cancelled());
-        let out_of_patience = async {
+        let grace_elapsed = async {
             stop.cancelled().await;
             tokio::time::sleep(SHUTDOWN_GRACE).await;
         };
@@ -184,7 +184,7 @@ impl Trust {
             served = serving => if let Err(error) = served {
                 tracing::error!(%error, "the gRPC listener failed");
             },
-            () = out_of_patience => {}
+            () = grace_elapsed => {}
         }
     }
 }

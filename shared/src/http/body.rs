@@ -6,7 +6,7 @@ use axum::body::{Body, Bytes};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 
-use super::Failure;
+use super::failure::Failure;
 use crate::timings::Timings;
 
 /// For every route that states no other.
@@ -20,17 +20,17 @@ pub async fn read_body(body: Body, timings: &Timings) -> Result<Bytes, Failure> 
 pub async fn read_body_within(
     body: Body,
     max_bytes: usize,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Bytes, Failure> {
-    read_body_while(body, max_bytes, patience, |_| Ok(())).await
+    read_body_while(body, max_bytes, timeout, |_| Ok(())).await
 }
 
-/// `has_room` is told the size so far after each piece, and may refuse the rest.
+/// `has_capacity` is told the size so far after each piece, and may refuse the rest.
 pub async fn read_body_while(
     body: Body,
     max_bytes: usize,
-    patience: Duration,
-    mut has_room: impl FnMut(usize) -> Result<(), Failure>,
+    timeout: Duration,
+    mut has_capacity: impl FnMut(usize) -> Result<(), Failure>,
 ) -> Result<Bytes, Failure> {
     let reading = async {
         let (mut pieces, mut bytes) = (body.into_data_stream(), Vec::new());
@@ -41,11 +41,11 @@ pub async fn read_body_while(
                 let message = format!("The body is over the limit of {max_bytes} bytes");
                 return Err(Failure::message(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
-            has_room(bytes.len() + piece.len())?;
+            has_capacity(bytes.len() + piece.len())?;
             bytes.extend_from_slice(&piece);
         }
         Ok(bytes.into())
     };
     let too_slow = |_| Failure::message(StatusCode::REQUEST_TIMEOUT, "The body came too slowly");
-    tokio::time::timeout(patience, reading).await.map_err(too_slow)?
+    tokio::time::timeout(timeout, reading).await.map_err(too_slow)?
 }

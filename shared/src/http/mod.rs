@@ -4,7 +4,7 @@
 
 mod body;
 mod failure;
-mod lobby;
+mod idle_connections;
 
 use std::future::poll_fn;
 use std::os::fd::AsRawFd;
@@ -31,7 +31,7 @@ use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
 use crate::timings::Timings;
-use lobby::Lobby;
+use idle_connections::IdleConnections;
 
 pub use body::{MAX_BODY_BYTES, read_body, read_body_while, read_body_within};
 pub use failure::Failure;
@@ -42,11 +42,11 @@ const MAX_HEAD_BYTES: usize = 128 * 1024;
 /// `accept` fails again at once while the process is out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// After this many, those who are already connected have their turn.
-const ACCEPTS_PER_TURN: u64 = 16;
+/// After this many, the listener yields to those who are already connected.
+const ACCEPTS_PER_YIELD: u64 = 16;
 
 /// Connections that may wait for a request at once. Each can hold most of a head.
-const MAX_WAITING: usize = 1024;
+const MAX_IDLE: usize = 1024;
 
 /// This part of the open-file limit is kept from clients that would stay, for links and databases.
 const RESERVE_SHARE: usize = 16;
@@ -54,10 +54,10 @@ const MIN_RESERVE: usize = 64;
 
 /// How a connection is served.
 #[derive(Clone)]
-struct Terms {
+struct ConnectionPolicy {
     router: Router,
-    lobby: Arc<Lobby>,
-    /// It has a descriptor of the reserve, so it gets one answer, and may be pushed out even then.
+    idle: Arc<IdleConnections>,
+    /// It has a descriptor of the reserve, so it gets one answer, and may be evicted even then.
     is_brief: bool,
 }
 
@@ -75,19 +75,19 @@ pub async fn serve(
 ) {
     let open_files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |it| it as usize);
     let reserve = reserved_files(open_files);
-    let lobby = |descriptors: usize| Lobby::new((descriptors / 4).min(MAX_WAITING));
+    let idle = |descriptors: usize| IdleConnections::new((descriptors / 4).min(MAX_IDLE));
     let refusing = router.clone().layer(middleware::from_fn(refuse_upgrades));
-    let brief = Terms { router: refusing, lobby: lobby(reserve), is_brief: true };
-    let usual = Terms { router, lobby: lobby(open_files), is_brief: false };
+    let brief = ConnectionPolicy { router: refusing, idle: idle(reserve), is_brief: true };
+    let usual = ConnectionPolicy { router, idle: idle(open_files), is_brief: false };
 
     let (connections, mut accepted) = (TaskTracker::new(), 0_u64);
     while let Some(stream) = stop.run_until_cancelled(accept(&listener)).await {
         // A new descriptor is the lowest that is free, so all below it are in use.
         let is_full = stream.as_raw_fd() as usize >= open_files - reserve;
-        let terms = if is_full { &brief } else { &usual };
-        connections.spawn(serve_connection(stream, terms.clone(), timings.clone(), stop.clone()));
+        let policy = if is_full { &brief } else { &usual };
+        connections.spawn(serve_connection(stream, policy.clone(), timings.clone(), stop.clone()));
         accepted += 1;
-        if accepted % ACCEPTS_PER_TURN == 0 {
+        if accepted % ACCEPTS_PER_YIELD == 0 {
             tokio::task::yield_now().await;
         }
     }
@@ -107,7 +107,8 @@ pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
                 }
             }
             Err(error) => {
-                if !std::mem::replace(&mut has_warned, true) {
+                if !has_warned {
+                    has_warned = true;
                     tracing::warn!(%error, "cannot accept connections; check the open-file limit");
                 }
                 tokio::time::sleep(ACCEPT_RETRY).await;
@@ -127,21 +128,23 @@ async fn refuse_upgrades(request: Request, next: Next) -> Response {
 
 async fn serve_connection(
     stream: TcpStream,
-    Terms { router, lobby, is_brief }: Terms,
+    ConnectionPolicy { router, idle, is_brief }: ConnectionPolicy,
     timings: Arc<Timings>,
     stop: CancellationToken,
 ) {
     let has_spoken = AtomicBool::new(false);
-    let place = Mutex::new(Some(lobby.enter()));
+    let permit = Mutex::new(Some(idle.enter()));
     let service = hyper::service::service_fn(|request| {
         has_spoken.store(true, Ordering::Relaxed);
-        place.lock().take_if(|_| !is_brief);
+        if !is_brief {
+            *permit.lock() = None;
+        }
         router.clone().oneshot(request).inspect(|_| {
-            place.lock().get_or_insert_with(|| lobby.enter());
+            permit.lock().get_or_insert_with(|| idle.enter());
         })
     });
-    let pushed_out =
-        poll_fn(|cx| place.lock().as_mut().map_or(Poll::Pending, |place| place.poll_unpin(cx)));
+    let evicted =
+        poll_fn(|cx| permit.lock().as_mut().map_or(Poll::Pending, |permit| permit.poll_unpin(cx)));
     let mut connection = pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
@@ -162,7 +165,7 @@ async fn serve_connection(
         biased;
         _ = &mut connection => {}
         () = never_spoke => {}
-        () = pushed_out => {}
+        () = evicted => {}
         () = stop.cancelled() => {
             connection.as_mut().graceful_shutdown();
             let _ = tokio::time::timeout(timings.last_words, connection).await;

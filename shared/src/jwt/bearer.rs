@@ -4,7 +4,9 @@ use aws_lc_rs::digest;
 use axum::http::{HeaderMap, header};
 use secrecy::{ExposeSecret, SecretString};
 
-use super::{ClaimValidators, Keyring, claims, keyring, unix_now};
+use super::claims::{self, ClaimValidators};
+use super::clock::unix_now;
+use super::keyring::{self, Keyring};
 
 /// Admits tokens signed with one of its secrets. With none, it admits nobody.
 #[derive(Default)]

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-use super::{Keyring, TokenError};
+use super::error::TokenError;
+use super::keyring::Keyring;
 
 /// How far ahead an issuer's clock may run.
 const NOT_BEFORE_LEEWAY_SECONDS: i64 = 30;

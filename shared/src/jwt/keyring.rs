@@ -9,7 +9,14 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{OPERATOR_KID, TokenError, payload};
+use super::error::TokenError;
+use super::payload;
+
+/// For a key set. It has room for some hundreds of RSA keys.
+pub const MAX_JWKS_BYTES: usize = 256 * 1024;
+
+/// In the header of a token that the admin API has minted.
+pub(super) const OPERATOR_KID: &str = "belfry-operator";
 
 /// Well above the few kilobytes of a token with many custom claims.
 const MAX_TOKEN_BYTES: usize = 64 * 1024;
@@ -59,7 +66,7 @@ impl Keyring {
         }
     }
 
-    /// Also admits what [`sign_as_operator`](super::sign_as_operator) signs with `secret`.
+    /// Also admits what `sign_as_operator` signs with `secret`.
     pub fn with_operator(self, secret: Option<&str>) -> Self {
         let operator = secret.and_then(|secret| DecodingKey::from_secret(secret.as_bytes()).ok());
         Self { operator, ..self }
@@ -202,4 +209,10 @@ pub(super) fn clean(token: &str) -> Result<Cow<'_, str>, TokenError> {
 
 fn decode_part(part: &str) -> Result<Vec<u8>, TokenError> {
     URL_SAFE_NO_PAD.decode(part).map_err(|_| TokenError::Malformed)
+}
+
+/// The claims of a token that has been verified, as the JSON that its issuer wrote.
+pub fn claims_json(token: &str) -> Option<String> {
+    let token = clean(token).ok()?;
+    String::from_utf8(URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()
 }

@@ -1,4 +1,4 @@
-//! Reads the claims that will be judged. The rest, which is most of a user's token, is never built.
+//! Reads the claims that will be checked. The rest, which is most of a user's token, is never built.
 
 use std::borrow::Cow;
 use std::fmt;

@@ -2,15 +2,12 @@
 
 use belfry_shared::jwt::unix_now;
 use belfry_shared::tenant::TenantId;
-use jiff::civil::DateTime;
-use jiff::tz::Offset;
 use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::OpenTenant;
-use super::fields::INVALID;
 use crate::member::{Member, WriteError};
+use crate::tenant::OpenTenant;
 
 #[derive(Clone, Copy)]
 pub(crate) struct ImportMode {
@@ -59,22 +56,5 @@ impl Member {
             written.replaced
         };
         Ok(if replaced.is_some() { ImportOutcome::Replaced } else { ImportOutcome::Created })
-    }
-}
-
-impl OpenTenant {
-    /// Sets the fields that are otherwise read-only. The error is a 422's `errors`.
-    fn with_origin(mut self, fields: &Map<String, Value>) -> Result<Self, Value> {
-        let given = |name| fields.get(name).filter(|value| !value.is_null());
-        if let Some(id) = given("id") {
-            let uuid = id.as_str().and_then(|id| id.parse().ok());
-            self.record.uuid = uuid.ok_or(json!({"id": [INVALID]}))?;
-        }
-        if let Some(time) = given("inserted_at") {
-            let time = time.as_str().and_then(|time| time.parse::<DateTime>().ok());
-            let time = time.and_then(|time| Offset::UTC.to_timestamp(time).ok());
-            self.record.inserted_at = time.ok_or(json!({"inserted_at": [INVALID]}))?.as_second();
-        }
-        Ok(self)
     }
 }

@@ -6,9 +6,9 @@ use belfry_shared::jwt::unix_now;
 use belfry_shared::tenant::TenantId;
 use serde_json::{Map, Value};
 
-use super::{OpenTenant, TenantRecord};
 use crate::member::{Member, WRITE_TIMEOUT, WriteError};
 use crate::state::{Command, Outcome};
+use crate::tenant::{OpenTenant, TenantRecord};
 
 pub(crate) struct Written {
     pub(crate) record: Arc<TenantRecord>,

@@ -1,0 +1,202 @@
+//! How each command changes the state. A step that returns `None` has met a conflict.
+
+use std::collections::BTreeSet;
+
+use belfry_shared::tenant::TenantId;
+
+use super::cluster::ClusterState;
+use super::command::{Change, Command, Outcome};
+use super::nodes::{NodeId, NodeRecord, NodeState};
+use super::workers::{Worker, WorkerKind};
+
+impl ClusterState {
+    pub(crate) fn apply(&mut self, command: Command, changes: &mut Vec<Change>) -> Outcome {
+        self.try_apply(command, changes).unwrap_or(Outcome::Conflict)
+    }
+
+    fn try_apply(&mut self, command: Command, changes: &mut Vec<Change>) -> Option<Outcome> {
+        match command {
+            Command::Barrier => {}
+            Command::RaiseFormat { to } => self.raised_format = Some(self.format().max(to)),
+            Command::PutTenant { record, replaces } => {
+                if self.tenants.get(&record.id).map(|known| known.revision) != replaces {
+                    return None;
+                }
+                changes.push(Change::Tenant(record.id.clone()));
+                self.deleted.remove(&record.id);
+                let generation = record.workers_generation;
+                let replaced = self.tenants.insert(record.id.clone(), record);
+                if let Some(replaced) =
+                    replaced.filter(|replaced| replaced.workers_generation != generation)
+                {
+                    self.workers.remove(&replaced.id);
+                }
+            }
+            Command::DeleteTenant { id } => self.delete_tenant(id, changes),
+            Command::RetireTenants { ids } => {
+                for id in ids {
+                    changes.extend(self.deleted.insert(id.clone()).map(Change::Tenant));
+                    self.delete_tenant(id, changes);
+                }
+            }
+            Command::Restore { tenants, epoch_floor, completes } => {
+                self.restored_from = completes.or(self.restored_from);
+                self.last_epoch = self.last_epoch.max(epoch_floor);
+                for record in tenants {
+                    changes.push(Change::Tenant(record.id.clone()));
+                    self.deleted.remove(&record.id);
+                    self.tenants.entry(record.id.clone()).or_insert(record);
+                }
+            }
+            Command::RegisterNode { node, region, address } => {
+                self.register_node(node, region, address, changes);
+            }
+            Command::DrainNode { node } => {
+                self.live_node(&node)?.state = NodeState::Draining;
+                changes.push(Change::Cluster);
+            }
+            Command::DeclareNodeDown { node } => self.declare_down(&node, changes)?,
+            Command::ForgetNode { node } => self.forget_node(&node, changes)?,
+            Command::ChangeRoutes { node, added, removed } => {
+                self.change_routes(&node, added, removed, changes)?;
+            }
+            Command::ClaimWorker { tenant, kind, node } => {
+                return self.claim_worker(tenant, kind, node, changes).map(Outcome::Claimed);
+            }
+            Command::MarkWorkerReady { tenant, kind, epoch } => {
+                self.worker_at_epoch(&tenant, kind, epoch)?.is_ready = true;
+                changes.push(Change::Tenant(tenant));
+            }
+            Command::ReleaseWorker { tenant, kind, epoch } => {
+                self.release_worker(&tenant, kind, epoch)?;
+                changes.push(Change::Tenant(tenant));
+            }
+        }
+        Some(Outcome::Done)
+    }
+
+    fn delete_tenant(&mut self, id: TenantId, changes: &mut Vec<Change>) {
+        self.tenants.remove(&id);
+        self.workers.remove(&id);
+        changes.push(Change::Tenant(id));
+    }
+
+    fn live_node(&mut self, id: &NodeId) -> Option<&mut NodeRecord> {
+        self.node(id)?;
+        self.nodes.get_mut(&id.name)
+    }
+
+    fn register_node(
+        &mut self,
+        id: NodeId,
+        region: String,
+        address: String,
+        changes: &mut Vec<Change>,
+    ) {
+        if self.node(&id).is_some() {
+            return;
+        }
+        if let Some(earlier) = self.nodes.get(&id.name).map(|node| node.id.clone()) {
+            self.declare_down(&earlier, changes);
+        }
+        let node =
+            NodeRecord { id, region, address, state: NodeState::Up, routes: BTreeSet::new() };
+        self.nodes.insert(node.id.name.clone(), node);
+        changes.push(Change::Cluster);
+    }
+
+    fn declare_down(&mut self, id: &NodeId, changes: &mut Vec<Change>) -> Option<()> {
+        let routes = self.node(id)?.routes.iter().cloned().collect();
+        self.change_routes(id, Vec::new(), routes, changes)?;
+        self.live_node(id)?.state = NodeState::Down;
+        changes.push(Change::Cluster);
+        self.free_workers(id, changes);
+        Some(())
+    }
+
+    fn forget_node(&mut self, id: &NodeId, changes: &mut Vec<Change>) -> Option<()> {
+        self.nodes.get(&id.name).filter(|node| node.id == *id && node.state == NodeState::Down)?;
+        self.nodes.remove(&id.name);
+        changes.push(Change::Cluster);
+        Some(())
+    }
+
+    fn change_routes(
+        &mut self,
+        id: &NodeId,
+        added: Vec<TenantId>,
+        mut removed: Vec<TenantId>,
+        changes: &mut Vec<Change>,
+    ) -> Option<()> {
+        self.node(id)?;
+        let routes = &mut self.nodes.get_mut(&id.name)?.routes;
+        removed.retain(|tenant| routes.remove(tenant));
+        removed.iter().for_each(|tenant| self.route_index.remove(tenant, id.incarnation));
+        let mut changed = removed;
+        for tenant in added {
+            if !routes.contains(&tenant) {
+                let tenant = self.route_index.add(tenant, id.incarnation);
+                routes.insert(tenant.clone());
+                changed.push(tenant);
+            }
+        }
+        changes.extend(changed.into_iter().map(|tenant| {
+            let worker_node = |kind| Some(self.worker(tenant.as_str(), kind)?.node.incarnation);
+            Change::Routes { worker_nodes: WorkerKind::ALL.map(worker_node), tenant }
+        }));
+        Some(())
+    }
+
+    /// `None` if the tenant has gone, or the node is no longer up.
+    fn claim_worker(
+        &mut self,
+        tenant: TenantId,
+        kind: WorkerKind,
+        node: NodeId,
+        changes: &mut Vec<Change>,
+    ) -> Option<Worker> {
+        if let Some(worker) = self.worker(tenant.as_str(), kind) {
+            return Some(worker.clone());
+        }
+        self.tenants.get(&tenant)?;
+        self.node(&node).filter(|node| node.state == NodeState::Up)?;
+        self.last_epoch += 1;
+        let worker = Worker { node, epoch: self.last_epoch, is_ready: false };
+        self.workers.entry(tenant.clone()).or_default().insert(kind, worker.clone());
+        changes.extend([
+            Change::Assigned(tenant.clone(), worker.node.clone()),
+            Change::Tenant(tenant),
+        ]);
+        Some(worker)
+    }
+
+    fn worker_at_epoch(
+        &mut self,
+        tenant: &TenantId,
+        kind: WorkerKind,
+        epoch: u64,
+    ) -> Option<&mut Worker> {
+        self.workers.get_mut(tenant)?.get_mut(&kind).filter(|worker| worker.epoch == epoch)
+    }
+
+    fn release_worker(&mut self, tenant: &TenantId, kind: WorkerKind, epoch: u64) -> Option<()> {
+        self.worker_at_epoch(tenant, kind, epoch)?;
+        let workers = self.workers.get_mut(tenant)?;
+        workers.remove(&kind);
+        if workers.is_empty() {
+            self.workers.remove(tenant);
+        }
+        Some(())
+    }
+
+    fn free_workers(&mut self, node: &NodeId, changes: &mut Vec<Change>) {
+        self.workers.retain(|tenant, workers| {
+            let before = workers.len();
+            workers.retain(|_, worker| worker.node != *node);
+            if workers.len() < before {
+                changes.push(Change::Tenant(tenant.clone()));
+            }
+            !workers.is_empty()
+        });
+    }
+}

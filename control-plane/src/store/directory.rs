@@ -1,0 +1,51 @@
+//! Locks a data directory, and opens its files.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::error::StoreError;
+use super::identity::IdentityFile;
+use super::log::LogStore;
+use super::machine::StateMachine;
+use crate::vault::KeyFingerprint;
+
+pub(crate) struct Store {
+    pub(crate) identity: Arc<IdentityFile>,
+    pub(crate) log: LogStore,
+    pub(crate) machine: StateMachine,
+    /// Keeps other processes out for as long as it is open.
+    pub(crate) lock: File,
+}
+
+impl Store {
+    /// Opens `directory`, or sets it up if it is new. Blocks.
+    pub(crate) fn open(
+        directory: &Path,
+        seat: u64,
+        key: &KeyFingerprint,
+    ) -> Result<Self, StoreError> {
+        let lock = lock(directory)?;
+        let (identity, is_known) = IdentityFile::open(directory, seat, key)?;
+        let identity = Arc::new(identity);
+        let machine = StateMachine::load(directory.join("snapshot"), identity.clone())?;
+        let (path, snapshot_end) = (directory.join("log.redb"), machine.replica().last_applied());
+        let log = LogStore::open(&path, identity.clone(), is_known, snapshot_end)?;
+        if !is_known {
+            // The identity is written last, so without it the log is empty or orphaned.
+            identity.save()?;
+        }
+        Ok(Self { identity, log, machine, lock })
+    }
+}
+
+fn lock(directory: &Path) -> Result<File, StoreError> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(directory);
+    let lock = created.and_then(|()| File::open(directory)).map_err(StoreError::io(directory))?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => Err(StoreError::InUse(directory.to_owned())),
+        Err(TryLockError::Error(cause)) => Err(StoreError::io(directory)(cause)),
+    }
+}

@@ -1,0 +1,4 @@
+mod import;
+mod store;
+
+pub(crate) use import::{ImportMode, ImportOutcome};
