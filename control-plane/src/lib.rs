@@ -3,14 +3,20 @@
 //!
 //! It is off the message path. Nodes learn from it and carry on without it, and it never connects
 //! to a client or to a tenant's database.
+//!
+//! Each module uses only those before it: `vault`, `placement`, `tenant`, `state`, `raft`, `store`,
+//! `consensus`, `mailboxes`, `leader`, `tenant_store`, `member`, `sessions`, `admin`,
+//! `members_service`, `metrics`, `server`.
 
 mod admin;
+mod consensus;
 mod leader;
+mod mailboxes;
 mod member;
+mod members_service;
 mod metrics;
 mod placement;
 mod raft;
-mod seats;
 mod server;
 mod sessions;
 mod state;

@@ -6,34 +6,10 @@ use std::sync::Weak;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
-use prometheus_client::metrics::counter::Counter;
 
+use crate::consensus::Moves;
 use crate::member::Member;
-use crate::state::{ClusterState, Command, WorkerKind};
-
-/// Workers that this member, as leader, has freed while their tenants had clients.
-#[derive(Default)]
-pub(crate) struct Moves {
-    node_down: Counter,
-    handover: Counter,
-}
-
-impl Moves {
-    /// Where to count the moves that `command` would cause, and how many they are.
-    pub(crate) fn of(&self, command: &Command, state: &ClusterState) -> Option<(&Counter, u64)> {
-        match command {
-            Command::DeclareNodeDown { node } => {
-                let moved =
-                    state.workers_on(node).filter(|tenant| state.has_clients(tenant.as_str()));
-                Some((&self.node_down, moved.count() as u64))
-            }
-            Command::ReleaseWorker { tenant, .. } => {
-                Some((&self.handover, state.has_clients(tenant.as_str()).into()))
-            }
-            _ => None,
-        }
-    }
-}
+use crate::state::{ClusterState, WorkerKind};
 
 #[derive(Debug)]
 pub(crate) struct MemberCollector(pub(crate) Weak<Member>);
@@ -42,28 +18,32 @@ impl Collector for MemberCollector {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let Some(member) = self.0.upgrade() else { return Ok(()) };
         encode_raft(&mut encoder, &member)?;
-        encode_state(&mut encoder, &member.replica.state())?;
+        encode_state(&mut encoder, &member.consensus.replica.state())?;
 
         let help = "Workers that this member freed while their tenants had clients";
         let mut metric =
             encoder.encode_descriptor("belfry_worker_moves", help, None, MetricType::Counter)?;
-        let Moves { node_down, handover } = &member.moves;
+        let Moves { node_down, handover } = &member.consensus.moves;
         node_down.encode(metric.encode_family(&[("cause", "node_down")])?)?;
         handover.encode(metric.encode_family(&[("cause", "handover")])?)
     }
 }
 
 fn encode_raft(encoder: &mut DescriptorEncoder, member: &Member) -> fmt::Result {
-    let raft = member.raft.metrics().borrow().clone();
+    let raft = member.consensus.raft.metrics().borrow().clone();
     let (members, last_index) =
         (raft.membership_config.membership(), raft.last_log_index.unwrap_or(0));
     let gauges = [
         (
             "belfry_raft_is_leader",
             "1 while this member leads with a quorum",
-            member.term().is_some().into(),
+            member.leadership.is_leading().into(),
         ),
-        ("belfry_raft_has_leader", "1 while it knows a leader", member.leader().is_some().into()),
+        (
+            "belfry_raft_has_leader",
+            "1 while it knows a leader",
+            member.leadership.known_leader().is_some().into(),
+        ),
         ("belfry_raft_voters", "Members that vote", members.voter_ids().count() as u64),
         ("belfry_raft_term", "Rises with each election", raft.current_term),
         ("belfry_raft_log_index", "The last log entry stored", last_index),
@@ -84,9 +64,9 @@ fn encode_raft(encoder: &mut DescriptorEncoder, member: &Member) -> fmt::Result 
         ("belfry_raft_lag_entries", "Log entries that a member lacks, on the leader");
     let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
     for (id, matched) in raft.replication.iter().flatten() {
-        let Some(seat) = members.get_node(id) else { continue };
+        let Some(info) = members.get_node(id) else { continue };
         let lag = last_index.saturating_sub(matched.map_or(0, |id| id.index));
-        metric.encode_family(&[("seat", seat.number)])?.encode_gauge(&lag)?;
+        metric.encode_family(&[("seat", info.id)])?.encode_gauge(&lag)?;
     }
     Ok(())
 }

@@ -27,22 +27,24 @@ use tokio_util::task::TaskTracker;
 use tonic::service::Routes;
 
 use crate::admin;
+use crate::consensus::{Joiner, RaftService};
+use crate::leader::Elections;
 use crate::member::{Member, Settings};
+use crate::members_service::MembersService;
 use crate::metrics::MemberCollector;
 use crate::placement::PlacementSettings;
-use crate::raft::{RaftService, Seat, votes_in_every_quorum};
-use crate::seats::MembersService;
+use crate::raft::{MemberInfo, votes_in_every_quorum};
 use crate::sessions::ControlService;
 
 pub struct Config {
-    /// This member's place in the cluster.
+    /// This member's id in the cluster.
     pub seat: u64,
     pub data_dir: PathBuf,
     /// For gRPC, from members and nodes.
     pub listener: TcpListener,
     /// Where other members and nodes reach `listener`.
     pub advertised: Address,
-    /// The other members, by seat. None makes a cluster of one.
+    /// The other members, by id. None makes a cluster of one.
     pub peers: BTreeMap<u64, Address>,
     /// `None` leaves it to the caller to serve [`ControlPlane::admin_routes`].
     pub admin_listener: Option<TcpListener>,
@@ -90,7 +92,7 @@ impl ControlPlane {
 
     async fn open(config: Config) -> Result<Self, Error> {
         let settings = Settings {
-            seat: config.seat,
+            member_id: config.seat,
             data_dir: config.data_dir,
             snapshot_every: config.snapshot_every,
             trust: config.trust.clone(),
@@ -102,12 +104,11 @@ impl ControlPlane {
 
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
         let (report_failure, failure) = watch::channel(None);
-        let seat =
-            |(number, address): (u64, Address)| Seat { number, address: address.to_string() };
+        let info = |(id, address): (u64, Address)| MemberInfo { id, address: address.to_string() };
         let life = live(
             member.clone(),
-            seat((config.seat, config.advertised)),
-            config.peers.into_iter().map(seat).collect(),
+            info((config.seat, config.advertised)),
+            config.peers.into_iter().map(info).collect(),
         );
         tasks.spawn(stop.clone().run_until_cancelled_owned(async move {
             let failure = guard(life).await.unwrap_or_else(|| fail("the member has panicked"));
@@ -116,7 +117,10 @@ impl ControlPlane {
 
         let admin = admin::routers(&member, config.admin_guard, &stop, &tasks);
         let control = ControlService { member: member.clone(), tasks: tasks.clone() };
-        let raft = RaftService { raft: member.raft.clone(), identity: member.identity.clone() };
+        let raft = RaftService {
+            raft: member.consensus.raft.clone(),
+            identity: member.consensus.identity.clone(),
+        };
         let services = Routes::default()
             .add_service(RaftServer::new(raft).max_decoding_message_size(MAX_MESSAGE_BYTES))
             .add_service(ControlServer::new(control).max_decoding_message_size(MAX_MESSAGE_BYTES))
@@ -129,7 +133,7 @@ impl ControlPlane {
         config.metrics.register(&[], MemberCollector(Arc::downgrade(&member)));
         config.metrics.admit_without_role_if({
             let member = Arc::downgrade(&member);
-            move |secret| member.upgrade().is_some_and(|member| member.is_unshared(secret))
+            move |secret| member.upgrade().is_some_and(|member| member.secrets.is_unshared(secret))
         });
         let router = with_health(admin.for_operators.merge(config.metrics.router()), {
             let member = member.clone();
@@ -158,14 +162,15 @@ impl ControlPlane {
         id: &TenantId,
     ) -> Result<Option<Map<String, Value>>, Error> {
         self.until_leading().await?;
-        let Some(tenant) = self.member.tenant(id.as_str()) else { return Ok(None) };
+        let Some(tenant) = self.member.consensus.replica.tenant(id.as_str()) else {
+            return Ok(None);
+        };
         Ok(tenant.open(&self.member.vault).map_err(fail)?.into_database_settings())
     }
 
     async fn until_leading(&self) -> Result<(), Error> {
-        let mut term = self.member.term.subscribe();
         tokio::select! {
-            _ = term.wait_for(Option::is_some) => Ok(()),
+            () = self.member.leadership.until_leading() => Ok(()),
             failure = self.failed() => Err(failure),
         }
     }
@@ -178,18 +183,19 @@ impl ControlPlane {
         initial_fields: Map<String, Value>,
     ) -> Result<(), Error> {
         self.until_leading().await?;
-        if self.member.tenant(id.as_str()).is_none() {
+        if self.member.consensus.replica.tenant(id.as_str()).is_none() {
             fields = initial_fields.into_iter().chain(fields).collect();
         }
-        self.member.put_tenant(id, &fields).await.map(drop).map_err(fail)
+        self.member.tenants.put(id, &fields).await.map(drop).map_err(fail)
     }
 
     /// Has a node migrate the tenant's database, if it has one. The error says what to fix.
     pub async fn prepare_database(&self, id: &TenantId) -> Result<(), Error> {
-        let Some(tenant) = self.member.tenant(id.as_str()) else { return Ok(()) };
+        let Some(tenant) = self.member.consensus.replica.tenant(id.as_str()) else { return Ok(()) };
         let checked = self
             .member
-            .run_job(JobKind::Check, &tenant, self.member.settings.timings.migration)
+            .jobs
+            .run(JobKind::Check, &tenant, self.member.settings.timings.migration)
             .await;
         checked.error.map_or(Ok(()), |error| Err(Error(error)))
     }
@@ -205,23 +211,29 @@ impl ControlPlane {
         self.stop.cancel();
         self.tasks.close();
         self.tasks.wait().await;
-        if let Err(error) = self.member.raft.shutdown().await {
+        if let Err(error) = self.member.consensus.raft.shutdown().await {
             tracing::error!(%error, "Raft did not stop cleanly");
         }
     }
 }
 
-/// Takes a seat, and leads when elected. Returns only if the member cannot go on.
-async fn live(member: Arc<Member>, own: Seat, others: Vec<Seat>) -> Error {
+/// Joins the cluster, and leads when elected. Returns only if the member cannot go on.
+async fn live(member: Arc<Member>, own: MemberInfo, others: Vec<MemberInfo>) -> Error {
+    let Member { settings, consensus, leadership, jobs, .. } = &*member;
+    let is_leading = || leadership.is_leading();
+    let joiner = Joiner { consensus, data_dir: &settings.data_dir, is_leading: &is_leading };
+    let (placement, timings) = (&settings.placement, &settings.timings);
+    let elections = Elections { consensus, leadership, jobs, placement, timings };
     tokio::select! {
-        Err(cause) = member.take_seat(&own, &others) => fail(cause),
-        fault = member.lead_when_elected() => fail(format_args!("Raft stopped: {fault}")),
+        Err(cause) = joiner.join(&own, &others) => fail(cause),
+        error = elections.lead_when_elected() => fail(format_args!("Raft stopped: {error}")),
     }
 }
 
 fn readiness(member: &Member) -> Result<(), &'static str> {
-    let (raft_id, members) = (member.identity.read().raft_id, member.replica.membership());
-    if member.leader().is_none() {
+    let (raft_id, members) =
+        (member.consensus.identity.read().raft_id, member.consensus.replica.membership());
+    if member.leadership.known_leader().is_none() {
         Err("no leader is known")
     } else if members.voter_ids().all(|voter| voter != raft_id) {
         Err("this member does not vote")

@@ -11,7 +11,8 @@ use belfry_shared::jwt::{Bearer, BearerGuard};
 use percent_encoding::percent_decode;
 
 use super::database;
-use crate::member::{Member, WriteError};
+use crate::consensus::WriteError;
+use crate::member::Member;
 
 /// The public path of Realtime on Supabase's gateway.
 const GATEWAY_SEGMENTS: [&str; 2] = ["realtime", "v1"];
@@ -36,10 +37,11 @@ pub(super) async fn admit_operators(
         Some(Bearer::Operator) => true,
         Some(Bearer::User) => false,
         Some(Bearer::WithoutRole(secret)) => {
-            if !access.member.wait_to_know_tenants().await {
+            let timeout = access.member.settings.timings.leader_wait;
+            if !access.member.consensus.wait_to_know_tenants(timeout).await {
                 return Failure::from(WriteError::NoQuorum).into_response();
             }
-            access.member.is_unshared(secret)
+            access.member.secrets.is_unshared(secret)
         }
     };
     if !is_operator {

@@ -15,9 +15,10 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::openapi::Message;
+use super::request::{Answer, find_tenant};
 use super::view::{Data, rounded};
-use super::{Answer, find_tenant};
-use crate::member::{Member, WriteError};
+use crate::consensus::WriteError;
+use crate::member::Member;
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
     OpenApiRouter::new().routes(routes!(activity)).routes(routes!(usage))
@@ -83,15 +84,15 @@ impl Usage {
 /// Show each node's share of the work, and its load and connections over time.
 #[utoipa::path(get, path = "/api/cluster/activity", responses((status = OK, body = Data<Activity>)))]
 async fn activity(State(member): State<Arc<Member>>) -> Answer<Json<Data<Activity>>> {
-    let term = member.term().ok_or(WriteError::NoQuorum)?;
-    let (state, now, instant) = (member.replica.state(), unix_now(), Instant::now());
+    let leader = member.leadership.local().ok_or(WriteError::NoQuorum)?;
+    let (state, now, instant) = (member.consensus.replica.state(), unix_now(), Instant::now());
     let mut workers = HashMap::<&str, usize>::new();
     for (.., worker) in state.workers() {
         *workers.entry(&worker.node.name).or_default() += 1;
     }
-    let vitals = term.vitals.lock();
+    let health = leader.health.lock();
     let nodes = state.nodes.values().map(|node| {
-        let history = vitals.history(&node.id).map(|sample| Sample {
+        let history = health.history(&node.id).map(|sample| Sample {
             at: now.saturating_sub(instant - sample.at).as_millis() as u64,
             load: rounded(sample.load),
             connections: sample.connections,
@@ -121,6 +122,13 @@ async fn usage(
     Path(id): Path<String>,
 ) -> Answer<Json<Data<Usage>>> {
     let tenant = find_tenant(&member, &id).await?;
-    let used = member.term().ok_or(WriteError::NoQuorum)?.vitals.lock().ledger.usage(&tenant.id);
+    let used = member
+        .leadership
+        .local()
+        .ok_or(WriteError::NoQuorum)?
+        .health
+        .lock()
+        .usage_totals
+        .usage(&tenant.id);
     Ok(Json(Data { data: Usage::new(used, &tenant.settings) }))
 }

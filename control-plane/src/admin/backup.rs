@@ -17,9 +17,10 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::openapi::Message;
+use super::request::{Answer, confirm_leadership};
 use super::view::Data;
-use super::{Answer, confirm_leadership};
-use crate::member::{Member, WriteError};
+use crate::consensus::WriteError;
+use crate::member::Member;
 use crate::state::Command;
 use crate::store::backup::Backup;
 
@@ -53,12 +54,12 @@ struct Restored {
 async fn backup(State(member): State<Arc<Member>>) -> Answer<impl IntoResponse> {
     confirm_leadership(&member).await?;
     let file = off_runtime(move || {
-        let state = member.replica.state();
+        let state = member.consensus.replica.state();
         let backup = Backup {
             tenants: state.tenants.values().cloned().collect(),
             deleted: state.deleted.in_order(),
             last_epoch: state.last_epoch,
-            cluster_id: member.identity.read().cluster_id,
+            cluster_id: member.consensus.identity.read().cluster_id,
         };
         drop(state);
         backup.encode(member.vault.fingerprint())
@@ -79,11 +80,11 @@ async fn restore(State(member): State<Arc<Member>>, body: Body) -> Answer<Json<D
     let (file, key) = (read_backup(body).await?, member.vault.fingerprint().clone());
     let backup = off_runtime(move || Backup::decode(&file, &key)).await?;
     let backup =
-        backup.map_err(|fault| Failure::message(StatusCode::UNPROCESSABLE_ENTITY, fault))?;
+        backup.map_err(|error| Failure::message(StatusCode::UNPROCESSABLE_ENTITY, error))?;
 
     let revisions: HashMap<_, _> =
         backup.tenants.iter().map(|tenant| (&tenant.id, tenant.revision)).collect();
-    let stranger = member.replica.state().tenants.values().find_map(|tenant| {
+    let stranger = member.consensus.replica.state().tenants.values().find_map(|tenant| {
         (revisions.get(&tenant.id) != Some(&tenant.revision)).then(|| tenant.id.clone())
     });
     if let Some(id) = stranger {
@@ -94,7 +95,7 @@ async fn restore(State(member): State<Arc<Member>>, body: Body) -> Answer<Json<D
     }
 
     for ids in backup.deleted.chunks(IDS_PER_ENTRY) {
-        member.write(Command::RetireTenants { ids: ids.into() }).await?;
+        member.consensus.write(Command::RetireTenants { ids: ids.into() }).await?;
     }
     // The clock keeps two restores of one backup apart.
     let epoch_floor =
@@ -102,12 +103,14 @@ async fn restore(State(member): State<Arc<Member>>, body: Body) -> Answer<Json<D
     let (count, mut tenants) = (backup.tenants.len(), backup.tenants.into_iter().peekable());
     loop {
         let (mut entry, mut bytes) = (Vec::new(), 0);
-        while let Some(tenant) = tenants.next_if(|_| bytes < ENTRY_BYTES) {
+        while bytes < ENTRY_BYTES
+            && let Some(tenant) = tenants.next()
+        {
             bytes += serde_json::to_vec(&tenant).map_or(0, |json| json.len());
             entry.push(tenant);
         }
         let completes = backup.cluster_id.filter(|_| tenants.peek().is_none());
-        member.write(Command::Restore { tenants: entry, epoch_floor, completes }).await?;
+        member.consensus.write(Command::Restore { tenants: entry, epoch_floor, completes }).await?;
         if tenants.peek().is_none() {
             return Ok(Json(Data { data: Restored { tenants: count } }));
         }

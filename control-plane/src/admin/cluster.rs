@@ -14,10 +14,11 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::openapi::{Errors, MemberRequest, Message};
+use super::request::{Answer, find_tenant, invalid, read_json};
 use super::view::{Data, rounded};
-use super::{Answer, find_tenant, invalid, read_json};
-use crate::member::{Member, WriteError};
-use crate::raft::Seat;
+use crate::consensus::WriteError;
+use crate::member::Member;
+use crate::raft::MemberInfo;
 use crate::state::{ClusterState, Command, NodeState, Outcome, WorkerKind};
 
 pub(super) const STATUS_PATH: &str = "/api/cluster";
@@ -80,33 +81,33 @@ struct PlacedWorker {
 #[utoipa::path(get, path = STATUS_PATH, responses((status = OK, body = Data<Cluster>)))]
 async fn status(State(member): State<Arc<Member>>) -> Json<Data<Cluster>> {
     let (membership, leader) = (
-        member.raft.server_metrics().borrow().membership_config.clone(),
-        member.leader().map(|seat| seat.number),
+        member.consensus.raft.server_metrics().borrow().membership_config.clone(),
+        member.leadership.known_leader().map(|info| info.id),
     );
-    let members = membership.nodes().map(|(id, seat)| ClusterMember {
-        id: seat.number,
-        address: seat.address.clone(),
+    let members = membership.nodes().map(|(id, info)| ClusterMember {
+        id: info.id,
+        address: info.address.clone(),
         voter: membership.voter_ids().any(|voter| voter == *id),
     });
     let mut members: Vec<_> = members.collect();
     members.sort_by_key(|member| member.id);
 
-    let (state, term) = (member.replica.state(), member.term());
-    let vitals = term.as_ref().map(|term| term.vitals.lock());
+    let (state, local) = (member.consensus.replica.state(), member.leadership.local());
+    let health = local.as_ref().map(|leader| leader.health.lock());
     let nodes = state.nodes.values().map(|node| {
         let is_alive = node.state != NodeState::Down;
-        let heard = vitals.as_ref().filter(|_| is_alive);
-        let heard = heard.and_then(|vitals| Some((vitals, vitals.pulse(&node.id)?)));
+        let heard = health.as_ref().filter(|_| is_alive);
+        let heard = heard.and_then(|health| Some((health, health.last_heartbeat(&node.id)?)));
         ClusterNode {
             name: node.id.name.clone(),
             region: node.region.clone(),
             address: node.address.clone(),
             client_address: heard
-                .and_then(|(vitals, _)| vitals.client_address(&node.id))
+                .and_then(|(health, _)| health.client_address(&node.id))
                 .map(Into::into),
             state: node.state,
-            load: heard.map_or(0.0, |(_, pulse)| rounded(pulse.load)),
-            connections: heard.map_or(0, |(vitals, pulse)| vitals.connections(&pulse)),
+            load: heard.map_or(0.0, |(_, heartbeat)| rounded(heartbeat.load)),
+            connections: heard.map_or(0, |(health, heartbeat)| health.connections(&heartbeat)),
         }
     });
     Json(Data { data: Cluster { leader, members, nodes: nodes.collect() } })
@@ -126,7 +127,7 @@ async fn add_member(
     let body = read_json(&member, body).await?;
     let address = body["address"].as_str().and_then(|address| address.parse::<Address>().ok());
     let address = address.ok_or_else(|| invalid("address", "must be HOST:PORT"))?;
-    member.fill_seat(Seat { number: id, address: address.to_string() }).await?;
+    member.consensus.membership.add(MemberInfo { id, address: address.to_string() }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -140,7 +141,7 @@ async fn remove_member(
     State(member): State<Arc<Member>>,
     Path(id): Path<u64>,
 ) -> Answer<StatusCode> {
-    member.remove_seat(id).await?;
+    member.consensus.membership.remove(id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -151,14 +152,14 @@ async fn remove_member(
     (status = CONFLICT, body = Message),
 ))]
 async fn drain(State(member): State<Arc<Member>>, Path(name): Path<String>) -> Answer<StatusCode> {
-    let found = member.replica.state().nodes.get(&name.to_ascii_lowercase()).cloned();
+    let found = member.consensus.replica.state().nodes.get(&name.to_ascii_lowercase()).cloned();
     let node = found.ok_or_else(Failure::not_found)?;
     if node.address.is_empty() {
         let cause =
             "This node runs alone, so its clients would have nowhere to go; restart it instead";
         return Err(WriteError::Refused(cause.into()).into());
     }
-    match member.write(Command::DrainNode { node: node.id }).await? {
+    match member.consensus.write(Command::DrainNode { node: node.id }).await? {
         Outcome::Conflict => Err(WriteError::Refused("The node is down".into()).into()),
         _ => Ok(StatusCode::ACCEPTED),
     }
@@ -174,7 +175,7 @@ async fn placement(
     Path(id): Path<String>,
 ) -> Answer<Json<Data<Placement>>> {
     let tenant = find_tenant(&member, &id).await?;
-    Ok(Json(Data { data: Placement::of(tenant.id.as_str(), &member.replica.state()) }))
+    Ok(Json(Data { data: Placement::of(tenant.id.as_str(), &member.consensus.replica.state()) }))
 }
 
 impl Placement {

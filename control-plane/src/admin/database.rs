@@ -12,8 +12,8 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::openapi::Message;
+use super::request::{Answer, find_tenant};
 use super::view::Data;
-use super::{Answer, find_tenant};
 use crate::member::Member;
 use crate::state::{Command, WorkerKind};
 
@@ -51,12 +51,14 @@ async fn health(
     RawQuery(query): RawQuery,
 ) -> Answer<Json<Data<Health>>> {
     let tenant = find_tenant(&member, &id).await?;
-    let checking = member.run_job(JobKind::Check, &tenant, member.settings.timings.database_job);
-    let (checked, workers) = tokio::join!(checking, member.ask_workers(&tenant));
+    let checking = member.jobs.run(JobKind::Check, &tenant, member.settings.timings.database_job);
+    let (checked, workers) = tokio::join!(checking, member.jobs.ask_workers(&tenant));
     let error = checked.error.or_else(|| workers.into_iter().find_map(|report| report.error));
-    let clients =
-        member.term().map_or(0, |term| term.vitals.lock().ledger.usage(&tenant.id).connections);
-    let state = member.replica.state();
+    let clients = member
+        .leadership
+        .local()
+        .map_or(0, |leader| leader.health.lock().usage_totals.usage(&tenant.id).connections);
+    let state = member.consensus.replica.state();
     let node = state
         .worker(tenant.id.as_str(), WorkerKind::Connect)
         .and_then(|worker| state.node(&worker.node));
@@ -80,10 +82,14 @@ async fn health(
 ))]
 async fn shutdown(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<StatusCode> {
     let (tenant, kind) = (find_tenant(&member, &id).await?.id.clone(), WorkerKind::Connect);
-    let epoch = member.replica.state().worker(tenant.as_str(), kind).map(|worker| worker.epoch);
+    let epoch =
+        member.consensus.replica.state().worker(tenant.as_str(), kind).map(|worker| worker.epoch);
     if let Some(epoch) = epoch {
-        member.write(Command::ReleaseWorker { tenant: tenant.clone(), kind, epoch }).await?;
-        member.sessions.settle(&tenant, member.settings.timings.receipt).await;
+        member
+            .consensus
+            .write(Command::ReleaseWorker { tenant: tenant.clone(), kind, epoch })
+            .await?;
+        member.mailboxes.settle(&tenant, member.settings.timings.receipt).await;
     }
     Ok(StatusCode::NO_CONTENT)
 }

@@ -17,12 +17,12 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::openapi::{Errors, Message};
+use super::request::{Answer, find_tenant, invalid, read_json};
 use super::view::Data;
-use super::{Answer, find_tenant, invalid, read_json};
 use crate::member::Member;
 
 /// Longer than a node gives a job, so that what it has found by then is heard.
-const PATIENCE: Duration = Duration::from_secs(40);
+const JOB_TIMEOUT: Duration = Duration::from_secs(40);
 
 const MAX_QUESTION_BYTES: usize = 256 * 1024;
 
@@ -105,9 +105,10 @@ async fn doctor(
     Path(id): Path<String>,
 ) -> Answer<Json<Data<Diagnosis>>> {
     let tenant = find_tenant(&member, &id).await?;
-    let result = member.run_job(JobKind::Doctor, &tenant, PATIENCE).await;
+    let result = member.jobs.run(JobKind::Doctor, &tenant, JOB_TIMEOUT).await;
     let mut diagnosis = result.diagnosis.ok_or_else(|| unanswered(result.error))?;
-    let stalls = member.ask_workers(&tenant).await.into_iter().filter_map(|report| report.stall);
+    let stalls =
+        member.jobs.ask_workers(&tenant).await.into_iter().filter_map(|report| report.stall);
     diagnosis.findings.splice(..0, stalls);
     let findings = diagnosis.findings.into_iter().map(|finding| Finding {
         code: finding.code,
@@ -138,7 +139,7 @@ async fn explain(
 ) -> Answer<Json<Data<Explanation>>> {
     let tenant = find_tenant(&member, &id).await?;
     let question = read_question(read_json(&member, body).await?)?;
-    let result = member.run_job_with(JobKind::Explain, Some(question), &tenant, PATIENCE).await;
+    let result = member.jobs.run_with(JobKind::Explain, Some(question), &tenant, JOB_TIMEOUT).await;
     let steps = result.explanation.ok_or_else(|| unanswered(result.error))?.steps;
     let arrives = steps.iter().all(|step| step.status() != StepStatus::Stops);
     let steps = steps.into_iter().map(|step| Step {

@@ -24,7 +24,8 @@ use tonic::{Status, Streaming};
 use tower::ServiceExt;
 
 use super::{backup, cluster};
-use crate::member::{Member, WriteError};
+use crate::consensus::WriteError;
+use crate::member::Member;
 
 const RETRY: Duration = Duration::from_millis(50);
 const PART_BYTES: usize = 1024 * 1024;
@@ -62,7 +63,9 @@ pub(super) async fn to_leader(
             answer.filter(|answer| answer.status() != StatusCode::SERVICE_UNAVAILABLE || is_late())
         {
             return Ok(answer);
-        } else if call.uri.path() == cluster::STATUS_PATH && forwarder.member.leader().is_none() {
+        } else if call.uri.path() == cluster::STATUS_PATH
+            && forwarder.member.leadership.known_leader().is_none()
+        {
             // With no leader, what this member last knew is what an operator needs most.
             return Ok(forwarder.answer_here(&call).await);
         } else if is_late() {
@@ -78,12 +81,12 @@ impl Forwarder {
     }
 
     async fn try_leader(&self, call: &Call) -> Option<Response> {
-        if self.member.term().is_some() {
+        if self.member.leadership.is_leading() {
             return Some(self.answer_here(call).await);
         }
-        let mut server = self.member.raft.server_metrics();
+        let mut server = self.member.consensus.raft.server_metrics();
         let leader_id = server.borrow().current_leader;
-        let leader = self.member.leader()?;
+        let leader = self.member.leadership.known_leader()?;
         tokio::select! {
             biased;
             answer = self.forward(&leader.address, call) => answer.ok(),

@@ -1,5 +1,5 @@
 //! The parts of the OpenAPI document that no handler's types give: its frame, and the shapes of
-//! requests, which are read field by field so that every fault can be listed.
+//! requests, which are read field by field so that every error can be listed.
 #![expect(dead_code, reason = "the fields are read by the derived schemas alone")]
 
 use belfry_shared::tenant::TenantSettings;

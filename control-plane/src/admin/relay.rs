@@ -20,13 +20,14 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
-use super::{Answer, cluster};
+use super::cluster;
+use super::request::Answer;
 use crate::member::Member;
 
 /// On one member.
 const MAX_SOCKETS: usize = 64;
 
-/// So that a socket whose browser has stopped reading gives its place back.
+/// So that a socket whose browser has stopped reading gives its permit back.
 const MAX_LIFE: Duration = Duration::from_secs(3_600);
 
 /// A browser can set no header on a WebSocket, but offers subprotocols: this one, then its token.
@@ -39,7 +40,7 @@ struct Relay {
     member: Arc<Member>,
     /// The guarded API. A socket cannot be passed to the leader, so this is asked where it goes.
     api: Router,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     stop: CancellationToken,
     tasks: TaskTracker,
 }
@@ -50,9 +51,9 @@ pub(super) fn router(
     stop: &CancellationToken,
     tasks: &TaskTracker,
 ) -> Router {
-    let room = Arc::new(Semaphore::new(MAX_SOCKETS));
+    let permits = Arc::new(Semaphore::new(MAX_SOCKETS));
     let relay =
-        Relay { member: member.clone(), api, room, stop: stop.clone(), tasks: tasks.clone() };
+        Relay { member: member.clone(), api, permits, stop: stop.clone(), tasks: tasks.clone() };
     Router::new()
         .route("/api/nodes/{name}/tenants/{id}/websocket", get(open))
         .with_state(Arc::new(relay))
@@ -103,18 +104,22 @@ impl Relay {
         let mut nodes = status["data"]["nodes"].as_array().into_iter().flatten();
         let node = nodes.find(|node| node["name"] == name.to_ascii_lowercase());
         let address = node.ok_or_else(Failure::not_found)?["client_address"].as_str();
-        let fault = "The node is down, or has not told the leader where it serves clients";
-        address.map(Into::into).ok_or_else(|| Failure::message(StatusCode::CONFLICT, fault))
+        let error = "The node is down, or has not told the leader where it serves clients";
+        address.map(Into::into).ok_or_else(|| Failure::message(StatusCode::CONFLICT, error))
     }
 
     /// Answers as the node does, a refusal included.
     async fn carry(&self, address: &str, tenant: &str, mut request: Request) -> Answer<Response> {
         // For a host that names no tenant, the node would serve its default one.
-        let tenant =
-            self.member.tenant(&tenant.to_ascii_lowercase()).ok_or_else(Failure::not_found)?;
-        let place = self.room.clone().try_acquire_owned().map_err(|_| {
-            let fault = format!("This member already carries {MAX_SOCKETS} operators' sockets");
-            Failure::message(StatusCode::TOO_MANY_REQUESTS, fault)
+        let tenant = self
+            .member
+            .consensus
+            .replica
+            .tenant(&tenant.to_ascii_lowercase())
+            .ok_or_else(Failure::not_found)?;
+        let permit = self.permits.clone().try_acquire_owned().map_err(|_| {
+            let error = format!("This member already carries {MAX_SOCKETS} operators' sockets");
+            Failure::message(StatusCode::TOO_MANY_REQUESTS, error)
         })?;
 
         let timings = &self.member.settings.timings;
@@ -134,8 +139,8 @@ impl Relay {
         // The error itself holds the URL, and so the token.
         let answer = tokio::time::timeout(timings.leader_wait, handshake).await;
         let answer = answer.ok().and_then(Result::ok).ok_or_else(|| {
-            let fault = format!("This member cannot reach the node's clients' port at {address}");
-            Failure::message(StatusCode::BAD_GATEWAY, fault)
+            let error = format!("This member cannot reach the node's clients' port at {address}");
+            Failure::message(StatusCode::BAD_GATEWAY, error)
         })?;
         if answer.status() != StatusCode::SWITCHING_PROTOCOLS {
             return Ok(axum::http::Response::from(answer).map(Body::new));
@@ -144,7 +149,7 @@ impl Relay {
         let head = (answer.status(), answer.headers().clone()).into_response();
         let upgrade = hyper::upgrade::on(&mut request);
         self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(async move {
-            let _place = place;
+            let _permit = permit;
             if let (Ok(operator), Ok(mut node)) = tokio::join!(upgrade, answer.upgrade()) {
                 let (mut from_operator, mut to_operator) = tokio::io::split(TokioIo::new(operator));
                 let (mut from_node, mut to_node) = tokio::io::split(&mut node);

@@ -18,9 +18,10 @@ use utoipa_axum::routes;
 use super::activity::Usage;
 use super::cluster::Placement;
 use super::openapi::Message;
+use super::request::{Answer, confirm_leadership};
 use super::view::Data;
-use super::{Answer, confirm_leadership};
-use crate::member::{Member, WriteError};
+use crate::consensus::WriteError;
+use crate::member::Member;
 use crate::state::ClusterState;
 use crate::tenant::TenantRecord;
 
@@ -73,23 +74,24 @@ async fn search(
     State(member): State<Arc<Member>>,
     query: Result<Query<Search>, QueryRejection>,
 ) -> Answer<Json<Data<Page>>> {
-    let Query(query) = query.map_err(|fault| Failure::message(StatusCode::BAD_REQUEST, fault))?;
+    let Query(query) = query.map_err(|error| Failure::message(StatusCode::BAD_REQUEST, error))?;
     let limit = query.limit.unwrap_or(DEFAULT_PAGE);
     if limit > MAX_PAGE {
-        let fault = format!("limit is over {MAX_PAGE}; ask for the rest with offset");
-        return Err(Failure::message(StatusCode::BAD_REQUEST, fault));
+        let error = format!("limit is over {MAX_PAGE}; ask for the rest with offset");
+        return Err(Failure::message(StatusCode::BAD_REQUEST, error));
     }
     confirm_leadership(&member).await?;
-    let usages = member.term().ok_or(WriteError::NoQuorum)?.vitals.lock().ledger.usages();
+    let usages =
+        member.leadership.local().ok_or(WriteError::NoQuorum)?.health.lock().usage_totals.usages();
     let usage = |tenant: &TenantRecord| usages.get(&tenant.id).copied().unwrap_or_default();
 
     // Copied, so that no write waits for the search.
     let node = query.node.map(|name| name.trim().to_ascii_lowercase());
     let is_by_activity = query.active || node.is_some();
     let mut tenants: Vec<_> = if is_by_activity {
-        active(&member.replica.state(), node.as_deref())
+        active(&member.consensus.replica.state(), node.as_deref())
     } else {
-        member.replica.state().tenants.values().cloned().collect()
+        member.consensus.replica.state().tenants.values().cloned().collect()
     };
     if is_by_activity {
         tenants
@@ -97,7 +99,7 @@ async fn search(
     }
     keep_matches(&mut tenants, &query.search.trim().to_lowercase());
 
-    let state = member.replica.state();
+    let state = member.consensus.replica.state();
     let page = tenants.iter().skip(query.offset).take(limit).map(|tenant| Found {
         external_id: tenant.id.to_string(),
         name: tenant.name.clone(),

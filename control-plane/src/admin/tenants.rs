@@ -14,10 +14,12 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::openapi::{DisconnectRequest, Errors, ImportRequest, Message, TenantRequest};
+use super::request::{Answer, confirm_leadership, find_tenant, invalid, read_json};
 use super::view::{Data, Imported, Tenant};
-use super::{Answer, confirm_leadership, find_tenant, invalid, read_json};
-use crate::member::{Member, WriteError};
-use crate::tenant::{BLANK, Fault, INVALID, TOO_LARGE, misnamed_fields};
+use crate::consensus::WriteError;
+use crate::mailboxes::disconnect_user;
+use crate::member::Member;
+use crate::tenant::{BLANK, FieldError, INVALID, TOO_LARGE, misnamed_fields};
 use crate::tenant_store::ImportMode;
 
 /// Tenants per piece of the list's body, so that 100,000 of them need no buffer for all.
@@ -39,7 +41,7 @@ pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
 #[utoipa::path(get, path = "/api/tenants", responses((status = OK, body = Data<Vec<Tenant>>)))]
 async fn list(State(member): State<Arc<Member>>) -> Answer<Response> {
     confirm_leadership(&member).await?;
-    let records: Vec<_> = member.replica.state().tenants.values().cloned().collect();
+    let records: Vec<_> = member.consensus.replica.state().tenants.values().cloned().collect();
     let pieces = (0..records.len()).step_by(LIST_PIECE).map(move |start| {
         let mut json = Vec::new();
         for (index, record) in records.iter().enumerate().skip(start).take(LIST_PIECE) {
@@ -106,7 +108,7 @@ async fn patch(member: State<Arc<Member>>, Path(id): Path<String>, body: Body) -
 #[utoipa::path(delete, path = "/api/tenants/{id}", responses((status = NO_CONTENT)))]
 async fn delete(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<StatusCode> {
     if let Ok(id) = id.parse() {
-        member.delete_tenant(&id).await?;
+        member.tenants.delete(&id).await?;
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -131,7 +133,7 @@ async fn import(
     let fields = take_fields(&mut body)?;
     let id = read_id(&member, &id.into(), &fields)?;
     confirm_leadership(&member).await?;
-    let outcome = member.import_tenant(&id, &fields, mode).await?;
+    let outcome = member.tenants.import(&id, &fields, mode).await?;
     Ok(Json(Data { data: Imported { outcome } }))
 }
 
@@ -142,7 +144,7 @@ async fn import(
 ))]
 async fn reload(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<StatusCode> {
     let id = find_tenant(&member, &id).await?.id.clone();
-    let reloaded = member.edit_tenant(&id, |known| {
+    let reloaded = member.tenants.edit(&id, |known| {
         let mut tenant = known.ok_or(WriteError::NotFound)?;
         tenant.close_sockets();
         tenant.stop_workers();
@@ -167,15 +169,22 @@ async fn disconnect(
 ) -> Answer<StatusCode> {
     let id = find_tenant(&member, &id).await?.id.clone();
     let body = read_json(&member, body).await?;
-    let sub = non_blank(&body["sub"]).map_err(|fault| invalid("sub", fault))?;
+    let sub = non_blank(&body["sub"]).map_err(|error| invalid("sub", error))?;
     if sub.len() > MAX_SUB_BYTES {
         return Err(invalid("sub", TOO_LARGE));
     }
-    member.disconnect_user(&id, sub).await?;
+    disconnect_user(
+        &member.mailboxes,
+        &member.consensus.replica,
+        &member.settings.timings,
+        &id,
+        sub,
+    )
+    .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-fn non_blank(value: &Value) -> Result<&str, Fault> {
+fn non_blank(value: &Value) -> Result<&str, FieldError> {
     match value {
         Value::String(text) if !text.trim().is_empty() => Ok(text),
         Value::String(_) | Value::Null => Err(BLANK),
@@ -193,11 +202,11 @@ fn take_fields(body: &mut Value) -> Answer<Map<String, Value>> {
 fn read_id(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answer<TenantId> {
     let id = non_blank(id)
         .map_err(str::to_owned)
-        .and_then(|id| id.trim().parse::<TenantId>().map_err(|fault| fault.to_string()));
-    id.map_err(|fault| {
-        // One answer lists every fault, so the other fields are judged all the same.
-        let mut errors = member.faults_of_new_tenant(fields);
-        errors["external_id"] = json!([fault]);
+        .and_then(|id| id.trim().parse::<TenantId>().map_err(|error| error.to_string()));
+    id.map_err(|error| {
+        // One answer lists every error, so the other fields are checked all the same.
+        let mut errors = member.tenants.errors_of_new_tenant(fields);
+        errors["external_id"] = json!([error]);
         Failure::invalid(errors)
     })
 }
@@ -205,13 +214,13 @@ fn read_id(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answer<T
 async fn write(member: &Member, id: &Value, body: Value) -> Answer<Response> {
     let fields = take_fields(&mut body.clone())?;
     let id = read_id(member, id, &fields)?;
-    let known = member.tenant(id.as_str());
+    let known = member.consensus.replica.tenant(id.as_str());
     let stored = known.as_ref().and_then(|known| Some(&known.database.as_ref()?.settings));
     if let Some(errors) = misnamed_fields(&body, stored) {
         return Err(Failure::invalid(errors));
     }
-    let written = member.put_tenant(&id, &fields).await?;
-    member.follow_database(written.replaced.as_deref(), Some(&written.record)).await;
+    let written = member.tenants.put(&id, &fields).await?;
+    member.jobs.follow_database(written.replaced.as_deref(), Some(&written.record)).await;
     let status = if written.replaced.is_none() { StatusCode::CREATED } else { StatusCode::OK };
     let location = [(header::LOCATION, format!("/api/tenants/{id}"))];
     Ok((status, location, Json(Data { data: Tenant::from(&*written.record) })).into_response())

@@ -15,8 +15,8 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::openapi::{Errors, Message};
+use super::request::{Answer, find_tenant, invalid, read_json};
 use super::view::Data;
-use super::{Answer, find_tenant, invalid, read_json};
 use crate::member::Member;
 use crate::tenant::TOO_LARGE;
 

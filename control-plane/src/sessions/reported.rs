@@ -35,7 +35,9 @@ impl Reported {
         }
         // Only an earlier session can have written anything else, and ever less likely so.
         self.heartbeats += 1;
-        self.is_audit_due |= self.heartbeats.is_power_of_two();
+        if self.heartbeats.is_power_of_two() {
+            self.is_audit_due = true;
+        }
     }
 
     /// The last one must have been applied.
@@ -44,7 +46,8 @@ impl Reported {
         if self.is_draining && logged.state == NodeState::Up {
             return Some(Command::DrainNode { node: node() });
         }
-        if std::mem::take(&mut self.is_audit_due) {
+        if self.is_audit_due {
+            self.is_audit_due = false;
             self.unchecked = self.routes.symmetric_difference(&logged.routes).cloned().collect();
         }
         let (added, removed): (Vec<_>, Vec<_>) = std::iter::from_fn(|| self.unchecked.pop_first())

@@ -10,7 +10,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::Session;
+use super::session::Session;
 use crate::member::Member;
 use crate::state::{Command, Outcome, WorkerKind};
 
@@ -29,7 +29,7 @@ impl control_server::Control for ControlService {
     type SessionStream = ReceiverStream<Result<ToNode, Status>>;
 
     async fn session(&self, request: Request<Streaming<FromNode>>) -> Reply<Self::SessionStream> {
-        let term = self.member.term_or_redirect()?;
+        let leader = self.member.leadership.local_or_redirect()?;
         let mut inbound = request.into_inner();
         let first =
             tokio::time::timeout(self.member.settings.timings.control_call, inbound.message())
@@ -38,24 +38,16 @@ impl control_server::Control for ControlService {
         else {
             return Err(Status::invalid_argument("a session starts with a hello"));
         };
-        let session = Session::open(self.member.clone(), term, hello).await?;
+        let session = Session::open(&self.member, leader, hello).await?;
         let (outbound, stream) = mpsc::channel(SEND_BUFFER);
-        self.tasks.spawn(async move {
-            tokio::select! {
-                () = session.term.ended.cancelled() => {}
-                _ = session.tell(&outbound) => {}
-                ending = session.listen(inbound) => if let Err(cause) = ending {
-                    let _ = outbound.try_send(Err(cause));
-                },
-            }
-        });
+        self.tasks.spawn(async move { session.run(inbound, &outbound).await });
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 
     async fn claim_worker(&self, request: Request<WorkerClaim>) -> Reply<proto::Worker> {
-        let (term, claim) = (self.member.term_or_redirect()?, request.into_inner());
+        let (leader, claim) = (self.member.leadership.local_or_redirect()?, request.into_inner());
         let (tenant, kind) = which_worker(&claim.tenant, claim.kind)?;
-        let worker = self.member.claim_worker(&term, tenant, kind, &claim.claimant).await?;
+        let worker = leader.scheduler.claim_worker(tenant, kind, &claim.claimant).await?;
         Ok(Response::new(worker.to_proto(kind)))
     }
 
@@ -76,10 +68,10 @@ impl ControlService {
         request: Request<WorkerEpoch>,
         command: fn(TenantId, WorkerKind, u64) -> Command,
     ) -> Reply<WorkerChanged> {
-        self.member.term_or_redirect()?;
+        self.member.leadership.local_or_redirect()?;
         let worker = request.into_inner();
         let (tenant, kind) = which_worker(&worker.tenant, worker.kind)?;
-        match self.member.write(command(tenant, kind, worker.epoch)).await? {
+        match self.member.consensus.write(command(tenant, kind, worker.epoch)).await? {
             Outcome::Conflict => Err(Status::failed_precondition("the worker has been replaced")),
             _ => Ok(Response::new(WorkerChanged {})),
         }

@@ -2,40 +2,41 @@
 
 use std::sync::Arc;
 
-use belfry_proto as proto;
+use belfry_proto::{self as proto, FromNode};
 use belfry_shared::jwt::SecretDigest;
-use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tokio::time::Instant;
-use tonic::Status;
+use tonic::{Status, Streaming};
 
-use super::mailbox::Mailbox;
-use super::reported::Reported;
-use crate::leader::Term;
+use super::inbound::Inbound;
+use super::outbound::{Outbound, Sender};
+use crate::leader::Leader;
+use crate::mailboxes::{Mailbox, Mailboxes};
 use crate::member::Member;
 use crate::state::{Command, NodeId, NodeState};
 
 pub(super) struct Session {
-    pub(super) id: u64,
-    pub(super) member: Arc<Member>,
-    pub(super) term: Arc<Term>,
+    id: u64,
+    mailboxes: Arc<Mailboxes>,
+    leader: Arc<Leader>,
     pub(super) mailbox: Arc<Mailbox>,
-    pub(super) reported: Mutex<Reported>,
-    pub(super) has_reported: Notify,
+    pub(super) inbound: Inbound,
+    pub(super) outbound: Outbound,
 }
 
 impl Session {
     /// Registers the node, unless a live one has its name.
     pub(super) async fn open(
-        member: Arc<Member>,
-        term: Arc<Term>,
+        member: &Member,
+        leader: Arc<Leader>,
         hello: proto::Node,
     ) -> Result<Self, Status> {
         let metrics_secret = hello.metrics_secret.map(SecretDigest);
         let proto::Node { name, incarnation, region, address, client_address, cluster_id, .. } =
             hello;
-        let (own, restored_from) =
-            (member.identity.read().cluster_id, member.replica.state().restored_from);
+        let (own, restored_from) = (
+            member.consensus.identity.read().cluster_id,
+            member.consensus.replica.state().restored_from,
+        );
         if cluster_id.is_some() && cluster_id != own && cluster_id != restored_from {
             // It would be told that all its tenants have gone.
             let refusal = "the member is of another cluster than this node; restart the node to join that one";
@@ -43,41 +44,67 @@ impl Session {
         }
         let (id, node) = (rand::random(), NodeId { name, incarnation });
         // Two processes cannot have one address, so the same address means a restart.
-        let namesake = member.replica.state().nodes.get(&node.name).and_then(|known| {
+        let namesake = member.consensus.replica.state().nodes.get(&node.name).and_then(|known| {
             let may_live =
                 known.id != node && known.state != NodeState::Down && known.address != address;
             may_live.then(|| known.id.clone())
         });
-        let patience = member.settings.timings.node_down;
-        let opened =
-            term.vitals.lock().open_session(&node, namesake.as_ref(), id, Instant::now(), patience);
+        let timeout = member.settings.timings.node_down;
+        let opened = leader.health.lock().open_session(
+            &node,
+            namesake.as_ref(),
+            id,
+            Instant::now(),
+            timeout,
+        );
         let Some(fallen) = opened else {
             let refusal = format!("another running node is named {}; change --name", node.name);
             return Err(Status::already_exists(refusal));
         };
-        term.vitals.lock().set_client_address(&node, client_address);
-        let session = Self {
-            id,
-            mailbox: member.sessions.open(node.clone(), metrics_secret),
-            member,
-            term,
-            reported: Mutex::default(),
-            has_reported: Notify::new(),
-        };
-        session.member.sessions.followers.lock().handle_usage(&fallen, &session.mailbox);
-        if session.member.replica.state().node(&node).is_none() {
+        leader.health.lock().set_client_address(&node, client_address);
+        let session =
+            Self::new(id, member.mailboxes.open(node.clone(), metrics_secret), member, leader);
+        member.mailboxes.consumers.lock().handle_usage(&fallen, &session.mailbox);
+        if member.consensus.replica.state().node(&node).is_none() {
             if !address.is_empty() {
                 tracing::info!(node = node.name, region, address, "a node is up");
             }
-            session.member.write(Command::RegisterNode { node, region, address }).await?;
+            member.consensus.write(Command::RegisterNode { node, region, address }).await?;
         }
         let assigned: Vec<_> =
-            session.member.replica.state().workers_on(session.node()).cloned().collect();
-        session.mailbox.owe(|owed| {
-            owed.cluster = true;
-            owed.assigned.extend(assigned);
+            member.consensus.replica.state().workers_on(session.node()).cloned().collect();
+        session.mailbox.enqueue(|pending| {
+            pending.cluster = true;
+            pending.assigned.extend(assigned);
         });
         Ok(session)
+    }
+
+    fn new(id: u64, mailbox: Arc<Mailbox>, member: &Member, leader: Arc<Leader>) -> Self {
+        let (mailboxes, consensus) = (member.mailboxes.clone(), member.consensus.clone());
+        let inbound =
+            Inbound::new(id, mailbox.clone(), mailboxes.clone(), consensus.clone(), leader.clone());
+        let outbound = Outbound {
+            session: id,
+            mailbox: mailbox.clone(),
+            mailboxes: mailboxes.clone(),
+            consensus,
+            leader: leader.clone(),
+            secrets: member.secrets.clone(),
+            vault: member.vault.clone(),
+        };
+        Self { id, mailboxes, leader, mailbox, inbound, outbound }
+    }
+
+    /// Until the node goes, or this member stops leading.
+    pub(super) async fn run(&self, from_node: Streaming<FromNode>, to_node: &Sender) {
+        tokio::select! {
+            () = self.leader.ended.cancelled() => {}
+            _ = self.outbound.run(to_node) => {}
+            ending = self.inbound.run(from_node) => if let Err(cause) = ending {
+                let _ = to_node.try_send(Err(cause));
+            },
+        }
     }
 
     pub(super) fn node(&self) -> &NodeId {
@@ -87,8 +114,8 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.member.sessions.close(&self.mailbox);
-        let fallen = self.term.vitals.lock().close_session(self.node(), self.id);
-        self.member.sessions.followers.lock().handle_usage(&fallen, &self.mailbox);
+        self.mailboxes.close(&self.mailbox);
+        let fallen = self.leader.health.lock().close_session(self.node(), self.id);
+        self.mailboxes.consumers.lock().handle_usage(&fallen, &self.mailbox);
     }
 }

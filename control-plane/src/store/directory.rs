@@ -23,11 +23,11 @@ impl Store {
     /// Opens `directory`, or sets it up if it is new. Blocks.
     pub(crate) fn open(
         directory: &Path,
-        seat: u64,
+        member_id: u64,
         key: &KeyFingerprint,
     ) -> Result<Self, StoreError> {
         let lock = lock(directory)?;
-        let (identity, is_known) = IdentityFile::open(directory, seat, key)?;
+        let (identity, is_known) = IdentityFile::open(directory, member_id, key)?;
         let identity = Arc::new(identity);
         let machine = StateMachine::load(directory.join("snapshot"), identity.clone())?;
         let (path, snapshot_end) = (directory.join("log.redb"), machine.replica().last_applied());

@@ -24,7 +24,7 @@ pub(crate) enum StoreError {
     #[error("BELFRY_ENCRYPTION_KEY is not the key that {} was written with", .0.display())]
     WrongKey(PathBuf),
     #[error("{} belongs to member {found}, but --id is {given}", path.display())]
-    WrongSeat { path: PathBuf, found: u64, given: u64 },
+    WrongMember { path: PathBuf, found: u64, given: u64 },
 }
 
 impl StoreError {

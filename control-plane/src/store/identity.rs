@@ -19,12 +19,14 @@ pub(super) const FILE_NAME: &str = "member.json";
 pub(crate) struct Identity {
     /// Of the newest thing in the directory. Until that rises, an older release can open it.
     format: u32,
-    pub(crate) seat: u64,
+    #[serde(rename = "seat")]
+    pub(crate) member_id: u64,
     pub(crate) raft_id: RaftId,
     /// Of the cluster that it formed, or is joining.
     pub(crate) cluster_id: Option<u64>,
-    /// It has been a voter. If it is none now, it was removed and must not take its seat back.
-    pub(crate) was_seated: bool,
+    /// It has been a voter. If it is none now, it was removed and must not join again.
+    #[serde(rename = "was_seated")]
+    pub(crate) was_voter: bool,
     pub(crate) key_fingerprint: KeyFingerprint,
 }
 
@@ -52,10 +54,10 @@ impl Identity {
 
 impl IdentityFile {
     /// Also says whether the file was there. If not, the identity is new and yet to be saved.
-    /// Refuses one that was made for another seat, or with another key.
+    /// Refuses one that was made for another member id, or with another key.
     pub(super) fn open(
         directory: &Path,
-        seat: u64,
+        member_id: u64,
         key: &KeyFingerprint,
     ) -> Result<(Self, bool), StoreError> {
         let path = directory.join(FILE_NAME);
@@ -63,17 +65,17 @@ impl IdentityFile {
         let was_there = stored.is_some();
         let identity = stored.unwrap_or_else(|| Identity {
             format: FIRST_FORMAT,
-            seat,
+            member_id,
             raft_id: rand::random(),
             cluster_id: None,
-            was_seated: false,
+            was_voter: false,
             key_fingerprint: key.clone(),
         });
         if identity.key_fingerprint != *key {
             return Err(StoreError::WrongKey(directory.into()));
-        } else if identity.seat != seat {
-            let (path, found) = (directory.into(), identity.seat);
-            return Err(StoreError::WrongSeat { path, found, given: seat });
+        } else if identity.member_id != member_id {
+            let (path, found) = (directory.into(), identity.member_id);
+            return Err(StoreError::WrongMember { path, found, given: member_id });
         }
         Ok((Self { path, current: identity.into(), writing: Mutex::default() }, was_there))
     }

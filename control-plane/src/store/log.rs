@@ -28,7 +28,7 @@ const COMMITS: &str = "commits";
 const CACHE_BYTES: usize = 16 * 1024 * 1024;
 
 /// redb's error or serde's.
-type Fault = Box<dyn std::error::Error + Send + Sync>;
+type LogError = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct LogStore {
@@ -47,7 +47,7 @@ impl LogStore {
     ) -> Result<Self, StoreError> {
         let count_path = path.with_extension("commits");
         let commits = CommitCount::read(&count_path);
-        let open = || -> Result<Self, Fault> {
+        let open = || -> Result<Self, LogError> {
             // Opening to write changes the file, so look first. After a crash, redb cannot.
             if let Ok(database) = builder().open_read_only(path) {
                 check(&database, has_identity, snapshot_end, commits)?;
@@ -65,17 +65,17 @@ impl LogStore {
             }
             Ok(log)
         };
-        open().map_err(|fault| StoreError::damaged(path, fault))
+        open().map_err(|error| StoreError::damaged(path, error))
     }
 
-    fn mark<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
+    fn mark<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, LogError> {
         mark(&*self.database, name)
     }
 
     fn commit(
         &self,
-        change: impl FnOnce(&WriteTransaction) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        change: impl FnOnce(&WriteTransaction) -> Result<(), LogError>,
+    ) -> Result<(), LogError> {
         let mut transaction = self.database.begin_write()?;
         // With one phase, damage to the last commit would pass for a crash and be rolled back.
         transaction.set_two_phase_commit(true);
@@ -89,24 +89,24 @@ impl LogStore {
 
     async fn write(
         &self,
-        change: impl FnOnce(&WriteTransaction) -> Result<(), Fault> + Send + 'static,
+        change: impl FnOnce(&WriteTransaction) -> Result<(), LogError> + Send + 'static,
     ) -> Stored<()> {
         let written = self.off_runtime(|log| log.commit(change)).await;
-        written.map_err(|fault| StorageIOError::write_logs(AnyError::error(fault)).into())
+        written.map_err(|error| StorageIOError::write_logs(AnyError::error(error)).into())
     }
 
     async fn read<T: Send + 'static>(
         &self,
-        read: impl FnOnce(&Self) -> Result<T, Fault> + Send + 'static,
+        read: impl FnOnce(&Self) -> Result<T, LogError> + Send + 'static,
     ) -> Stored<T> {
         let found = self.off_runtime(read).await;
-        found.map_err(|fault| StorageIOError::read_logs(AnyError::error(fault)).into())
+        found.map_err(|error| StorageIOError::read_logs(AnyError::error(error)).into())
     }
 
     async fn off_runtime<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Self) -> Result<T, Fault> + Send + 'static,
-    ) -> Result<T, Fault> {
+        work: impl FnOnce(&Self) -> Result<T, LogError> + Send + 'static,
+    ) -> Result<T, LogError> {
         let log = self.clone();
         tokio::task::spawn_blocking(move || work(&log)).await?
     }
@@ -124,7 +124,7 @@ fn check(
     has_identity: bool,
     snapshot_end: Option<LogId<RaftId>>,
     commits: u64,
-) -> Result<(), Fault> {
+) -> Result<(), LogError> {
     if !has_identity && database.begin_read()?.list_tables()?.next().is_none() {
         Ok(())
     } else if !has_identity && mark::<Vote<RaftId>>(database, VOTE)?.is_some() {
@@ -141,18 +141,22 @@ fn check(
 fn mark<T: DeserializeOwned>(
     database: &impl ReadableDatabase,
     name: &str,
-) -> Result<Option<T>, Fault> {
+) -> Result<Option<T>, LogError> {
     read_mark(&database.begin_read()?.open_table(MARKS)?, name)
 }
 
 fn read_mark<T: DeserializeOwned>(
     marks: &impl ReadableTable<&'static str, &'static [u8]>,
     name: &str,
-) -> Result<Option<T>, Fault> {
+) -> Result<Option<T>, LogError> {
     Ok(marks.get(name)?.map(|json| serde_json::from_slice(json.value())).transpose()?)
 }
 
-fn set_mark(transaction: &WriteTransaction, name: &str, to: &impl Serialize) -> Result<(), Fault> {
+fn set_mark(
+    transaction: &WriteTransaction,
+    name: &str,
+    to: &impl Serialize,
+) -> Result<(), LogError> {
     transaction.open_table(MARKS)?.insert(name, serde_json::to_vec(to)?.as_slice())?;
     Ok(())
 }

@@ -13,8 +13,9 @@ use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 use super::error::{StoreError, Stored};
 use super::identity::IdentityFile;
 use super::snapshot::{self, Meta};
-use crate::raft::{RaftId, Seat, Types};
+use crate::raft::{MemberInfo, RaftId, Types};
 use crate::state::{Change, ClusterState, Outcome};
+use crate::tenant::TenantRecord;
 
 type Listener = Box<dyn Fn(&Change) + Send + Sync>;
 
@@ -28,7 +29,7 @@ pub(crate) struct Replica {
 #[derive(Clone, Default)]
 struct Applied {
     last: Option<LogId<RaftId>>,
-    membership: StoredMembership<RaftId, Seat>,
+    membership: StoredMembership<RaftId, MemberInfo>,
     state: ClusterState,
 }
 
@@ -37,13 +38,17 @@ impl Replica {
         RwLockReadGuard::map(self.applied.read(), |applied| &applied.state)
     }
 
+    pub(crate) fn tenant(&self, id: &str) -> Option<Arc<TenantRecord>> {
+        self.state().tenants.get(id).cloned()
+    }
+
     /// `listener` hears of each change after it is visible, and before its write returns.
     pub(crate) fn on_change(&self, listener: impl Fn(&Change) + Send + Sync + 'static) {
         self.listener.get_or_init(|| Box::new(listener));
     }
 
     /// As committed. Raft's own may be ahead.
-    pub(crate) fn membership(&self) -> StoredMembership<RaftId, Seat> {
+    pub(crate) fn membership(&self) -> StoredMembership<RaftId, MemberInfo> {
         self.applied.read().membership.clone()
     }
 
@@ -147,7 +152,7 @@ impl RaftStateMachine<Types> for StateMachine {
 
     async fn applied_state(
         &mut self,
-    ) -> Stored<(Option<LogId<RaftId>>, StoredMembership<RaftId, Seat>)> {
+    ) -> Stored<(Option<LogId<RaftId>>, StoredMembership<RaftId, MemberInfo>)> {
         let applied = self.replica.applied.read();
         Ok((applied.last, applied.membership.clone()))
     }

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::error::StoreError;
 use super::file::{parse_versioned, read_if_present};
-use crate::raft::{RaftId, Seat};
+use crate::raft::{MemberInfo, RaftId};
 
-pub(super) type Meta = SnapshotMeta<RaftId, Seat>;
+pub(super) type Meta = SnapshotMeta<RaftId, MemberInfo>;
 
 #[derive(Serialize, Deserialize)]
 struct Header {

@@ -6,7 +6,7 @@ use tempfile::TempDir;
 use super::directory::Store;
 use super::log::LogStore;
 use super::machine::StateMachine;
-use crate::raft::{RaftId, Types};
+use crate::raft::{MemberInfo, RaftId, Types};
 use crate::vault::KeyFingerprint;
 
 fn key() -> KeyFingerprint {
@@ -40,8 +40,8 @@ async fn used_directory() -> TempDir {
     directory
 }
 
-fn refusal(directory: &TempDir, seat: u64, key: &KeyFingerprint) -> String {
-    Store::open(directory.path(), seat, key).err().expect("a refusal").to_string()
+fn refusal(directory: &TempDir, member_id: u64, key: &KeyFingerprint) -> String {
+    Store::open(directory.path(), member_id, key).err().expect("a refusal").to_string()
 }
 
 fn rewrite(directory: &TempDir, name: &str, from: &[u8], to: &[u8]) {
@@ -91,4 +91,16 @@ async fn damage_to_any_file_is_refused() {
         let refusal = refusal(&directory, 1, &key());
         assert!(refusal.contains("is damaged"), "case {case}: {refusal}");
     }
+}
+
+#[test]
+fn members_are_stored_under_the_names_that_every_release_reads() {
+    let directory = TempDir::new().unwrap();
+    Store::open(directory.path(), 7, &key()).unwrap();
+    let file = std::fs::read(directory.path().join("member.json")).unwrap();
+    let identity: serde_json::Value = serde_json::from_slice(&file).unwrap();
+    assert_eq!((&identity["seat"], &identity["was_seated"]), (&7.into(), &false.into()));
+
+    let member = MemberInfo { id: 7, address: "a:1".into() };
+    assert_eq!(serde_json::to_string(&member).unwrap(), r#"{"number":7,"address":"a:1"}"#);
 }

@@ -4,7 +4,7 @@ use belfry_proto::{self as proto, SlotMode, TlsMode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::fields::{self, BLANK, Fault, INVALID, TOO_LARGE};
+use super::fields::{self, BLANK, FieldError, INVALID, TOO_LARGE};
 
 /// Unknown settings are kept, so their size needs a limit. A CA certificate fits many times over.
 const MAX_SETTINGS_BYTES: usize = 64 * 1024;
@@ -80,13 +80,13 @@ pub(super) fn from_extensions(extensions: &Value) -> Result<Option<SettingsAndPa
     };
     let mut errors = Map::new();
     if !matches!(extension["type"].as_str(), Some(Database::EXTENSION_TYPE | "postgres")) {
-        let fault = if extension["type"].is_null() { BLANK } else { INVALID };
-        errors.insert("type".into(), json!([fault]));
+        let error = if extension["type"].is_null() { BLANK } else { INVALID };
+        errors.insert("type".into(), json!([error]));
     }
     match read_settings(&extension["settings"]) {
         Ok(settings) if errors.is_empty() => return Ok(Some(settings)),
         Ok(_) => {}
-        Err(faults) => drop(errors.insert("settings".into(), faults.into())),
+        Err(field_errors) => drop(errors.insert("settings".into(), field_errors.into())),
     }
     Err(json!([errors]))
 }
@@ -113,17 +113,17 @@ fn read_settings(given: &Value) -> Result<SettingsAndPassword, Vec<String>> {
         settings.entry(name).or_insert(default);
     }
 
-    let mut faults = Vec::new();
+    let mut field_errors = Vec::new();
     for &(name, read) in RULES {
         match read(settings.get(name).unwrap_or(&Value::Null)) {
             Ok(Value::Null) => {}
             Ok(value) => drop(settings.insert(name.into(), value)),
-            Err(fault) => faults.push(format!("{name} {fault}")),
+            Err(error) => field_errors.push(format!("{name} {error}")),
         }
     }
     match settings.remove("db_password") {
-        Some(Value::String(password)) if faults.is_empty() => Ok((settings, password)),
-        _ => Err(faults),
+        Some(Value::String(password)) if field_errors.is_empty() => Ok((settings, password)),
+        _ => Err(field_errors),
     }
 }
 
@@ -134,7 +134,7 @@ fn depth(value: &Value) -> usize {
 }
 
 /// Checks a setting, and gives the form in which it is stored.
-type Rule = fn(&Value) -> Result<Value, Fault>;
+type Rule = fn(&Value) -> Result<Value, FieldError>;
 
 const RULES: &[(&str, Rule)] = &[
     ("db_host", name),
@@ -173,11 +173,11 @@ pub(super) fn setting_names() -> impl Iterator<Item = &'static str> {
     RULES.iter().map(|&(name, _)| name)
 }
 
-fn name(value: &Value) -> Result<Value, Fault> {
+fn name(value: &Value) -> Result<Value, FieldError> {
     Ok(fields::text(value)?.ok_or(BLANK)?.trim().into())
 }
 
-fn port(value: &Value) -> Result<Value, Fault> {
+fn port(value: &Value) -> Result<Value, FieldError> {
     if fields::text(value) == Ok(None) {
         return Err(BLANK);
     }
@@ -187,7 +187,7 @@ fn port(value: &Value) -> Result<Value, Fault> {
     }
 }
 
-fn positive(value: &Value) -> Result<Value, Fault> {
+fn positive(value: &Value) -> Result<Value, FieldError> {
     match fields::nullable(value, fields::integer)? {
         Some(..=0) => Err("must be greater than 0"),
         number => Ok(number.into()),

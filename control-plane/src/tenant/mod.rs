@@ -10,7 +10,7 @@ mod spelling;
 mod tests;
 
 pub(crate) use database::Database;
-pub(crate) use fields::{BLANK, Fault, INVALID, TOO_LARGE};
+pub(crate) use fields::{BLANK, FieldError, INVALID, TOO_LARGE};
 pub(crate) use record::{OpenTenant, TenantRecord};
 pub(crate) use secret_index::SecretIndex;
 pub(crate) use spelling::misnamed_fields;

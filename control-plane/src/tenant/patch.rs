@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use url::Url;
 
 use super::database::{self, Database};
-use super::fields::{self, Fault, INVALID, TOO_LARGE};
+use super::fields::{self, FieldError, INVALID, TOO_LARGE};
 use super::record::{OpenTenant, Secrets};
 
 impl OpenTenant {
@@ -24,15 +24,15 @@ impl OpenTenant {
         for (field, value) in patch {
             let outcome = match field.as_str() {
                 "extensions" => next.set_extensions(value, now),
-                _ => next.set(field, value, defaults).map_err(|fault| json!([fault])),
+                _ => next.set(field, value, defaults).map_err(|error| json!([error])),
             };
-            if let Err(faults) = outcome {
-                errors.insert(field.clone(), faults);
+            if let Err(field_errors) = outcome {
+                errors.insert(field.clone(), field_errors);
             }
         }
         if let Secrets { jwt_secret: None, jwt_jwks: None, jwt_jwks_url: None, .. } = next.secrets {
-            let fault = "either jwt_secret or jwt_jwks must be provided";
-            errors.entry("jwt_secret").or_insert(json!([fault]));
+            let error = "either jwt_secret or jwt_jwks must be provided";
+            errors.entry("jwt_secret").or_insert(json!([error]));
         }
         if !errors.is_empty() {
             return Err(errors.into());
@@ -73,7 +73,12 @@ impl OpenTenant {
         (jwt_secret, jwt_jwks, jwt_jwks_url, self.record.settings.suspend)
     }
 
-    fn set(&mut self, field: &str, value: &Value, defaults: &TenantSettings) -> Result<(), Fault> {
+    fn set(
+        &mut self,
+        field: &str,
+        value: &Value,
+        defaults: &TenantSettings,
+    ) -> Result<(), FieldError> {
         let settings = &mut self.record.settings;
         macro_rules! set_setting {
             ($($name:ident: $read:expr,)*) => {
@@ -127,18 +132,18 @@ impl OpenTenant {
     }
 }
 
-fn positive_or_unset(value: &Value) -> Result<Option<u64>, Fault> {
+fn positive_or_unset(value: &Value) -> Result<Option<u64>, FieldError> {
     Ok(u64::try_from(fields::integer(value)?).ok().filter(|&number| number > 0))
 }
 
-fn key_set(value: &Value) -> Result<Value, Fault> {
+fn key_set(value: &Value) -> Result<Value, FieldError> {
     if !value["keys"].is_array() {
         return Err(INVALID);
     }
     (value.to_string().len() <= MAX_JWKS_BYTES).then(|| value.clone()).ok_or(TOO_LARGE)
 }
 
-fn web_address(value: &Value) -> Result<Option<String>, Fault> {
+fn web_address(value: &Value) -> Result<Option<String>, FieldError> {
     let Some(text) = fields::text(value)? else { return Ok(None) };
     let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     Ok(Some(url.ok_or("must be an http:// or https:// URL")?.into()))

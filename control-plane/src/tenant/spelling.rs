@@ -87,17 +87,18 @@ impl Level {
 pub(crate) fn misnamed_fields(body: &Value, stored: Option<&Map<String, Value>>) -> Option<Value> {
     let mut errors = Map::new();
     let tenant = &body["tenant"];
-    for (name, fault) in faults(body, Level::Body).chain(faults(tenant, Level::Tenant)) {
-        errors.insert(name.into(), json!([fault]));
+    for (name, error) in field_errors(body, Level::Body).chain(field_errors(tenant, Level::Tenant))
+    {
+        errors.insert(name.into(), json!([error]));
     }
     let extension = &tenant["extensions"][0];
-    let mut of_extension: Map<_, _> = faults(extension, Level::Extension)
-        .map(|(name, fault)| (name.into(), json!([fault])))
+    let mut of_extension: Map<_, _> = field_errors(extension, Level::Extension)
+        .map(|(name, error)| (name.into(), json!([error])))
         .collect();
     let settings = &extension["settings"];
-    let of_settings: Vec<_> = faults(settings, Level::Settings)
+    let of_settings: Vec<_> = field_errors(settings, Level::Settings)
         .filter(|(name, _)| stored.and_then(|stored| stored.get(*name)) != settings.get(name))
-        .map(|(name, fault)| format!("{name} {fault}"))
+        .map(|(name, error)| format!("{name} {error}"))
         .collect();
     if !of_settings.is_empty() {
         of_extension.insert("settings".into(), of_settings.into());
@@ -108,7 +109,7 @@ pub(crate) fn misnamed_fields(body: &Value, stored: Option<&Map<String, Value>>)
     (!errors.is_empty()).then(|| errors.into())
 }
 
-fn faults(object: &Value, level: Level) -> impl Iterator<Item = (&str, String)> {
+fn field_errors(object: &Value, level: Level) -> impl Iterator<Item = (&str, String)> {
     let known =
         Level::ALL.into_iter().flat_map(|at| at.fields().into_iter().map(move |it| (at, it)));
     let known: Vec<_> = known.map(|(at, name)| (at, name, letters(name))).collect();
@@ -133,13 +134,13 @@ fn faults(object: &Value, level: Level) -> impl Iterator<Item = (&str, String)> 
                     format!("is not a field; {meant} belongs {}", at.place()),
                 ));
             };
-            let fault = match (slips, is_elsewhere) {
+            let error = match (slips, is_elsewhere) {
                 (0, false) => return None,
                 (0, true) => format!("belongs {}", at.place()),
                 (_, false) => format!("is not a field; did you mean {meant}?"),
                 (_, true) => format!("is not a field; did you mean {meant}, {}?", at.place()),
             };
-            Some((name.as_str(), fault))
+            Some((name.as_str(), error))
         },
     )
 }

@@ -6,7 +6,8 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::member::{Member, WriteError};
+use super::store::TenantStore;
+use crate::consensus::WriteError;
 use crate::tenant::OpenTenant;
 
 #[derive(Clone, Copy)]
@@ -23,16 +24,16 @@ pub(crate) enum ImportOutcome {
     Kept,
 }
 
-impl Member {
+impl TenantStore {
     /// A new tenant's database is left for whoever needs it first, so that an import of thousands
     /// does not wait for each.
-    pub(crate) async fn import_tenant(
+    pub(crate) async fn import(
         &self,
         id: &TenantId,
         fields: &Map<String, Value>,
         mode: ImportMode,
     ) -> Result<ImportOutcome, WriteError> {
-        let (now, defaults) = (unix_now().as_secs().cast_signed(), &self.settings.tenant_defaults);
+        let (now, defaults) = (unix_now().as_secs().cast_signed(), &self.defaults);
         let edit = |known: Option<OpenTenant>| {
             if known.is_some() && !mode.overwrites {
                 return Err(WriteError::Refused("The tenant was created meanwhile".into()));
@@ -42,16 +43,16 @@ impl Member {
             let patched = before.patched(fields, defaults, now);
             patched.and_then(|tenant| tenant.with_origin(fields)).map_err(WriteError::Invalid)
         };
-        let known = self.tenant(id.as_str());
+        let known = self.consensus.replica.tenant(id.as_str());
         let replaced = if known.is_some() && !mode.overwrites {
             return Ok(ImportOutcome::Kept);
         } else if mode.is_dry_run {
             edit(known.as_ref().map(|known| known.open(&self.vault)).transpose()?)?;
             known
         } else {
-            let written = self.edit_tenant(id, edit).await?;
+            let written = self.edit(id, edit).await?;
             if let Some(replaced) = &written.replaced {
-                self.follow_database(Some(replaced), Some(&written.record)).await;
+                self.jobs.follow_database(Some(replaced), Some(&written.record)).await;
             }
             written.replaced
         };

@@ -3,81 +3,94 @@
 use std::sync::Arc;
 
 use belfry_shared::jwt::unix_now;
-use belfry_shared::tenant::TenantId;
+use belfry_shared::tenant::{TenantId, TenantSettings};
+use belfry_shared::timings::Timings;
 use serde_json::{Map, Value};
 
-use crate::member::{Member, WRITE_TIMEOUT, WriteError};
+use crate::consensus::{Consensus, WRITE_TIMEOUT, WriteError};
+use crate::leader::Jobs;
+use crate::mailboxes::Mailboxes;
 use crate::state::{Command, Outcome};
 use crate::tenant::{OpenTenant, TenantRecord};
+use crate::vault::Vault;
 
 pub(crate) struct Written {
     pub(crate) record: Arc<TenantRecord>,
     pub(crate) replaced: Option<Arc<TenantRecord>>,
 }
 
-impl Member {
+pub(crate) struct TenantStore {
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) mailboxes: Arc<Mailboxes>,
+    pub(crate) jobs: Arc<Jobs>,
+    pub(crate) vault: Arc<Vault>,
+    /// What a new tenant gets unless its request says otherwise.
+    pub(crate) defaults: TenantSettings,
+    pub(crate) timings: Arc<Timings>,
+}
+
+impl TenantStore {
     /// Creates the tenant or changes the fields in `patch`.
-    pub(crate) async fn put_tenant(
+    pub(crate) async fn put(
         &self,
         id: &TenantId,
         patch: &Map<String, Value>,
     ) -> Result<Written, WriteError> {
         let now = unix_now().as_secs().cast_signed();
-        self.edit_tenant(id, |known| {
-            let blank =
-                || OpenTenant::blank(id.clone(), self.settings.tenant_defaults.clone(), now);
+        self.edit(id, |known| {
+            let blank = || OpenTenant::blank(id.clone(), self.defaults.clone(), now);
             let mut patch = patch.clone();
             if known.is_none() {
                 patch.remove("name");
             }
             let before = known.unwrap_or_else(blank);
-            before.patched(&patch, &self.settings.tenant_defaults, now).map_err(WriteError::Invalid)
+            before.patched(&patch, &self.defaults, now).map_err(WriteError::Invalid)
         })
         .await
     }
 
-    /// What `put_tenant` would refuse in `patch` on creation, whatever the tenant's id.
-    pub(crate) fn faults_of_new_tenant(&self, patch: &Map<String, Value>) -> Value {
+    /// What `put` would refuse in `patch` on creation, whatever the tenant's id.
+    pub(crate) fn errors_of_new_tenant(&self, patch: &Map<String, Value>) -> Value {
         let id = "any".parse().expect("a host label");
-        let blank = OpenTenant::blank(id, self.settings.tenant_defaults.clone(), 0);
-        blank.patched(patch, &self.settings.tenant_defaults, 0).err().unwrap_or_default()
+        let blank = OpenTenant::blank(id, self.defaults.clone(), 0);
+        blank.patched(patch, &self.defaults, 0).err().unwrap_or_default()
     }
 
     /// Replaces a tenant by what `edit` makes of it, again if another write came first. Returns
     /// once the nodes that serve the tenant have the result, or have had their chance.
-    pub(crate) async fn edit_tenant(
+    pub(crate) async fn edit(
         &self,
         id: &TenantId,
         edit: impl Fn(Option<OpenTenant>) -> Result<OpenTenant, WriteError>,
     ) -> Result<Written, WriteError> {
         let attempts = async {
             loop {
-                let known = self.tenant(id.as_str());
+                let known = self.consensus.replica.tenant(id.as_str());
                 let before = known.as_ref().map(|known| known.open(&self.vault)).transpose()?;
                 let record = Arc::new(edit(before)?.seal(&self.vault));
                 let replaces = known.as_ref().map(|known| known.revision);
                 let command = Command::PutTenant { record: record.clone(), replaces };
-                if self.write(command).await? == Outcome::Done {
+                if self.consensus.write(command).await? == Outcome::Done {
                     return Ok(Written { record, replaced: known });
                 }
             }
         };
         let written = tokio::time::timeout(WRITE_TIMEOUT, attempts).await;
         let written = written.unwrap_or(Err(WriteError::NoQuorum))?;
-        self.sessions.settle(id, self.settings.timings.receipt).await;
+        self.mailboxes.settle(id, self.timings.receipt).await;
         Ok(written)
     }
 
-    pub(crate) async fn delete_tenant(&self, id: &TenantId) -> Result<(), WriteError> {
-        let deleted = self.tenant(id.as_str());
+    pub(crate) async fn delete(&self, id: &TenantId) -> Result<(), WriteError> {
+        let deleted = self.consensus.replica.tenant(id.as_str());
         let mut command = Command::RetireTenants { ids: vec![id.clone()] };
         // Halfway through an upgrade the id cannot be remembered, and the tenant must still go.
-        if deleted.is_none() || self.require_format(command.format()).await.is_err() {
+        if deleted.is_none() || self.consensus.require_format(command.format()).await.is_err() {
             command = Command::DeleteTenant { id: id.clone() };
         }
-        self.write(command).await?;
-        self.sessions.settle(id, self.settings.timings.receipt).await;
-        self.follow_database(deleted.as_deref(), None).await;
+        self.consensus.write(command).await?;
+        self.mailboxes.settle(id, self.timings.receipt).await;
+        self.jobs.follow_database(deleted.as_deref(), None).await;
         Ok(())
     }
 }

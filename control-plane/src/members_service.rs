@@ -1,4 +1,4 @@
-//! The `Members` service.
+//! The `Members` service: probes, requests to join, and admin calls that other members forward.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::admin;
 use crate::member::Member;
-use crate::raft::Seat;
+use crate::raft::MemberInfo;
+use crate::state::FORMAT;
 
 pub(crate) struct MembersService {
     pub(crate) member: Arc<Member>,
@@ -20,23 +21,23 @@ pub(crate) struct MembersService {
 #[tonic::async_trait]
 impl members_server::Members for MembersService {
     async fn probe(&self, _: Request<ProbeRequest>) -> Result<Response<ProbeReply>, Status> {
-        Ok(Response::new(self.member.describe_self()))
+        Ok(Response::new(describe(&self.member)))
     }
 
     async fn take_seat(
         &self,
         request: Request<SeatRequest>,
     ) -> Result<Response<SeatReply>, Status> {
-        self.member.term_or_redirect()?;
-        let SeatRequest { seat: number, address } = request.into_inner();
+        self.member.leadership.local_or_redirect()?;
+        let SeatRequest { seat: id, address } = request.into_inner();
         // A mistyped --id, or a removed member that was wiped, must not change the quorum.
-        if !self.member.has_seat(number) {
-            let advice = format!("run `belfry cluster add-member {number} {address}`");
+        if !self.member.consensus.membership.contains(id) {
+            let advice = format!("run `belfry cluster add-member {id} {address}`");
             return Err(Status::failed_precondition(format!(
-                "the cluster has no seat {number}; {advice}"
+                "the cluster has no seat {id}; {advice}"
             )));
         }
-        self.member.fill_seat(Seat { number, address }).await?;
+        self.member.consensus.membership.add(MemberInfo { id, address }).await?;
         Ok(Response::new(SeatReply {}))
     }
 
@@ -46,7 +47,21 @@ impl members_server::Members for MembersService {
         &self,
         request: Request<Streaming<HttpPart>>,
     ) -> Result<Response<Self::ForwardStream>, Status> {
-        self.member.term_or_redirect()?;
+        self.member.leadership.local_or_redirect()?;
         admin::answer_forwarded(self.admin.clone(), request.into_inner()).await.map(Response::new)
+    }
+}
+
+fn describe(member: &Member) -> ProbeReply {
+    let is_empty =
+        member.consensus.raft.server_metrics().borrow().membership_config.nodes().next().is_none();
+    let identity = member.consensus.identity.read().clone();
+    ProbeReply {
+        seat: identity.member_id,
+        raft_id: identity.raft_id,
+        cluster_id: identity.cluster_id.filter(|_| !is_empty),
+        key_fingerprint: identity.key_fingerprint.0,
+        format: FORMAT,
+        leader_address: member.leadership.known_leader().map(|info| info.address),
     }
 }

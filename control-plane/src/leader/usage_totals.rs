@@ -12,14 +12,14 @@ use belfry_shared::tenant::TenantId;
 const RATE_UNIT: f64 = 1e6;
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct UsageTotals {
     totals: HashMap<TenantId, Amount>,
     /// By session.
-    accounts: HashMap<u64, Account>,
+    sessions: HashMap<u64, SessionUsage>,
 }
 
 #[derive(Default)]
-struct Account {
+struct SessionUsage {
     total: Amount,
     by_tenant: HashMap<TenantId, Amount>,
 }
@@ -28,17 +28,17 @@ struct Account {
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Amount([u64; 4]);
 
-impl Ledger {
+impl UsageTotals {
     pub(crate) fn set(&mut self, tenant: &TenantId, session: u64, usage: Usage) {
-        let (account, amount) = (self.accounts.entry(session).or_default(), Amount::from(usage));
+        let (reported, amount) = (self.sessions.entry(session).or_default(), Amount::from(usage));
         let total = self.totals.entry(tenant.clone());
         let before = if amount == Amount::default() {
-            account.by_tenant.remove(tenant)
+            reported.by_tenant.remove(tenant)
         } else {
-            account.by_tenant.insert(total.key().clone(), amount)
+            reported.by_tenant.insert(total.key().clone(), amount)
         };
         let change = amount.minus(before.unwrap_or_default());
-        account.total.add(change);
+        reported.total.add(change);
         let total = total.or_default();
         total.add(change);
         if *total == Amount::default() {
@@ -48,10 +48,10 @@ impl Ledger {
 
     /// Returns the tenants whose usage has fallen by what the session had reported.
     pub(crate) fn close(&mut self, session: u64) -> Vec<TenantId> {
-        let reported = self.accounts.get(&session).into_iter().flat_map(|it| it.by_tenant.keys());
+        let reported = self.sessions.get(&session).into_iter().flat_map(|it| it.by_tenant.keys());
         let fallen: Vec<_> = reported.cloned().collect();
         fallen.iter().for_each(|tenant| self.set(tenant, session, Usage::default()));
-        self.accounts.remove(&session);
+        self.sessions.remove(&session);
         fallen
     }
 
@@ -60,7 +60,7 @@ impl Ledger {
     }
 
     pub(crate) fn usage_elsewhere(&self, tenant: &TenantId, session: u64) -> Usage {
-        let own = self.accounts.get(&session).and_then(|account| account.by_tenant.get(tenant));
+        let own = self.sessions.get(&session).and_then(|reported| reported.by_tenant.get(tenant));
         self.total(tenant).minus(own.copied().unwrap_or_default()).into()
     }
 
@@ -71,7 +71,7 @@ impl Ledger {
 
     /// Of all tenants on the session's node.
     pub(super) fn connections(&self, session: u64) -> u64 {
-        self.accounts.get(&session).map_or(0, |account| Usage::from(account.total).connections)
+        self.sessions.get(&session).map_or(0, |reported| Usage::from(reported.total).connections)
     }
 
     fn total(&self, tenant: &TenantId) -> Amount {
@@ -119,21 +119,21 @@ mod tests {
 
     #[test]
     fn what_a_session_reported_leaves_no_trace() {
-        let (mut ledger, shop) = (Ledger::default(), "shop".parse().unwrap());
+        let (mut totals, shop) = (UsageTotals::default(), "shop".parse().unwrap());
         let usage = |connections, events_per_second| Usage {
             connections,
             events_per_second,
             ..Usage::default()
         };
-        ledger.set(&shop, 1, usage(1, 0.1));
-        ledger.set(&shop, 2, usage(7, 1e9 / 3.0));
-        ledger.set(&shop, 2, usage(2, 0.2));
-        assert_eq!(ledger.usage(&shop), usage(3, 0.3));
-        assert_eq!((ledger.usage_elsewhere(&shop, 2), ledger.connections(2)), (usage(1, 0.1), 2));
+        totals.set(&shop, 1, usage(1, 0.1));
+        totals.set(&shop, 2, usage(7, 1e9 / 3.0));
+        totals.set(&shop, 2, usage(2, 0.2));
+        assert_eq!(totals.usage(&shop), usage(3, 0.3));
+        assert_eq!((totals.usage_elsewhere(&shop, 2), totals.connections(2)), (usage(1, 0.1), 2));
 
-        assert_eq!(ledger.close(2), std::slice::from_ref(&shop));
-        assert_eq!(ledger.usage_elsewhere(&shop, 1), Usage::default());
-        ledger.set(&shop, 1, Usage::default());
-        assert!(ledger.usages().is_empty() && ledger.close(1).is_empty());
+        assert_eq!(totals.close(2), std::slice::from_ref(&shop));
+        assert_eq!(totals.usage_elsewhere(&shop, 1), Usage::default());
+        totals.set(&shop, 1, Usage::default());
+        assert!(totals.usages().is_empty() && totals.close(1).is_empty());
     }
 }

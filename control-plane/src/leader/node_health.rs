@@ -6,26 +6,26 @@ use std::time::Duration;
 use belfry_shared::tenant::TenantId;
 use tokio::time::Instant;
 
-use super::ledger::Ledger;
+use super::usage_totals::UsageTotals;
 use crate::state::NodeId;
 
 /// A quarter of an hour, at one every `rate_tick`.
 const MAX_SAMPLES: usize = 180;
 
-pub(crate) struct Vitals {
+pub(crate) struct NodeHealth {
     /// No silence counts from before this.
     grace_from: Instant,
     /// By name.
-    nodes: HashMap<String, Pulse>,
+    nodes: HashMap<String, LastHeartbeat>,
     /// By name, where the node has said.
     client_addresses: HashMap<String, String>,
     /// By name, oldest first. It runs on across a node's restarts.
     history: HashMap<String, VecDeque<Sample>>,
-    pub(crate) ledger: Ledger,
+    pub(crate) usage_totals: UsageTotals,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Pulse {
+pub(crate) struct LastHeartbeat {
     incarnation: u64,
     /// The one that is open, if any.
     session: Option<u64>,
@@ -41,14 +41,14 @@ pub(crate) struct Sample {
     pub(crate) connections: u64,
 }
 
-impl Vitals {
+impl NodeHealth {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             grace_from: now,
             nodes: HashMap::new(),
             client_addresses: HashMap::new(),
             history: HashMap::new(),
-            ledger: Ledger::default(),
+            usage_totals: UsageTotals::default(),
         }
     }
 
@@ -56,17 +56,22 @@ impl Vitals {
         self.grace_from = now;
     }
 
-    pub(crate) fn pulse(&self, node: &NodeId) -> Option<Pulse> {
-        self.nodes.get(&node.name).filter(|pulse| pulse.incarnation == node.incarnation).copied()
+    pub(crate) fn last_heartbeat(&self, node: &NodeId) -> Option<LastHeartbeat> {
+        self.nodes
+            .get(&node.name)
+            .filter(|heartbeat| heartbeat.incarnation == node.incarnation)
+            .copied()
     }
 
     /// Sockets that have joined a channel.
-    pub(crate) fn connections(&self, pulse: &Pulse) -> u64 {
-        pulse.session.map_or(0, |session| self.ledger.connections(session))
+    pub(crate) fn connections(&self, heartbeat: &LastHeartbeat) -> u64 {
+        heartbeat.session.map_or(0, |session| self.usage_totals.connections(session))
     }
 
     pub(super) fn silence(&self, node: &NodeId, now: Instant) -> Duration {
-        now - self.pulse(node).map_or(self.grace_from, |pulse| pulse.heard_at.max(self.grace_from))
+        now - self
+            .last_heartbeat(node)
+            .map_or(self.grace_from, |heartbeat| heartbeat.heard_at.max(self.grace_from))
     }
 
     pub(super) fn forget(&mut self, node: &NodeId) {
@@ -85,10 +90,13 @@ impl Vitals {
 
     /// Of the nodes that have a session, so that an outage shows as a gap.
     pub(super) fn take_samples(&mut self, at: Instant) {
-        for (name, pulse) in &self.nodes {
-            let Some(session) = pulse.session else { continue };
-            let sample =
-                Sample { at, load: pulse.load, connections: self.ledger.connections(session) };
+        for (name, heartbeat) in &self.nodes {
+            let Some(session) = heartbeat.session else { continue };
+            let sample = Sample {
+                at,
+                load: heartbeat.load,
+                connections: self.usage_totals.connections(session),
+            };
             let history = self.history.entry(name.clone()).or_default();
             if history.len() == MAX_SAMPLES {
                 history.pop_front();
@@ -101,7 +109,7 @@ impl Vitals {
         self.history.get(&node.name).into_iter().flatten()
     }
 
-    /// `None` if another process has a session under the node's name, and was heard within `patience`.
+    /// `None` if another process has a session under the node's name, and was heard within `timeout`.
     /// Else the tenants whose usage has fallen, since a session that is replaced may linger.
     pub(crate) fn open_session(
         &mut self,
@@ -109,31 +117,36 @@ impl Vitals {
         namesake: Option<&NodeId>,
         session: u64,
         now: Instant,
-        patience: Duration,
+        timeout: Duration,
     ) -> Option<Vec<TenantId>> {
-        let is_taken = self.nodes.get(&node.name).is_some_and(|pulse| {
-            pulse.incarnation != node.incarnation
-                && pulse.session.is_some()
-                && now - pulse.heard_at < patience
+        let is_taken = self.nodes.get(&node.name).is_some_and(|heartbeat| {
+            heartbeat.incarnation != node.incarnation
+                && heartbeat.session.is_some()
+                && now - heartbeat.heard_at < timeout
         });
         // A new leader has not heard from it yet, which does not mean that it has gone.
         let is_taken = is_taken
             || namesake.is_some_and(|other| {
-                self.pulse(other).is_none() && self.silence(other, now) < patience
+                self.last_heartbeat(other).is_none() && self.silence(other, now) < timeout
             });
         if is_taken {
             return None;
         }
         let (incarnation, session) = (node.incarnation, Some(session));
-        let pulse =
-            Pulse { incarnation, session, heard_at: now, load: 0.0, uptime: Duration::ZERO };
-        let replaced = self.nodes.insert(node.name.clone(), pulse).and_then(|old| old.session);
-        Some(replaced.map(|session| self.ledger.close(session)).unwrap_or_default())
+        let heartbeat = LastHeartbeat {
+            incarnation,
+            session,
+            heard_at: now,
+            load: 0.0,
+            uptime: Duration::ZERO,
+        };
+        let replaced = self.nodes.insert(node.name.clone(), heartbeat).and_then(|old| old.session);
+        Some(replaced.map(|session| self.usage_totals.close(session)).unwrap_or_default())
     }
 
     /// False if a later session has replaced this one.
     pub(crate) fn is_current(&self, node: &NodeId, session: u64) -> bool {
-        self.nodes.get(&node.name).is_some_and(|pulse| pulse.session == Some(session))
+        self.nodes.get(&node.name).is_some_and(|heartbeat| heartbeat.session == Some(session))
     }
 
     /// False unless the session is current.
@@ -145,16 +158,21 @@ impl Vitals {
         load: f64,
         uptime: Duration,
     ) -> bool {
-        let pulse = self.nodes.get_mut(&node.name).filter(|pulse| pulse.session == Some(session));
-        pulse.map(|pulse| *pulse = Pulse { heard_at: now, load, uptime, ..*pulse }).is_some()
+        let heartbeat =
+            self.nodes.get_mut(&node.name).filter(|heartbeat| heartbeat.session == Some(session));
+        let Some(heartbeat) = heartbeat else { return false };
+        *heartbeat = LastHeartbeat { heard_at: now, load, uptime, ..*heartbeat };
+        true
     }
 
     /// Returns the tenants whose usage has fallen by what the session had reported.
     pub(crate) fn close_session(&mut self, node: &NodeId, session: u64) -> Vec<TenantId> {
-        if let Some(pulse) = self.nodes.get_mut(&node.name) {
-            pulse.session.take_if(|open| *open == session);
+        if let Some(heartbeat) = self.nodes.get_mut(&node.name)
+            && heartbeat.session == Some(session)
+        {
+            heartbeat.session = None;
         }
-        self.ledger.close(session)
+        self.usage_totals.close(session)
     }
 }
 
@@ -166,13 +184,14 @@ mod tests {
 
     #[test]
     fn a_node_that_reconnects_is_not_counted_beside_its_lingering_session() {
-        let (now, patience, shop) =
+        let (now, timeout, shop) =
             (Instant::now(), Duration::from_secs(5), "shop".parse().unwrap());
-        let (mut vitals, node) = (Vitals::new(now), NodeId { name: "a".into(), incarnation: 1 });
-        vitals.open_session(&node, None, 1, now, patience);
-        vitals.ledger.set(&shop, 1, Usage { connections: 7, ..Usage::default() });
+        let (mut health, node) =
+            (NodeHealth::new(now), NodeId { name: "a".into(), incarnation: 1 });
+        health.open_session(&node, None, 1, now, timeout);
+        health.usage_totals.set(&shop, 1, Usage { connections: 7, ..Usage::default() });
 
-        assert_eq!(vitals.open_session(&node, None, 2, now, patience), Some(vec![shop.clone()]));
-        assert_eq!(vitals.ledger.usage_elsewhere(&shop, 2), Usage::default());
+        assert_eq!(health.open_session(&node, None, 2, now, timeout), Some(vec![shop.clone()]));
+        assert_eq!(health.usage_totals.usage_elsewhere(&shop, 2), Usage::default());
     }
 }

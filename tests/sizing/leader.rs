@@ -3,7 +3,7 @@
 //! The state, the sessions and the leader's decisions are the real ones. Raft commits at once, and
 //! the nodes are only what they say and are told.
 
-#[path = "../../../tests/sizing/workload.rs"]
+#[path = "workload.rs"]
 mod workload;
 
 use std::collections::{BTreeMap, HashMap};
@@ -17,10 +17,10 @@ use openraft::{Entry, EntryPayload, LogId};
 use tempfile::TempDir;
 use tokio::time::Instant;
 
-use super::Session;
-use super::followers::MAX_ROUTE_UPDATES;
-use crate::leader::{START_INTERVAL, Term};
-use crate::member::Member;
+use super::session::Session;
+use crate::leader::{Leader, START_INTERVAL};
+use crate::mailboxes::MAX_ROUTE_UPDATES;
+use crate::member::{Member, Settings};
 use crate::state::{Command, NodeId, Outcome, WorkerKind};
 use crate::testing::{create_tenant, member};
 use workload::{
@@ -44,7 +44,7 @@ const TENANTS_PER_CHANGES_WORKER: usize = 4;
 struct Cluster {
     workload: Workload,
     member: Arc<Member>,
-    term: Arc<Term>,
+    leader: Arc<Leader>,
     ids: Vec<TenantId>,
     /// By number. A lost node keeps its session until it is declared down.
     nodes: BTreeMap<usize, Node>,
@@ -101,11 +101,13 @@ impl Cluster {
     async fn new(balancer: Balancer, reports_usage: bool) -> Self {
         let (workload, (member, directory)) =
             (Workload::new(balancer, MOST_TENANTS), member().await);
+        let Settings { placement, timings, .. } = &member.settings;
+        let leader = Leader::new(member.consensus.clone(), placement.clone(), timings.clone());
         let mut cluster = Self {
             ids: (0..workload.tenants).map(|tenant| tenant_id(tenant).parse().unwrap()).collect(),
             workload,
             member,
-            term: Arc::new(Term::new(Instant::now())),
+            leader: Arc::new(leader),
             nodes: BTreeMap::new(),
             start: Instant::now(),
             second: 0,
@@ -117,7 +119,7 @@ impl Cluster {
         for number in 0..cluster.workload.nodes {
             let NodeId { name, incarnation } = node_id(number);
             let hello = proto::Node { name, incarnation, ..proto::Node::default() };
-            let session = Session::open(cluster.member.clone(), cluster.term.clone(), hello);
+            let session = Session::open(&cluster.member, cluster.leader.clone(), hello);
             let node = Node {
                 session: session.await.unwrap(),
                 is_lost: false,
@@ -149,7 +151,7 @@ impl Cluster {
             self.apply(Command::ChangeRoutes { node, added, removed: Vec::new() });
         }
         for (number, id) in self.ids.iter().enumerate() {
-            self.apply(create_tenant(&self.member, id, REGIONS[region_of(number)]));
+            self.apply(create_tenant(&self.member.vault, id, REGIONS[region_of(number)]));
             for &kind in kinds_of_worker(number) {
                 let (tenant, node) = (id.clone(), node_id(number % nodes));
                 self.apply(Command::ClaimWorker { tenant, kind, node });
@@ -163,7 +165,7 @@ impl Cluster {
 
     fn apply(&self, command: Command) -> Outcome {
         let entry = Entry { log_id: LogId::default(), payload: EntryPayload::Normal(command) };
-        let outcome = self.member.replica.apply([entry]).remove(0);
+        let outcome = self.member.consensus.replica.apply([entry]).remove(0);
         assert_ne!(outcome, Outcome::Conflict);
         outcome
     }
@@ -191,10 +193,10 @@ impl Cluster {
         let touched =
             if has_churn { self.workload.step() } else { vec![Vec::new(); self.workload.nodes] };
         self.converse(&touched);
-        for command in self.member.call_the_roll(&self.term, self.now()) {
+        for command in self.leader.failure_detector.poll(self.now()) {
             self.apply(command);
         }
-        let state = self.member.replica.state();
+        let state = self.member.consensus.replica.state();
         let down = self.nodes.extract_if(.., |_, node| state.node(node.session.node()).is_none());
         down.for_each(|(number, node)| assert!(node.is_lost, "node {number} was declared down"));
     }
@@ -205,9 +207,9 @@ impl Cluster {
         for &number in &live {
             for message in self.say(number, &touched[number]) {
                 self.traffic.heard_bytes += GRPC_FRAME_BYTES + message.encoded_len();
-                self.nodes[&number].session.handle_message(message, self.now()).unwrap();
+                self.nodes[&number].session.inbound.handle_message(message, self.now()).unwrap();
             }
-            while let Some(command) = self.nodes[&number].session.next_command().unwrap() {
+            while let Some(command) = self.nodes[&number].session.inbound.next_command().unwrap() {
                 self.write(command);
             }
         }
@@ -267,14 +269,14 @@ impl Cluster {
             let routes = &mut session.mailbox.stale.lock().routes;
             routes.split_off(routes.len().min(MAX_ROUTE_UPDATES.div_ceil(self.workload.weight)))
         });
-        let owed = session.take_owed();
+        let pending = session.outbound.take_pending();
         session.mailbox.stale.lock().routes.extend(held_back.into_iter().flatten());
-        traffic.states_told += owed.tenants.len();
-        traffic.usages_told += owed.heartbeat_reply.as_ref().expect("a reply").len();
+        traffic.states_told += pending.tenants.len();
+        traffic.usages_told += pending.heartbeat_reply.as_ref().expect("a reply").len();
         if number + OBSERVED < self.workload.nodes {
             return;
         }
-        for message in session.messages(owed) {
+        for message in session.outbound.messages(pending) {
             let bytes = GRPC_FRAME_BYTES + message.encoded_len();
             match message {
                 to_node::Message::Tenant(state) => {
@@ -321,7 +323,7 @@ impl Cluster {
 
     /// The workers that have no place, each with the nodes that claim it.
     fn claims(&self) -> Vec<(TenantId, WorkerKind, Vec<usize>)> {
-        let (state, mut claims) = (self.member.replica.state(), Vec::new());
+        let (state, mut claims) = (self.member.consensus.replica.state(), Vec::new());
         for (number, id) in self.ids.iter().enumerate() {
             for &kind in kinds_of_worker(number) {
                 if state.worker(id.as_str(), kind).is_none() {
@@ -334,7 +336,7 @@ impl Cluster {
 
     fn start_worker(&mut self, tenant: TenantId, kind: WorkerKind, claimant: usize) {
         let claimant = node_id(claimant).name;
-        let node = self.member.assign_node(&self.term, &tenant, &claimant, self.now()).unwrap();
+        let node = self.leader.scheduler.assign_node(&tenant, &claimant, self.now()).unwrap();
         let claimed = self.write(Command::ClaimWorker { tenant: tenant.clone(), kind, node });
         let Outcome::Claimed(worker) = claimed else { panic!("no worker") };
         self.write(Command::MarkWorkerReady { tenant, kind, epoch: worker.epoch });
@@ -388,7 +390,7 @@ async fn run_steadily(balancer: Balancer) {
     let (nodes, weight) = (cluster.nodes.len(), cluster.workload.weight);
     let [routes, follows] = [Stage::Route, Stage::Loaded].map(|stage| cluster.count(stage));
     println!("{balancer:?}, steady: {routes} routes, {follows} tenants loaded on all nodes");
-    let snapshot = serde_json::to_vec(&*cluster.member.replica.state()).unwrap().len();
+    let snapshot = serde_json::to_vec(&*cluster.member.consensus.replica.state()).unwrap().len();
     println!("  a snapshot: {:.0} MB", (snapshot * weight) as f64 / 1e6);
     assert_eq!(cluster.traffic.states_told * weight, follows);
     std::mem::take(&mut cluster.traffic).print("once, after an election", 1, &cluster);
@@ -403,7 +405,7 @@ async fn run_steadily(balancer: Balancer) {
 /// The region is that of the largest tenant. Usage is left out, which goes on as in the steady state.
 async fn lose_a_region(balancer: Balancer) {
     let mut cluster = Cluster::new(balancer, false).await;
-    let workers = cluster.member.replica.state().workers().count();
+    let workers = cluster.member.consensus.replica.state().workers().count();
     let weight = cluster.workload.weight;
     cluster.workload.lose_region(0);
     cluster.nodes.iter_mut().for_each(|(&number, node)| node.is_lost = region_of(number) == 0);
@@ -432,16 +434,17 @@ async fn lose_a_region(balancer: Balancer) {
                 let first = calls % claimants.len().max(1);
                 claimants.rotate_left(first);
                 for &claimant in &claimants {
-                    let turn = cluster.term.turns.lock().take(&tenant, kind, cluster.now());
-                    queue.entry(turn.at).or_insert((tenant.clone(), kind, claimant));
+                    let entry =
+                        cluster.leader.scheduler.queue.lock().enqueue(&tenant, kind, cluster.now());
+                    queue.entry(entry.at).or_insert((tenant.clone(), kind, claimant));
                 }
                 calls += claimants.len();
                 for other in (1..weight).filter(|_| !claimants.is_empty()) {
                     let unsampled = format!("{tenant}-{other}").parse().unwrap();
-                    cluster.term.turns.lock().take(&unsampled, kind, cluster.now());
+                    cluster.leader.scheduler.queue.lock().enqueue(&unsampled, kind, cluster.now());
                 }
             }
-            assert!(queue.len() <= waiting, "a worker takes one turn, however many claim it");
+            assert!(queue.len() <= waiting, "a worker is queued once, however many claim it");
             let (second, waiting, calls) = (cluster.second, queue.len() * weight, calls * weight);
             println!("  after {second} s, {waiting} workers wait, with {calls} claims");
         }
@@ -455,7 +458,7 @@ async fn lose_a_region(balancer: Balancer) {
 
     let node_down = cluster.member.settings.timings.node_down;
     assert_eq!(down_after, Some(node_down));
-    assert_eq!(cluster.member.replica.state().workers().count(), workers);
+    assert_eq!(cluster.member.consensus.replica.state().workers().count(), workers);
     let placing = START_INTERVAL * (workers.div_ceil(REGIONS.len()) * weight) as u32;
     let bound = (node_down + placing).max(RECONNECT_SECONDS as u32 * SECOND) + 2 * SECOND;
     assert!(cluster.second * SECOND <= bound);

@@ -1,16 +1,19 @@
 //! Hands other members' calls to openraft.
 
+use std::sync::Arc;
+
 use belfry_proto::{RaftReply, RaftRequest, raft_server};
 use openraft::raft::InstallSnapshotRequest;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::{Request, Response, Status};
 
-use super::{Raft, SharedIdentity, Types};
+use crate::raft::{Raft, Types};
+use crate::store::IdentityFile;
 
 pub(crate) struct RaftService {
     pub(crate) raft: Raft,
-    pub(crate) identity: SharedIdentity,
+    pub(crate) identity: Arc<IdentityFile>,
 }
 
 type Reply = Result<Response<RaftReply>, Status>;

@@ -1,6 +1,7 @@
 //! Carries openraft's calls to another member.
 
 use std::error::Error;
+use std::sync::Arc;
 
 use belfry_proto::raft_client::RaftClient;
 use belfry_proto::{RaftReply, RaftRequest};
@@ -19,29 +20,30 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::{Response, Status};
 
-use super::{RaftId, Seat, SharedIdentity, Types};
+use crate::raft::{MemberInfo, RaftId, Types};
+use crate::store::IdentityFile;
 
 /// A batch of entries must cross within one heartbeat interval, or it is sent again for ever.
 const MAX_BATCH_BYTES: usize = 512 * 1024;
 
 pub(crate) struct Network {
     pub(crate) trust: Trust,
-    pub(crate) identity: SharedIdentity,
+    pub(crate) identity: Arc<IdentityFile>,
 }
 
 pub(crate) struct Connection {
     client: Result<RaftClient<Channel>, Status>,
-    identity: SharedIdentity,
+    identity: Arc<IdentityFile>,
     target: RaftId,
 }
 
-type Answer<T, E = RaftError<RaftId>> = Result<T, RPCError<RaftId, Seat, E>>;
+type Answer<T, E = RaftError<RaftId>> = Result<T, RPCError<RaftId, MemberInfo, E>>;
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Connection;
 
-    async fn new_client(&mut self, target: RaftId, seat: &Seat) -> Connection {
-        let client = self.trust.connect(&seat.address).map(RaftClient::new);
+    async fn new_client(&mut self, target: RaftId, info: &MemberInfo) -> Connection {
+        let client = self.trust.connect(&info.address).map(RaftClient::new);
         Connection { client, identity: self.identity.clone(), target }
     }
 }

@@ -1,26 +1,55 @@
 //! What a node says in its session.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_proto::from_node::Message;
 use belfry_proto::{FromNode, Heartbeat};
 use belfry_shared::tenant::TenantId;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 use tonic::{Status, Streaming};
 
-use super::Session;
+use super::reported::Reported;
+use crate::consensus::Consensus;
+use crate::leader::Leader;
+use crate::mailboxes::{Mailbox, Mailboxes};
 use crate::state::Command;
 
-impl Session {
+pub(super) struct Inbound {
+    session: u64,
+    mailbox: Arc<Mailbox>,
+    mailboxes: Arc<Mailboxes>,
+    consensus: Arc<Consensus>,
+    leader: Arc<Leader>,
+    reported: Mutex<Reported>,
+    has_reported: Notify,
+}
+
+impl Inbound {
+    pub(super) fn new(
+        session: u64,
+        mailbox: Arc<Mailbox>,
+        mailboxes: Arc<Mailboxes>,
+        consensus: Arc<Consensus>,
+        leader: Arc<Leader>,
+    ) -> Self {
+        let (reported, has_reported) = (Mutex::default(), Notify::new());
+        Self { session, mailbox, mailboxes, consensus, leader, reported, has_reported }
+    }
+
     /// Reading never waits for the log, or a slow write would pass for the node's silence.
-    pub(super) async fn listen(&self, inbound: Streaming<FromNode>) -> Result<(), Status> {
+    pub(super) async fn run(&self, inbound: Streaming<FromNode>) -> Result<(), Status> {
         let has_said_goodbye = tokio::select! {
             read = self.read(inbound) => read?,
             Err(cause) = self.log_what_is_reported() => return Err(cause),
         };
         if has_said_goodbye {
-            self.member.write(Command::DeclareNodeDown { node: self.node().clone() }).await?;
+            self.consensus
+                .write(Command::DeclareNodeDown { node: self.mailbox.node.clone() })
+                .await?;
         }
         Ok(())
     }
@@ -43,38 +72,38 @@ impl Session {
         loop {
             self.has_reported.notified().await;
             while let Some(command) = self.next_command()? {
-                self.member.write(command).await?;
+                self.consensus.write(command).await?;
             }
         }
     }
 
     pub(super) fn next_command(&self) -> Result<Option<Command>, Status> {
-        if !self.term.vitals.lock().is_current(self.node(), self.id) {
+        if !self.leader.health.lock().is_current(&self.mailbox.node, self.session) {
             return Err(replaced());
         }
-        let state = self.member.replica.state();
+        let state = self.consensus.replica.state();
         let logged = state
-            .node(self.node())
+            .node(&self.mailbox.node)
             .ok_or_else(|| Status::aborted("this node was declared down"))?;
         Ok(self.reported.lock().next_command(logged))
     }
 
     pub(super) fn handle_message(&self, message: Message, now: Instant) -> Result<(), Status> {
-        let followers = &self.member.sessions.followers;
+        let consumers = &self.mailboxes.consumers;
         match message {
             Message::Follow(id) => {
                 if let Ok(id) = id.parse() {
-                    followers.lock().add(id, &self.mailbox);
+                    consumers.lock().add(id, &self.mailbox);
                 }
             }
-            Message::Unfollow(id) => followers.lock().remove(&id, &self.mailbox),
+            Message::Unfollow(id) => consumers.lock().remove(&id, &self.mailbox),
             Message::Receipt(receipt) => {
                 self.mailbox.receipt.send_replace(receipt);
             }
             Message::Heartbeat(heartbeat) => self.handle_heartbeat(heartbeat, now)?,
             Message::JobResult(result) => {
-                if let Some(asker) = self.mailbox.askers.lock().remove(&result.id) {
-                    let _ = asker.send(result);
+                if let Some(waiter) = self.mailbox.job_waiters.lock().remove(&result.id) {
+                    let _ = waiter.send(result);
                 }
             }
             Message::Hello(_) | Message::Goodbye(_) => {}
@@ -88,16 +117,16 @@ impl Session {
             .filter_map(|(id, &usage)| Some((id.parse::<TenantId>().ok()?, usage)))
             .unzip();
         {
-            let mut vitals = self.term.vitals.lock();
-            if !vitals.handle_heartbeat(self.node(), self.id, now, load, uptime) {
+            let mut health = self.leader.health.lock();
+            if !health.handle_heartbeat(&self.mailbox.node, self.session, now, load, uptime) {
                 return Err(replaced());
             }
             for (tenant, usage) in tenants.iter().zip(usages) {
-                vitals.ledger.set(tenant, self.id, usage);
+                health.usage_totals.set(tenant, self.session, usage);
             }
         }
-        self.member.sessions.followers.lock().handle_usage(&tenants, &self.mailbox);
-        self.mailbox.owe(|owed| owed.heartbeat_reply = Some(Vec::new()));
+        self.mailboxes.consumers.lock().handle_usage(&tenants, &self.mailbox);
+        self.mailbox.enqueue(|pending| pending.heartbeat_reply = Some(Vec::new()));
         self.reported.lock().handle_heartbeat(&heartbeat);
         self.has_reported.notify_one();
         Ok(())

@@ -1,43 +1,36 @@
-//! openraft's types and settings, and its calls over gRPC.
-
-mod network;
-mod service;
+//! openraft's types and settings.
 
 use std::io::Cursor;
-use std::sync::Arc;
 
 use openraft::{Membership, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
 use crate::state::{Command, Outcome};
-use crate::store::IdentityFile;
-
-pub(crate) use network::Network;
-pub(crate) use service::RaftService;
 
 /// Random, and kept in the data directory. A wiped member that came back under its old id would
 /// have forgotten its votes and entries, and could lose commits.
 pub(crate) type RaftId = u64;
 
-/// A place in the cluster, as operators name it. It outlives the members that fill it.
+/// A member as operators name it. Its id outlives the Raft ids of the processes that have had it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Seat {
-    pub(crate) number: u64,
+pub(crate) struct MemberInfo {
+    #[serde(rename = "number")]
+    pub(crate) id: u64,
     pub(crate) address: String,
 }
 
-/// Changes once, when an empty member finds or forms its cluster.
-pub(crate) type SharedIdentity = Arc<IdentityFile>;
-
 openraft::declare_raft_types!(
-    pub(crate) Types: D = Command, R = Outcome, NodeId = RaftId, Node = Seat
+    pub(crate) Types: D = Command, R = Outcome, NodeId = RaftId, Node = MemberInfo
 );
 
 pub(crate) type Raft = openraft::Raft<Types>;
 
 /// Halfway through a change of members, the old voters and the new each need a majority. A newcomer
 /// counts for only one of them, so it does not yet make up for the loss of another member.
-pub(crate) fn votes_in_every_quorum(membership: &Membership<RaftId, Seat>, id: RaftId) -> bool {
+pub(crate) fn votes_in_every_quorum(
+    membership: &Membership<RaftId, MemberInfo>,
+    id: RaftId,
+) -> bool {
     membership.get_joint_config().iter().all(|voters| voters.contains(&id))
 }
 

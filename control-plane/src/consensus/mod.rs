@@ -1,0 +1,20 @@
+//! The Raft group: how it forms, who its members are, and how a command is committed.
+//!
+//! It knows nothing of nodes' sessions, or of what a leader does.
+
+mod error;
+mod joining;
+mod membership;
+mod moves;
+mod network;
+mod probe;
+mod replication;
+mod service;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use error::{WRITE_TIMEOUT, WriteError};
+pub(crate) use joining::Joiner;
+pub(crate) use moves::Moves;
+pub(crate) use replication::Consensus;
+pub(crate) use service::RaftService;

@@ -1,0 +1,76 @@
+//! What a member knows and does from one election until it stops leading.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use belfry_shared::timings::Timings;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::failure_detector::FailureDetector;
+use super::node_health::NodeHealth;
+use super::scheduler::Scheduler;
+use crate::consensus::Consensus;
+use crate::placement::PlacementSettings;
+use crate::state::FORMAT;
+
+pub(crate) struct Leader {
+    pub(crate) ended: CancellationToken,
+    pub(crate) health: Arc<Mutex<NodeHealth>>,
+    pub(crate) scheduler: Scheduler,
+    pub(crate) failure_detector: FailureDetector,
+    consensus: Arc<Consensus>,
+    timings: Arc<Timings>,
+}
+
+impl Leader {
+    pub(crate) fn new(
+        consensus: Arc<Consensus>,
+        placement: PlacementSettings,
+        timings: Arc<Timings>,
+    ) -> Self {
+        let health = Arc::new(Mutex::new(NodeHealth::new(Instant::now())));
+        Self {
+            ended: CancellationToken::new(),
+            scheduler: Scheduler::new(
+                consensus.clone(),
+                health.clone(),
+                placement,
+                timings.clone(),
+            ),
+            failure_detector: FailureDetector {
+                consensus: consensus.clone(),
+                health: health.clone(),
+                timings: timings.clone(),
+            },
+            health,
+            consensus,
+            timings,
+        }
+    }
+
+    pub(super) async fn run(&self) -> Infallible {
+        tokio::select! {
+            never = self.raise_format() => never,
+            never = self.failure_detector.run() => never,
+            never = self.sample_history() => never,
+            never = self.scheduler.rebalance() => never,
+        }
+    }
+
+    /// Brings the cluster to this release's format, as soon as every member reads it.
+    async fn raise_format(&self) -> Infallible {
+        while self.consensus.require_format(FORMAT).await.is_err() {
+            sleep(self.timings.heartbeat).await;
+        }
+        std::future::pending().await
+    }
+
+    async fn sample_history(&self) -> Infallible {
+        loop {
+            sleep(self.timings.rate_tick).await;
+            self.health.lock().take_samples(Instant::now());
+        }
+    }
+}
