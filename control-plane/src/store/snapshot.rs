@@ -7,10 +7,11 @@ use belfry_shared::file::write_private;
 use openraft::SnapshotMeta;
 use serde::{Deserialize, Serialize};
 
-use super::{StoreError, parse_versioned, read_if_present};
-use crate::raft::{RaftId, Seat};
+use super::error::StoreError;
+use super::file::{parse_versioned, read_if_present};
+use crate::raft::{MemberInfo, RaftId};
 
-pub(super) type Meta = SnapshotMeta<RaftId, Seat>;
+pub(super) type Meta = SnapshotMeta<RaftId, MemberInfo>;
 
 #[derive(Serialize, Deserialize)]
 struct Header {

@@ -2,11 +2,14 @@
 
 use belfry_shared::jwt::MAX_JWKS_BYTES;
 use belfry_shared::tenant::TenantSettings;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
 use serde_json::{Map, Value, json};
 use url::Url;
 
-use super::fields::{self, Fault, INVALID, TOO_LARGE};
-use super::{OpenTenant, Secrets, database};
+use super::database::{self, Database};
+use super::fields::{self, FieldError, INVALID, TOO_LARGE};
+use super::record::{OpenTenant, Secrets};
 
 impl OpenTenant {
     /// Null puts a setting back to `defaults`. The error is a 422's `errors`.
@@ -21,15 +24,15 @@ impl OpenTenant {
         for (field, value) in patch {
             let outcome = match field.as_str() {
                 "extensions" => next.set_extensions(value, now),
-                _ => next.set(field, value, defaults).map_err(|fault| json!([fault])),
+                _ => next.set(field, value, defaults).map_err(|error| json!([error])),
             };
-            if let Err(faults) = outcome {
-                errors.insert(field.clone(), faults);
+            if let Err(field_errors) = outcome {
+                errors.insert(field.clone(), field_errors);
             }
         }
         if let Secrets { jwt_secret: None, jwt_jwks: None, jwt_jwks_url: None, .. } = next.secrets {
-            let fault = "either jwt_secret or jwt_jwks must be provided";
-            errors.entry("jwt_secret").or_insert(json!([fault]));
+            let error = "either jwt_secret or jwt_jwks must be provided";
+            errors.entry("jwt_secret").or_insert(json!([error]));
         }
         if !errors.is_empty() {
             return Err(errors.into());
@@ -49,13 +52,33 @@ impl OpenTenant {
         Ok(next)
     }
 
+    /// Sets the fields that are otherwise read-only. The error is a 422's `errors`.
+    pub(crate) fn with_origin(mut self, fields: &Map<String, Value>) -> Result<Self, Value> {
+        let given = |name| fields.get(name).filter(|value| !value.is_null());
+        if let Some(id) = given("id") {
+            let uuid = id.as_str().and_then(|id| id.parse().ok());
+            self.record.uuid = uuid.ok_or(json!({"id": [INVALID]}))?;
+        }
+        if let Some(time) = given("inserted_at") {
+            let time = time.as_str().and_then(|time| time.parse::<DateTime>().ok());
+            let time = time.and_then(|time| Offset::UTC.to_timestamp(time).ok());
+            self.record.inserted_at = time.ok_or(json!({"inserted_at": [INVALID]}))?.as_second();
+        }
+        Ok(self)
+    }
+
     /// What decided whether a socket was let in.
     fn admission(&self) -> impl PartialEq {
         let Secrets { jwt_secret, jwt_jwks, jwt_jwks_url, .. } = &self.secrets;
         (jwt_secret, jwt_jwks, jwt_jwks_url, self.record.settings.suspend)
     }
 
-    fn set(&mut self, field: &str, value: &Value, defaults: &TenantSettings) -> Result<(), Fault> {
+    fn set(
+        &mut self,
+        field: &str,
+        value: &Value,
+        defaults: &TenantSettings,
+    ) -> Result<(), FieldError> {
         let settings = &mut self.record.settings;
         macro_rules! set_setting {
             ($($name:ident: $read:expr,)*) => {
@@ -102,25 +125,25 @@ impl OpenTenant {
         {
             let inserted_at = known.map_or(now, |known| known.inserted_at);
             self.record.database =
-                settings.map(|settings| super::Database { settings, inserted_at, updated_at: now });
+                settings.map(|settings| Database { settings, inserted_at, updated_at: now });
             self.secrets.db_password = password;
         }
         Ok(())
     }
 }
 
-fn positive_or_unset(value: &Value) -> Result<Option<u64>, Fault> {
+fn positive_or_unset(value: &Value) -> Result<Option<u64>, FieldError> {
     Ok(u64::try_from(fields::integer(value)?).ok().filter(|&number| number > 0))
 }
 
-fn key_set(value: &Value) -> Result<Value, Fault> {
+fn key_set(value: &Value) -> Result<Value, FieldError> {
     if !value["keys"].is_array() {
         return Err(INVALID);
     }
     (value.to_string().len() <= MAX_JWKS_BYTES).then(|| value.clone()).ok_or(TOO_LARGE)
 }
 
-fn web_address(value: &Value) -> Result<Option<String>, Fault> {
+fn web_address(value: &Value) -> Result<Option<String>, FieldError> {
     let Some(text) = fields::text(value)? else { return Ok(None) };
     let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     Ok(Some(url.ok_or("must be an http:// or https:// URL")?.into()))

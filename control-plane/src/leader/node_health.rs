@@ -1,0 +1,197 @@
+//! What nodes' heartbeats have told this leader: who is alive, how loaded, and each tenant's usage.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use belfry_shared::tenant::TenantId;
+use tokio::time::Instant;
+
+use super::usage_totals::UsageTotals;
+use crate::state::NodeId;
+
+/// A quarter of an hour, at one every `rate_tick`.
+const MAX_SAMPLES: usize = 180;
+
+pub(crate) struct NodeHealth {
+    /// No silence counts from before this.
+    grace_from: Instant,
+    /// By name.
+    nodes: HashMap<String, LastHeartbeat>,
+    /// By name, where the node has said.
+    client_addresses: HashMap<String, String>,
+    /// By name, oldest first. It runs on across a node's restarts.
+    history: HashMap<String, VecDeque<Sample>>,
+    pub(crate) usage_totals: UsageTotals,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct LastHeartbeat {
+    incarnation: u64,
+    /// The one that is open, if any.
+    session: Option<u64>,
+    heard_at: Instant,
+    pub(crate) load: f64,
+    pub(crate) uptime: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Sample {
+    pub(crate) at: Instant,
+    pub(crate) load: f64,
+    pub(crate) connections: u64,
+}
+
+impl NodeHealth {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            grace_from: now,
+            nodes: HashMap::new(),
+            client_addresses: HashMap::new(),
+            history: HashMap::new(),
+            usage_totals: UsageTotals::default(),
+        }
+    }
+
+    pub(super) fn grant_grace(&mut self, now: Instant) {
+        self.grace_from = now;
+    }
+
+    pub(crate) fn last_heartbeat(&self, node: &NodeId) -> Option<LastHeartbeat> {
+        self.nodes
+            .get(&node.name)
+            .filter(|heartbeat| heartbeat.incarnation == node.incarnation)
+            .copied()
+    }
+
+    /// Sockets that have joined a channel.
+    pub(crate) fn connections(&self, heartbeat: &LastHeartbeat) -> u64 {
+        heartbeat.session.map_or(0, |session| self.usage_totals.connections(session))
+    }
+
+    pub(super) fn silence(&self, node: &NodeId, now: Instant) -> Duration {
+        now - self
+            .last_heartbeat(node)
+            .map_or(self.grace_from, |heartbeat| heartbeat.heard_at.max(self.grace_from))
+    }
+
+    pub(super) fn forget(&mut self, node: &NodeId) {
+        self.nodes.remove(&node.name);
+        self.client_addresses.remove(&node.name);
+        self.history.remove(&node.name);
+    }
+
+    pub(crate) fn set_client_address(&mut self, node: &NodeId, address: String) {
+        self.client_addresses.insert(node.name.clone(), address);
+    }
+
+    pub(crate) fn client_address(&self, node: &NodeId) -> Option<&str> {
+        self.client_addresses.get(&node.name).map(String::as_str).filter(|said| !said.is_empty())
+    }
+
+    /// Of the nodes that have a session, so that an outage shows as a gap.
+    pub(super) fn take_samples(&mut self, at: Instant) {
+        for (name, heartbeat) in &self.nodes {
+            let Some(session) = heartbeat.session else { continue };
+            let sample = Sample {
+                at,
+                load: heartbeat.load,
+                connections: self.usage_totals.connections(session),
+            };
+            let history = self.history.entry(name.clone()).or_default();
+            if history.len() == MAX_SAMPLES {
+                history.pop_front();
+            }
+            history.push_back(sample);
+        }
+    }
+
+    pub(crate) fn history(&self, node: &NodeId) -> impl Iterator<Item = &Sample> {
+        self.history.get(&node.name).into_iter().flatten()
+    }
+
+    /// `None` if another process has a session under the node's name, and was heard within `timeout`.
+    /// Else the tenants whose usage has fallen, since a session that is replaced may linger.
+    pub(crate) fn open_session(
+        &mut self,
+        node: &NodeId,
+        namesake: Option<&NodeId>,
+        session: u64,
+        now: Instant,
+        timeout: Duration,
+    ) -> Option<Vec<TenantId>> {
+        let is_taken = self.nodes.get(&node.name).is_some_and(|heartbeat| {
+            heartbeat.incarnation != node.incarnation
+                && heartbeat.session.is_some()
+                && now - heartbeat.heard_at < timeout
+        });
+        // A new leader has not heard from it yet, which does not mean that it has gone.
+        let is_taken = is_taken
+            || namesake.is_some_and(|other| {
+                self.last_heartbeat(other).is_none() && self.silence(other, now) < timeout
+            });
+        if is_taken {
+            return None;
+        }
+        let (incarnation, session) = (node.incarnation, Some(session));
+        let heartbeat = LastHeartbeat {
+            incarnation,
+            session,
+            heard_at: now,
+            load: 0.0,
+            uptime: Duration::ZERO,
+        };
+        let replaced = self.nodes.insert(node.name.clone(), heartbeat).and_then(|old| old.session);
+        Some(replaced.map(|session| self.usage_totals.close(session)).unwrap_or_default())
+    }
+
+    /// False if a later session has replaced this one.
+    pub(crate) fn is_current(&self, node: &NodeId, session: u64) -> bool {
+        self.nodes.get(&node.name).is_some_and(|heartbeat| heartbeat.session == Some(session))
+    }
+
+    /// False unless the session is current.
+    pub(crate) fn handle_heartbeat(
+        &mut self,
+        node: &NodeId,
+        session: u64,
+        now: Instant,
+        load: f64,
+        uptime: Duration,
+    ) -> bool {
+        let heartbeat =
+            self.nodes.get_mut(&node.name).filter(|heartbeat| heartbeat.session == Some(session));
+        let Some(heartbeat) = heartbeat else { return false };
+        *heartbeat = LastHeartbeat { heard_at: now, load, uptime, ..*heartbeat };
+        true
+    }
+
+    /// Returns the tenants whose usage has fallen by what the session had reported.
+    pub(crate) fn close_session(&mut self, node: &NodeId, session: u64) -> Vec<TenantId> {
+        if let Some(heartbeat) = self.nodes.get_mut(&node.name)
+            && heartbeat.session == Some(session)
+        {
+            heartbeat.session = None;
+        }
+        self.usage_totals.close(session)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use belfry_proto::Usage;
+
+    use super::*;
+
+    #[test]
+    fn a_node_that_reconnects_is_not_counted_beside_its_lingering_session() {
+        let (now, timeout, shop) =
+            (Instant::now(), Duration::from_secs(5), "shop".parse().unwrap());
+        let (mut health, node) =
+            (NodeHealth::new(now), NodeId { name: "a".into(), incarnation: 1 });
+        health.open_session(&node, None, 1, now, timeout);
+        health.usage_totals.set(&shop, 1, Usage { connections: 7, ..Usage::default() });
+
+        assert_eq!(health.open_session(&node, None, 2, now, timeout), Some(vec![shop.clone()]));
+        assert_eq!(health.usage_totals.usage_elsewhere(&shop, 2), Usage::default());
+    }
+}
