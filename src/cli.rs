@@ -38,11 +38,6 @@ const INHERITED: &[&str] = &[
     "TENANT_MAX_JOINS_PER_SECOND",
 ];
 
-/// A bad command line that clap cannot judge: its `requires` misses a variable that had to be trimmed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct MissingFlag(pub(crate) &'static str);
-
 /// A realtime server for Supabase clients.
 #[derive(Parser)]
 #[command(name = "belfry", version)]

@@ -3,6 +3,7 @@
 mod cli;
 mod client;
 mod dev_files;
+mod error;
 mod logging;
 mod secrets;
 mod server;
@@ -12,7 +13,9 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use cli::{Cli, Command, MissingFlag};
+use clap::CommandFactory;
+use cli::{Cli, Command};
+use error::MissingFlag;
 
 /// For blocking calls that are still under way at the end. A DNS lookup can hang for minutes.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -55,7 +58,7 @@ async fn run_command(cli: Cli) -> anyhow::Result<()> {
         Command::Listen(flags) => client::listen::run(flags).await,
         Command::Send(flags) => client::send::run(flags).await,
         Command::Token(flags) => client::token::run(&flags),
-        Command::Completions(flags) => client::completions::run(&flags),
+        Command::Completions(flags) => client::completions::run(&flags, Cli::command()),
     }
 }
 

@@ -21,6 +21,7 @@ mod overload;
 mod process;
 mod report;
 mod runner;
+mod runs;
 mod scenario;
 mod scheduling;
 mod server;

@@ -122,15 +122,3 @@ impl<'a> Runner<'a> {
         Ok([own_runs, baseline_runs])
     }
 }
-
-/// `round` runs each contender once. Returns each contender's runs.
-pub(crate) fn take_turns<const CONTENDERS: usize>(
-    rounds: u16,
-    mut round: impl FnMut() -> Result<[Figures; CONTENDERS]>,
-) -> Result<Vec<Vec<Figures>>> {
-    let mut runs = vec![Vec::new(); CONTENDERS];
-    for _ in 0..rounds {
-        runs.iter_mut().zip(round()?).for_each(|(runs, figures)| runs.push(figures));
-    }
-    Ok(runs)
-}

@@ -1,9 +1,6 @@
 //! `belfry completions`: a shell's script that completes commands and flags.
 
-use clap::CommandFactory;
-
 use super::print;
-use crate::cli::Cli;
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -11,9 +8,9 @@ pub(crate) struct Flags {
     shell: clap_complete::Shell,
 }
 
-pub(crate) fn run(flags: &Flags) -> anyhow::Result<()> {
+pub(crate) fn run(flags: &Flags, mut command: clap::Command) -> anyhow::Result<()> {
     // Not straight to standard output, where a closed pipe would be a panic.
     let mut script = Vec::new();
-    clap_complete::generate(flags.shell, &mut Cli::command(), "belfry", &mut script);
+    clap_complete::generate(flags.shell, &mut command, "belfry", &mut script);
     print(String::from_utf8(script)?.trim_end())
 }

@@ -19,7 +19,7 @@ use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
 
 use super::target::{ClientFlags, TIMEOUT, Target, refusal};
 use super::{print, printable};
-use crate::cli::MissingFlag;
+use crate::error::MissingFlag;
 
 const HEARTBEAT: Duration = Duration::from_secs(25);
 const JOIN_REF: &str = "join";

@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 use belfry_shared::grpc::{Address, Tls, Trust};
 use tokio::net::TcpListener;
 
-use crate::cli::MissingFlag;
+use crate::error::MissingFlag;
 use crate::secrets;
 use crate::text::read_pem;
 

@@ -17,7 +17,7 @@ use crate::client::Client;
 use crate::cluster::Cluster;
 use crate::jwt::Keys;
 use crate::metric::{Figures, Metric, rounded};
-use crate::report::medians;
+use crate::runs::medians;
 use crate::server::Endpoint;
 use crate::usage::{descriptors, resident_bytes};
 use crate::wire::phoenix;

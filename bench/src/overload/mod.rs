@@ -14,7 +14,7 @@ pub(crate) use self::flood::Flood;
 use self::flood::{Flooder, MAX_CHANNELS};
 use crate::cluster::{Caps, Cluster};
 use crate::metric::{Figures, Metric};
-use crate::runner::take_turns;
+use crate::runs::take_turns;
 use crate::server::{Deployment, Endpoint};
 use crate::usage::peak_resident_bytes;
 use crate::wire::Dialect;

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-pub(crate) use self::outcome::{Outcome, medians};
+pub(crate) use self::outcome::Outcome;
 use crate::metric::Figures;
 use crate::options::Options;
 use crate::scenario::scenarios;

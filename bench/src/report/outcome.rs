@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::goal::{Basis, Bound, Goal};
 use crate::metric::{Figures, Metric, rounded};
+use crate::runs::{medians, sorted};
 use crate::scenario::{Rival, Scenario};
 
 #[derive(Serialize)]
@@ -129,20 +130,6 @@ fn compare(scenario: &Scenario, standings: &[Standing]) -> Vec<Comparison> {
         bound: rival.max_ratio.map(Bound::AtMost),
     });
     ratios.chain(scenario.goals.iter().copied()).filter_map(comparison).collect()
-}
-
-pub(crate) fn medians(runs: &[Figures]) -> Figures {
-    let median = |metric| {
-        let values = sorted(runs, metric);
-        f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2])
-    };
-    runs.iter().take(1).flat_map(Figures::keys).map(|&metric| (metric, median(metric))).collect()
-}
-
-fn sorted(runs: &[Figures], metric: Metric) -> Vec<f64> {
-    let mut values: Vec<_> = runs.iter().filter_map(|run| run.get(&metric).copied()).collect();
-    values.sort_by(f64::total_cmp);
-    values
 }
 
 impl fmt::Display for Outcome {

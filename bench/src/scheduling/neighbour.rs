@@ -13,7 +13,7 @@ use serde_json::json;
 use super::SATURATING;
 use crate::cluster::Cluster;
 use crate::metric::{Figures, Metric};
-use crate::runner::take_turns;
+use crate::runs::take_turns;
 use crate::server::{Deployment, Endpoint};
 use crate::wire::Dialect;
 use crate::workload::{Fanout, Load, WELL_BEHAVED};

@@ -12,7 +12,7 @@ use super::payload::{self, MessageId};
 use crate::client::Client;
 use crate::http::{Connection, Request};
 use crate::metric::{Figures, Metric};
-use crate::runner::take_turns;
+use crate::runs::take_turns;
 use crate::server::{Deployment, Endpoint};
 use crate::usage::CpuMeter;
 use crate::wire::phoenix::EVENT;

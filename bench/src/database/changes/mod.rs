@@ -20,7 +20,7 @@ use self::shape::PUBLICATION;
 pub(crate) use self::shape::{Filter, Policy, Shape};
 use super::recvlogical;
 use crate::metric::{Figures, Metric};
-use crate::runner::take_turns;
+use crate::runs::take_turns;
 use crate::wire::Dialect;
 use crate::workload::{self, Fanout, Workload};
 
