@@ -7,7 +7,7 @@ import { test } from "node:test";
 
 import { parse } from "yaml";
 
-import { BELFRY } from "../support/binary.js";
+import { BELFRY } from "../js/support/binary.js";
 import { everything, helm, render } from "./support/helm.js";
 import { CHART, run } from "./support/programs.js";
 

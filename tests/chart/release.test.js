@@ -7,10 +7,10 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { after, afterEach, before, test } from "node:test";
 
-import { BELFRY } from "../support/binary.js";
-import { sign } from "../support/token.js";
-import { User } from "../support/user.js";
-import { until } from "../support/wait.js";
+import { BELFRY } from "../js/support/binary.js";
+import { sign } from "../js/support/token.js";
+import { User } from "../js/support/user.js";
+import { until } from "../js/support/wait.js";
 import { Dns } from "./support/dns.js";
 import { everything } from "./support/helm.js";
 import { Kubelet } from "./support/kubelet.js";

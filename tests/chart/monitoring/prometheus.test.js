@@ -8,15 +8,15 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { after, before, test } from "node:test";
 
-import { render } from "../chart/support/helm.js";
-import { answers, Daemon } from "../chart/support/programs.js";
-import { Cluster } from "../support/cluster.js";
-import { Database, createDatabase, extensionsFor } from "../support/database.js";
-import { page } from "../support/manual.js";
-import { STREAM_READY } from "../support/project.js";
-import { Server } from "../support/server.js";
-import { User } from "../support/user.js";
-import { until } from "../support/wait.js";
+import { render } from "../support/helm.js";
+import { answers, Daemon } from "../support/programs.js";
+import { Cluster } from "../../js/support/cluster.js";
+import { Database, createDatabase, extensionsFor } from "../../js/support/database.js";
+import { page } from "../../js/support/manual.js";
+import { STREAM_READY } from "../../js/support/project.js";
+import { Server } from "../../js/support/server.js";
+import { User } from "../../js/support/user.js";
+import { until } from "../../js/support/wait.js";
 
 const METRIC = /\b(?:belfry|realtime)_\w+/g;
 const VARIABLES = { $namespace: ".*", $region: ".*", $__rate_interval: "1m" };

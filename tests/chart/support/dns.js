@@ -19,7 +19,10 @@ export class Dns {
   #socket = createSocket("udp4");
 
   async start() {
-    assert.ok(process.env.BELFRY_TEST_ISOLATED, "Run this through chart/isolated, or tests/run");
+    assert.ok(
+      process.env.BELFRY_TEST_ISOLATED,
+      "Run this through tests/chart/isolated, or tests/run",
+    );
     this.#socket.on("message", (query, { port, address }) => {
       const answer = this.#answer(query);
       if (!this.isSilent) this.#socket.send(answer, port, address);

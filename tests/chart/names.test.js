@@ -6,8 +6,8 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { afterEach, beforeEach, test } from "node:test";
 
-import { BELFRY } from "../support/binary.js";
-import { until } from "../support/wait.js";
+import { BELFRY } from "../js/support/binary.js";
+import { until } from "../js/support/wait.js";
 import { Dns } from "./support/dns.js";
 import { answers, Daemon, run } from "./support/programs.js";
 

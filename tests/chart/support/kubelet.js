@@ -10,7 +10,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { setTimeout as delay } from "node:timers/promises";
 
-import { BELFRY } from "../../support/binary.js";
+import { BELFRY } from "../../js/support/binary.js";
 import { answers, Daemon } from "./programs.js";
 
 const MACHINE = "local";

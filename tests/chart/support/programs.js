@@ -5,7 +5,7 @@ import { once } from "node:events";
 import { fileURLToPath } from "node:url";
 import { promisify } from "node:util";
 
-export const CHART = fileURLToPath(new URL("../../../../helm/belfry", import.meta.url));
+export const CHART = fileURLToPath(new URL("../../../helm/belfry", import.meta.url));
 
 /** Resolves with its standard output. A failure's message holds its standard error. */
 export async function run(program, args, { input = "", ...options } = {}) {

@@ -7,7 +7,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 
-import { until } from "../../support/wait.js";
+import { until } from "../../js/support/wait.js";
 import { helm } from "./helm.js";
 import { answers, Daemon, run } from "./programs.js";
 
