@@ -1,11 +1,9 @@
 //! Signs tokens.
 
 use anyhow::Result;
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use hmac::{Hmac, Mac};
+use jsonwebtoken::{EncodingKey, Header};
 use rand::distr::{Alphanumeric, SampleString};
-use sha2::Sha256;
+use serde_json::value::RawValue;
 
 /// A tenant's.
 pub(crate) struct Keys {
@@ -29,9 +27,26 @@ pub(crate) fn anon_key(secret: &str) -> Result<String> {
     sign(r#"{"exp":4102444800,"role":"anon"}"#, secret)
 }
 
+/// With HS256. `claims` is JSON, and goes into the token as it is written.
 pub(crate) fn sign(claims: &str, secret: &str) -> Result<String> {
-    let parts = [r#"{"alg":"HS256","typ":"JWT"}"#, claims];
-    let signed = parts.map(|part| URL_SAFE_NO_PAD.encode(part)).join(".");
-    let mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes())?.chain_update(&signed);
-    Ok(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(mac.finalize().into_bytes())))
+    let claims: &RawValue = serde_json::from_str(claims)?;
+    let key = EncodingKey::from_secret(secret.as_bytes())?;
+    Ok(jsonwebtoken::encode(&Header::default(), &claims, &key)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use jsonwebtoken::{DecodingKey, Validation};
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn a_token_holds_its_claims_as_an_object() {
+        let secret = random_secret();
+        let (token, key) =
+            (anon_key(&secret).unwrap(), DecodingKey::from_secret(secret.as_bytes()).unwrap());
+        let decoded = jsonwebtoken::decode::<Value>(&token, &key, &Validation::default()).unwrap();
+        assert_eq!(decoded.claims["role"], "anon");
+    }
 }

@@ -2,26 +2,29 @@
 
 use std::time::Duration;
 
+use hdrhistogram::Histogram;
+
 use crate::metric::{Figures, Metric};
 
-/// Each doubling is split into 2^7 buckets.
-const PRECISION_BITS: u32 = 7;
+const SIGNIFICANT_DIGITS: u8 = 2;
 
 pub(crate) struct Latencies {
-    counts: Vec<u64>,
+    nanos: Histogram<u64>,
 }
 
 impl Latencies {
     pub(crate) fn new() -> Self {
-        Self { counts: vec![0; bucket_of(u64::MAX) + 1] }
+        // With room for any value, it never allocates during a measurement.
+        let nanos = Histogram::new_with_max(u64::MAX, SIGNIFICANT_DIGITS);
+        Self { nanos: nanos.expect("the bounds are valid") }
     }
 
     pub(crate) fn record(&mut self, nanos: u64) {
-        self.counts[bucket_of(nanos)] += 1;
+        self.nanos.saturating_record(nanos);
     }
 
     pub(crate) fn count(&self) -> u64 {
-        self.counts.iter().sum()
+        self.nanos.len()
     }
 
     pub(crate) fn figures(&self) -> Figures {
@@ -30,24 +33,9 @@ impl Latencies {
     }
 
     pub(crate) fn percentile(&self, percent: u64) -> Duration {
-        let rank = (self.count() * percent).div_ceil(100);
-        let mut seen = 0;
-        let bucket = self.counts.iter().position(|count| {
-            seen += count;
-            seen >= rank
-        });
-        Duration::from_nanos(bucket.map_or(0, floor_of))
+        let highest = self.nanos.value_at_percentile(percent as f64);
+        Duration::from_nanos(self.nanos.lowest_equivalent(highest))
     }
-}
-
-fn bucket_of(nanos: u64) -> usize {
-    let shift = (nanos | 1).ilog2().saturating_sub(PRECISION_BITS);
-    ((shift as usize) << PRECISION_BITS) + (nanos >> shift) as usize
-}
-
-fn floor_of(bucket: usize) -> u64 {
-    let shift = (bucket >> PRECISION_BITS).saturating_sub(1);
-    ((bucket - (shift << PRECISION_BITS)) as u64) << shift
 }
 
 #[cfg(test)]

@@ -1,12 +1,13 @@
 //! Reads processes' CPU time and memory from `/proc`.
 
 use std::collections::HashMap;
-use std::fs;
 use std::num::NonZero;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use procfs::process::Process;
+
+type ThreadId = i32;
 
 /// Counts the CPU time, user and system, that some processes use from its start.
 ///
@@ -14,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 /// for a light load. A thread that ends before the reading is not counted.
 pub(crate) struct CpuMeter {
     process_ids: Vec<u32>,
-    at_start: HashMap<PathBuf, ThreadTime>,
+    at_start: HashMap<ThreadId, ThreadTime>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -40,7 +41,7 @@ impl CpuMeter {
     }
 
     pub(crate) fn read_by_thread(&self) -> Result<Vec<ThreadTime>> {
-        let since_start = |(thread, now): (PathBuf, ThreadTime)| {
+        let since_start = |(thread, now): (ThreadId, ThreadTime)| {
             let before = self.at_start.get(&thread).copied().unwrap_or_default();
             ThreadTime {
                 running: now.running.saturating_sub(before.running),
@@ -51,21 +52,16 @@ impl CpuMeter {
     }
 }
 
-fn times_by_thread(process_ids: &[u32]) -> Result<HashMap<PathBuf, ThreadTime>> {
+fn times_by_thread(process_ids: &[u32]) -> Result<HashMap<ThreadId, ThreadTime>> {
     let mut times = HashMap::new();
-    for id in process_ids {
-        let threads = format!("/proc/{id}/task");
-        for thread in fs::read_dir(&threads).with_context(|| format!("cannot list {threads}"))? {
-            let path = thread?.path().join("schedstat");
+    for &id in process_ids {
+        for thread in process(id)?.tasks()? {
+            let thread = thread?;
             // The thread may have ended since it was listed.
-            let Ok(text) = fs::read_to_string(&path) else { continue };
-            let mut fields =
-                text.split(' ').map_while(|it| it.parse().ok()).map(Duration::from_nanos);
-            let (running, waiting) = fields
-                .next()
-                .zip(fields.next())
-                .with_context(|| format!("cannot parse {path:?}"))?;
-            times.insert(path, ThreadTime { running, waiting });
+            let Ok(stat) = thread.schedstat() else { continue };
+            let running = Duration::from_nanos(stat.sum_exec_runtime);
+            let waiting = Duration::from_nanos(stat.run_delay);
+            times.insert(thread.tid, ThreadTime { running, waiting });
         }
     }
     Ok(times)
@@ -76,25 +72,36 @@ pub(crate) fn cores() -> usize {
 }
 
 pub(crate) fn resident_bytes(process_ids: &[u32]) -> Result<u64> {
-    process_ids.iter().map(|&id| status_bytes(id, "VmRSS:")).sum()
+    process_ids.iter().map(|&id| bytes(process(id)?.status()?.vmrss)).sum()
 }
 
 pub(crate) fn descriptors(process_id: u32) -> Result<usize> {
-    Ok(fs::read_dir(format!("/proc/{process_id}/fd"))?.count())
+    Ok(process(process_id)?.fd_count()?)
 }
 
 /// The most that the process has held since it started.
 pub(crate) fn peak_resident_bytes(process_id: u32) -> Result<u64> {
-    status_bytes(process_id, "VmHWM:")
+    bytes(process(process_id)?.status()?.vmhwm)
 }
 
-fn status_bytes(process_id: u32, field: &str) -> Result<u64> {
-    let path = format!("/proc/{process_id}/status");
-    let status = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
-    let kibibytes = status.split_once(field).and_then(|(_, rest)| first_number(rest));
-    Ok(kibibytes.with_context(|| format!("{path} has no line `{field}`"))? * 1024)
+fn process(id: u32) -> Result<Process> {
+    Process::new(id.try_into()?).with_context(|| format!("cannot inspect process {id}"))
 }
 
-fn first_number(text: &str) -> Option<u64> {
-    text.split_whitespace().next()?.parse().ok()
+fn bytes(kibibytes: Option<u64>) -> Result<u64> {
+    Ok(kibibytes.context("the process has ended, and holds no memory")? * 1024)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_has_threads_memory_and_descriptors() {
+        let id = std::process::id();
+        assert!(!times_by_thread(&[id]).unwrap().is_empty());
+        assert!(resident_bytes(&[id]).unwrap() > 1 << 20);
+        assert!(peak_resident_bytes(id).unwrap() > 1 << 20);
+        assert!(descriptors(id).unwrap() >= 3);
+    }
 }

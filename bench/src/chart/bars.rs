@@ -1,37 +1,28 @@
-//! Sections of horizontal bars, written as SVG.
+//! Sections of horizontal bars, drawn as SVG.
 //!
-//! The chart brings its own background, light or dark as the reader prefers, so it is legible on
-//! any page.
+//! The chart brings its own background, so it is legible on any page.
 
-use std::fmt::{self, Write};
+use anyhow::Result;
+use plotters::coord::Shift;
+use plotters::element::DashedPathElement;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-const WIDTH: f64 = 760.0;
-const MARGIN: f64 = 20.0;
+type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+
+const WIDTH: i32 = 760;
+const MARGIN: i32 = 20;
 /// A bar's label is to the left of this, and its figure follows the bar.
-const BARS_LEFT: f64 = 170.0;
+const BARS_LEFT: i32 = 170;
 const FULL_BAR: f64 = 400.0;
-const BAR_PITCH: f64 = 17.0;
-const BAR_HEIGHT: f64 = 12.0;
-const GAP: f64 = 8.0;
+const BAR_PITCH: i32 = 17;
+const BAR_HEIGHT: i32 = 12;
+const GAP: i32 = 8;
+const TITLE_HEIGHT: i32 = 60;
+const HEADING_HEIGHT: i32 = 28;
 
-const STYLE: &str = "
-svg { --paper: #ffffff; --edge: #d1d9e0; --ink: #1f2328; --faint: #59636e;
-  --own: #0969da; --other: #9ba5b0; --missed: #bc4c00; }
-@media (prefers-color-scheme: dark) {
-  svg { --paper: #0d1117; --edge: #3d444d; --ink: #f0f6fc; --faint: #9198a1;
-    --own: #4493f8; --other: #656c76; --missed: #f0883e; }
-}
-text { font: 12px system-ui, sans-serif; fill: var(--ink); }
-.title { font-size: 16px; font-weight: 600; }
-.name { font-weight: 600; }
-.faint { fill: var(--faint); }
-.paper { fill: var(--paper); stroke: var(--edge); }
-.own { fill: var(--own); }
-.other { fill: var(--other); }
-.missed { fill: var(--missed); }
-.limit { stroke: var(--faint); stroke-dasharray: 3 2; }
-.figure { paint-order: stroke; stroke: var(--paper); stroke-width: 4px; }
-";
+const INK: RGBColor = RGBColor(0x1f, 0x23, 0x28);
+const FAINT: RGBColor = RGBColor(0x59, 0x63, 0x6e);
 
 pub(super) struct Chart {
     pub(super) title: &'static str,
@@ -63,71 +54,77 @@ pub(super) enum Tone {
     Missed,
 }
 
-impl fmt::Display for Chart {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (title, note) = (escaped(self.title), escaped(self.note));
-        let (mut body, mut y) = (String::new(), MARGIN + 12.0);
-        writeln!(body, r#"<text class="title" x="{MARGIN}" y="{y}">{title}</text>"#)?;
-        y += 20.0;
-        writeln!(body, r#"<text class="faint" x="{MARGIN}" y="{y}">{note}</text>"#)?;
-        y += GAP;
-        for section in &self.sections {
-            y = section.write(&mut body, y)?;
-        }
+impl Chart {
+    pub(super) fn to_svg(&self) -> Result<String> {
+        let height = TITLE_HEIGHT + self.sections.iter().map(Section::height).sum::<i32>() + MARGIN;
+        let mut svg = String::new();
+        let size = (WIDTH.try_into()?, height.try_into()?);
+        self.draw(&SVGBackend::with_string(&mut svg, size).into_drawing_area())?;
+        Ok(svg)
+    }
 
-        let height = y + MARGIN - GAP / 2.0;
-        let size = format!(r#"width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}""#);
-        writeln!(out, r#"<svg xmlns="http://www.w3.org/2000/svg" {size} role="img">"#)?;
-        writeln!(out, "<title>{title}</title>\n<style>{STYLE}</style>")?;
-        let inner = format!(r#"width="{}" height="{}""#, WIDTH - 1.0, height - 1.0);
-        writeln!(out, r#"<rect class="paper" x="0.5" y="0.5" {inner} rx="6"/>"#)?;
-        writeln!(out, "{body}</svg>")
+    fn draw(&self, page: &Area) -> Result<()> {
+        page.fill(&WHITE)?;
+        page.draw_text(self.title, &font(20, FontStyle::Bold, &INK), (MARGIN, MARGIN + GAP))?;
+        page.draw_text(self.note, &plain(&FAINT), (MARGIN, TITLE_HEIGHT - BAR_HEIGHT))?;
+        let mut top = TITLE_HEIGHT;
+        for section in &self.sections {
+            section.draw(&page.margin(top, 0, 0, 0))?;
+            top += section.height();
+        }
+        Ok(page.present()?)
     }
 }
 
 impl Section {
-    /// Returns where it ends.
-    fn write(&self, out: &mut String, top: f64) -> Result<f64, fmt::Error> {
-        let (name, description) = (escaped(self.name), escaped(self.description));
-        let mut y = top + 20.0;
-        write!(out, r#"<text x="{MARGIN}" y="{y}"><tspan class="name">{name}</tspan>"#)?;
-        writeln!(out, r#"<tspan class="faint" dx="{GAP}">{description}</tspan></text>"#)?;
-        y += GAP;
-        for bar in &self.bars {
-            bar.write(out, y, self.scale)?;
-            y += BAR_PITCH;
+    fn height(&self) -> i32 {
+        HEADING_HEIGHT + BAR_PITCH * self.bars.len() as i32
+    }
+
+    fn draw(&self, area: &Area) -> Result<()> {
+        let middle = HEADING_HEIGHT / 2;
+        area.draw_text(self.name, &font(15, FontStyle::Bold, &INK), (MARGIN, middle))?;
+        area.draw_text(self.description, &plain(&FAINT), (BARS_LEFT, middle))?;
+        for (row, bar) in (0..).zip(&self.bars) {
+            bar.draw(&area.margin(HEADING_HEIGHT + row * BAR_PITCH, 0, 0, 0), self.scale)?;
         }
-        Ok(y)
+        Ok(())
     }
 }
 
 impl Bar {
-    fn write(&self, out: &mut String, y: f64, scale: f64) -> fmt::Result {
-        let length_of = |value: f64| (value / scale * FULL_BAR).round().clamp(1.0, FULL_BAR);
-        let (length, baseline) = (length_of(self.value), y + BAR_HEIGHT - 2.0);
-        let (label, x) = (escaped(&self.label), BARS_LEFT - GAP);
-        writeln!(out, r#"<text x="{x}" y="{baseline}" text-anchor="end">{label}</text>"#)?;
+    fn draw(&self, area: &Area, scale: f64) -> Result<()> {
+        let x_of =
+            |value: f64| BARS_LEFT + (value / scale * FULL_BAR).round().clamp(1.0, FULL_BAR) as i32;
+        let middle = BAR_HEIGHT / 2;
+        let right_aligned = plain(&INK).pos(Pos::new(HPos::Right, VPos::Center));
+        area.draw_text(&self.label, &right_aligned, (BARS_LEFT - GAP, middle))?;
 
-        let tone = match self.tone {
-            Tone::Own => "own",
-            Tone::Other => "other",
-            Tone::Missed => "missed",
+        let colour = match self.tone {
+            Tone::Own => RGBColor(0x09, 0x69, 0xda),
+            Tone::Other => RGBColor(0x9b, 0xa5, 0xb0),
+            Tone::Missed => RGBColor(0xbc, 0x4c, 0x00),
         };
-        let size = format!(r#"width="{length}" height="{BAR_HEIGHT}""#);
-        writeln!(out, r#"<rect class="{tone}" x="{BARS_LEFT}" y="{y}" {size}/>"#)?;
-        if let Some(limit) = self.limit {
-            let (x, top) = (BARS_LEFT + length_of(limit), y - (BAR_PITCH - BAR_HEIGHT) / 2.0);
-            writeln!(out, r#"<path class="limit" d="M{x} {top}v{BAR_PITCH}"/>"#)?;
+        let mut end = x_of(self.value);
+        area.draw(&Rectangle::new([(BARS_LEFT, 0), (end, BAR_HEIGHT)], colour.filled()))?;
+        if let Some(limit) = self.limit.map(x_of) {
+            area.draw(&DashedPathElement::new([(limit, 0), (limit, BAR_PITCH)], 3, 2, FAINT))?;
+            end = end.max(limit);
         }
 
-        let (figure, x) = (escaped(&self.figure), BARS_LEFT + length + GAP);
         let cut = if self.value > scale { ", cut off" } else { "" };
-        writeln!(out, r#"<text class="figure" x="{x}" y="{baseline}">{figure}{cut}</text>"#)
+        Ok(area.draw_text(&format!("{}{cut}", self.figure), &plain(&INK), (end + GAP, middle))?)
     }
 }
 
-fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+fn plain(colour: &RGBColor) -> TextStyle<'static> {
+    font(15, FontStyle::Normal, colour)
+}
+
+/// Text in it starts at its position, and is centred on it vertically.
+fn font(size: u32, style: FontStyle, colour: &RGBColor) -> TextStyle<'static> {
+    let font = FontDesc::new(FontFamily::SansSerif, size.into(), style);
+    font.color(colour).pos(Pos::new(HPos::Left, VPos::Center))
 }
 
 #[cfg(test)]
@@ -147,7 +144,7 @@ mod tests {
         let bars = vec![bar(1.0), bar(9.0)];
         let sections = vec![Section { name: text, description: text, scale: 4.0, bars }];
 
-        let svg = Chart { title: text, note: text, sections }.to_string();
+        let svg = Chart { title: text, note: text, sections }.to_svg().unwrap();
 
         assert!(svg.contains(r#"width="100""#) && svg.contains(r#"width="400""#), "{svg}");
         assert!(svg.contains("&lt;b&gt;&amp;, cut off") && !svg.contains("<b>"), "{svg}");

@@ -26,8 +26,9 @@ pub(crate) fn draw_all(report: &Report, directory: &Path) -> Result<()> {
     ];
     for (name, chart) in charts.iter().filter(|(_, chart)| !chart.sections.is_empty()) {
         let path = directory.join(name);
+        let svg = chart.to_svg()?;
         fs::create_dir_all(directory)
-            .and_then(|()| fs::write(&path, chart.to_string()))
+            .and_then(|()| fs::write(&path, svg))
             .with_context(|| format!("cannot write {}", path.display()))?;
         eprintln!("drew {}", path.display());
     }

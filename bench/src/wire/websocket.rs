@@ -59,10 +59,13 @@ pub(crate) fn dial(address: SocketAddr) -> Result<TcpStream> {
     Ok(stream)
 }
 
+/// It names itself as supabase-js, since Belfry gives an unnamed client early answers and muted
+/// channels.
 pub(crate) fn ask_for_upgrade(address: SocketAddr, host: &str, target: &str) -> Result<TcpStream> {
     let mut stream = dial(address)?;
     let request = format!(
         "GET {target} HTTP/1.1\r\nHost: {host}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+         X-Client-Info: realtime-js/2\r\n\
          Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: YmVsZnJ5LWJlbmNoLWtleQ==\r\n\r\n"
     );
     stream.write_all(request.as_bytes())?;
