@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
+use belfry_test_support::{Admin, Ask, Dev, base64url, now, sign};
 use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::{Value, json};
-
-use crate::support::{Admin, Ask, Dev, base64url, now, sign};
 
 fn admin_secret(dev: &Dev) -> String {
     let file = std::fs::read(dev.dir.path().join("secrets.json")).unwrap();

@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use belfry_test_support::{Answer, Ask, Dev, Socket, Tenant, eventually, get, sign};
 use reqwest::Method;
 use serde_json::{Value, json};
-
-use crate::support::{Answer, Ask, Dev, Socket, Tenant, eventually, get, sign};
 
 const RELAY: &str = "/api/nodes/dev/tenants/shop/websocket";
 

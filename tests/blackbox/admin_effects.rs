@@ -1,9 +1,8 @@
 //! What an operator's changes do to sockets that are open.
 
+use belfry_test_support::{Ask, Dev, Tenant, base64url};
 use reqwest::Method;
 use serde_json::json;
-
-use crate::support::{Ask, Dev, Tenant, base64url};
 
 #[tokio::test]
 async fn a_new_secret_closes_the_tenants_sockets_and_shuts_out_old_tokens() {

@@ -1,9 +1,8 @@
 //! Creating, reading, updating and deleting tenants.
 
+use belfry_test_support::{Ask, Dev};
 use reqwest::Method;
 use serde_json::{Value, json};
-
-use crate::support::{Ask, Dev};
 
 #[track_caller]
 fn assert_includes(found: &Value, expected: Value) {

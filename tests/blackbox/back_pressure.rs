@@ -1,8 +1,7 @@
 //! A slow reader slows publishers down instead of losing messages, and holds up little else.
 
+use belfry_test_support::{Answer, Ask, Dawdler, Dev, Frame, Socket, Tenant, eventually, numbered};
 use serde_json::json;
-
-use crate::support::{Answer, Ask, Dawdler, Dev, Frame, Socket, Tenant, eventually, numbered};
 
 const MB: usize = 1024 * 1024;
 const OUTBOX: usize = 16 * MB;

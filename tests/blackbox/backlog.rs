@@ -1,8 +1,7 @@
 //! What becomes of other clients' messages while a tenant's broadcasts wait for a slow reader.
 
+use belfry_test_support::{Answer, Ask, Dev, Frame, Socket, Tenant, numbered};
 use serde_json::json;
-
-use crate::support::{Answer, Ask, Dev, Frame, Socket, Tenant, numbered};
 
 const SIZE: usize = 512 * 1024;
 const OUTBOX: usize = 16 * 1024 * 1024;

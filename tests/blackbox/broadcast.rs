@@ -1,8 +1,7 @@
 //! Broadcasts from sockets: who gets them, in what order, and what their sender is told.
 
+use belfry_test_support::{BYTES, Dev, Format, JSON, kind_4, note, topic};
 use serde_json::json;
-
-use crate::support::{BYTES, Dev, Format, JSON, kind_4, note, topic};
 
 #[tokio::test]
 async fn a_broadcast_reaches_the_others_in_its_room_and_its_sender_only_with_self() {

@@ -4,10 +4,9 @@ use std::process::Command;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use belfry_test_support::{Admin, BYTES, Dev, JSON, Process, belfry, kind_4, now, run};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-
-use crate::support::{Admin, BYTES, Dev, JSON, Process, belfry, kind_4, now, run};
 
 async fn listening(command: &mut Command) -> Process {
     let mut process = Process::spawn(command);

@@ -2,11 +2,10 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use belfry_test_support::{Dev, Tenant, run};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-use crate::support::{Dev, Tenant, run};
 
 #[tokio::test]
 async fn dev_json_is_private_and_has_keys_that_work() {

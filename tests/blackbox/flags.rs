@@ -2,10 +2,9 @@
 
 use std::net::TcpListener;
 
+use belfry_test_support::{Dev, belfry, run};
 use serde_json::json;
 use tempfile::TempDir;
-
-use crate::support::{Dev, belfry, run};
 
 /// The port is taken for as long as the listener lives.
 fn taken_port() -> (TcpListener, String) {

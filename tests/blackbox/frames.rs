@@ -1,12 +1,11 @@
 //! The life of a channel on the wire: joins, leaves, refs, and frames that make no sense.
 
+use belfry_test_support::{Dev, Format, Frame, note};
 use serde_json::{Value, json};
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::CloseFrame;
 use tokio_tungstenite::tungstenite::protocol::frame::Frame as Fragment;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
-
-use crate::support::{Dev, Format, Frame, note};
 
 const ROOM: &str = "realtime:room";
 

@@ -1,9 +1,8 @@
 //! Who gets a socket, and of which tenant.
 
+use belfry_test_support::{Ask, Dev, Format};
 use reqwest::Method;
 use serde_json::json;
-
-use crate::support::{Ask, Dev, Format};
 
 const NOT_A_JWT: &str = "The token provided is not a valid JWT";
 

@@ -1,8 +1,7 @@
 //! An `Authorization` header that holds no bearer token.
 
+use belfry_test_support::{Ask, BYTES, Dev, kind_4, topic};
 use serde_json::json;
-
-use crate::support::{Ask, BYTES, Dev, kind_4, topic};
 
 #[tokio::test]
 async fn a_mangled_header_is_401_despite_a_good_apikey_but_another_scheme_is_passed_over() {

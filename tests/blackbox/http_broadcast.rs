@@ -1,8 +1,7 @@
 //! The two broadcast routes: what they deliver, and what they refuse.
 
+use belfry_test_support::{Answer, Ask, BYTES, Dev, JSON, Tenant, kind_4, note};
 use serde_json::{Value, json};
-
-use crate::support::{Answer, Ask, BYTES, Dev, JSON, Tenant, kind_4, note};
 
 const TOO_LARGE: &str = "Payload size exceeds tenant limit";
 

@@ -1,9 +1,8 @@
 //! What every client route checks and adds: the tenant, the token, rate headers and CORS.
 
+use belfry_test_support::{Ask, Dev};
 use reqwest::Method;
 use serde_json::{Value, json};
-
-use crate::support::{Ask, Dev};
 
 const ROUTES: [&str; 4] = [
     "/api/broadcast",

@@ -3,9 +3,8 @@
 use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{self, EcdsaKeyPair, Ed25519KeyPair, KeyPair, RsaKeyPair};
 use aws_lc_rs::{hmac, rsa};
+use belfry_test_support::{Ask, Dev, Tenant, base64url, claims, sign_with};
 use serde_json::{Value, json};
-
-use crate::support::{Ask, Dev, Tenant, base64url, claims, sign_with};
 
 const BAD_SIGNATURE: &str = "Failed to validate JWT signature";
 const NO_SIGNER: &str =

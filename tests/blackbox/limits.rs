@@ -1,9 +1,8 @@
 //! A tenant's limits that count things or bytes. Those that measure a rate are in `rates`.
 
+use belfry_test_support::{BYTES, Dev, Format, Frame, Socket, eventually, numbered};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
-
-use crate::support::{BYTES, Dev, Format, Frame, Socket, eventually, numbered};
 
 #[tokio::test]
 async fn a_socket_counts_as_a_user_from_its_first_join_until_it_closes() {

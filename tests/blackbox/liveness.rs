@@ -1,8 +1,7 @@
 //! Sockets that are silent or unused are closed, in a way that brings a live client back.
 
+use belfry_test_support::{Dev, Frame};
 use serde_json::json;
-
-use crate::support::{Dev, Frame};
 
 #[tokio::test]
 async fn a_silent_socket_is_pinged_and_then_closed_unless_it_pongs() {

@@ -1,8 +1,7 @@
 //! What an operator reads on standard error.
 
+use belfry_test_support::{Dev, Format};
 use serde_json::{Value, json};
-
-use crate::support::{Dev, Format};
 
 fn lines_with(dev: &Dev, code: &str) -> Vec<Value> {
     let log = dev.process.log();

@@ -4,8 +4,6 @@
 
 #![allow(clippy::unwrap_used)]
 
-mod support;
-
 mod admin_access;
 mod admin_console;
 mod admin_effects;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::support::{belfry, run};
+use belfry_test_support::{belfry, run};
 
 const MANUAL: &str = include_str!("../../docs/commands.md");
 const SERVERS: [&str; 4] = ["dev", "standalone", "control-plane", "data-plane"];

@@ -1,8 +1,7 @@
 //! The server's memory stays bounded, whatever a reader does. It is read from `/proc`.
 
+use belfry_test_support::{BYTES, Dev, Frame, Socket, numbered};
 use serde_json::json;
-
-use crate::support::{BYTES, Dev, Frame, Socket, numbered};
 
 const MB: usize = 1_000_000;
 const SIZE: usize = 100_000;

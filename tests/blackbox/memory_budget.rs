@@ -1,9 +1,8 @@
 //! The tenant that uses up a node's memory budget is the one that pays.
 
+use belfry_test_support::{BYTES, Dev, Frame, Socket, Tenant, eventually, numbered};
 use futures_util::future::select_all;
 use serde_json::{Value, json};
-
-use crate::support::{BYTES, Dev, Frame, Socket, Tenant, eventually, numbered};
 
 const MB: usize = 1024 * 1024;
 const BUDGET_MB: usize = 32;

@@ -1,9 +1,8 @@
 //! A field that was meant as a known one is refused, since ignoring it can leave a protection off.
 
+use belfry_test_support::{Ask, Dev};
 use reqwest::Method;
 use serde_json::{Value, json};
-
-use crate::support::{Ask, Dev};
 
 fn with_settings(changes: Value) -> Value {
     let mut settings = json!({"db_host": "127.0.0.1", "db_port": "1", "db_name": "postgres",

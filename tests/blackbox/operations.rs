@@ -1,9 +1,8 @@
 //! What an orchestrator sees: probes, metrics and a clean exit.
 
+use belfry_test_support::{Ask, Dev, Metrics, eventually, get};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::support::{Ask, Dev, Metrics, eventually, get};
 
 #[tokio::test]
 async fn both_listeners_answer_probes_without_a_token_and_metrics_only_with_one() {

@@ -3,13 +3,12 @@
 
 use std::process::Command;
 
+use belfry_test_support::{Ask, Dev, Format, Socket, Tenant, eventually, get, topic, within};
 use futures_util::stream::{self, FuturesUnordered, StreamExt};
 use serde_json::json;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-
-use crate::support::{Ask, Dev, Format, Socket, Tenant, eventually, get, topic, within};
 
 const MB: usize = 1_000_000;
 /// An allocation beyond it ends the server.

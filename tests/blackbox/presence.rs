@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use belfry_test_support::{Dev, Format, Socket, Tenant};
 use serde_json::{Value, json};
-
-use crate::support::{Dev, Format, Socket, Tenant};
 
 /// Joins `room` under `key`, and returns the state too.
 async fn enter(tenant: &Tenant, key: &str) -> (Socket, Value) {

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aws_lc_rs::hmac;
+use belfry_test_support::{Ask, Dev, Format, Tenant, eventually, run};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::PrivateKeyDer;
@@ -14,7 +15,6 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::keys::Key;
-use crate::support::{Ask, Dev, Format, Tenant, eventually, run};
 
 const UNPUBLISHED: &str = "The token's key is not among those that its issuer publishes";
 

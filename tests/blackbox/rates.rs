@@ -1,8 +1,7 @@
 //! A tenant's limits per second. Each test keeps up its traffic until the server has measured it.
 
+use belfry_test_support::{Answer, Ask, Dev, Frame, Socket, Tenant, eventually, note};
 use serde_json::{Value, json};
-
-use crate::support::{Answer, Ask, Dev, Frame, Socket, Tenant, eventually, note};
 
 /// A rate then stays tripped for twelve ticks, which is time enough to look at it.
 const QUICK_TICKS: &str = "rate_tick=400";

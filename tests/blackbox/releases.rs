@@ -3,14 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use belfry_test_support::changes::{Subscriber, all_of, anon, furnish};
+use belfry_test_support::cluster::{Cluster, Plan};
+use belfry_test_support::connect::{Listener, Postgres, ROOM};
+use belfry_test_support::{Dev, Format, Tenant, claims, run, sign_with};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-use crate::changes::support::{Subscriber, all_of, anon, furnish};
-use crate::cluster::support::{Cluster, Plan};
-use crate::connect::support::{Listener, Postgres, ROOM};
-use crate::support::{Dev, Format, Tenant, claims, run, sign_with};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/1dfd97d").join(name)

@@ -1,8 +1,7 @@
 //! A channel's token: its faults, its expiry and its refresh.
 
+use belfry_test_support::{Dev, Socket, claims, now, sign, sign_with};
 use serde_json::json;
-
-use crate::support::{Dev, Socket, claims, now, sign, sign_with};
 
 const NOT_A_JWT: &str = "The token provided is not a valid JWT";
 

@@ -1,9 +1,8 @@
 //! The cases of `tests/vectors/websocket.json`, as far as a client can observe them.
 
+use belfry_test_support::{Ask, BYTES, Dev, Format, Frame, JSON, Socket, Tenant, kind_3, kind_4};
 use reqwest::Url;
 use serde_json::{Value, json};
-
-use crate::support::{Ask, BYTES, Dev, Format, Frame, JSON, Socket, Tenant, kind_3, kind_4};
 
 fn vectors() -> Value {
     serde_json::from_str(include_str!("../vectors/websocket.json")).unwrap()

@@ -1,8 +1,7 @@
 //! What needs a database is refused with the reason, and never accepted and ignored.
 
+use belfry_test_support::{Ask, Dev};
 use serde_json::json;
-
-use crate::support::{Ask, Dev};
 
 const UNREACHABLE: &str =
     "UnableToConnectToProject: Realtime was unable to connect to the project database";

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use belfry_shared::timings::Timings;
+use belfry_test_support::cluster::{Cut, Manner, Party};
 
 use crate::cast::{NODES, Node, SEATS, Tenant};
-use crate::cluster::support::{Cut, Manner, Party};
 
 /// Each begins and, some time later, ends: what was stopped is started, and what was cut is mended.
 #[derive(Clone, Debug, PartialEq)]

@@ -7,10 +7,10 @@ use std::cell::{Cell, Ref, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use belfry_test_support::cluster::Party;
 use serde_json::Value;
 
 use crate::cast::{Channel, Client, Node, Tenant, User, Variant};
-use crate::cluster::support::Party;
 use crate::fault::Fault;
 
 /// Since the run began.

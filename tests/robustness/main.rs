@@ -7,20 +7,6 @@
 #![cfg(target_os = "linux")]
 #![allow(clippy::unwrap_used)]
 
-#[allow(dead_code, unused_imports)]
-#[path = "../blackbox/cluster"]
-mod cluster {
-    pub(crate) mod support;
-}
-#[allow(dead_code, unused_imports)]
-#[path = "../blackbox/connect"]
-mod connect {
-    pub(crate) mod support;
-}
-#[allow(dead_code, unused_imports)]
-#[path = "../blackbox/support/mod.rs"]
-mod support;
-
 mod cast;
 mod checks;
 mod fault;

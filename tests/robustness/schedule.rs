@@ -6,12 +6,12 @@
 use std::time::Duration;
 
 use belfry_shared::timings::Timings;
+use belfry_test_support::cluster::{Cut, Manner, Party};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use crate::cast::{NODES, Node, SEATS, TENANTS, Variant, WORKERS, nodes_of};
-use crate::cluster::support::{Cut, Manner, Party};
 use crate::fault::Fault;
 use crate::pace::Pace;
 

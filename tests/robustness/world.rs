@@ -1,18 +1,18 @@
 //! One run's processes, and the doing and undoing of faults to them.
 
+use belfry_test_support::cluster::{Cluster, Everywhere, Party, Plan};
+use belfry_test_support::connect::{Database, Postgres, Relay};
+use belfry_test_support::{eventually, topic};
 use reqwest::Method;
 use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use serde_json::json;
 use sqlx::{AssertSqlSafe, Executor};
 
 use crate::cast::{NODES, OWNERS, SEATS, TENANTS, Tenant, Variant};
-use crate::cluster::support::{Cluster, Everywhere, Party, Plan};
-use crate::connect::support::{Database, Postgres, Relay};
 use crate::fault::Fault;
 use crate::history::Recorder;
 use crate::load::{StalledReader, Targets};
 use crate::pace::{PATIENCE, Pace};
-use crate::support::{eventually, topic};
 
 /// Room for a member's last words in its log, and for no write to its store.
 const FULL_DISK_BYTES: u64 = 8 * 1024;

@@ -1,20 +1,19 @@
 //! A policy that fails costs only the subscribers concerned, who are told its SQLSTATE.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{ANN, BOB, Stage, user};
 use serde_json::json;
 
-use super::support::{ANN, BOB, Stage, on_one_stage, user};
 use super::versions::OWNER;
 
-#[tokio::test]
-async fn a_policy_that_raises_costs_only_its_subscribers() {
-    on_one_stage!(Stage::start();
-        a_claim_that_cannot_be_cast,
-        an_error_that_quotes_the_row,
-        a_row_that_only_one_policy_chokes_on,
-        a_policy_that_selects_from_its_own_table,
-        a_policy_that_writes,
-        a_policy_that_reads_a_closed_table,
-    );
+cases! {
+    mod a_policy_that_raises_costs_only_its_subscribers on Stage::start();
+    a_claim_that_cannot_be_cast,
+    an_error_that_quotes_the_row,
+    a_row_that_only_one_policy_chokes_on,
+    a_policy_that_selects_from_its_own_table,
+    a_policy_that_writes,
+    a_policy_that_reads_a_closed_table,
 }
 
 #[track_caller]

@@ -1,10 +1,10 @@
 //! What a binding selects, and the error that a bad one gets.
 
-use serde_json::{Value, json};
-
-use super::support::{
-    ANN, Change, Event, Stage, all_of, anon, delete, filtered, insert, on_one_stage, update, user,
+use belfry_test_support::cases;
+use belfry_test_support::changes::{
+    ANN, Change, Event, Stage, all_of, anon, delete, filtered, insert, update, user,
 };
+use serde_json::{Value, json};
 
 const NO_PARAMS: &str = "No subscription params provided. Please provide at least a `schema` or \
                          `table` to subscribe to: ";
@@ -16,33 +16,29 @@ pub(super) const NOT_PUBLISHED: &str = "Unable to subscribe to changes with give
 pub(super) const INVALID: &str = "Unable to subscribe to changes with given parameters. An \
     exception happened so please check your connect parameters: ";
 
-#[tokio::test]
-async fn bindings_select_changes() {
-    on_one_stage!(Stage::start();
-        an_event_is_read_in_any_case_and_anything_else_means_all,
-        a_missing_or_null_key_and_a_star_widen_a_binding,
-        names_are_exact_but_for_a_percent_sign,
-        odd_names_work_with_a_filter_and_a_policy,
-        select_narrows_a_change_to_its_columns_and_the_key,
-        a_filter_sees_only_the_new_row_of_an_update,
-        a_filter_on_the_key_selects_deletes,
-        a_filter_on_another_column_selects_deletes_only_under_full_identity,
-        two_roles_each_get_one_event,
-    );
+cases! {
+    mod bindings_select_changes on Stage::start();
+    an_event_is_read_in_any_case_and_anything_else_means_all,
+    a_missing_or_null_key_and_a_star_widen_a_binding,
+    names_are_exact_but_for_a_percent_sign,
+    odd_names_work_with_a_filter_and_a_policy,
+    select_narrows_a_change_to_its_columns_and_the_key,
+    a_filter_sees_only_the_new_row_of_an_update,
+    a_filter_on_the_key_selects_deletes,
+    a_filter_on_another_column_selects_deletes_only_under_full_identity,
+    two_roles_each_get_one_event,
 }
 
-#[tokio::test]
-async fn a_bad_binding_gets_its_error() {
-    on_one_stage!(Stage::start();
-        a_binding_that_names_nothing,
-        a_select_that_cannot_be_read,
-        a_table_that_is_not_published,
-        a_column_that_is_absent_or_closed_to_the_role,
-        a_value_that_does_not_fit_its_type,
-        a_filter_that_fits_only_some_tables_of_a_wildcard,
-        each_bad_binding_is_reported_and_the_rest_are_served,
-        sql_in_a_binding_stays_text,
-    );
+cases! {
+    mod a_bad_binding_gets_its_error on Stage::start();
+    a_binding_that_names_nothing,
+    a_select_that_cannot_be_read,
+    a_table_that_is_not_published,
+    a_column_that_is_absent_or_closed_to_the_role,
+    a_value_that_does_not_fit_its_type,
+    a_filter_that_fits_only_some_tables_of_a_wildcard,
+    each_bad_binding_is_reported_and_the_rest_are_served,
+    sql_in_a_binding_stays_text,
 }
 
 /// Of each change, `describe` and the numbers of the bindings that it names.

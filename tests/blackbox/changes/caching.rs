@@ -1,24 +1,22 @@
 //! No plan or answer that is kept for one identity leaks to another, or outlives its truth.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{ANN, Stage, anon, user};
 use serde_json::json;
-
-use super::support::{ANN, Stage, anon, on_one_stage, user};
 
 /// Postgres turns to a generic plan after five executions.
 const ROUNDS: u64 = 7;
 
-#[tokio::test]
-async fn what_is_kept_between_checks_leaks_nothing() {
-    on_one_stage!(Stage::start();
-        a_subquery_for_the_user_runs_for_each_identity,
-        stable_and_definer_functions_see_each_identitys_claims,
-        an_immutable_function_that_reads_claims_answers_for_each_identity,
-        a_role_that_may_not_execute_a_function_gets_no_other_roles_plan,
-        a_function_in_a_closed_schema_works_also_after_an_invalidation,
-        an_answer_from_a_table_is_not_kept,
-        an_answer_from_the_clock_is_not_kept,
-        an_answer_from_the_claims_goes_with_its_token,
-    );
+cases! {
+    mod what_is_kept_between_checks_leaks_nothing on Stage::start();
+    a_subquery_for_the_user_runs_for_each_identity,
+    stable_and_definer_functions_see_each_identitys_claims,
+    an_immutable_function_that_reads_claims_answers_for_each_identity,
+    a_role_that_may_not_execute_a_function_gets_no_other_roles_plan,
+    a_function_in_a_closed_schema_works_also_after_an_invalidation,
+    an_answer_from_a_table_is_not_kept,
+    an_answer_from_the_clock_is_not_kept,
+    an_answer_from_the_claims_goes_with_its_token,
 }
 
 /// Under `policy` each of two users gets their own rows alone, time after time.

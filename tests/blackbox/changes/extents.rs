@@ -1,8 +1,8 @@
 //! A snapshot holds what the publication keeps up to date, found as a user's `SELECT` finds it.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{ANN, Stage, all_of, anon, user};
 use serde_json::{Value, json};
-
-use super::support::{ANN, Stage, all_of, anon, on_one_stage, user};
 
 fn listed(table: &str) -> Value {
     json!({"event": "*", "schema": "public", "table": table, "snapshot": true})
@@ -17,14 +17,12 @@ async fn has_filters(stage: &Stage) -> bool {
     stage.text("select current_setting('server_version_num')").await.as_str() >= "150000"
 }
 
-#[tokio::test]
-async fn a_snapshot_holds_nothing_that_would_never_be_updated() {
-    on_one_stage!(Stage::start();
-        under_a_row_filter_and_a_column_list,
-        of_partitions_that_are_published_apart,
-        of_a_table_that_others_inherit_from,
-        and_its_end_names_its_binding,
-    );
+cases! {
+    mod a_snapshot_holds_nothing_that_would_never_be_updated on Stage::start();
+    under_a_row_filter_and_a_column_list,
+    of_partitions_that_are_published_apart,
+    of_a_table_that_others_inherit_from,
+    and_its_end_names_its_binding,
 }
 
 async fn under_a_row_filter_and_a_column_list(stage: &Stage) {

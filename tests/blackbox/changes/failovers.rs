@@ -1,10 +1,9 @@
 //! The tenant's address comes to name another server, or the same one with another past.
 
+use belfry_test_support::Format;
+use belfry_test_support::changes::{Event, Stage, Subscriber, all_of, anon};
+use belfry_test_support::connect::{Listener, MISSED, until_delivered};
 use rustix::process::Signal;
-
-use super::support::{Event, Stage, Subscriber, all_of, anon};
-use crate::connect::support::{Listener, MISSED, until_delivered};
-use crate::support::Format;
 
 #[tokio::test]
 async fn the_streams_follow_the_address_to_a_promoted_standby_while_the_old_primary_runs() {

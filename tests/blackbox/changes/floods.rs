@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use belfry_test_support::changes::{
+    ANN, CHANNEL, Event, Stage, Subscriber, all_of, anon, filtered, user,
+};
+use belfry_test_support::connect::SHOP;
+use belfry_test_support::{Ask, eventually};
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::support::{ANN, CHANNEL, Event, Stage, Subscriber, all_of, anon, filtered, user};
 use super::versions::OWNER;
-use crate::connect::support::SHOP;
 
 /// The next frame is the change of this row, or else a reply. Parsing would slow the reader down.
 async fn is_next_the_row(subscriber: &mut Subscriber, id: u64) -> bool {
@@ -15,6 +18,16 @@ async fn is_next_the_row(subscriber: &mut Subscriber, id: u64) -> bool {
     let is_row = text.contains(&format!("\"row {id}\""));
     assert!(is_row || text.contains("phx_reply"), "expected row {id}, but got {text}");
     is_row
+}
+
+/// A node judges all its tenants' rates at once, so a new tenant's refusal shows that it has.
+async fn until_rates_are_judged(stage: &Stage) {
+    let gauge = stage.project.dev.add_tenant("gauge", json!({"max_events_per_second": 1})).await;
+    eventually("a rate to trip", async || {
+        let answer = gauge.post("/api/broadcast/room/events/e").ask().await;
+        if answer.status == 429 { Ok(()) } else { Err(answer) }
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -30,8 +43,7 @@ async fn a_bulk_update_arrives_whole_and_in_order_whatever_the_tenants_rate() {
     for id in 1..=COUNT {
         assert!(is_next_the_row(&mut ann, id).await);
     }
-    // By now a rate would have tripped.
-    sleep(Duration::from_millis(300)).await;
+    until_rates_are_judged(&stage).await;
     stage.run("insert into todos values (0, ann())").await;
     ann.expect_rows(&[0]).await;
 }

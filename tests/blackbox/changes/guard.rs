@@ -1,24 +1,23 @@
 //! Whatever is changed about a table, a role or a function holds from the next change on.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{ANN, Event, Stage, anon, filtered, insert, user};
 use serde_json::json;
 
-use super::support::{ANN, Event, Stage, anon, filtered, insert, on_one_stage, user};
 use super::versions::OWNER;
 
-#[tokio::test]
-async fn the_catalog_holds_from_the_next_change() {
-    on_one_stage!(Stage::start();
-        row_security_and_policies,
-        a_function_that_a_policy_calls,
-        a_function_that_only_another_function_calls,
-        a_roles_memberships_and_attributes,
-        a_column_privilege,
-        usage_of_the_schema,
-        a_revoked_filter_column_ends_only_its_subscribers,
-        a_column_that_is_dropped_before_the_check_is_left_out,
-        a_dropped_filter_column_ends_only_its_subscribers,
-        a_new_column_and_a_renamed_one,
-    );
+cases! {
+    mod the_catalog_holds_from_the_next_change on Stage::start();
+    row_security_and_policies,
+    a_function_that_a_policy_calls,
+    a_function_that_only_another_function_calls,
+    a_roles_memberships_and_attributes,
+    a_column_privilege,
+    usage_of_the_schema,
+    a_revoked_filter_column_ends_only_its_subscribers,
+    a_column_that_is_dropped_before_the_check_is_left_out,
+    a_dropped_filter_column_ends_only_its_subscribers,
+    a_new_column_and_a_renamed_one,
 }
 
 /// Runs each step's DDL, and then writes a row for Ann and one for Bob. The step names the owners

@@ -1,10 +1,9 @@
 //! Nothing that one identity's check leaves behind reaches another's, on any path.
 
+use belfry_test_support::Ask;
+use belfry_test_support::changes::{Stage, all_of};
+use belfry_test_support::connect::private;
 use serde_json::{Value, json};
-
-use super::support::{Stage, all_of};
-use crate::connect::support::private;
-use crate::support::Ask;
 
 /// Each defines `my_team()`.
 const KEEPERS: [(&str, &str); 9] = [

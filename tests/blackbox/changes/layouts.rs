@@ -1,8 +1,7 @@
 //! A change's values belong to the columns that they were written to, whatever those are called now.
 
+use belfry_test_support::changes::{ANN, BOB, Stage, user};
 use serde_json::json;
-
-use super::support::{ANN, BOB, Stage, user};
 
 const OWNER: &str = "owner = auth.uid()";
 

@@ -1,10 +1,9 @@
 //! What one socket can make a node hold for its channels is a share of the memory budget.
 
+use belfry_test_support::changes::{Subscriber, all_of, anon, filtered, furnish};
+use belfry_test_support::connect::{Database, Postgres};
+use belfry_test_support::{Ask, BYTES, Dev, Format, Frame, Tenant, numbered};
 use serde_json::{Value, json};
-
-use super::support::{Subscriber, all_of, anon, filtered, furnish};
-use crate::connect::support::{Database, Postgres};
-use crate::support::{Ask, BYTES, Dev, Format, Frame, Tenant, numbered};
 
 const MB: usize = 1024 * 1024;
 

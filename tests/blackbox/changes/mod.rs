@@ -1,7 +1,5 @@
 //! Postgres Changes, on real Postgres. Cases that leave the server as they found it share one.
 
-pub(crate) mod support;
-
 mod bad_policies;
 mod bindings;
 mod caching;

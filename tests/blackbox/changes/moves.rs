@@ -3,15 +3,14 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use belfry_test_support::changes::{ANN, Event, Subscriber, TIMINGS, all_of, furnish, user};
+use belfry_test_support::cluster::Cluster;
+use belfry_test_support::connect::{Database, Postgres, SHOP, start_cluster};
+use belfry_test_support::{Format, eventually};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use sqlx::Executor;
 use tokio::time::{Instant, sleep};
-
-use super::support::{ANN, Event, Subscriber, TIMINGS, all_of, furnish, user};
-use crate::cluster::support::Cluster;
-use crate::connect::support::{Database, Postgres, SHOP, start_cluster};
-use crate::support::{Format, eventually};
 
 /// The client is on `a`, and the worker on one of the others.
 const NODES: &[&str] = &["a", "c", "d"];

@@ -1,22 +1,20 @@
 //! What one subscriber asks for must cost the others nothing, and tell it nothing of their rows.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{ANN, BOB, Stage, anon, filtered, user};
 use serde_json::json;
 use sqlx::raw_sql;
-
-use super::support::{ANN, BOB, Stage, anon, filtered, on_one_stage, user};
 
 /// On `HARD`, it takes far longer than a pattern may.
 const SLOW: &str = r#"body=match."^(a*)(a*)(a*)(a*)(a*)\\1\\2\\3\\4\\5b$""#;
 const HARD: &str = "repeat('a', 2001) || 'b'";
 
-#[tokio::test]
-async fn a_costly_binding_harms_only_itself() {
-    on_one_stage!(Stage::with(json!({}), "policy_check=10000");
-        a_pattern_never_runs_on_a_hidden_row,
-        slow_patterns_do_not_stop_others,
-        the_rarest_forms_of_a_large_change_are_left_out,
-        a_snapshot_that_waits_does_not_hold_the_stream,
-    );
+cases! {
+    mod a_costly_binding_harms_only_itself on Stage::with(json!({}), "policy_check=10000");
+    a_pattern_never_runs_on_a_hidden_row,
+    slow_patterns_do_not_stop_others,
+    the_rarest_forms_of_a_large_change_are_left_out,
+    a_snapshot_that_waits_does_not_hold_the_stream,
 }
 
 async fn a_pattern_never_runs_on_a_hidden_row(stage: &Stage) {

@@ -1,10 +1,9 @@
 //! A panic fails its own work loudly, and the work starts again. Only a debug build has failpoints.
 
+use belfry_test_support::changes::{Event, Stage, all_of, anon};
+use belfry_test_support::connect::{Listener, MISSED, private, until_delivered};
+use belfry_test_support::note;
 use serde_json::json;
-
-use super::support::{Event, Stage, all_of, anon};
-use crate::connect::support::{Listener, MISSED, private, until_delivered};
-use crate::support::note;
 
 async fn start() -> Stage {
     let stage = Stage::start().await;

@@ -1,8 +1,8 @@
 //! A partitioned table is judged, and named, as the table that was subscribed to.
 
+use belfry_test_support::changes::{ANN, BOB, Stage, Subscriber, filtered, user};
 use serde_json::{Value, json};
 
-use super::support::{ANN, BOB, Stage, Subscriber, filtered, user};
 use super::versions::OWNER;
 
 /// The partition `readings_1` has its columns in another order, and a policy that admits nobody.

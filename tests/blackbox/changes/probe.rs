@@ -1,28 +1,27 @@
 //! Where a policy cannot be trusted with the change alone, the row is looked up in its table. A
 //! version that is still there is delivered or hidden, and of one that is gone subscribers are told.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{ANN, BOB, Event, Stage, all_of, delete, insert, update, user};
 use serde_json::json;
 
 use super::records::LONG_TEXT;
-use super::support::{ANN, BOB, Event, Stage, all_of, delete, insert, on_one_stage, update, user};
 use super::versions::{OWNER, key, row};
 
 const MEMBER: &str = "exists (select from members
                       where members.room = messages.room and member = auth.uid())";
 
-#[tokio::test]
-async fn what_the_change_cannot_decide_the_table_does() {
-    on_one_stage!(Stage::start();
-        a_policy_on_an_unchanged_long_value,
-        a_policy_on_a_column_that_the_publication_leaves_out,
-        a_policy_on_a_system_column,
-        a_policy_on_a_column_that_was_added_since,
-        a_policy_on_a_column_that_was_retyped_since,
-        a_function_in_a_closed_schema_beside_a_protected_table,
-        an_operator_off_the_search_path,
-        a_policy_that_reads_its_own_table,
-        a_version_under_a_savepoint_and_a_bytea_key_are_found,
-    );
+cases! {
+    mod what_the_change_cannot_decide_the_table_does on Stage::start();
+    a_policy_on_an_unchanged_long_value,
+    a_policy_on_a_column_that_the_publication_leaves_out,
+    a_policy_on_a_system_column,
+    a_policy_on_a_column_that_was_added_since,
+    a_policy_on_a_column_that_was_retyped_since,
+    a_function_in_a_closed_schema_beside_a_protected_table,
+    an_operator_off_the_search_path,
+    a_policy_that_reads_its_own_table,
+    a_version_under_a_savepoint_and_a_bytea_key_are_found,
 }
 
 async fn a_policy_on_an_unchanged_long_value(stage: &Stage) {

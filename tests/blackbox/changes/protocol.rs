@@ -1,30 +1,28 @@
 //! The frames of a channel with bindings, and what a new token does to it.
 
+use belfry_test_support::changes::{
+    ANN, BOB, CHANNEL, Event, Stage, Subscriber, all_of, anon, filtered, user,
+};
+use belfry_test_support::{Format, Frame, Socket, cases, topic};
 use serde_json::{Value, json};
 
 use super::bindings::NOT_PUBLISHED;
-use super::support::{
-    ANN, BOB, CHANNEL, Event, Stage, Subscriber, all_of, anon, filtered, on_one_stage, user,
-};
-use crate::support::{Format, Frame, Socket, topic};
 
-#[tokio::test]
-async fn channels_speak_the_protocol() {
-    on_one_stage!(Stage::start();
-        a_change_has_exactly_these_fields_in_both_formats,
-        the_reply_lists_entries_as_sent_and_only_equal_ones_share_an_id,
-        entries_with_different_select_get_separate_frames,
-        a_first_generation_topic_is_one_binding,
-        with_wait_a_final_error_refuses_the_join,
-        a_channel_of_bad_bindings_stays_joined_without_an_ok,
-        each_channel_of_a_socket_has_its_own_bindings_until_it_leaves,
-        a_new_token_applies_before_the_next_change,
-        a_new_token_is_checked_against_the_bindings,
-        a_private_channel_has_bindings_only_if_it_may_be_joined,
-        a_second_join_replaces_the_bindings_of_the_first,
-        a_second_join_after_a_final_error_closes_the_first,
-        a_tenant_without_a_database_refuses_bindings,
-    );
+cases! {
+    mod channels_speak_the_protocol on Stage::start();
+    a_change_has_exactly_these_fields_in_both_formats,
+    the_reply_lists_entries_as_sent_and_only_equal_ones_share_an_id,
+    entries_with_different_select_get_separate_frames,
+    a_first_generation_topic_is_one_binding,
+    with_wait_a_final_error_refuses_the_join,
+    a_channel_of_bad_bindings_stays_joined_without_an_ok,
+    each_channel_of_a_socket_has_its_own_bindings_until_it_leaves,
+    a_new_token_applies_before_the_next_change,
+    a_new_token_is_checked_against_the_bindings,
+    a_private_channel_has_bindings_only_if_it_may_be_joined,
+    a_second_join_replaces_the_bindings_of_the_first,
+    a_second_join_after_a_final_error_closes_the_first,
+    a_tenant_without_a_database_refuses_bindings,
 }
 
 fn with_bindings(bindings: &[Value]) -> Value {

@@ -1,21 +1,19 @@
 //! The publication decides what can be subscribed to, and may change at any time.
 
+use belfry_test_support::changes::{Bystander, Event, Stage, Subscriber, all_of, anon, insert};
+use belfry_test_support::{cases, eventually};
 use serde_json::json;
 
 use super::bindings::NOT_PUBLISHED;
-use super::support::{Bystander, Event, Stage, Subscriber, all_of, anon, insert, on_one_stage};
-use crate::support::eventually;
 
-#[tokio::test]
-async fn channels_follow_the_publication() {
-    on_one_stage!(Stage::start();
-        a_forgotten_table_starts_when_it_is_added,
-        a_table_that_leaves_stops_at_once_and_may_come_back,
-        a_wildcard_gains_a_new_table,
-        a_row_filter_and_a_column_list_apply,
-        a_table_that_is_made_anew_is_no_silent_gap,
-        actions_that_are_not_published_send_nothing,
-    );
+cases! {
+    mod channels_follow_the_publication on Stage::start();
+    a_forgotten_table_starts_when_it_is_added,
+    a_table_that_leaves_stops_at_once_and_may_come_back,
+    a_wildcard_gains_a_new_table,
+    a_row_filter_and_a_column_list_apply,
+    a_table_that_is_made_anew_is_no_silent_gap,
+    actions_that_are_not_published_send_nothing,
 }
 
 async fn expect_not_published(subscriber: &mut Subscriber, table: &str) {

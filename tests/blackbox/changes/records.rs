@@ -1,10 +1,10 @@
 //! What the records of a change hold, by the table's identity, keys, sizes and grants.
 
-use serde_json::{Value, json};
-
-use super::support::{
-    ANN, Change, Stage, all_of, anon, delete, filtered, insert, on_one_stage, update, user,
+use belfry_test_support::cases;
+use belfry_test_support::changes::{
+    ANN, Change, Stage, all_of, anon, delete, filtered, insert, update, user,
 };
+use serde_json::{Value, json};
 
 /// SQL for about 100 KB of text that does not compress.
 pub(super) const LONG_TEXT: &str =
@@ -12,21 +12,19 @@ pub(super) const LONG_TEXT: &str =
 
 const TOO_LARGE: &str = "Error 413: Payload Too Large";
 
-#[tokio::test]
-async fn records_follow_their_table() {
-    on_one_stage!(Stage::start();
-        the_replica_identity_decides_what_is_old,
-        under_row_security_a_delete_has_only_key_columns,
-        a_table_without_a_key_sends_error_400_once_and_its_deletes,
-        a_role_that_cannot_select_the_key_gets_error_401_once,
-        columns_that_the_role_cannot_select_are_left_out,
-        an_unchanged_long_value_is_absent_unless_the_identity_is_full,
-        an_oversized_change_keeps_its_short_values,
-        a_stored_generated_column_is_sent_filtered_and_judged,
-        a_generated_column_is_absent_when_its_input_is,
-        truncating_sends_nothing,
-        a_rolled_back_write_sends_nothing,
-    );
+cases! {
+    mod records_follow_their_table on Stage::start();
+    the_replica_identity_decides_what_is_old,
+    under_row_security_a_delete_has_only_key_columns,
+    a_table_without_a_key_sends_error_400_once_and_its_deletes,
+    a_role_that_cannot_select_the_key_gets_error_401_once,
+    columns_that_the_role_cannot_select_are_left_out,
+    an_unchanged_long_value_is_absent_unless_the_identity_is_full,
+    an_oversized_change_keeps_its_short_values,
+    a_stored_generated_column_is_sent_filtered_and_judged,
+    a_generated_column_is_absent_when_its_input_is,
+    truncating_sends_nothing,
+    a_rolled_back_write_sends_nothing,
 }
 
 #[tokio::test]

@@ -1,23 +1,20 @@
 //! `realtime.subscription` has one row for each binding and table, for people and tools to read.
 
+use belfry_test_support::changes::{ANN, BOB, CHANNEL, Stage, all_of, anon, filtered, user};
+use belfry_test_support::connect::{Postgres, UPSTREAM_SQL};
+use belfry_test_support::{cases, eventually};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::support::{ANN, BOB, CHANNEL, Stage, all_of, anon, filtered, on_one_stage, user};
-use crate::connect::support::Postgres;
-use crate::support::eventually;
-
-#[tokio::test]
-async fn the_table_of_subscriptions_stays_true() {
-    on_one_stage!(Stage::start();
-        a_row_describes_its_binding,
-        a_wildcard_has_a_row_for_each_table_as_they_come_and_go,
-        a_new_token_replaces_the_claims,
-        rows_go_when_their_channel_or_socket_does,
-        a_bad_binding_has_no_row,
-        api_roles_cannot_read_it,
-        changes_flow_although_it_refuses_every_row,
-    );
+cases! {
+    mod the_table_of_subscriptions_stays_true on Stage::start();
+    a_row_describes_its_binding,
+    a_wildcard_has_a_row_for_each_table_as_they_come_and_go,
+    a_new_token_replaces_the_claims,
+    rows_go_when_their_channel_or_socket_does,
+    a_bad_binding_has_no_row,
+    api_roles_cannot_read_it,
+    changes_flow_although_it_refuses_every_row,
 }
 
 /// Waits until these `columns` of the rows for tables named like `tables` are as `expected`.
@@ -135,8 +132,7 @@ async fn the_rows_of_a_killed_server_go_when_the_next_one_subscribes() {
 /// As far as `ledger_rows` says. Its enum of operators ends at `in`.
 async fn adopted(ledger_rows: u32) -> Stage {
     let postgres = Postgres::start().await;
-    let fixture = include_str!("../connect/support/upstream.sql");
-    postgres.run(&format!("set test.ledger_rows = {ledger_rows}; {fixture}")).await;
+    postgres.run(&format!("set test.ledger_rows = {ledger_rows}; {UPSTREAM_SQL}")).await;
     let stage = Stage::on(postgres, json!({}), "").await;
     stage.table("todos", "id int primary key, task text").await;
     stage.protect("todos", "id < 9").await;

@@ -1,21 +1,19 @@
 //! Which roles a token may name, and whom row security binds.
 
+use belfry_test_support::changes::{ANN, CHANNEL, Event, Stage, all_of, user};
+use belfry_test_support::connect::{Listener, Postgres};
+use belfry_test_support::{cases, topic};
 use serde_json::json;
 
 use super::bindings::INVALID;
-use super::support::{ANN, CHANNEL, Event, Stage, all_of, on_one_stage, user};
 use super::versions::OWNER;
-use crate::connect::support::{Listener, Postgres};
-use crate::support::topic;
 
-#[tokio::test]
-async fn roles_get_what_a_select_would_give_them() {
-    on_one_stage!(Stage::start();
-        owners_heirs_and_those_who_bypass,
-        a_token_that_names_no_ordinary_role_gets_an_error,
-        a_role_that_becomes_a_superuser_gets_nothing_more,
-        a_role_that_is_dropped_ends_only_its_subscribers,
-    );
+cases! {
+    mod roles_get_what_a_select_would_give_them on Stage::start();
+    owners_heirs_and_those_who_bypass,
+    a_token_that_names_no_ordinary_role_gets_an_error,
+    a_role_that_becomes_a_superuser_gets_nothing_more,
+    a_role_that_is_dropped_ends_only_its_subscribers,
 }
 
 #[tokio::test]

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use belfry_shared::timings::Timings;
+use belfry_test_support::changes::{Bystander, Event, Stage, Subscriber, all_of, anon};
+use belfry_test_support::connect::{Postgres, Relay, SHOP};
+use belfry_test_support::eventually;
 use serde_json::json;
 use tokio::time::sleep;
-
-use super::support::{Bystander, Event, Stage, Subscriber, all_of, anon};
-use crate::connect::support::{Postgres, Relay, SHOP};
-use crate::support::eventually;
 
 const SLOT: &str = "pg_replication_slots where slot_name ~ '^belfry_changes_shop_'";
 

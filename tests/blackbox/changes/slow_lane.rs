@@ -2,11 +2,10 @@
 //!
 //! The slow checks here wait for a lock that the test holds, so their order is no matter of timing.
 
+use belfry_test_support::changes::{ANN, Stage, anon, filtered, user};
+use belfry_test_support::{Socket, eventually};
 use serde_json::json;
 use sqlx::PgConnection;
-
-use super::support::{ANN, Stage, anon, filtered, user};
-use crate::support::{Socket, eventually};
 
 const QUICK: &str = "quick_check=300";
 

@@ -1,11 +1,10 @@
 //! A stream that looks alive is not trusted: it advances, or its subscribers and its operator hear.
 
+use belfry_test_support::changes::{Event, Stage, anon};
+use belfry_test_support::connect::{Listener, MISSED, Postgres, until_delivered};
+use belfry_test_support::{Ask, eventually};
 use serde_json::json;
 use sqlx::Executor;
-
-use super::support::{Event, Stage, anon};
-use crate::connect::support::{Listener, MISSED, Postgres, until_delivered};
-use crate::support::{Ask, eventually};
 
 const READERS: &str =
     "select string_agg(active_pid::text, ' ' order by 1) from pg_replication_slots";

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
+use belfry_test_support::changes::{CHANNEL, Event, Stage, all_of, anon};
 use serde_json::json;
 use tokio::time::Instant;
-
-use super::support::{CHANNEL, Event, Stage, all_of, anon};
 
 #[tokio::test]
 async fn a_row_written_right_after_the_reply_arrives_although_no_worker_ran() {

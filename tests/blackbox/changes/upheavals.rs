@@ -1,9 +1,9 @@
 //! Migrations and publication edits that change rows without a change to show for it.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{ANN, BOB, Event, Stage, Subscriber, anon, user};
 use serde_json::{Value, json};
 use sqlx::{PgConnection, raw_sql};
-
-use super::support::{ANN, BOB, Event, Stage, Subscriber, anon, on_one_stage, user};
 
 const BELFRY_WAITS: &str = "exists (
     select from pg_stat_activity where application_name = 'belfry changes' and wait_event_type = 'Lock')";
@@ -32,14 +32,12 @@ async fn list_of(stage: &Stage, table: &str) -> Subscriber {
     list
 }
 
-#[tokio::test]
-async fn nothing_is_judged_or_listed_by_a_table_that_only_looks_empty() {
-    on_one_stage!(Stage::start();
-        a_policy_that_waits_for_a_rewrite_sees_its_rows,
-        a_snapshot_that_waits_for_a_rewrite_has_its_rows,
-        a_detached_partition_ends_lists_alone,
-        a_publication_without_deletes_keeps_no_list,
-    );
+cases! {
+    mod nothing_is_judged_or_listed_by_a_table_that_only_looks_empty on Stage::start();
+    a_policy_that_waits_for_a_rewrite_sees_its_rows,
+    a_snapshot_that_waits_for_a_rewrite_has_its_rows,
+    a_detached_partition_ends_lists_alone,
+    a_publication_without_deletes_keeps_no_list,
 }
 
 async fn a_policy_that_waits_for_a_rewrite_sees_its_rows(stage: &Stage) {

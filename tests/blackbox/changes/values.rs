@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use belfry_test_support::changes::{Change, Event, Stage, anon, filtered, insert};
+use belfry_test_support::connect::Postgres;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-
-use super::support::{Change, Event, Stage, anon, filtered, insert};
-use crate::connect::support::Postgres;
 
 /// JSON whose numbers keep their digits.
 #[derive(Debug, PartialEq)]

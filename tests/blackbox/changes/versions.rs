@@ -1,8 +1,8 @@
 //! A policy judges the version of a row that is in the change, whatever has become of the row.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{ANN, BOB, Stage, anon, delete, filtered, insert, update, user};
 use serde_json::{Value, json};
-
-use super::support::{ANN, BOB, Stage, anon, delete, filtered, insert, on_one_stage, update, user};
 
 pub(super) const OWNER: &str = "owner = auth.uid()";
 
@@ -15,23 +15,21 @@ pub(super) fn key(id: u32) -> Value {
     json!({"id": id})
 }
 
-#[tokio::test]
-async fn each_version_is_judged_on_its_own_values() {
-    on_one_stage!(Stage::start();
-        a_row_that_is_scrubbed_and_given_away,
-        a_key_that_is_used_again,
-        a_row_that_is_deleted_at_once,
-        versions_in_one_transaction_and_under_savepoints,
-        an_old_version_that_fails_the_policy_is_its_key_alone,
-        a_filter_on_a_delete_cannot_guess_hidden_values,
-        a_delete_needs_select_on_the_key,
-        a_client_that_the_policy_denies_gets_only_deleted_keys,
-        a_policy_judges_by_a_column_that_is_never_sent,
-        a_policy_on_the_whole_row_sees_every_column,
-        permissive_policies_add_and_restrictive_ones_take_away,
-        a_policy_compares_by_the_columns_type_and_collation,
-        a_policy_sees_no_setting_but_role_and_claims,
-    );
+cases! {
+    mod each_version_is_judged_on_its_own_values on Stage::start();
+    a_row_that_is_scrubbed_and_given_away,
+    a_key_that_is_used_again,
+    a_row_that_is_deleted_at_once,
+    versions_in_one_transaction_and_under_savepoints,
+    an_old_version_that_fails_the_policy_is_its_key_alone,
+    a_filter_on_a_delete_cannot_guess_hidden_values,
+    a_delete_needs_select_on_the_key,
+    a_client_that_the_policy_denies_gets_only_deleted_keys,
+    a_policy_judges_by_a_column_that_is_never_sent,
+    a_policy_on_the_whole_row_sees_every_column,
+    permissive_policies_add_and_restrictive_ones_take_away,
+    a_policy_compares_by_the_columns_type_and_collation,
+    a_policy_sees_no_setting_but_role_and_claims,
 }
 
 async fn a_row_that_is_scrubbed_and_given_away(stage: &Stage) {

@@ -1,10 +1,10 @@
 //! Postgres streams a commit before others can see it, and for as long as a standby makes it wait.
 
+use belfry_test_support::changes::{ANN, BOB, Event, Stage, all_of, anon, user};
+use belfry_test_support::connect::Postgres;
 use serde_json::json;
 
 use super::probe::add_rooms;
-use super::support::{ANN, BOB, Event, Stage, all_of, anon, user};
-use crate::connect::support::Postgres;
 
 const READER: &str = "pg_stat_replication join pg_replication_slots on pid = active_pid
                       where slot_name ~ '^belfry_changes_'";

@@ -1,11 +1,10 @@
 //! The admin API of a cluster.
 
+use belfry_test_support::cluster::{EU, Everywhere, Plan, US};
+use belfry_test_support::{Ask, Socket, eventually};
 use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::{Value, json};
-
-use super::support::{EU, Everywhere, Plan, US};
-use crate::support::{Ask, Socket, eventually};
 
 #[tokio::test]
 async fn any_member_answers_any_call_and_shows_what_another_was_told() {

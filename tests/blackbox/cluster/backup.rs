@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use belfry_test_support::cluster::{
+    Cluster, Everywhere, NODES, OTHER_SECRET, Plan, chatter_during,
+};
+use belfry_test_support::run;
 use serde_json::json;
 use tempfile::TempDir;
-
-use super::support::{Cluster, Everywhere, NODES, OTHER_SECRET, Plan, chatter_during};
-use crate::support::run;
 
 /// `action` is `backup` or `restore`.
 fn command(cluster: &Cluster, action: &str, file: &Path) -> std::process::Command {

@@ -1,10 +1,9 @@
 //! `belfry tenant` and `belfry cluster`. Members and backups have stories of their own.
 
+use belfry_test_support::cluster::{Cluster, EU, Everywhere, Plan};
+use belfry_test_support::{eventually, run};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-
-use super::support::{Cluster, EU, Everywhere, Plan};
-use crate::support::{eventually, run};
 
 async fn table(cluster: &Cluster, line: &str) -> String {
     run(&mut cluster.client(&line.split(' ').collect::<Vec<_>>())).await.success()

@@ -3,12 +3,11 @@
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
+use belfry_test_support::cluster::{NODES, Plan, Roster, chatter_during};
+use belfry_test_support::{Ask, eventually, get};
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::json;
-
-use super::support::{NODES, Plan, Roster, chatter_during};
-use crate::support::{Ask, eventually, get};
 
 #[tokio::test]
 async fn writes_work_within_5_s_of_the_leaders_death_and_no_acknowledged_one_is_lost() {

@@ -5,11 +5,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use belfry_test_support::cluster::{OTHER_SECRET, Plan};
+use belfry_test_support::run;
 use rustix::process::Signal;
 use serde_json::{Value, json};
-
-use super::support::{OTHER_SECRET, Plan};
-use crate::support::run;
 
 fn contents(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());

@@ -1,9 +1,8 @@
 //! Which nodes a broadcast reaches, and from when.
 
+use belfry_test_support::cluster::{Cluster, EU, NODES, Plan, Roster, US};
+use belfry_test_support::{Ask, BYTES, Socket, numbered};
 use serde_json::json;
-
-use super::support::{Cluster, EU, NODES, Plan, Roster, US};
-use crate::support::{Ask, BYTES, Socket, numbered};
 
 const RECEIVED: &str = "belfry_peer_messages_received_total";
 

@@ -2,13 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use belfry_test_support::cluster::{Everywhere, NODES, Plan, Roster, chatter_during};
+use belfry_test_support::{Ask, Format, Socket, get};
 use futures_util::future::join_all;
 use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::json;
-
-use super::support::{Everywhere, NODES, Plan, Roster, chatter_during};
-use crate::support::{Ask, Format, Socket, get};
 
 #[tokio::test]
 async fn a_rolling_restart_of_every_node_and_member_under_traffic_loses_nothing() {

@@ -1,10 +1,9 @@
 //! More than the links between nodes hold at once.
 
+use belfry_test_support::cluster::Plan;
+use belfry_test_support::{BYTES, Dawdler, Socket, numbered};
 use futures_util::future::join_all;
 use serde_json::json;
-
-use super::support::Plan;
-use crate::support::{BYTES, Dawdler, Socket, numbered};
 
 const MB: usize = 1024 * 1024;
 

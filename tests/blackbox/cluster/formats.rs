@@ -2,6 +2,8 @@
 
 use belfry_proto::members_server::{Members, MembersServer};
 use belfry_proto::{HttpPart, ProbeReply, ProbeRequest, SeatReply, SeatRequest};
+use belfry_test_support::cluster::{CLUSTER_SECRET, Cluster, Plan, trust};
+use belfry_test_support::{Ask, eventually, run};
 use futures_util::stream::BoxStream;
 use reqwest::Method;
 use rustix::process::Signal;
@@ -10,9 +12,6 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
-
-use super::support::{CLUSTER_SECRET, Cluster, Plan, trust};
-use crate::support::{Ask, eventually, run};
 
 /// Answers probes as a member of the first release does.
 struct OldMember(ProbeReply);
@@ -120,7 +119,7 @@ async fn a_backup_carries_deleted_ids_and_refuses_any_change_to_its_header() {
         assert!(answer.assert_status(422).body.contains("damaged"), "{field}: {answer:?}");
     }
     restore(backup).await.assert_status(200);
-    let client = crate::support::Tenant::new("gone", &gone.secret, cluster.site.clients("a"));
+    let client = belfry_test_support::Tenant::new("gone", &gone.secret, cluster.site.clients("a"));
     client.expect_refusal(404, "Tenant not found").await;
 }
 

@@ -1,9 +1,8 @@
 //! A tenant's limits are for the cluster, not for each node.
 
+use belfry_test_support::cluster::Plan;
+use belfry_test_support::{Ask, Format, Tenant, eventually};
 use serde_json::json;
-
-use super::support::Plan;
-use crate::support::{Ask, Format, Tenant, eventually};
 
 const QUICK: &str = "heartbeat=100,rate_tick=400";
 

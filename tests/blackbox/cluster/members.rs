@@ -1,10 +1,9 @@
 //! Members that are replaced, added and removed while the cluster serves.
 
+use belfry_test_support::cluster::{Cluster, Plan, chatter_during};
+use belfry_test_support::{eventually, run};
 use rustix::process::Signal;
 use serde_json::json;
-
-use super::support::{Cluster, Plan, chatter_during};
-use crate::support::{eventually, run};
 
 const NODES: &[&str] = &["a", "c"];
 

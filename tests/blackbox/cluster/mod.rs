@@ -1,8 +1,6 @@
 //! Members and nodes as separate processes. Each cluster takes a loopback address of its own, which
 //! only Linux offers without being set up.
 
-pub(crate) mod support;
-
 mod admin;
 mod backup;
 mod commands;

@@ -1,9 +1,8 @@
 //! Broadcasts between nodes that cannot reach each other for a while.
 
+use belfry_test_support::cluster::{Cluster, Plan, chatter_during, with_acks};
+use belfry_test_support::{Socket, eventually, note};
 use serde_json::json;
-
-use super::support::{Cluster, Plan, chatter_during, with_acks};
-use crate::support::{Socket, eventually, note};
 
 const LINKED: &str = "belfry_peers_linked";
 

@@ -1,8 +1,7 @@
 //! Presence of clients on different nodes.
 
+use belfry_test_support::cluster::{Plan, Roster};
 use serde_json::json;
-
-use super::support::{Plan, Roster};
 
 #[tokio::test]
 async fn clients_on_different_nodes_see_each_other_come_change_and_go() {

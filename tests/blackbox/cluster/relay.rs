@@ -1,11 +1,10 @@
 //! The console's socket, through a member that does not lead.
 
+use belfry_test_support::cluster::Plan;
+use belfry_test_support::{Ask, Tenant};
 use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::json;
-
-use super::support::Plan;
-use crate::support::{Ask, Tenant};
 
 #[tokio::test]
 async fn a_follower_carries_a_socket_with_a_token_that_another_leader_minted() {

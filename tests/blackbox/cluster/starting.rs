@@ -2,11 +2,10 @@
 
 use std::process::Command;
 
+use belfry_test_support::cluster::{OTHER_SECRET, Plan, US};
+use belfry_test_support::{Ask, Process, get, run};
 use rustix::process::Signal;
 use serde_json::json;
-
-use super::support::{OTHER_SECRET, Plan, US};
-use crate::support::{Ask, Process, get, run};
 
 async fn until_logged(command: &mut Command, words: &str) -> Process {
     let mut process = Process::spawn(command);

@@ -8,6 +8,10 @@ use belfry_proto::peer_client::PeerClient;
 use belfry_proto::raft_client::RaftClient;
 use belfry_proto::{ProbeRequest, RaftRequest, SeatRequest, WorkerClaim, WorkerEpoch};
 use belfry_shared::grpc::{Tls, Trust};
+use belfry_test_support::cluster::{
+    ADMIN_SECRET, CLUSTER_SECRET, Cluster, OTHER_SECRET, Plan, chatter_during, trust,
+};
+use belfry_test_support::{Ask, eventually, get, sign};
 use futures_util::stream::empty;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::json;
@@ -17,11 +21,6 @@ use tonic::client::GrpcService;
 use tonic::codegen::{Body as HttpBody, Bytes, StdError};
 use tonic::transport::Endpoint;
 use tonic::{Code, Status};
-
-use super::support::{
-    ADMIN_SECRET, CLUSTER_SECRET, Cluster, OTHER_SECRET, Plan, chatter_during, trust,
-};
-use crate::support::{Ask, eventually, get, sign};
 
 fn code<T>(answer: Result<T, Status>) -> Code {
     answer.map_or_else(|status| status.code(), |_| Code::Ok)

@@ -3,13 +3,12 @@
 use belfry_proto::control_client::ControlClient;
 use belfry_proto::{Worker, WorkerClaim, WorkerEpoch, WorkerKind};
 use belfry_shared::grpc::{Channel, LEADER_HEADER};
+use belfry_test_support::cluster::{CLUSTER_SECRET, Cluster, NODES, Plan, trust};
+use belfry_test_support::eventually;
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
-
-use super::support::{CLUSTER_SECRET, Cluster, NODES, Plan, trust};
-use crate::support::eventually;
 
 fn control(cluster: &Cluster, seat: u16) -> ControlClient<Channel> {
     let address = cluster.site.member(seat).to_string();

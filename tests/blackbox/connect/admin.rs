@@ -1,10 +1,11 @@
 //! What the admin API does to a tenant's database, and a worker that nobody needs.
 
+use belfry_test_support::connect::{
+    Listener, Postgres, Project, SHOP, add_shop, start_cluster, until_worker,
+};
+use belfry_test_support::{Ask, eventually, sign};
 use reqwest::Method;
 use serde_json::{Value, json};
-
-use super::support::{Listener, Postgres, Project, SHOP, add_shop, start_cluster, until_worker};
-use crate::support::{Ask, eventually, sign};
 
 const HAS_NO_SLOT: &str = "not exists (select from pg_replication_slots)";
 const HAS_NO_CONNECTION: &str =

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use belfry_test_support::connect::{Listener, Postgres, Project, ROOM, UPSTREAM_SQL, private};
+use belfry_test_support::{Ask, Format};
 use serde_json::json;
 
 use super::bad_days::{UNAVAILABLE, expect_refusal};
-use super::support::{Listener, Postgres, Project, ROOM, private};
-use crate::support::{Ask, Format};
 
 /// A line for each thing in the schema but partitions and Belfry's ledger: its name, then whatever
 /// would differ if it were changed or made anew.
@@ -45,8 +45,7 @@ async fn expect_only_added(postgres: &Postgres, before: &BTreeSet<String>, names
 
 async fn migrated_by_upstream(ledger_rows: u32) -> Postgres {
     let postgres = Postgres::start().await;
-    let fixture = include_str!("support/upstream.sql");
-    postgres.run(&format!("set test.ledger_rows = {ledger_rows}; {fixture}")).await;
+    postgres.run(&format!("set test.ledger_rows = {ledger_rows}; {UPSTREAM_SQL}")).await;
     postgres
 }
 

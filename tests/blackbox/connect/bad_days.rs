@@ -1,10 +1,9 @@
 //! A database that fails refuses private joins, tells the operator the fix, spares public channels,
 //! and is used again as soon as it works.
 
+use belfry_test_support::connect::{Listener, Postgres, Project, ROOM, private, until_delivered};
+use belfry_test_support::eventually;
 use serde_json::json;
-
-use super::support::{Listener, Postgres, Project, ROOM, private, until_delivered};
-use crate::support::eventually;
 
 pub(super) const UNAVAILABLE: &str =
     "UnableToConnectToProject: Realtime was unable to connect to the project database";

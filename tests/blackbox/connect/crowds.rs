@@ -1,10 +1,9 @@
 //! Private joins that wait for the pool are checked together, and each gets its own verdict.
 
+use belfry_test_support::connect::{Postgres, Project, private};
+use belfry_test_support::{Socket, topic};
 use serde_json::json;
 use sqlx::{Connection, Executor};
-
-use super::support::{Postgres, Project, private};
-use crate::support::{Socket, topic};
 
 /// A user reads the topic that is named after them. The other topics make the policy misbehave, and
 /// it also lets in whoever sees another's stand-in row.

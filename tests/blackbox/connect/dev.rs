@@ -3,12 +3,11 @@
 use std::path::Path;
 use std::process::Command;
 
+use belfry_test_support::connect::{Database, Postgres, take_turn, until_delivered};
+use belfry_test_support::{Dev, belfry, eventually, run};
 use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
-
-use super::support::{Database, Postgres, take_turn, until_delivered};
-use crate::support::{Dev, belfry, eventually, run};
 
 fn command(dir: &Path) -> Command {
     let mut command = belfry(&["dev", "--port", "0", "--admin-port", "0"]);

@@ -1,12 +1,11 @@
 //! The series that need a database or a cluster.
 
-use rustix::process::Signal;
-use serde_json::json;
-
-use super::support::{
+use belfry_test_support::connect::{
     Listener, Postgres, Project, ROOM, SHOP, add_shop, private, start_cluster, until_worker,
 };
-use crate::support::{Metrics, eventually, run};
+use belfry_test_support::{Metrics, eventually, run};
+use rustix::process::Signal;
+use serde_json::json;
 
 const OF_SHOP: &str = r#"tenant="shop""#;
 

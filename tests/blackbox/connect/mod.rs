@@ -1,8 +1,6 @@
 //! The Connect worker, on real Postgres. Each test has a server of its own, from the folder that
 //! `BELFRY_PG_BIN` names or else the one that is installed. Without any, these tests fail.
 
-pub(crate) mod support;
-
 mod admin;
 mod adoption;
 mod bad_days;

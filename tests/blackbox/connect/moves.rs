@@ -3,15 +3,14 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use belfry_test_support::cluster::Cluster;
+use belfry_test_support::connect::{
+    Listener, MISSED, Postgres, ROOM, add_shop, start_cluster, until_delivered, until_worker,
+};
 use rustix::process::Signal;
 use serde_json::json;
 use sqlx::Executor;
 use tokio::time::{MissedTickBehavior, interval};
-
-use super::support::{
-    Listener, MISSED, Postgres, ROOM, add_shop, start_cluster, until_delivered, until_worker,
-};
-use crate::cluster::support::Cluster;
 
 /// The client is on `a`, and the worker on one of the others.
 const NODES: &[&str] = &["a", "c", "d"];

@@ -1,11 +1,10 @@
 //! Clients that survive no refusal and no long wait: their joins are answered, and served later.
 
+use belfry_test_support::changes::{Stage, all_of};
+use belfry_test_support::connect::{Postgres, Project, ROOM, private};
+use belfry_test_support::{Frame, Socket, note};
 use serde_json::{Value, json};
 use sqlx::Executor;
-
-use super::support::{Postgres, Project, ROOM, private};
-use crate::changes::support::{Stage, all_of};
-use crate::support::{Frame, Socket, note};
 
 const DART: &str = "supabase-flutter/2.16.1";
 

@@ -1,9 +1,8 @@
 //! What a client sent before it left still counts, though it had to wait for the database.
 
+use belfry_test_support::connect::{Listener, Postgres, ROOM, add_shop, private, start_cluster};
 use serde_json::json;
 use tokio_tungstenite::tungstenite::Message;
-
-use super::support::{Listener, Postgres, ROOM, add_shop, private, start_cluster};
 
 #[tokio::test]
 async fn a_broadcast_that_waits_for_its_policy_outlives_its_senders_close() {

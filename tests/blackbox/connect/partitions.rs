@@ -1,8 +1,7 @@
 //! The partitions of `realtime.messages` do not depend on a client.
 
+use belfry_test_support::connect::{Listener, Postgres, Project};
 use serde_json::{Value, json};
-
-use super::support::{Listener, Postgres, Project};
 
 #[tokio::test]
 async fn a_send_before_any_join_is_stored() {

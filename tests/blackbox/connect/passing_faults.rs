@@ -1,9 +1,8 @@
 //! Only a real refusal is final. A fault that can pass says "try again".
 
+use belfry_test_support::connect::{Postgres, Project, ROOM, private};
+use belfry_test_support::{Ask, eventually};
 use serde_json::json;
-
-use super::support::{Postgres, Project, ROOM, private};
-use crate::support::{Ask, eventually};
 
 #[tokio::test]
 async fn a_new_token_that_cannot_be_checked_interrupts_its_channel() {

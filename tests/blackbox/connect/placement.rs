@@ -1,9 +1,10 @@
 //! One worker serves the whole cluster, from its tenant's region.
 
+use belfry_test_support::connect::{
+    Listener, Postgres, ROOM, add_shop, private, start_cluster, until_worker,
+};
 use futures_util::future::join_all;
 use serde_json::json;
-
-use super::support::{Listener, Postgres, ROOM, add_shop, private, start_cluster, until_worker};
 
 #[tokio::test]
 async fn fifty_first_joins_over_three_nodes_start_one_worker_with_one_pool() {

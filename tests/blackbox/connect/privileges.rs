@@ -1,8 +1,7 @@
 //! Belfry needs no superuser and no extension.
 
+use belfry_test_support::connect::{Listener, Postgres, Project, ROOM, private, until_delivered};
 use serde_json::json;
-
-use super::support::{Listener, Postgres, Project, ROOM, private, until_delivered};
 
 async fn as_owner(postgres: &Postgres, attribute: &str, timings: &str) -> Project {
     postgres

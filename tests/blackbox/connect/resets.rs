@@ -1,6 +1,6 @@
 //! What the worker has made is dropped under it.
 
-use super::support::{Listener, MISSED, Postgres, Project, ROOM, until_delivered};
+use belfry_test_support::connect::{Listener, MISSED, Postgres, Project, ROOM, until_delivered};
 
 #[tokio::test]
 async fn a_publication_made_anew_is_a_gap_and_later_rows_arrive() {

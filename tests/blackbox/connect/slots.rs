@@ -1,9 +1,10 @@
 //! The worker's slot: its kind, the WAL that it holds, and a reader or a slot that is lost.
 
+use belfry_test_support::connect::{
+    Listener, MISSED, Postgres, Project, ROOM, Relay, SHOP, until_delivered,
+};
+use belfry_test_support::eventually;
 use serde_json::json;
-
-use super::support::{Listener, MISSED, Postgres, Project, ROOM, Relay, SHOP, until_delivered};
-use crate::support::eventually;
 
 const IS_UNREAD: &str = "select not active from pg_replication_slots";
 

@@ -1,10 +1,9 @@
 //! What channels are told, and when, of a stream that is slow to start or stands still.
 
+use belfry_test_support::connect::{Listener, Postgres, Project, ROOM, Relay, private};
+use belfry_test_support::topic;
 use serde_json::json;
 use sqlx::Executor;
-
-use super::support::{Listener, Postgres, Project, ROOM, Relay, private};
-use crate::support::topic;
 
 #[tokio::test]
 async fn a_private_join_waits_for_a_stream_that_is_slow_to_start() {

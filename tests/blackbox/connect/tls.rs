@@ -1,10 +1,10 @@
 //! TLS to the database, for the pool and the reader alike.
 
+use belfry_test_support::connect::{Listener, Postgres, Project, SHOP, until_delivered};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::json;
 
 use super::bad_days::{UNAVAILABLE, expect_refusal};
-use super::support::{Listener, Postgres, Project, SHOP, until_delivered};
 
 type Authority = CertifiedIssuer<'static, KeyPair>;
 

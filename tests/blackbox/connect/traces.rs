@@ -2,13 +2,12 @@
 
 use std::net::TcpListener;
 
+use belfry_test_support::cluster::{Cluster, Plan};
+use belfry_test_support::connect::{Collector, Postgres, ROOM, SHOP, add_shop, attribute, private};
+use belfry_test_support::{Ask, Dev, Tenant, run};
 use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
-
-use super::support::{Collector, Postgres, ROOM, SHOP, add_shop, attribute, private};
-use crate::cluster::support::{Cluster, Plan};
-use crate::support::{Ask, Dev, Tenant, run};
 
 const CALLERS_TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
 const SECRET_WORDS: &str = "not for the collector";

@@ -1,9 +1,9 @@
 //! What `explain` says of a change is what then happens to it.
 
+use belfry_test_support::changes::{ANN, BOB, Event, Stage, user};
 use serde_json::{Value, json};
 
 use super::support::{configure, explain, start};
-use crate::changes::support::{ANN, BOB, Event, Stage, user};
 
 const COLUMNS: &str = "id int primary key, owner uuid, data jsonb, at timestamptz, twice int generated always as (id * 2) stored";
 

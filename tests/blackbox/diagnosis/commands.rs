@@ -1,10 +1,9 @@
 //! The two commands, as a developer uses them.
 
+use belfry_test_support::connect::{Database, take_turn};
+use belfry_test_support::{Dev, belfry, run};
 use serde_json::Value;
 use tempfile::TempDir;
-
-use crate::connect::support::{Database, take_turn};
-use crate::support::{Dev, belfry, run};
 
 #[tokio::test]
 async fn a_fresh_dev_passes_and_the_printed_lines_cure_its_first_table() {

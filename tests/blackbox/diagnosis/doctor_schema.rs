@@ -1,10 +1,11 @@
 //! `doctor` on the role's privileges, and on the schema `realtime`.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{Stage, anon, insert};
 use serde_json::json;
 use sqlx::Executor;
 
 use super::support::{ADVICE, Expected, FAULT, apply, configure, explain, findings, start};
-use crate::changes::support::{Stage, anon, insert, on_one_stage};
 
 #[tokio::test]
 async fn the_printed_grants_make_a_bare_role_enough() {
@@ -103,14 +104,12 @@ async fn a_schema_that_cannot_be_migrated(stage: &Stage) {
     expected.gone(stage).await;
 }
 
-#[tokio::test]
-async fn a_schema_that_has_drifted() {
-    on_one_stage!(start();
-        functions_that_have_drifted,
-        tables_that_refuse_rows,
-        access_to_private_channels,
-        a_schema_that_cannot_be_migrated,
-    );
+cases! {
+    mod a_schema_that_has_drifted on start();
+    functions_that_have_drifted,
+    tables_that_refuse_rows,
+    access_to_private_channels,
+    a_schema_that_cannot_be_migrated,
 }
 
 #[tokio::test]

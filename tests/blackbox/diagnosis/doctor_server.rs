@@ -1,5 +1,8 @@
 //! `doctor` on the connection, the server's settings and its slots.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{Stage, anon};
+use belfry_test_support::connect::Project;
 use rcgen::generate_simple_self_signed;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
@@ -8,8 +11,6 @@ use sqlx::Executor;
 use super::support::{
     ADVICE, Expected, FAULT, apply, configure, explain, findings, quoted, start, with_timings,
 };
-use crate::changes::support::{Stage, anon, on_one_stage};
-use crate::connect::support::Project;
 
 /// Moves the WAL on by more than 64 MiB.
 async fn write_wal(stage: &Stage) {
@@ -67,14 +68,12 @@ async fn an_open_transaction(stage: &Stage) {
     Expected("open_transaction", "waits").cure(stage, ADVICE).await;
 }
 
-#[tokio::test]
-async fn faults_that_need_no_restart() {
-    on_one_stage!(with_timings("subscribe_wait=200");
-        wrong_settings,
-        a_reader_that_would_be_the_standby,
-        temporary_slots_by_choice,
-        an_open_transaction,
-    );
+cases! {
+    mod faults_that_need_no_restart on with_timings("subscribe_wait=200");
+    wrong_settings,
+    a_reader_that_would_be_the_standby,
+    temporary_slots_by_choice,
+    an_open_transaction,
 }
 
 #[tokio::test]

@@ -1,10 +1,11 @@
 //! `doctor` on the publication, its tables and their policies.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::Stage;
 use serde_json::json;
 use sqlx::Executor;
 
 use super::support::{ADVICE, Expected, FAULT, apply, configure, findings, start};
-use crate::changes::support::{Stage, on_one_stage};
 
 async fn the_publication(stage: &Stage) {
     stage.run("drop publication supabase_realtime").await;
@@ -154,16 +155,14 @@ async fn more_findings_than_are_shown(stage: &Stage) {
     );
 }
 
-#[tokio::test]
-async fn published_tables() {
-    on_one_stage!(start();
-        the_publication,
-        keys,
-        publications_that_block_writes,
-        partitions,
-        grants_and_missing_policies,
-        policies_that_cost,
-        the_options_of_live_queries,
-        more_findings_than_are_shown,
-    );
+cases! {
+    mod published_tables on start();
+    the_publication,
+    keys,
+    publications_that_block_writes,
+    partitions,
+    grants_and_missing_policies,
+    policies_that_cost,
+    the_options_of_live_queries,
+    more_findings_than_are_shown,
 }

@@ -1,13 +1,13 @@
 //! Each step at which `explain` can find that a table's change stops.
 
+use belfry_test_support::changes::{ANN, BOB, Stage, anon, user};
+use belfry_test_support::connect::SHOP;
+use belfry_test_support::{cases, claims, now, sign};
 use serde_json::{Value, json};
 
 use super::support::{
     Expected, FAULT, apply, configure, cure_step, explain, post_question, quoted, start,
 };
-use crate::changes::support::{ANN, BOB, Stage, anon, on_one_stage, user};
-use crate::connect::support::SHOP;
-use crate::support::{claims, now, sign};
 
 fn row_1(table: &str) -> Value {
     json!({"table": table, "row": {"id": 1}})
@@ -256,18 +256,16 @@ async fn options(stage: &Stage) {
     assert!(!told.0.to_string().contains("\"note\""), "{:#}", told.0);
 }
 
-#[tokio::test]
-async fn each_step_that_can_stop_a_change() {
-    on_one_stage!(start();
-        bad_questions,
-        tokens_and_roles,
-        tables_that_are_not_published,
-        parts_of_tables,
-        keys_and_grants,
-        filters_and_rows,
-        policies,
-        policies_that_fail_whatever_the_row,
-        inherited_rows,
-        options,
-    );
+cases! {
+    mod each_step_that_can_stop_a_change on start();
+    bad_questions,
+    tokens_and_roles,
+    tables_that_are_not_published,
+    parts_of_tables,
+    keys_and_grants,
+    filters_and_rows,
+    policies,
+    policies_that_fail_whatever_the_row,
+    inherited_rows,
+    options,
 }

@@ -1,9 +1,9 @@
 //! `explain` for a private channel, against real joins.
 
+use belfry_test_support::changes::{ANN, anon, user};
 use serde_json::json;
 
 use super::support::{apply, cure_step, explain, start};
-use crate::changes::support::{ANN, anon, user};
 
 const TOPIC: &str = "ann's \\ room\nupstairs";
 

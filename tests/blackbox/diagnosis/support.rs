@@ -1,11 +1,10 @@
 //! Asking the two routes, and carrying out the fixes that they give.
 
+use belfry_test_support::changes::Stage;
+use belfry_test_support::connect::SHOP;
+use belfry_test_support::{Answer, Ask, eventually};
 use reqwest::Method;
 use serde_json::{Value, json};
-
-use crate::changes::support::Stage;
-use crate::connect::support::SHOP;
-use crate::support::{Answer, Ask, eventually};
 
 pub(super) const FAULT: &str = "fault";
 pub(super) const ADVICE: &str = "advice";

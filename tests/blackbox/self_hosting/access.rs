@@ -1,10 +1,10 @@
 //! Who gets in where one secret signs the app's tokens and the operators', as in the compose file.
 
+use belfry_test_support::{Admin, Ask, Tenant, get, now, run, sign};
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::stack::{JWT_SECRET, SEEDED, Stack, Standalone, key};
-use crate::support::{Admin, Ask, Tenant, get, now, run, sign};
 
 async fn statuses(server: &Standalone, token: &str) -> [u16; 3] {
     let admin = Admin { url: server.admin.url.clone(), token: token.into() };
@@ -40,8 +40,7 @@ async fn a_token_without_a_role_works_only_while_no_tenant_has_its_secret() {
     let bare = sign(&json!({}), JWT_SECRET);
     assert_eq!(statuses(&server, &bare).await, [200; 3]);
 
-    let in_set =
-        json!({"keys": [{"kty": "oct", "kid": "k", "k": crate::support::base64url(JWT_SECRET)}]});
+    let in_set = json!({"keys": [{"kty": "oct", "kid": "k", "k": belfry_test_support::base64url(JWT_SECRET)}]});
     for fields in [json!({"jwt_secret": JWT_SECRET}), json!({"jwt_jwks": in_set})] {
         server.admin.put("twin", fields).await.assert_status(201);
         assert_eq!(statuses(&server, &bare).await, [403; 3]);

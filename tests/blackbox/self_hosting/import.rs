@@ -6,11 +6,10 @@ use aws_lc_rs::aead::{AES_256_GCM, Aad, RandomizedNonceKey};
 use aws_lc_rs::cipher::{AES_128, PaddedBlockEncryptingKey, UnboundCipherKey};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use belfry_test_support::connect::{Postgres, until_delivered};
+use belfry_test_support::{Ask, Dev, Tenant, run};
 use reqwest::Method;
 use serde_json::{Value, json};
-
-use crate::connect::support::{Postgres, until_delivered};
-use crate::support::{Ask, Dev, Tenant, run};
 
 const ECB_KEY: &str = "supabaserealtime";
 const GCM_KEY: &str = "0123456789abcdef0123456789abcdef";

@@ -1,11 +1,11 @@
 //! What a start of `belfry standalone` changes in its tenant, and what it leaves.
 
+use belfry_test_support::connect::{Postgres, until_delivered};
+use belfry_test_support::{Tenant, run};
 use rustix::process::Signal;
 use serde_json::json;
 
 use super::stack::{SEEDED, Stack, Standalone};
-use crate::connect::support::{Postgres, until_delivered};
-use crate::support::{Tenant, run};
 
 #[tokio::test]
 async fn a_limit_set_through_the_api_holds_unless_its_variable_is_set() {

@@ -2,10 +2,10 @@
 
 use std::net::TcpListener;
 
+use belfry_test_support::run;
 use serde_json::json;
 
 use super::stack::{JWT_SECRET, Stack, Standalone};
-use crate::support::run;
 
 #[tokio::test]
 async fn a_bad_variable_is_refused_by_its_name() {

@@ -4,13 +4,12 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::process::Command;
 
+use belfry_test_support::cluster::Site;
+use belfry_test_support::connect::Postgres;
+use belfry_test_support::{Admin, Process, Tenant, belfry, now, sign};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-use crate::cluster::support::Site;
-use crate::connect::support::Postgres;
-use crate::support::{Admin, Process, Tenant, belfry, now, sign};
 
 pub(super) const JWT_SECRET: &str = "the-jwt-secret-of-the-whole-stack-at-least-32-long";
 pub(super) const SEEDED: &str = "realtime-dev";

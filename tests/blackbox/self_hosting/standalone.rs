@@ -3,15 +3,15 @@
 use std::io::ErrorKind;
 use std::net::Ipv6Addr;
 
+use belfry_test_support::cluster::Site;
+use belfry_test_support::connect::{Postgres, until_delivered};
+use belfry_test_support::{Ask, Metrics, Process, Tenant, binary, get, note, run};
 use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::stack::{SEEDED, Stack, Standalone, key};
-use crate::cluster::support::Site;
-use crate::connect::support::{Postgres, until_delivered};
-use crate::support::{Ask, Metrics, Process, Tenant, get, note, run};
 
 #[tokio::test]
 async fn the_database_is_ready_for_policies_and_messages_once_the_port_answers() {
@@ -151,7 +151,7 @@ async fn the_open_file_limit_is_the_hard_one_unless_a_variable_sets_it() {
     let limited = || {
         let mut command = std::process::Command::new("/bin/sh");
         let script = r#"ulimit -Sn 256 && ulimit -Hn 2048 && exec "$0" standalone"#;
-        command.env_clear().args(["-c", script, env!("CARGO_BIN_EXE_belfry")]);
+        command.env_clear().args(["-c", script]).arg(binary());
         stack.set_up(&mut command, stack.dir.path());
         command
     };

@@ -19,8 +19,8 @@ pub(super) fn check(history: &History, pace: &Pace) -> Vec<String> {
 mod tests {
     use super::super::story::{ANN, Story};
     use super::*;
-    use crate::cluster::support::Party;
     use crate::fault::Fault;
+    use belfry_test_support::cluster::Party;
 
     #[test]
     fn only_the_death_of_its_own_node_excuses_a_client_that_gives_up() {

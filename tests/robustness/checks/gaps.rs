@@ -179,9 +179,9 @@ fn was_hearing(
 mod tests {
     use super::super::story::{ANN, Story, cut, socket_on, usual_pace};
     use super::*;
-    use crate::cluster::support::Party;
     use crate::fault::Fault;
     use crate::history::{Event, Id};
+    use belfry_test_support::cluster::Party;
 
     fn both(history: &History, pace: &Pace) -> Vec<String> {
         check(history, pace, |_, _| true)

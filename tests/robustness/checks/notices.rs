@@ -114,14 +114,14 @@ mod tests {
     use super::super::story::{ANN, Story, cut};
     use super::*;
     use crate::cast::{Channel, SHOP};
-    use crate::cluster::support::Party::{Database, Member, Node};
-    use crate::cluster::support::{Cut, Manner};
     use crate::history::Event;
+    use belfry_test_support::cluster::Party::{Database, Member, Node};
+    use belfry_test_support::cluster::{Cut, Manner};
 
     const PEER: &str = "Messages were missed: another server could not deliver them";
     const STOPPED: &str = "Messages may have been missed: the database's stream has stopped";
     const UNCHECKED: &str = "Query was cancelled, please try again";
-    const LOST: &str = crate::connect::support::MISSED;
+    const LOST: &str = belfry_test_support::connect::MISSED;
 
     fn told(faults: &[Fault], words: &str) -> Story {
         let mut story = Story::default();

@@ -1,9 +1,10 @@
 //! Soon after the last fault every process is ready, tenants can be edited, and each client gets
 //! fresh messages of every kind, from every node.
 
+use belfry_test_support::cluster::Party;
+
 use super::settled_rounds;
 use crate::cast::{CHANNELS, CLIENTS, Channel, Client, EDITED, NODES, SEATS, nodes_of};
-use crate::cluster::support::Party;
 use crate::history::{Event, History, Origin, Time};
 use crate::pace::{Pace, RECOVERY};
 

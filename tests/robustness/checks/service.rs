@@ -26,7 +26,7 @@ pub(super) fn check(history: &History, pace: &Pace) -> Vec<String> {
 mod tests {
     use super::super::story::Story;
     use super::*;
-    use crate::cluster::support::Party;
+    use belfry_test_support::cluster::Party;
 
     fn refused(channel: Channel, fault: Fault) -> Story {
         let mut story = Story::default();

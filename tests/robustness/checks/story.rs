@@ -3,11 +3,11 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use belfry_test_support::cluster::{Cut, Manner, Party};
 use serde_json::Value;
 
 use super::Checker;
 use crate::cast::{Channel, Client, Node, SHOP};
-use crate::cluster::support::{Cut, Manner, Party};
 use crate::fault::Fault;
 use crate::history::{Ending, Event, History, Id, Origin, Time};
 use crate::pace::Pace;

@@ -12,6 +12,9 @@ use std::cell::Cell;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use belfry_test_support::cluster::{Everywhere, Site};
+use belfry_test_support::connect::Database;
+use belfry_test_support::{Admin, get};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rand::SeedableRng;
@@ -19,11 +22,8 @@ use rand::rngs::StdRng;
 use tokio::time::Instant;
 
 use crate::cast::{CLIENTS, EDITED, TENANTS, Tenant};
-use crate::cluster::support::{Everywhere, Site};
-use crate::connect::support::Database;
 use crate::history::Recorder;
 use crate::pace::{PATIENCE, Pace};
-use crate::support::{Admin, get};
 
 pub(crate) use stalled_reader::StalledReader;
 

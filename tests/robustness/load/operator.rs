@@ -1,5 +1,6 @@
 //! An operator, who edits tenants and looks at the cluster through any member.
 
+use belfry_test_support::cluster::Party;
 use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -9,7 +10,6 @@ use tokio::time::sleep;
 
 use super::{Load, TICK, is_ready};
 use crate::cast::{NODES, SEATS, TENANTS, Tenant, WORKERS};
-use crate::cluster::support::Party;
 use crate::history::Event;
 use crate::pace::PATIENCE;
 

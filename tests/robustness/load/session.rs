@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use belfry_test_support::topic;
 use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -14,7 +15,6 @@ use crate::cast::{CHANNELS, Channel, Client, Node, OUTSIDER, OWNERS, User};
 use crate::history::{Ending, Event, Id, Origin};
 use crate::pace::PATIENCE;
 use crate::sdk::Sdk;
-use crate::support::topic;
 
 // At each tick, for each channel.
 const CHANCE_TO_TRACK: f64 = 0.02;

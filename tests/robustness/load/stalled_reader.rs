@@ -1,9 +1,9 @@
 //! A client that stops reading a channel of its own, while more is sent there than a node will hold.
 
+use belfry_test_support::{Ask, Frame, Socket, Tenant, eventually};
 use serde_json::json;
 
 use crate::history::Event;
-use crate::support::{Ask, Frame, Socket, Tenant, eventually};
 
 const MESSAGE_BYTES: usize = 2_000_000;
 const MESSAGES: usize = 13;

@@ -1,11 +1,11 @@
 //! One drawn entry of a join's `postgres_changes`.
 
+use belfry_test_support::changes::Dice;
 use serde_json::{Value, json};
 
 use super::filter::Filter;
 use super::oracle::Access;
 use super::table::{ReplicaIdentity, Table};
-use crate::changes::support::Dice;
 
 #[derive(Clone, Debug)]
 pub(super) struct Binding {

@@ -1,7 +1,8 @@
 //! Drawn filters, each written twice: as a client sends it, and as the SQL that it stands for.
 
+use belfry_test_support::changes::Dice;
+
 use super::columns::{Class, Column, identifier, literal};
-use crate::changes::support::Dice;
 
 const COMPARISONS: &[(&str, &str)] = &[
     ("neq", "<>"),

@@ -1,9 +1,9 @@
 //! Who subscribes: a role and claims.
 
+use belfry_test_support::changes::Dice;
 use serde_json::{Value, json};
 
 use super::columns::USERS;
-use crate::changes::support::Dice;
 
 /// Those that tokens name.
 pub(super) const ROLES: &[&str] =

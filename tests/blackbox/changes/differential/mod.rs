@@ -18,7 +18,8 @@ mod watcher;
 mod world;
 mod writes;
 
-use super::support::seeds;
+use belfry_test_support::changes::seeds;
+
 use audit::{Fault, Tally, audit};
 use policies::TERMS;
 use setting::Servers;

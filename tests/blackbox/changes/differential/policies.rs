@@ -1,9 +1,10 @@
 //! Policies and grants, drawn so that each shortcut and each fallback of the check is taken.
 
+use belfry_test_support::changes::Dice;
+
 use super::columns::{REV, SHARD, identifier, identifiers};
 use super::identity::ROLES;
 use super::table::Table;
-use crate::changes::support::Dice;
 
 /// The way through the check that a term is written to take.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]

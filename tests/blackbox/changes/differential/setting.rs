@@ -1,11 +1,10 @@
 //! One Postgres and one Belfry, on which each seed gets a database and a tenant.
 
+use belfry_test_support::changes::Dice;
+use belfry_test_support::changes::{TIMINGS, furnish};
+use belfry_test_support::connect::{Database, Postgres};
+use belfry_test_support::{Dev, Tenant};
 use serde_json::json;
-
-use crate::changes::support::Dice;
-use crate::changes::support::{TIMINGS, furnish};
-use crate::connect::support::{Database, Postgres};
-use crate::support::{Dev, Tenant};
 
 /// A loaded machine is no excuse for telling, so it must not cause any.
 const PATIENCE: &str = "database_job=20000,database_call=20000,join=25000,commit_visible=25000,\

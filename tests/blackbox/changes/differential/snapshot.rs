@@ -1,5 +1,7 @@
 //! A drawn binding's snapshot, against the same identity's `SELECT` with the same filter.
 
+use belfry_test_support::Format;
+use belfry_test_support::changes::Subscriber;
 use serde_json::{Value, json};
 
 use super::audit::{Fault, Tally};
@@ -8,8 +10,6 @@ use super::columns::identifiers;
 use super::identity::draw_claims;
 use super::verdict::Wrong;
 use super::world::World;
-use crate::changes::support::Subscriber;
-use crate::support::Format;
 
 pub(super) async fn audit_snapshot(world: &mut World, tally: &mut Tally) -> Result<(), Fault> {
     let claims = draw_claims(&mut world.dice);

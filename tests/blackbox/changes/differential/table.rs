@@ -1,12 +1,13 @@
 //! A drawn table: its shape, and what the WAL carries of it.
 
+use belfry_test_support::changes::Dice;
+
 use super::columns::{
     BODY, CODE, Column, EXTRA, IDS, PLAIN, REV, SHARD, SIZE, TWICE, identifier, identifiers,
     literal,
 };
 use super::policies::Rules;
 use super::setting::Setting;
-use crate::changes::support::Dice;
 
 /// How many rows a table can hold. They go by their numbers.
 pub(super) const ROWS: usize = 8;

@@ -1,15 +1,15 @@
 //! A subscriber with drawn claims and bindings.
 
+use belfry_test_support::changes::Dice;
+use belfry_test_support::changes::{Event, Subscriber};
+use belfry_test_support::connect::Database;
+use belfry_test_support::{Format, Tenant};
 use serde_json::{Value, json};
 
 use super::binding::Binding;
 use super::identity::draw_claims;
 use super::oracle::{Access, Grants};
 use super::table::Table;
-use crate::changes::support::Dice;
-use crate::changes::support::{Event, Subscriber};
-use crate::connect::support::Database;
-use crate::support::{Format, Tenant};
 
 const NO_KEY: &str = "Error 401: Unauthorized";
 

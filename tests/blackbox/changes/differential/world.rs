@@ -2,6 +2,9 @@
 //! tables that policies read change only before a round's writes are committed, because the check
 //! takes those as of its own time.
 
+use belfry_test_support::Tenant;
+use belfry_test_support::changes::Dice;
+use belfry_test_support::connect::Database;
 use futures_util::future::join_all;
 
 use super::binding::Binding;
@@ -14,9 +17,6 @@ use super::setting::{Servers, Setting};
 use super::table::{ROWS, ReplicaIdentity, Table};
 use super::watcher::Watcher;
 use super::writes::{Rows, Write};
-use crate::changes::support::Dice;
-use crate::connect::support::Database;
-use crate::support::Tenant;
 
 const WATCHERS: usize = 8;
 

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use belfry_test_support::changes::Dice;
+
 use super::columns::{BODY, CODE, PLAIN, REV, identifier, identifiers, literal};
 use super::table::{ROWS, Table};
-use crate::changes::support::Dice;
 
 /// Enough to be stored out of line.
 pub(super) const LARGE: usize = 2100;

@@ -1,16 +1,14 @@
 //! The setting `deletes_respect_policies`.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{BOB, Stage, anon, delete, filtered, user};
 use serde_json::json;
 
-use crate::changes::support::{BOB, Stage, anon, delete, filtered, on_one_stage, user};
-
-#[tokio::test]
-async fn deletes_that_respect_policies() {
-    on_one_stage!(Stage::with(json!({"deletes_respect_policies": true}), "");
-        only_those_who_could_select_the_row_get_its_key,
-        without_the_old_row_nobody_can_be_judged,
-        a_table_without_policies_is_as_before,
-    );
+cases! {
+    mod deletes_that_respect_policies on Stage::with(json!({"deletes_respect_policies": true}), "");
+    only_those_who_could_select_the_row_get_its_key,
+    without_the_old_row_nobody_can_be_judged,
+    a_table_without_policies_is_as_before,
 }
 
 async fn only_those_who_could_select_the_row_get_its_key(stage: &Stage) {

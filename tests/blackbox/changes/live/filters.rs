@@ -1,23 +1,21 @@
 //! JSON paths, containment and alternatives, in PostgREST's spelling.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{ANN, BOB, Stage, anon, delete, filtered, user};
 use serde_json::json;
-
-use crate::changes::support::{ANN, BOB, Stage, anon, delete, filtered, on_one_stage, user};
 
 const COLUMNS: &str = "id int primary key, n int, word text, tags text[], data jsonb, plain json";
 
 const MAX_DEPTH: usize = 8;
 
-#[tokio::test]
-async fn richer_filters() {
-    on_one_stage!(Stage::start();
-        each_picks_its_rows,
-        older_filters_keep_their_meaning,
-        a_bad_one_is_refused,
-        nesting_has_a_limit,
-        none_reaches_a_column_that_is_not_granted,
-        none_tests_a_hidden_row_that_is_deleted,
-    );
+cases! {
+    mod richer_filters on Stage::start();
+    each_picks_its_rows,
+    older_filters_keep_their_meaning,
+    a_bad_one_is_refused,
+    nesting_has_a_limit,
+    none_reaches_a_column_that_is_not_granted,
+    none_tests_a_hidden_row_that_is_deleted,
 }
 
 /// Subscribes with all filters at once, and runs `sql`.

@@ -1,11 +1,12 @@
 //! `leave: true`: a row that an update takes out of view arrives as a delete.
 
+use belfry_test_support::cases;
+use belfry_test_support::changes::{
+    ANN, BOB, Event, Stage, Subscriber, anon, delete, filtered, update, user,
+};
 use serde_json::{Value, json};
 
 use super::with;
-use crate::changes::support::{
-    ANN, BOB, Event, Stage, Subscriber, anon, delete, filtered, on_one_stage, update, user,
-};
 
 async fn full_table(stage: &Stage, name: &str, policy: &str) {
     stage.owned_table(name, policy).await;
@@ -20,18 +21,16 @@ fn row(id: u64, owner: &str, body: &str) -> Value {
     json!({"id": id, "owner": owner, "body": body})
 }
 
-#[tokio::test]
-async fn leaving() {
-    on_one_stage!(Stage::start();
-            out_of_the_filter,
-            out_of_the_policy,
-            under_a_new_key,
-            a_hidden_row_leaves_unnoticed,
-            it_needs_the_whole_old_row,
-            losing_the_whole_old_row_is_told,
-            a_truncation_is_told,
+cases! {
+    mod leaving on Stage::start();
+    out_of_the_filter,
+    out_of_the_policy,
+    under_a_new_key,
+    a_hidden_row_leaves_unnoticed,
+    it_needs_the_whole_old_row,
+    losing_the_whole_old_row_is_told,
+    a_truncation_is_told,
     another_tables_change_is_beyond_it,
-        );
 }
 
 async fn out_of_the_filter(stage: &Stage) {

@@ -5,6 +5,12 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use belfry_test_support::changes::{
+    ANN, BOB, Change, Dice, Event, Subscriber, TIMINGS, furnish, seeds, user,
+};
+use belfry_test_support::cluster::Cluster;
+use belfry_test_support::connect::{Database, Postgres, SHOP, start_cluster};
+use belfry_test_support::{Format, Tenant, eventually};
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -12,12 +18,6 @@ use sqlx::{AssertSqlSafe, Executor};
 use tokio::time::sleep;
 
 use super::with;
-use crate::changes::support::{
-    ANN, BOB, Change, Dice, Event, Subscriber, TIMINGS, furnish, seeds, user,
-};
-use crate::cluster::support::Cluster;
-use crate::connect::support::{Database, Postgres, SHOP, start_cluster};
-use crate::support::{Format, Tenant, eventually};
 
 const TABLE: &str = "
     create table todos (id int primary key, owner uuid, data jsonb, rev int not null default 0);

@@ -7,9 +7,8 @@ mod list;
 mod numbers;
 mod snapshot;
 
+use belfry_test_support::changes::all_of;
 use serde_json::Value;
-
-use super::support::all_of;
 
 /// A binding to every change of a table, with these options.
 fn with(table: &str, options: Value) -> Value {

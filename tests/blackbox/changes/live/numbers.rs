@@ -1,9 +1,9 @@
 //! `numbers: "text"`: the types that a double would round come as strings.
 
+use belfry_test_support::changes::{Stage, all_of, anon};
 use serde_json::json;
 
 use super::with;
-use crate::changes::support::{Stage, all_of, anon};
 
 #[tokio::test]
 async fn big_numbers_come_as_text_to_those_who_ask() {

@@ -1,15 +1,15 @@
 //! `snapshot: true`: the rows as they are, a marker, and then the changes.
 
+use belfry_test_support::changes::{
+    ANN, BOB, Change, Event, Stage, Subscriber, anon, insert, user,
+};
+use belfry_test_support::connect::private;
+use belfry_test_support::{cases, eventually, now};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 use sqlx::Executor;
 
 use super::with;
-use crate::changes::support::{
-    ANN, BOB, Change, Event, Stage, Subscriber, anon, insert, on_one_stage, user,
-};
-use crate::connect::support::private;
-use crate::support::{eventually, now};
 
 const MAX_ROWS: u64 = 50;
 
@@ -34,24 +34,22 @@ async fn refusal(stage: &Stage, claims: Value, binding: Value) -> String {
     stage.client(claims, &[binding]).await.try_snapshot().await.unwrap_err()
 }
 
-#[tokio::test]
-async fn snapshots() {
-    on_one_stage!(Stage::with(json!({"snapshot_max_rows": MAX_ROWS}), "");
-        rows_come_before_the_marker_and_changes_after_it,
-        a_row_looks_as_its_insert_did,
-        an_empty_one_is_still_marked,
-        it_holds_no_hidden_row_or_column,
-        a_transaction_that_spans_it_comes_once,
-        one_over_the_limit_is_refused_whole,
-        hidden_rows_do_not_count_toward_the_limit,
-        a_policy_that_raises_quotes_no_row,
-        a_table_without_a_key_is_refused,
-        every_join_takes_a_new_one,
-        only_a_token_for_other_claims_makes_it_rejoin,
-        an_option_that_cannot_work_is_named,
-        one_of_too_many_bytes_is_refused,
-        a_crowd_holds_up_neither_changes_nor_private_joins,
-    );
+cases! {
+    mod snapshots on Stage::with(json!({"snapshot_max_rows": MAX_ROWS}), "");
+    rows_come_before_the_marker_and_changes_after_it,
+    a_row_looks_as_its_insert_did,
+    an_empty_one_is_still_marked,
+    it_holds_no_hidden_row_or_column,
+    a_transaction_that_spans_it_comes_once,
+    one_over_the_limit_is_refused_whole,
+    hidden_rows_do_not_count_toward_the_limit,
+    a_policy_that_raises_quotes_no_row,
+    a_table_without_a_key_is_refused,
+    every_join_takes_a_new_one,
+    only_a_token_for_other_claims_makes_it_rejoin,
+    an_option_that_cannot_work_is_named,
+    one_of_too_many_bytes_is_refused,
+    a_crowd_holds_up_neither_changes_nor_private_joins,
 }
 
 async fn rows_come_before_the_marker_and_changes_after_it(stage: &Stage) {

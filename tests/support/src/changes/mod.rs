@@ -1,0 +1,16 @@
+//! What tests of Postgres Changes need beyond the support of all tests with a database.
+
+#[doc(hidden)]
+pub mod group;
+
+mod bystander;
+mod dice;
+mod event;
+mod stage;
+mod subscriber;
+
+pub use bystander::Bystander;
+pub use dice::{Dice, seeds};
+pub use event::{Change, Event, delete, insert, update};
+pub use stage::{ANN, BOB, Stage, TIMINGS, anon, furnish, user};
+pub use subscriber::{CHANNEL, Subscriber, all_of, filtered};

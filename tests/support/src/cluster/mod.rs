@@ -1,0 +1,14 @@
+//! What cluster tests need beyond the support of all tests.
+
+mod caller;
+mod chatter;
+mod network;
+mod roster;
+mod servers;
+mod site;
+
+pub use chatter::{chatter_during, with_acks};
+pub use network::{Cut, Manner, Party};
+pub use roster::Roster;
+pub use servers::{ADMIN_SECRET, CLUSTER_SECRET, Cluster, OTHER_SECRET, Plan, trust};
+pub use site::{EU, Everywhere, NODES, Site, US};

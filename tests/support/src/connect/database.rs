@@ -1,0 +1,74 @@
+//! SQL on a database at a URL. Each call connects anew, so none minds a restart.
+
+use sqlx::postgres::{PgConnectOptions, PgSslMode};
+use sqlx::{AssertSqlSafe, ConnectOptions, Executor, PgConnection};
+
+use crate::eventually;
+
+pub const ROOM: &str = "room";
+
+#[derive(Clone)]
+pub struct Database {
+    pub url: String,
+}
+
+impl Database {
+    pub fn at(url: &str) -> Self {
+        Self { url: url.into() }
+    }
+
+    pub async fn connect(&self) -> sqlx::Result<PgConnection> {
+        let options: PgConnectOptions = self.url.parse()?;
+        options.ssl_mode(PgSslMode::Disable).application_name("test").connect().await
+    }
+
+    /// Several statements are one transaction.
+    pub async fn run(&self, sql: &str) {
+        let done = self.connect().await.unwrap().execute(AssertSqlSafe(sql)).await;
+        done.unwrap_or_else(|error| panic!("{error}, from {sql}"));
+    }
+
+    /// Of an expression, or a query for one value. Null is the empty text.
+    pub async fn text(&self, sql: &str) -> String {
+        self.try_text(sql).await.unwrap_or_else(|error| panic!("{error}, from {sql}"))
+    }
+
+    pub async fn until(&self, condition: &str) {
+        eventually(condition, async || match self.try_text(condition).await {
+            Ok(found) if found == "true" => Ok(()),
+            other => Err(other),
+        })
+        .await;
+    }
+
+    /// Once Belfry has migrated, lets everyone read and write every private channel.
+    pub async fn allow_all(&self) {
+        self.until("to_regclass('realtime.messages') is not null").await;
+        self.run("create policy everyone on realtime.messages using (true) with check (true)")
+            .await;
+    }
+
+    /// To the private channel `ROOM`.
+    pub async fn send(&self, number: u64) {
+        self.run(&format!(r#"select realtime.send('{{"n": {number}}}', 'count', '{ROOM}')"#)).await;
+    }
+
+    /// `days` counts from today, in UTC.
+    pub async fn add_partition(&self, days: i32) -> String {
+        let day = format!("(now() at time zone 'utc')::date + {days}");
+        let name =
+            self.text(&format!("'realtime.messages_' || to_char({day}, 'YYYY_MM_DD')")).await;
+        self.run(&format!(
+            "create table {name} partition of realtime.messages
+             for values from ({day}) to ({day} + 1)"
+        ))
+        .await;
+        name
+    }
+
+    async fn try_text(&self, sql: &str) -> sqlx::Result<String> {
+        let query =
+            sqlx::query_scalar(AssertSqlSafe(format!("select coalesce(({sql})::text, '')")));
+        query.fetch_one(&mut self.connect().await?).await
+    }
+}
