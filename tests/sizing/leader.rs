@@ -22,7 +22,7 @@ use crate::leader::{Leader, START_INTERVAL};
 use crate::mailboxes::MAX_ROUTE_UPDATES;
 use crate::member::{Member, Settings};
 use crate::state::{Command, NodeId, Outcome, WorkerKind};
-use crate::testing::{create_tenant, member};
+use crate::testing::create_tenant;
 use workload::{
     Balancer, RECONNECT_SECONDS, REGIONS, Stage, Workload, incarnation, region_of, tenant_id,
 };
@@ -484,4 +484,19 @@ async fn sizing_lost_region_on_any_node() {
 #[tokio::test]
 async fn sizing_lost_region_by_tenant() {
     lose_a_region(Balancer::ByTenant).await;
+}
+
+/// A member that has joined no cluster, and its data directory.
+async fn member() -> (Arc<Member>, tempfile::TempDir) {
+    let directory = tempfile::TempDir::new().unwrap();
+    let settings = crate::member::Settings {
+        member_id: 1,
+        data_dir: directory.path().into(),
+        snapshot_every: 10_000,
+        trust: belfry_shared::grpc::Trust::new(&"secret".into()),
+        timings: Arc::default(),
+        tenant_defaults: Default::default(),
+        placement: Default::default(),
+    };
+    (Member::open(settings, &"key".into()).await.unwrap().0, directory)
 }

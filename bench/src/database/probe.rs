@@ -15,11 +15,11 @@ use crate::users::{FIRST, UUID_PREFIX};
 const POOL_SETTINGS: &str = "-c plan_cache_mode=force_custom_plan -c jit=off";
 
 const INSERT_PROBE_ROWS: &str =
-    include_str!("../../../data-plane/src/connect/worker/sql/insert_probe_rows.sql");
+    include_str!("../../../data-plane/workers/src/connect/sql/insert_probe_rows.sql");
 const BECOME_ASKER: &str =
-    include_str!("../../../data-plane/src/connect/worker/sql/become_asker.sql");
+    include_str!("../../../data-plane/workers/src/connect/sql/become_asker.sql");
 const SELECT_PROBE_ROWS: &str =
-    include_str!("../../../data-plane/src/connect/worker/sql/select_probe_rows.sql");
+    include_str!("../../../data-plane/workers/src/connect/sql/select_probe_rows.sql");
 
 /// Probes a second, one for each member, on one connection: the pool of `belfry dev` has no more.
 pub(super) fn rate(tools: &Tools, members: Range<u64>) -> Result<f64> {

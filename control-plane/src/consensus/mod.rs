@@ -11,6 +11,8 @@ mod probe;
 mod replication;
 mod service;
 #[cfg(test)]
+pub(crate) mod testing;
+#[cfg(test)]
 mod tests;
 
 pub(crate) use error::{WRITE_TIMEOUT, WriteError};

@@ -1,6 +1,6 @@
 use super::error::WriteError;
+use super::testing::consensus;
 use crate::state::{Command, FIRST_FORMAT, FORMAT};
-use crate::testing::consensus;
 
 #[tokio::test]
 async fn the_format_is_raised_by_the_first_command_that_needs_it() {

@@ -10,9 +10,10 @@ use tokio::time::{Instant, sleep, timeout};
 use super::placement_queue::START_INTERVAL;
 use super::state::Leader;
 use crate::consensus::Consensus;
+use crate::consensus::testing::consensus;
 use crate::placement::PlacementSettings;
 use crate::state::{Command, NodeId, WorkerKind};
-use crate::testing::{consensus, create_tenant, vault};
+use crate::testing::{create_tenant, vault};
 
 const TENANTS: usize = 20;
 const CLAIMANTS_EACH: usize = 25;

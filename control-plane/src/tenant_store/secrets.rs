@@ -49,8 +49,9 @@ impl TenantSecrets {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::consensus::testing::consensus;
     use crate::state::Command;
-    use crate::testing::{consensus, create_tenant, vault};
+    use crate::testing::{create_tenant, vault};
 
     #[tokio::test]
     async fn a_secret_is_shared_for_as_long_as_a_tenant_has_it() {

@@ -30,7 +30,7 @@ pub use pgoutput::{Attribute, Datum, Relation, Row, Tuple};
 pub use role::{Access, Role};
 pub use server::Survey;
 pub use trouble::{Trouble, sqlstate};
-pub use visibility::Visibility;
+pub use visibility::{RecentSnapshots, Visibility};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -45,6 +45,28 @@ impl Visibility {
     }
 }
 
+/// Some of a connection's earlier snapshots, the more the more recent.
+#[derive(Default)]
+pub struct RecentSnapshots(Vec<Visibility>);
+
+impl RecentSnapshots {
+    const MAX: usize = 64;
+
+    pub fn all(&self) -> &[Visibility] {
+        &self.0
+    }
+
+    pub fn note(&mut self, snapshot: &Visibility) {
+        if self.0.last() == Some(snapshot) {
+            return;
+        } else if self.0.len() == Self::MAX {
+            let recent = self.0.split_off(Self::MAX / 2);
+            self.0 = self.0.drain(..).step_by(2).chain(recent).collect();
+        }
+        self.0.push(snapshot.clone());
+    }
+}
+
 impl fmt::Display for Visibility {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let running: Vec<_> = self.running.iter().map(u64::to_string).collect();

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use crate::json::boolean;
 use crate::{Bindings, MAX_NAME_BYTES, Refusal, TOPIC_PREFIX};
 
 /// Room for a hundred bindings with long `in` lists.
@@ -112,11 +113,6 @@ impl JoinRequest {
     pub fn is_opaque_key(token: &str) -> bool {
         token.starts_with("sb_")
     }
-}
-
-/// Clients also send the words as strings.
-pub fn boolean(value: &Value) -> Option<bool> {
-    value.as_bool().or_else(|| value.as_str()?.to_ascii_lowercase().parse().ok())
 }
 
 fn presence_key(key: &Value) -> Result<Option<String>, Refusal> {

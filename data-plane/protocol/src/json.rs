@@ -61,6 +61,11 @@ pub fn is_too_deep(json: &RawValue) -> bool {
     false
 }
 
+/// Clients also send the words as strings.
+pub fn boolean(value: &serde_json::Value) -> Option<bool> {
+    value.as_bool().or_else(|| value.as_str()?.to_ascii_lowercase().parse().ok())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

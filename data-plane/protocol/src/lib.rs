@@ -27,7 +27,8 @@ pub use broadcast::{Broadcast, BroadcastFault, Encoding};
 pub use claims::lasting_claims;
 pub use client::Client;
 pub use inbound::{Inbound, Push};
-pub use join::{JoinRequest, PresenceWish, Replay, boolean};
+pub use join::{JoinRequest, PresenceWish, Replay};
+pub use json::boolean;
 pub use outbound::{Address, Envelope, Reply};
 pub use reasons::{Close, Interruption, MISSING_KEY, Refusal, mute_words, retry_words};
 

@@ -10,14 +10,14 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use belfry_postgres::{self as postgres, ANSWER_TIMEOUT, Trouble, Visibility, sqlstate};
+use belfry_postgres::{
+    self as postgres, ANSWER_TIMEOUT, RecentSnapshots, Trouble, Visibility, sqlstate,
+};
 use belfry_proto::{Database, DatabaseFault as Fault};
 use belfry_shared::timings::Timings;
 use sqlx::postgres::{PgConnectOptions, PgDatabaseError};
 use sqlx::{AssertSqlSafe, Executor, PgConnection};
 use tokio::time::{Instant, timeout};
-
-use crate::layout::Snapshots;
 
 /// The role under which a statement runs as the connection itself.
 pub const OWN_ROLE: &str = "none";
@@ -58,7 +58,7 @@ pub struct Court {
     /// The one that the connection came with, and the one that it has now.
     own_search_path: String,
     search_path: String,
-    pub snapshots: Snapshots,
+    pub snapshots: RecentSnapshots,
     prepared: HashSet<u64>,
     /// By statement, for one asker or for all.
     rests: HashMap<(u64, Option<u64>), Rest>,
@@ -167,7 +167,7 @@ impl Court {
         let mut court = Self {
             connection,
             opened_at,
-            snapshots: Snapshots::default(),
+            snapshots: RecentSnapshots::default(),
             own_search_path,
             search_path: String::new(),
             timings,

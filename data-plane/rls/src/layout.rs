@@ -27,24 +27,6 @@ pub struct Layouts {
     last_snapshot: Option<Visibility>,
 }
 
-/// Some of a connection's earlier snapshots, the more the more recent.
-#[derive(Default)]
-pub struct Snapshots(Vec<Visibility>);
-
-impl Snapshots {
-    const MAX: usize = 64;
-
-    pub fn note(&mut self, snapshot: &Visibility) {
-        if self.0.last() == Some(snapshot) {
-            return;
-        } else if self.0.len() == Self::MAX {
-            let recent = self.0.split_off(Self::MAX / 2);
-            self.0 = self.0.drain(..).step_by(2).chain(recent).collect();
-        }
-        self.0.push(snapshot.clone());
-    }
-}
-
 struct Attribute {
     name: String,
     is_dropped: bool,
@@ -60,7 +42,7 @@ impl Layouts {
         change: &Change,
         snapshots: impl Iterator<Item = &'a Visibility>,
     ) -> u64 {
-        let all = snapshots.chain(&court.snapshots.0).chain(&self.last_snapshot);
+        let all = snapshots.chain(court.snapshots.all()).chain(&self.last_snapshot);
         let before = all.filter(|snapshot| !snapshot.sees(change.commit.xid));
         before.map(Visibility::oldest_running).max().unwrap_or(0)
     }

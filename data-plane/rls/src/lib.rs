@@ -1,10 +1,11 @@
 //! Decides who may see which change: no more than a `SELECT` by that role and those claims.
 //!
 //! A [`View`] is one table under one role. For each batch its *guard* makes sure that the commits are
-//! visible and that nothing it knows of the table has changed. Then a `pass` finds the candidates in
+//! visible and that nothing it knows of the table has changed. Then a `batch_check` finds the candidates in
 //! its indexes, applies their filters, has Postgres evaluate the policies over the row versions in
 //! the WAL, and writes what each may have. When in doubt, it delivers nothing and reports a gap.
 
+mod batch_check;
 pub mod binding;
 mod condition;
 pub mod court;
@@ -15,7 +16,6 @@ pub mod image;
 mod index;
 mod layout;
 pub mod node_tree;
-mod pass;
 pub mod policy;
 pub mod predicate;
 mod ranges;
@@ -25,7 +25,6 @@ mod snapshot;
 mod subject;
 pub mod table;
 pub mod targets;
-mod tellings;
 mod verdicts;
 pub mod view;
 

@@ -7,12 +7,12 @@ use belfry_postgres::{Access, Role, Row, Trouble, Visibility, sqlstate};
 use belfry_proto::{Action, Database, GapCause};
 use tokio::time::{Instant, sleep};
 
+use crate::batch_check::Pass;
 use crate::binding::Binding;
 use crate::court::{Court, Failure, answered};
 use crate::derived::Generated;
 use crate::index::Place;
 use crate::layout::{Layouts, Numbers, has_doubtful_label};
-use crate::pass::Pass;
 use crate::policy::{Policy, may_fold_claims};
 use crate::predicate::Predicate;
 use crate::snapshot::SnapshotQuery;

@@ -10,7 +10,6 @@
 mod changes;
 mod inbox;
 mod outlets;
-mod presence;
 mod reader;
 mod room;
 mod rounds;

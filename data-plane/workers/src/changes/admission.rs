@@ -6,7 +6,6 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_postgres::replication::Position;
 use belfry_postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
 use belfry_postgres::{Trouble, Visibility, sqlstate};
 use belfry_proto::{self as proto, GapCause, Outcome};
@@ -18,14 +17,19 @@ use serde_json::Value;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::engine::Engine;
+use super::outgoing::failed;
 use super::registry::{Bound, Subscriber};
+use super::state::{LaneState, has_start};
 
 /// Subscriptions are admitted for this long at a time, between two batches of changes.
 const TURN: Duration = Duration::from_millis(50);
 
 /// Pairs of a binding and a table, in all. Each takes about half a kilobyte.
 const MAX_TARGETS: usize = 2_000_000;
+
+pub(super) struct Admission<'a> {
+    pub(super) state: &'a mut LaneState,
+}
 
 /// What has been asked of the database in this turn, and need not be again.
 #[derive(Default)]
@@ -51,7 +55,7 @@ fn is_too_slow(plan: &Plan) -> bool {
     matches!(plan, Err(Refused::TooSlow))
 }
 
-impl Engine {
+impl Admission<'_> {
     /// `fresh` is the start of a binding that has had no change yet.
     pub(super) async fn admit_waiting(
         &mut self,
@@ -59,17 +63,17 @@ impl Engine {
         fresh: &Start,
     ) -> Result<(), Trouble> {
         let (mut turn, ends_at) = (Turn::default(), Instant::now() + TURN);
-        while let Some(&id) = self.queue.front()
+        while let Some(&id) = self.state.queue.front()
             && Instant::now() < ends_at
         {
-            if let Some(subscription) = self.waiting.get(&id).cloned() {
-                if fresh.from < self.kept_from && !has_start(&subscription) {
+            if let Some(subscription) = self.state.waiting.get(&id).cloned() {
+                if fresh.from < self.state.cursor.kept_from && !has_start(&subscription) {
                     break;
                 }
                 self.admit(court, &mut turn, id, subscription, fresh).await?;
             }
-            self.waiting.remove(&id);
-            self.queue.pop_front();
+            self.state.waiting.remove(&id);
+            self.state.queue.pop_front();
         }
         Ok(())
     }
@@ -91,10 +95,11 @@ impl Engine {
             client: key_of((id.link, socket)),
         };
         if court.is_quick && court.is_slow_client(principal.client) {
-            self.move_out(vec![id]);
+            self.state.move_out(vec![id]);
             return Ok(());
         }
-        let budget = self.registry.budget_of(principal.client, &self.worker.term.tenant.budget);
+        let budget =
+            self.state.registry.budget_of(principal.client, &self.state.worker.term.tenant.budget);
         let (mut outcomes, mut planned) = (Vec::new(), Vec::new());
         let deadline = Instant::now() + court.timeout();
         for proto::Binding { id: number, entry, start: stated } in subscription.bindings {
@@ -110,13 +115,13 @@ impl Engine {
                 && binding.has_pattern()
                 && court.has_slow_clients()
             {
-                self.move_out(vec![id]);
+                self.state.move_out(vec![id]);
                 return Ok(());
             }
             let start = match stated.as_ref().map(|stated| self.resume(stated, &binding)) {
                 Some(Ok(start)) => Some(start),
                 Some(Err(cause)) => {
-                    self.outgoing.gaps.end(id, cause, "");
+                    self.state.outgoing.gaps.end(id, cause, "");
                     return Ok(());
                 }
                 None => (!binding.wants_snapshot).then(|| fresh.clone()),
@@ -133,10 +138,10 @@ impl Engine {
             let plan = self.plan(court, turn, &principal, &mut bound, deadline).await?;
             if is_too_slow(&plan) {
                 court.note_slow_client(principal.client);
-                self.move_out(vec![id]);
+                self.state.move_out(vec![id]);
                 return Ok(());
             } else if let Err(Refused::ForNow(sqlstate)) = &plan {
-                self.outgoing.gaps.end(id, GapCause::Check, sqlstate);
+                self.state.outgoing.gaps.end(id, GapCause::Check, sqlstate);
                 return Ok(());
             }
             planned.push((plan, bound));
@@ -145,23 +150,23 @@ impl Engine {
         for (plan, mut bound) in planned {
             let is_final = plan.is_err();
             outcomes.push(self.apply(id, &principal, &mut bound, plan));
-            self.catch_up_from(bound.start.as_ref().map(|start| start.from));
+            self.state.cursor.catch_up_from(bound.start.as_ref().map(|start| start.from));
             bindings.extend((!is_final).then_some(bound));
         }
         let (client, since) = (subscription.client, Instant::now());
         let subscriber = Subscriber { principal, client, since, bindings };
-        self.registry.subscribers.insert(id, subscriber);
-        self.outgoing.reports.push((id, outcomes));
+        self.state.registry.subscribers.insert(id, subscriber);
+        self.state.outgoing.reports.push((id, outcomes));
         Ok(())
     }
 
     /// Where a binding goes on that has been served before, if it can.
     fn resume(&self, stated: &proto::Start, binding: &Binding) -> Result<Start, GapCause> {
-        let tables = self.publication.covered_by(binding, std::iter::empty());
-        if self.publication.fingerprint(tables.into_iter()) != stated.tables {
+        let tables = self.state.publication.covered_by(binding, std::iter::empty());
+        if self.state.publication.fingerprint(tables.into_iter()) != stated.tables {
             return Err(GapCause::Publication);
         }
-        let journal = self.worker.term.journal.lock();
+        let journal = self.state.worker.term.journal.lock();
         let from = stated
             .position
             .and_then(|position| journal.own(&position))
@@ -170,20 +175,22 @@ impl Engine {
             from: from.ok_or(GapCause::Stream)?,
             seen: Visibility::read(&stated.snapshot).map_err(|_| GapCause::Stream)?.into(),
             seen_before: stated.seen_before,
-            round: self.round,
+            round: self.state.cursor.round,
         })
     }
 
     /// After the publication has changed.
     pub(super) async fn rebind_all(&mut self, court: &mut Court) -> Result<(), Trouble> {
         let (mut turn, ids): (_, Vec<_>) =
-            (Turn::default(), self.registry.subscribers.keys().copied().collect());
+            (Turn::default(), self.state.registry.subscribers.keys().copied().collect());
         for id in ids {
-            let Some(mut subscriber) = self.registry.subscribers.remove(&id) else { continue };
+            let Some(mut subscriber) = self.state.registry.subscribers.remove(&id) else {
+                continue;
+            };
             let outcome = self.rebind(court, &mut turn, id, &mut subscriber).await;
-            self.registry.subscribers.insert(id, subscriber);
+            self.state.registry.subscribers.insert(id, subscriber);
             if outcome? {
-                self.move_out(vec![id]);
+                self.state.move_out(vec![id]);
             }
         }
         Ok(())
@@ -207,7 +214,7 @@ impl Engine {
         }
         for plan in &plans {
             if let Err(Refused::ForNow(sqlstate)) = plan {
-                self.outgoing.gaps.end(id, GapCause::Check, sqlstate);
+                self.state.outgoing.gaps.end(id, GapCause::Check, sqlstate);
                 return Ok(false);
             }
         }
@@ -221,13 +228,13 @@ impl Engine {
             let has_other_table = !bound.binding.is_wildcard()
                 && plan.as_ref().is_ok_and(|(tables, _)| !tables.is_empty());
             if !bound.targets.is_empty() && (has_other_table || bound.binding.wants_snapshot) {
-                self.outgoing.gaps.end(id, GapCause::Publication, "");
+                self.state.outgoing.gaps.end(id, GapCause::Publication, "");
             }
             let is_final = plan.is_err();
             outcomes.push(self.apply(id, principal, bound, plan));
             !is_final
         });
-        self.outgoing.reports.extend((!outcomes.is_empty()).then_some((id, outcomes)));
+        self.state.outgoing.reports.extend((!outcomes.is_empty()).then_some((id, outcomes)));
         Ok(false)
     }
 
@@ -239,7 +246,8 @@ impl Engine {
         bound: &mut Bound,
         deadline: Instant,
     ) -> Result<Plan, Trouble> {
-        let tables = self.publication.covered_by(&bound.binding, bound.targets.keys().copied());
+        let tables =
+            self.state.publication.covered_by(&bound.binding, bound.targets.keys().copied());
         let weight = bound.binding.weight() * (1 + tables.len());
         if !bound.charge.try_resize(bound.entry.len() + principal.claims.len() + weight) {
             let cause = "this socket's subscriptions hold too much of the server's memory";
@@ -247,12 +255,12 @@ impl Engine {
         }
         let mut accepted = Vec::new();
         for &table in tables.iter().filter(|table| !bound.targets.contains_key(table)) {
-            let outcome = if self.worker.listing.rows() >= MAX_TARGETS {
+            let outcome = if self.state.worker.listing.rows() >= MAX_TARGETS {
                 Err(Failure::rejected(
                     PROGRAM_LIMIT_EXCEEDED,
                     "the project has too many subscriptions",
                 ))
-            } else if bound.binding.keeps_list() && self.publication.lacks_actions {
+            } else if bound.binding.keeps_list() && self.state.publication.lacks_actions {
                 Err(Failure::invalid(
                     "`snapshot` and `leave` need a publication that publishes insert, update and delete",
                 ))
@@ -306,9 +314,9 @@ impl Engine {
         if let Some(Some((sqlstate, message))) = turn.roles.get(role) {
             return Err(Failure::rejected(sqlstate, message));
         }
-        let view = self.registry.views.open(table, role);
+        let view = self.state.registry.views.open(table, role);
         if binding.needs_columns() && !turn.views.contains(&(table, role.clone())) {
-            match view.refresh(court, &mut self.outgoing.gaps).await {
+            match view.refresh(court, &mut self.state.outgoing.gaps).await {
                 Err(Failure::Rejected { sqlstate, message })
                     if !court.is_quick && sqlstate::is_timeout(&sqlstate) =>
                 {
@@ -329,10 +337,10 @@ impl Engine {
         plan: Plan,
     ) -> Outcome {
         let (listing, recipient) =
-            (&self.worker.listing, Recipient { subscription, binding: bound.id });
+            (&self.state.worker.listing, Recipient { subscription, binding: bound.id });
         let stays =
             |table| plan.as_ref().is_ok_and(|(tables, _)| tables.binary_search(&table).is_ok());
-        self.registry.views.unbind(bound, &principal.role, listing, |table| !stays(table));
+        self.state.registry.views.unbind(bound, &principal.role, listing, |table| !stays(table));
         let accepted = match plan {
             Ok((tables, _)) if tables.is_empty() => {
                 return failed(bound.id, bound.binding.no_table());
@@ -344,7 +352,7 @@ impl Engine {
             }
         };
         for (table, acceptance) in accepted {
-            let view = self.registry.views.open(table, &principal.role);
+            let view = self.state.registry.views.open(table, &principal.role);
             let place = view.insert(
                 recipient,
                 bound.binding.clone(),
@@ -356,35 +364,13 @@ impl Engine {
             listing.insert(bound.listed_as, table, bound.binding.clone(), principal.claims.clone());
         }
         if bound.start.is_none() {
-            self.snapshots.queue.push_back(recipient);
+            self.state.snapshot_queue.push_back(recipient);
         }
-        let tables = self.publication.fingerprint(bound.targets.keys().copied());
+        let tables = self.state.publication.fingerprint(bound.targets.keys().copied());
         Outcome {
             binding: bound.id,
-            start: bound.start.as_ref().map(|start| self.stated(start, tables)),
+            start: bound.start.as_ref().map(|start| self.state.cursor.stated(start, tables)),
             ..Outcome::default()
         }
     }
-
-    /// As its node is to restate it.
-    pub(super) fn stated(&self, start: &Start, tables: u64) -> proto::Start {
-        proto::Start {
-            position: self.name(start.from),
-            snapshot: start.seen.to_string(),
-            seen_before: start.seen_before,
-            tables,
-        }
-    }
-
-    pub(super) fn catch_up_from(&mut self, from: Option<Position>) {
-        self.behind = from.filter(|&from| from < self.cursor).into_iter().chain(self.behind).min();
-    }
-}
-
-pub(super) fn has_start(subscription: &proto::Subscription) -> bool {
-    subscription.bindings.iter().any(|binding| binding.start.is_some())
-}
-
-pub(super) fn failed(binding: u32, error: String) -> Outcome {
-    Outcome { binding, error: Some(error), ..Outcome::default() }
 }

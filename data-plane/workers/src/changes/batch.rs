@@ -12,94 +12,92 @@ use belfry_shared::tasks::failpoint;
 use indexmap::IndexMap;
 use tokio::time::Instant;
 
-use super::engine::Engine;
+use super::poller::Poller;
+use super::state::LaneState;
 
 /// A batch ends with the change that takes it past any of these. The cost is in candidates.
 const MAX_BATCH_CHANGES: usize = 1000;
 const MAX_BATCH_BYTES: usize = 1024 * 1024;
 const MAX_BATCH_COST: usize = 2_000_000;
 
-impl Engine {
-    /// False if there was nothing to do.
-    pub(super) async fn check_batch(&mut self, court: &mut Court) -> Result<bool, Trouble> {
-        let from = self.position();
-        let (mut changes, mut to) = {
-            let journal = self.worker.term.journal.lock();
-            if journal.restarts() != self.restarts {
-                return Ok(true);
-            }
-            journal.events_from(from, MAX_BATCH_CHANGES, MAX_BATCH_BYTES)
-        };
-        if self.behind.is_some() {
-            to = to.min(self.cursor);
-            changes.retain(|change| change.position < to);
-        } else if self.meet_new_relations(court, &changes).await? {
+/// False if there was nothing to do.
+pub(super) async fn check_batch(
+    state: &mut LaneState,
+    poller: &mut Poller,
+    court: &mut Court,
+) -> Result<bool, Trouble> {
+    let from = state.cursor.position();
+    let (mut changes, mut to) = {
+        let journal = state.worker.term.journal.lock();
+        if journal.restarts() != state.cursor.restarts {
             return Ok(true);
         }
-        let (changes, rest) = changes.split_at(self.affordable(&changes));
-        let to = rest.first().map_or(to, |next| next.position);
-        if !changes.is_empty() {
-            failpoint("engine");
-        }
-        let deliveries = self.judge(court, changes).await?;
-        if court.is_quick {
-            // Their nodes drop what this batch has for them, and the slow lane checks it again.
-            let too_slow = self.outgoing.gaps.take_timed_out();
-            self.move_out(too_slow);
-        }
-
-        if self.behind.is_some() {
-            self.behind = Some(to).filter(|&to| to < self.cursor);
-        } else {
-            self.cursor = to;
-            let commits = changes.chunk_by(|one, other| one.commit.xid == other.commit.xid);
-            self.unseen.extend(commits.map(|alike| (alike[0].position, alike[0].commit.xid)));
-        }
-        self.flush(&deliveries, from);
-        Ok(to != from)
+        journal.events_from(from, MAX_BATCH_CHANGES, MAX_BATCH_BYTES)
+    };
+    if state.cursor.behind.is_some() {
+        to = to.min(state.cursor.next);
+        changes.retain(|change| change.position < to);
+    } else if poller.meet_new_relations(state, court, &changes).await? {
+        return Ok(true);
+    }
+    let (changes, rest) = changes.split_at(affordable(state, &changes));
+    let to = rest.first().map_or(to, |next| next.position);
+    if !changes.is_empty() {
+        failpoint("engine");
+    }
+    let deliveries = judge(state, court, changes).await?;
+    if court.is_quick {
+        // Their nodes drop what this batch has for them, and the slow lane checks it again.
+        let too_slow = state.outgoing.gaps.take_timed_out();
+        state.move_out(too_slow);
     }
 
-    /// How many of `changes` make a batch.
-    fn affordable(&mut self, changes: &[Arc<Change>]) -> usize {
-        let mut cost = 0;
-        let fits = |change: &&Arc<Change>| {
-            let had_room = cost < MAX_BATCH_COST;
-            for table in self.publication.with_ancestors(change.row.relation.id) {
-                let views = self.registry.views.of_table(table);
-                cost += views.map(|view| view.cost(&change.row)).sum::<usize>();
-            }
-            had_room
-        };
-        changes.iter().take_while(fits).count()
-    }
+    let commits = changes.chunk_by(|one, other| one.commit.xid == other.commit.xid);
+    state.cursor.advance(to, commits.map(|alike| (alike[0].position, alike[0].commit.xid)));
+    state.flush(&deliveries, from);
+    Ok(to != from)
+}
 
-    /// Gives each table's changes to its views. The deliveries are in commit order.
-    async fn judge(
-        &mut self,
-        court: &mut Court,
-        changes: &[Arc<Change>],
-    ) -> Result<Vec<Delivery>, Trouble> {
-        let mut by_table: IndexMap<u32, Vec<&Change>> = IndexMap::new();
-        for change in changes {
-            for table in self.publication.with_ancestors(change.row.relation.id) {
-                by_table.entry(table).or_default().push(change);
-            }
+/// How many of `changes` make a batch.
+fn affordable(state: &mut LaneState, changes: &[Arc<Change>]) -> usize {
+    let mut cost = 0;
+    let fits = |change: &&Arc<Change>| {
+        let had_room = cost < MAX_BATCH_COST;
+        for table in state.publication.with_ancestors(change.row.relation.id) {
+            let views = state.registry.views.of_table(table);
+            cost += views.map(|view| view.cost(&change.row)).sum::<usize>();
         }
-        let (term, started_at) = (&self.worker.term, Instant::now());
-        let (database, round) = (&*term.database, self.behind.map(|_| self.round));
-        let visible_by = started_at + term.timings().commit_visible;
-        let (mut deliveries, mut is_watched) = (Vec::new(), false);
-        for (table, changes) in &by_table {
-            for view in self.registry.views.of_table(*table).filter(|view| !view.is_empty()) {
-                let batch = Batch { database, changes, round, visible_by };
-                deliveries.extend(view.judge(court, &batch, &mut self.outgoing.gaps).await?);
-                is_watched = true;
-            }
+        had_room
+    };
+    changes.iter().take_while(fits).count()
+}
+
+/// Gives each table's changes to its views. The deliveries are in commit order.
+async fn judge(
+    state: &mut LaneState,
+    court: &mut Court,
+    changes: &[Arc<Change>],
+) -> Result<Vec<Delivery>, Trouble> {
+    let mut by_table: IndexMap<u32, Vec<&Change>> = IndexMap::new();
+    for change in changes {
+        for table in state.publication.with_ancestors(change.row.relation.id) {
+            by_table.entry(table).or_default().push(change);
         }
-        if is_watched {
-            term.tenant.usage.tally.observe_time(Timed::ChangesCheck, started_at.elapsed());
-        }
-        deliveries.sort_by_key(|delivery| delivery.position);
-        Ok(deliveries)
     }
+    let (term, started_at) = (&state.worker.term, Instant::now());
+    let (database, round) = (&*term.database, state.cursor.behind.map(|_| state.cursor.round));
+    let visible_by = started_at + term.timings().commit_visible;
+    let (mut deliveries, mut is_watched) = (Vec::new(), false);
+    for (table, changes) in &by_table {
+        for view in state.registry.views.of_table(*table).filter(|view| !view.is_empty()) {
+            let batch = Batch { database, changes, round, visible_by };
+            deliveries.extend(view.judge(court, &batch, &mut state.outgoing.gaps).await?);
+            is_watched = true;
+        }
+    }
+    if is_watched {
+        term.tenant.usage.tally.observe_time(Timed::ChangesCheck, started_at.elapsed());
+    }
+    deliveries.sort_by_key(|delivery| delivery.position);
+    Ok(deliveries)
 }

@@ -3,21 +3,22 @@
 //! Its `stream` reads the slot into a journal. Its `engine` takes the nodes' subscriptions from their
 //! `link`s, has each batch of the journal checked, and sends the outcome back over them. A change
 //! stays in the journal, and unconfirmed, until every node has acknowledged it, so a subscription
-//! that comes back with an earlier position is served from there. So is one that changes `lanes`.
+//! that comes back with an earlier position is served from there. So is one that changes its `lane`.
 
 mod admission;
 mod batch;
 mod coverage;
+mod cursor;
 mod engine;
 pub mod lane;
-mod lanes;
 mod link;
 mod listing;
-mod look;
 mod outgoing;
+mod poller;
 mod publication;
 mod registry;
 mod snapshots;
+mod state;
 mod stream;
 
 use std::sync::Arc;

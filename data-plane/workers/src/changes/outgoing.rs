@@ -127,3 +127,7 @@ impl Draft {
         }
     }
 }
+
+pub(super) fn failed(binding: u32, error: String) -> proto::Outcome {
+    proto::Outcome { binding, error: Some(error), ..proto::Outcome::default() }
+}

@@ -12,7 +12,7 @@ use sqlx::{AssertSqlSafe, PgConnection};
 /// Postgres 14 cannot publish a schema.
 const BEFORE_15: &str = "pg_publication_namespace (oid, pnpubid, pnnspid) as (select 0::oid, 0::oid, 0::oid where false),";
 
-/// What `look.sql` has seen.
+/// What `poll.sql` has seen.
 #[derive(Deserialize)]
 pub(super) struct Look {
     pub(super) snapshot: String,
@@ -85,7 +85,7 @@ impl Publication {
         slot: &str,
     ) -> Result<Look, Trouble> {
         let is_old = connection.server_version_num().is_some_and(|version| version < 150_000);
-        let sql = include_str!("look.sql")
+        let sql = include_str!("poll.sql")
             .replace("/* before 15 */", if is_old { BEFORE_15 } else { "" });
         let query = sqlx::query_scalar(AssertSqlSafe(sql)).bind(name).bind(&self.digest).bind(slot);
         let json: String = answered(query.fetch_one(connection)).await?;

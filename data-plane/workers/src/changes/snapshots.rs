@@ -3,7 +3,6 @@
 //! The journal is held from before a snapshot begins. Its binding then starts there, and skips the
 //! commits that the snapshot has seen, which leaves no gap and no overlap.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,8 +16,8 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::Worker;
-use super::admission::failed;
-use super::engine::Engine;
+use super::outgoing::failed;
+use super::state::LaneState;
 
 /// Snapshots are taken in groups, each of which ends with the one that passes any of these.
 const MAX_GROUP: usize = 64;
@@ -36,7 +35,6 @@ type Taken = Vec<(Recipient, Option<Result<Snapshot, Failure>>)>;
 
 #[derive(Default)]
 pub(super) struct Snapshots {
-    pub(super) queue: VecDeque<Recipient>,
     /// Where the stream stood when the group under way began, and when that was.
     began: Option<(Position, Instant)>,
     /// The journal has moved on from there, so the group is to be taken again.
@@ -66,110 +64,108 @@ impl Snapshots {
             None => std::future::pending().await,
         }
     }
-}
 
-impl Engine {
-    pub(super) fn tend_snapshots(&mut self, court: &mut Court) {
-        let joined = self.snapshots.running.try_join_next().map(Result::unwrap_or_default);
-        if let Some(taken) = self.snapshots.taken.take().or(joined)
-            && let Some((from, _)) = self.snapshots.began.take()
+    pub(super) fn tend(&mut self, state: &mut LaneState, court: &mut Court) {
+        let joined = self.running.try_join_next().map(Result::unwrap_or_default);
+        if let Some(taken) = self.taken.take().or(joined)
+            && let Some((from, _)) = self.began.take()
         {
-            let has_yielded = std::mem::take(&mut self.snapshots.has_yielded);
-            self.snapshots.insists = false;
+            let has_yielded = std::mem::take(&mut self.has_yielded);
+            self.insists = false;
             let mut too_slow = Vec::new();
             for (recipient, snapshot) in taken.into_iter().rev() {
                 match snapshot {
                     Some(Ok(_)) if has_yielded => {
-                        self.snapshots.insists = true;
-                        self.snapshots.queue.push_front(recipient);
+                        self.insists = true;
+                        state.snapshot_queue.push_front(recipient);
                     }
                     Some(Err(Failure::Rejected { sqlstate, .. }))
                         if court.is_quick && sqlstate::is_timeout(&sqlstate) =>
                     {
                         too_slow.push(recipient.subscription);
                     }
-                    Some(snapshot) => self.finish_snapshot(recipient, snapshot, from),
-                    None => self.snapshots.queue.push_front(recipient),
+                    Some(snapshot) => finish_snapshot(state, recipient, snapshot, from),
+                    None => state.snapshot_queue.push_front(recipient),
                 }
             }
             for id in &too_slow {
-                if let Some(subscriber) = self.registry.subscribers.get(id) {
+                if let Some(subscriber) = state.registry.subscribers.get(id) {
                     court.note_slow_client(subscriber.principal.client);
                 }
             }
             if !too_slow.is_empty() {
                 // Their sockets' other snapshots would keep everyone waiting in turn.
-                let queued = self.snapshots.queue.iter().map(|recipient| recipient.subscription);
+                let queued = state.snapshot_queue.iter().map(|recipient| recipient.subscription);
                 too_slow.extend(queued.filter(|id| {
-                    let subscriber = self.registry.subscribers.get(id);
+                    let subscriber = state.registry.subscribers.get(id);
                     subscriber.is_some_and(|it| court.is_slow_client(it.principal.client))
                 }));
             }
-            self.move_out(too_slow);
+            state.move_out(too_slow);
         }
-        if self.snapshots.began.is_some() || !self.has_room() {
+        if self.began.is_some() || !state.has_room() {
             return;
         }
-        let due = std::iter::from_fn(|| self.snapshots.queue.pop_front()).filter_map(|recipient| {
+        let due = std::iter::from_fn(|| state.snapshot_queue.pop_front()).filter_map(|recipient| {
             let (_, view, place) =
-                self.registry.target(recipient).filter(|(bound, ..)| bound.start.is_none())?;
+                state.registry.target(recipient).filter(|(bound, ..)| bound.start.is_none())?;
             Some((recipient, view.snapshot_query(place)?))
         });
         let group: Vec<_> = due.take(MAX_GROUP).collect();
         if !group.is_empty() {
-            self.snapshots.began = Some((self.cursor, Instant::now()));
-            let term = &self.worker.term;
+            self.began = Some((state.cursor.next, Instant::now()));
+            let term = &state.worker.term;
             let terms = SnapshotTerms {
                 database: term.database.clone(),
                 budget: term.tenant.budget.clone(),
                 time_zone: court.time_zone().into(),
                 timeout: court.is_quick.then(|| court.timeout() * CHECKS_PER_SNAPSHOT),
                 search_path: court.search_path().into(),
-                passed: self.unseen.iter().map(|&(_, xid)| xid).collect(),
+                passed: state.cursor.unseen.iter().map(|&(_, xid)| xid).collect(),
             };
-            self.snapshots.running.spawn(take_group(self.worker.clone(), group, terms));
+            self.running.spawn(take_group(state.worker.clone(), group, terms));
         }
     }
+}
 
-    fn finish_snapshot(
-        &mut self,
-        recipient: Recipient,
-        snapshot: Result<Snapshot, Failure>,
-        from: Position,
-    ) {
-        let (id, round) = (recipient.subscription, self.round);
-        let Some((bound, view, place)) = self.registry.target(recipient) else { return };
-        let outcome = match snapshot {
-            Ok(Snapshot { rows, seen, seen_before }) => {
-                let start = Start { from, seen: seen.into(), seen_before, round };
-                view.set_start(place, start.clone());
-                bound.start = Some(start.clone());
-                let tables = self.publication.fingerprint(bound.targets.keys().copied());
-                self.catch_up_from(Some(from));
-                self.outgoing.snapshots.push((recipient, rows));
-                Outcome {
-                    binding: recipient.binding,
-                    error: None,
-                    start: Some(self.stated(&start, tables)),
-                    completes_snapshot: true,
-                }
+fn finish_snapshot(
+    state: &mut LaneState,
+    recipient: Recipient,
+    snapshot: Result<Snapshot, Failure>,
+    from: Position,
+) {
+    let (id, round) = (recipient.subscription, state.cursor.round);
+    let Some((bound, view, place)) = state.registry.target(recipient) else { return };
+    let outcome = match snapshot {
+        Ok(Snapshot { rows, seen, seen_before }) => {
+            let start = Start { from, seen: seen.into(), seen_before, round };
+            view.set_start(place, start.clone());
+            bound.start = Some(start.clone());
+            let tables = state.publication.fingerprint(bound.targets.keys().copied());
+            state.cursor.catch_up_from(Some(from));
+            state.outgoing.snapshots.push((recipient, rows));
+            Outcome {
+                binding: recipient.binding,
+                error: None,
+                start: Some(state.cursor.stated(&start, tables)),
+                completes_snapshot: true,
             }
-            Err(Failure::Rejected { sqlstate, message })
-                if sqlstate == PROGRAM_LIMIT_EXCEEDED || sqlstate == FEATURE_NOT_SUPPORTED =>
-            {
-                let error = bound.binding.exception(&sqlstate, &message);
-                self.registry.remove_binding(recipient, &self.worker.listing);
-                failed(recipient.binding, error)
-            }
-            Err(Failure::Rejected { sqlstate, .. }) => {
-                return self.outgoing.gaps.end(id, GapCause::Check, &sqlstate);
-            }
-            Err(Failure::Database(_)) => {
-                return self.outgoing.gaps.end(id, GapCause::Stream, "");
-            }
-        };
-        self.outgoing.reports.push((id, vec![outcome]));
-    }
+        }
+        Err(Failure::Rejected { sqlstate, message })
+            if sqlstate == PROGRAM_LIMIT_EXCEEDED || sqlstate == FEATURE_NOT_SUPPORTED =>
+        {
+            let error = bound.binding.exception(&sqlstate, &message);
+            state.registry.remove_binding(recipient, &state.worker.listing);
+            failed(recipient.binding, error)
+        }
+        Err(Failure::Rejected { sqlstate, .. }) => {
+            return state.outgoing.gaps.end(id, GapCause::Check, &sqlstate);
+        }
+        Err(Failure::Database(_)) => {
+            return state.outgoing.gaps.end(id, GapCause::Stream, "");
+        }
+    };
+    state.outgoing.reports.push((id, vec![outcome]));
 }
 
 async fn take_group(

@@ -1,11 +1,9 @@
-//! Moves subscriptions between the lanes, and runs the slow one while it has any.
+//! Moves subscriptions between the lanes.
 //!
 //! A move is a subscription restated with its position, as after a worker's move. Its node keeps the
 //! journal back for it meanwhile, so it misses nothing and gets nothing twice.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
-use std::sync::Arc;
 
 use belfry_accounting::Count;
 use belfry_postgres::sqlstate::QUERY_CANCELED;
@@ -13,46 +11,25 @@ use belfry_proto::{self as proto, GapCause};
 use belfry_rls::{Start, SubscriptionId};
 use tokio::time::Instant;
 
-use super::Worker;
-use super::engine::Engine;
-use super::lane::Lane;
-use super::registry::Bound;
+use super::LaneState;
+use crate::changes::lane::Lane;
+use crate::changes::registry::Bound;
 
-impl Worker {
-    /// It takes a connection only while it has subscriptions.
-    pub(super) async fn keep_slow_lane(self: Arc<Self>) -> Infallible {
-        loop {
-            while !self.links.lock().iter().any(|link| link.has_slow_subscriptions()) {
-                self.has_news[Lane::Slow as usize].notified().await;
-            }
-            let mut engine = Engine::new(self.clone(), Lane::Slow);
-            if let Err(cause) = engine.work().await {
-                tracing::warn!(tenant = %self.term.tenant.id, %cause, "cannot check slow subscriptions apart from the others");
-                *self.slow_lane_opens_at.lock() = Instant::now() + self.term.timings().slow_lane;
-                engine.take_requests();
-                let all = engine.waiting.keys().chain(engine.registry.subscribers.keys());
-                engine.move_out(all.copied().collect());
-            }
-            self.term.journal.lock().pin_lagging(None);
-        }
-    }
-}
-
-impl Engine {
+impl LaneState {
     /// Whether checks are to be cut short, and repeated in the slow lane.
-    pub(super) fn has_slow_lane(&self) -> bool {
+    pub(in crate::changes) fn has_slow_lane(&self) -> bool {
         self.lane == Lane::Fast
             && *self.worker.slow_lane_opens_at.lock() <= Instant::now()
             && self.worker.links.lock().iter().all(|link| link.has_lanes)
     }
 
     /// Each goes on in the other lane from where it stands in this one.
-    pub(super) fn move_out(&mut self, ids: Vec<SubscriptionId>) {
+    pub(in crate::changes) fn move_out(&mut self, ids: Vec<SubscriptionId>) {
         if ids.is_empty() {
             return;
         }
         // Whatever this lane has to tell them must come first.
-        self.flush(&[], self.position());
+        self.flush(&[], self.cursor.position());
         if self.lane == Lane::Fast {
             let usage = &self.worker.term.tenant.usage;
             usage.add(Count::SlowSubscriptions, ids.len());
@@ -75,14 +52,14 @@ impl Engine {
     }
 
     /// Those that have had their time in the slow lane. A passing stall may have brought them there.
-    pub(super) fn retry_in_fast_lane(&mut self) {
+    pub(in crate::changes) fn retry_in_fast_lane(&mut self) {
         let stay = self.worker.term.timings().slow_lane;
         let due = self.registry.subscribers.iter().filter(|(_, it)| it.since.elapsed() >= stay);
         self.move_out(due.map(|(&id, _)| id).collect());
     }
 
     /// Once the slow lane is so far behind that the stream would wait for it, it has a gap instead.
-    pub(super) fn end_slow_lane_if_in_the_way(&mut self) {
+    pub(in crate::changes) fn end_slow_lane_if_in_the_way(&mut self) {
         let mut journal = self.worker.term.journal.lock();
         if !journal.is_held_by_lagging() || self.registry.served().next().is_none() {
             return;
@@ -94,18 +71,23 @@ impl Engine {
                 self.outgoing.gaps.end(id, GapCause::Check, QUERY_CANCELED);
             }
         }
-        self.flush(&[], self.position());
+        self.flush(&[], self.cursor.position());
         journal = self.worker.term.journal.lock();
-        journal.pin_lagging(Some(self.position()));
+        journal.pin_lagging(Some(self.cursor.position()));
     }
 
     fn restated(&self, id: SubscriptionId) -> Option<proto::Subscription> {
         let subscriber = self.registry.subscribers.get(&id)?;
         let binding = |bound: &Bound| {
             let start = bound.start.as_ref().filter(|_| !bound.targets.is_empty()).map(|start| {
-                let reached = if start.round == self.round { self.position() } else { self.cursor };
+                let reached = if start.round == self.cursor.round {
+                    self.cursor.position()
+                } else {
+                    self.cursor.next
+                };
                 let start = Start { from: start.from.max(reached), ..start.clone() };
-                self.stated(&start, self.publication.fingerprint(bound.targets.keys().copied()))
+                self.cursor
+                    .stated(&start, self.publication.fingerprint(bound.targets.keys().copied()))
             });
             proto::Binding { id: bound.id, entry: bound.entry.clone(), start }
         };

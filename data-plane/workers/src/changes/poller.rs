@@ -1,25 +1,47 @@
-//! When the engine looks at the publication, and what a change there means for its subscribers.
+//! Polls the publication, and says what a change there means for its subscribers.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use belfry_postgres::{Trouble, Visibility};
+use belfry_postgres::{Relation, Trouble, Visibility};
 use belfry_proto::GapCause;
 use belfry_rls::{Change, Court, Start};
 use tokio::time::{Instant, sleep};
 
-use super::engine::{Engine, VISIBILITY_RETRY};
 use super::lane::Lane;
 use super::publication::Upheaval;
+use super::state::LaneState;
 use super::stream::Wanted;
 use crate::lease::moved;
 
-impl Engine {
-    /// Reads the publication. Returns the start for bindings that are made now: an app's first fetch
-    /// misses the commits that are not visible yet, also those that the stream has passed.
-    pub(super) async fn look(&mut self, court: &mut Court) -> Result<Start, Trouble> {
-        let term = &self.worker.term;
-        let mut look = self
+/// Between two polls, while a subscription or a new table waits for a commit to become visible.
+pub(super) const VISIBILITY_RETRY: Duration = Duration::from_millis(5);
+
+pub(super) struct Poller {
+    pub(super) due_at: Instant,
+    /// The publication has changed since the bindings were last put on its tables.
+    pub(super) is_rebind_due: bool,
+    /// As the stream last described each table. It does so anew after any DDL.
+    relations: HashMap<u32, Arc<Relation>>,
+    /// The `synchronous_standby_names` under which the reader was taken for a standby.
+    standby_names: Option<String>,
+}
+
+impl Poller {
+    pub(super) fn new() -> Self {
+        let (is_rebind_due, relations, standby_names) = Default::default();
+        Self { due_at: Instant::now(), is_rebind_due, relations, standby_names }
+    }
+
+    /// Reads the publication. Returns the start for bindings that are made now.
+    pub(super) async fn look(
+        &mut self,
+        state: &mut LaneState,
+        court: &mut Court,
+    ) -> Result<Start, Trouble> {
+        let term = &state.worker.term;
+        let mut look = state
             .publication
             .look(court.connection(), &term.database.publication, &term.slot.name)
             .await?;
@@ -29,49 +51,56 @@ impl Engine {
         court.set_search_path(look.search_path.as_deref()).await?;
         let seen = Visibility::read(&look.snapshot)?;
         court.note_snapshot(&seen);
-        self.look_at = Instant::now() + term.timings().publication_check;
-        self.unseen.retain(|&(_, xid)| !seen.sees(xid));
+        self.due_at = Instant::now() + term.timings().publication_check;
+        state.cursor.note_visible(&seen);
 
-        if look.publication != self.publication.version {
-            self.registry
+        if look.publication != state.publication.version {
+            state
+                .registry
                 .served()
-                .for_each(|id| self.outgoing.gaps.end(id, GapCause::Publication, ""));
+                .for_each(|id| state.outgoing.gaps.end(id, GapCause::Publication, ""));
             self.relations.clear();
         }
-        if let Some(Upheaval { renewed, reshaped }) = self.publication.update(&mut look) {
+        if let Some(Upheaval { renewed, reshaped }) = state.publication.update(&mut look) {
             for table in reshaped {
-                self.registry
+                state
+                    .registry
                     .views
                     .of_table(table)
-                    .for_each(|view| view.end_lists(&mut self.outgoing.gaps));
+                    .for_each(|view| view.end_lists(&mut state.outgoing.gaps));
             }
             for table in renewed {
-                self.registry
+                state
+                    .registry
                     .views
                     .of_table(table)
-                    .for_each(|view| view.end_all(GapCause::Publication, &mut self.outgoing.gaps));
+                    .for_each(|view| view.end_all(GapCause::Publication, &mut state.outgoing.gaps));
             }
             self.is_rebind_due = true;
         }
-        if self.lane == Lane::Fast {
+        if state.lane == Lane::Fast {
             let would_be_standby =
                 look.is_standby || self.standby_names.as_ref() == Some(&look.standby_names);
             self.standby_names = would_be_standby.then_some(look.standby_names);
             let wanted = Some(Wanted { publication: look.publication, would_be_standby });
-            self.worker.wanted.send_if_modified(|known| std::mem::replace(known, wanted) != wanted);
+            state
+                .worker
+                .wanted
+                .send_if_modified(|known| std::mem::replace(known, wanted) != wanted);
         }
         Ok(Start {
-            from: self.unseen.first().map_or(self.cursor, |&(position, _)| position),
+            from: state.cursor.first_unseen(),
             seen: seen.into(),
             seen_before: look.wal_inserted,
-            round: self.round,
+            round: state.cursor.round,
         })
     }
 
-    /// Looks at the publication if a table is new or has had DDL, so that it takes effect with the
-    /// first change. True if it has looked.
+    /// Polls the publication if a table is new or has had DDL, so that it takes effect with the
+    /// first change. True if it has.
     pub(super) async fn meet_new_relations(
         &mut self,
+        state: &mut LaneState,
         court: &mut Court,
         changes: &[Arc<Change>],
     ) -> Result<bool, Trouble> {
@@ -89,9 +118,9 @@ impl Engine {
             return Ok(false);
         }
         // The DDL may be in the change's own transaction.
-        let deadline = Instant::now() + self.worker.term.timings().heartbeat;
+        let deadline = Instant::now() + state.worker.term.timings().heartbeat;
         loop {
-            let seen = self.look(court).await?.seen;
+            let seen = self.look(state, court).await?.seen;
             if new.iter().all(|change| seen.sees(change.commit.xid)) || Instant::now() >= deadline {
                 break;
             }

@@ -12,9 +12,9 @@ use belfry_protocol::{Envelope, Format, PresenceWish, Topic};
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::ReaderId;
-use super::outlets::Outlets;
-use super::room::Room;
+use super::Room;
+use crate::hub::ReaderId;
+use crate::hub::outlets::Outlets;
 
 /// A diff costs a write per member, so the pause after it grows with them: 100 ms for 1,000.
 const PAUSE_PER_MEMBER: Duration = Duration::from_micros(100);
@@ -25,7 +25,7 @@ const MIN_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct RoomPresence {
+pub(in crate::hub) struct RoomPresence {
     roster: Roster,
     /// There is a change to send, or a state.
     has_news: bool,
@@ -34,7 +34,7 @@ pub(super) struct RoomPresence {
 
 /// What a subscriber is sent of its room's presence.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Listening {
+pub(in crate::hub) enum Listening {
     /// It may not, or its join is not answered yet.
     Denied,
     /// Until it tracks.
@@ -45,7 +45,7 @@ pub(super) enum Listening {
 }
 
 impl Room {
-    pub(super) fn listen_to_presence(&mut self, reader: ReaderId, wish: PresenceWish) {
+    pub(in crate::hub) fn listen_to_presence(&mut self, reader: ReaderId, wish: PresenceWish) {
         let Some(subscriber) = self.subscribers.get_mut(&reader) else { return };
         subscriber.listening = match wish {
             PresenceWish::Declined => Listening::No,
@@ -59,7 +59,7 @@ impl Room {
         };
     }
 
-    pub(super) fn track(&mut self, reader: ReaderId, entry: Option<Arc<Entry>>) {
+    pub(in crate::hub) fn track(&mut self, reader: ReaderId, entry: Option<Arc<Entry>>) {
         let Some(subscriber) = self.subscribers.get_mut(&reader) else { return };
         if subscriber.entry.is_none() && entry.is_none() {
             return;
@@ -78,25 +78,25 @@ impl Room {
     }
 
     /// The entries of another node's clients, which are kept even while nobody here listens.
-    pub(super) fn mirror(&mut self, change: impl FnOnce(&mut Roster)) {
+    pub(in crate::hub) fn mirror(&mut self, change: impl FnOnce(&mut Roster)) {
         let presence = self.presence.get_or_insert_default();
         presence.has_news = true;
         change(&mut presence.roster);
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(in crate::hub) fn is_empty(&self) -> bool {
         self.subscribers.is_empty()
             && self.presence.as_ref().is_none_or(|presence| presence.roster.size() == 0)
     }
 
     /// When the room's news may go out, if it has any.
-    pub(super) fn presence_due(&self) -> Option<Instant> {
+    pub(in crate::hub) fn presence_due(&self) -> Option<Instant> {
         let presence = self.presence.as_ref().filter(|presence| presence.has_news)?;
         Some(presence.quiet_until.unwrap_or_else(Instant::now))
     }
 
     /// Returns how many subscribers were sent something.
-    pub(super) fn send_presence(&mut self, topic: &Topic, outlets: &mut Outlets) -> usize {
+    pub(in crate::hub) fn send_presence(&mut self, topic: &Topic, outlets: &mut Outlets) -> usize {
         let Some(presence) = &mut self.presence else { return 0 };
         let diff = presence.roster.take_diff();
         let mut diffs: HashMap<(Format, usize), Bytes> = HashMap::new();

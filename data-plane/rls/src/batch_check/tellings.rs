@@ -6,9 +6,9 @@ use std::collections::HashMap;
 use belfry_postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
 use belfry_proto::{self as proto, Action, GapCause};
 
+use super::Pass;
 use crate::image::Versions;
 use crate::index::Place;
-use crate::pass::Pass;
 use crate::record::Writer;
 use crate::{Audiences, Change, Delivery, Gaps, audiences};
 

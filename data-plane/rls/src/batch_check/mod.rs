@@ -1,5 +1,7 @@
 //! One batch of changes, for one table and role: who is told what of each.
 
+mod tellings;
+
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,9 +17,9 @@ use crate::policy::Policy;
 use crate::predicate::{Findings, Inquiry};
 use crate::table::Table;
 use crate::targets::{Target, Targets};
-use crate::tellings::{Telling, Tellings};
 use crate::verdicts::{Case, Judge, Verdict};
 use crate::{Change, Delivery, Gaps, derived};
+use tellings::{Telling, Tellings};
 
 pub(crate) struct Pass<'a> {
     pub database: &'a Database,

@@ -1,5 +1,7 @@
 //! The subscribers of one topic on this node.
 
+mod presence;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,9 +13,9 @@ use indexmap::IndexMap;
 use tokio::time::Instant;
 
 use super::outlets::Outlets;
-use super::presence::{Listening, RoomPresence};
 use super::run::Run;
 use super::{Answer, Grant, Notice, ReaderId, Subscription};
+use presence::{Listening, RoomPresence};
 
 /// What may wait for a channel whose join is not answered yet. It fits in an outbox.
 const MAX_HELD_BYTES: usize = 8 * 1024 * 1024;
