@@ -15,6 +15,6 @@ mod session;
 mod tenant;
 mod transport;
 
-pub use belfry_mesh::MAX_LANES;
+pub use belfry_mesh::MAX_PEER_STREAMS;
 pub use node::{ClientPresenceLimit, Settings};
 pub use server::{Config, DataPlane, PeerConfig, Refused};

@@ -5,7 +5,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use belfry_accounting::{Count, Tally, Timed};
+use belfry_accounting::{Count, Counters, Timed};
 use belfry_proto::WorkerKind;
 use belfry_protocol::Interruption;
 use belfry_workers::WorkerGauges;
@@ -91,10 +91,10 @@ impl Collector for NodeCollector {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (mut page, tenants) = (Page(encoder), self.directory.all());
         let by_tenant: Vec<_> =
-            tenants.iter().map(|tenant| (labels_of(tenant), &tenant.usage.tally)).collect();
-        page.tallies("realtime_channel", "realtime_tenants_payload_size", &by_tenant)?;
-        let in_all = [(Labels::new(), &*self.node.tally)];
-        page.tallies("realtime_channel_global", "realtime_payload_size", &in_all)?;
+            tenants.iter().map(|tenant| (labels_of(tenant), &tenant.usage.counters)).collect();
+        page.counter_sets("realtime_channel", "realtime_tenants_payload_size", &by_tenant)?;
+        let in_all = [(Labels::new(), &*self.node.counters)];
+        page.counter_sets("realtime_channel_global", "realtime_payload_size", &in_all)?;
         page.clients(&tenants)?;
         page.workers(&tenants)?;
         page.node(&self.node)?;
@@ -116,26 +116,27 @@ struct Page<'e>(DescriptorEncoder<'e>);
 /// What it holds.
 impl Page<'_> {
     /// The counters are untyped, because the encoder would add `_total` to their inherited names.
-    fn tallies(
+    fn counter_sets(
         &mut self,
         prefix: &str,
         payloads: &str,
-        tallies: &[(Labels, &Tally)],
+        counter_sets: &[(Labels, &Counters)],
     ) -> fmt::Result {
         for (count, name, help) in INHERITED_COUNTS {
-            let series = tallies.iter().map(|(labels, tally)| (labels.clone(), tally.get(count)));
+            let series =
+                counter_sets.iter().map(|(labels, counters)| (labels.clone(), counters.get(count)));
             self.numbers(Unknown, &format!("{prefix}_{name}"), help, series)?;
         }
 
-        let errors = tallies.iter().flat_map(|(labels, tally)| {
-            let errors = tally.errors.lock().clone().into_iter();
+        let errors = counter_sets.iter().flat_map(|(labels, counters)| {
+            let errors = counters.errors.lock().clone().into_iter();
             errors.map(move |(code, count)| (with_label(labels, "code", code), count))
         });
         let help = "Refused joins, and channels ended by an error";
         self.numbers(Unknown, &format!("{prefix}_error"), help, errors)?;
 
-        let sizes = tallies.iter().flat_map(|(labels, tally)| {
-            let types = tally.payloads.iter().zip(["broadcast", "presence"]);
+        let sizes = counter_sets.iter().flat_map(|(labels, counters)| {
+            let types = counters.payloads.iter().zip(["broadcast", "presence"]);
             types.filter_map(move |(sizes, name)| {
                 Some((with_label(labels, "message_type", name), sizes.get()?))
             })
@@ -187,7 +188,7 @@ impl Page<'_> {
 
         for (timed, name, help) in TIMES {
             let series = tenants.iter().filter_map(|tenant| {
-                Some((labels_of(tenant), tenant.usage.tally.times[timed as usize].get()?))
+                Some((labels_of(tenant), tenant.usage.counters.times[timed as usize].get()?))
             });
             self.histograms(name, help, series)?;
         }
@@ -196,15 +197,15 @@ impl Page<'_> {
 
     fn node(&mut self, node: &Node) -> fmt::Result {
         for (count, name, help) in OWN_COUNTS {
-            self.number(Counter, &format!("belfry_{name}"), help, node.tally.get(count))?;
+            self.number(Counter, &format!("belfry_{name}"), help, node.counters.get(count))?;
         }
         // Each starts at zero, or a rate would miss its first rise.
-        let errors = node.tally.errors.lock().clone();
+        let errors = node.counters.errors.lock().clone();
         let gaps = Interruption::gaps()
             .map(|gap| (vec![("cause", gap.code())], errors.get(gap.code()).copied().unwrap_or(0)));
         self.numbers(Counter, "belfry_gap_notices", "Channels that were told of a gap", gaps)?;
 
-        let failed = node.tally.failed_migrations.lock().clone();
+        let failed = node.counters.failed_migrations.lock().clone();
         let failed =
             failed.iter().map(|(code, &count)| (vec![("error_code", code.as_str())], count));
         let help = "Failed attempts to migrate a database, or to make its partitions";

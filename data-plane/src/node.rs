@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_accounting::{NodeBudget, Tally};
+use belfry_accounting::{Counters, NodeBudget};
 use belfry_mesh::Mesh;
 use belfry_shared::grpc::Channel;
 use belfry_shared::jwt::ClaimValidators;
@@ -43,7 +43,7 @@ pub(crate) struct Node {
     /// The part of it that workers and their clients know.
     pub(crate) host: Arc<Host>,
     pub(crate) budget: Arc<NodeBudget>,
-    pub(crate) tally: Arc<Tally>,
+    pub(crate) counters: Arc<Counters>,
     /// Cancelled once the node knows its peers and has its links.
     pub(crate) ready: CancellationToken,
     /// Cancelled when the node takes no more sockets or joins.
@@ -67,7 +67,7 @@ impl Node {
             drops_old_partitions: settings.drops_old_partitions,
             timings: settings.timings.clone(),
             budget: NodeBudget::new(settings.memory_budget_bytes),
-            tally: Arc::default(),
+            counters: Arc::default(),
             leader: watch::Sender::default(),
             draining: CancellationToken::new(),
             leaving: CancellationToken::new(),
@@ -76,7 +76,7 @@ impl Node {
         });
         Arc::new(Self {
             budget: host.budget.clone(),
-            tally: host.tally.clone(),
+            counters: host.counters.clone(),
             draining: host.draining.clone(),
             workers: host.workers.clone(),
             tasks: host.tasks.clone(),

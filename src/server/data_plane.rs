@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use belfry_data_plane::{Config, DataPlane, MAX_LANES, PeerConfig};
+use belfry_data_plane::{Config, DataPlane, MAX_PEER_STREAMS, PeerConfig};
 use belfry_shared::grpc::Address;
 use belfry_shared::tenant::TenantId;
 
@@ -30,7 +30,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "HOST:PORT")]
     peer_advertise: Option<Address>,
     /// TCP connections to each other node
-    #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u8).range(1..=MAX_LANES as i64))]
+    #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u8).range(1..=MAX_PEER_STREAMS as i64))]
     peer_connections: u8,
     /// The members' gRPC addresses. One that answers is enough to find the rest
     #[arg(long, value_name = "HOST:PORT,…", value_delimiter = ',', required = true)]

@@ -2,14 +2,14 @@
 //! read or deferred, channels with their bindings, snapshots, presence entries and unacknowledged feeds.
 //!
 //! It is one sum for the node. When that is used up, only the tenants that hold much of it are
-//! *strained*, and get small limits until it falls. One socket can have only a share of it.
+//! *under pressure*, and get small limits until it falls. One socket can have only a share of it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 
-/// A tenant is strained once it holds this part of a budget that is used up.
+/// A tenant is under pressure once it holds this part of a budget that is used up.
 const SHARES: usize = 16;
 
 /// An unfinished message or body counts from this size on, which is that of two full reads.
@@ -70,7 +70,7 @@ impl Budget {
         (self.node.limit / SOCKET_SHARES).max(SOCKET_ALLOWANCE)
     }
 
-    /// For a socket. `None` if that would take it past its share, or its tenant is strained.
+    /// For a socket. `None` if that would take it past its share, or its tenant is under pressure.
     pub fn try_reserve(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
         let mut charge = self.reserve(0);
         charge.try_grow(bytes).then_some(charge)
@@ -94,7 +94,7 @@ impl Budget {
     }
 
     /// At twice the budget, which takes many tenants, all are.
-    pub fn is_strained(&self) -> bool {
+    pub fn is_under_pressure(&self) -> bool {
         let (used, limit) = (self.node.used(), self.node.limit);
         let tenant = self.tenant.as_deref().unwrap_or(self);
         used >= limit
@@ -106,20 +106,20 @@ impl Charge {
     /// As [`Budget::try_reserve`]. False, and no change, if there is no room.
     pub fn try_grow(&mut self, bytes: usize) -> bool {
         let held = self.budget.used.load(Ordering::Relaxed) + bytes;
-        let has_room = held <= SOCKET_ALLOWANCE
+        let has_capacity = held <= SOCKET_ALLOWANCE
             || held <= self.budget.socket_share()
-                && !self.budget.is_strained()
+                && !self.budget.is_under_pressure()
                 && !self.budget.is_half_used();
-        if has_room {
+        if has_capacity {
             self.resize(self.bytes + bytes);
         }
-        has_room
+        has_capacity
     }
     /// Stands for input of which `bytes` have come. False if there is no room to go on.
     pub fn hold_input(&mut self, bytes: usize) -> bool {
         let is_large = bytes >= LARGE_INPUT_BYTES;
         self.resize(if is_large { bytes } else { 0 });
-        !is_large || !self.budget.is_strained()
+        !is_large || !self.budget.is_under_pressure()
     }
 
     pub fn try_resize(&mut self, bytes: usize) -> bool {
@@ -165,24 +165,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn many_sockets_cannot_hold_so_much_that_their_tenant_is_strained() {
+    fn many_sockets_cannot_hold_so_much_that_their_tenant_is_under_pressure() {
         let tenant = NodeBudget::new(64 << 20).for_tenant();
         let grab = |_| tenant.for_socket().try_reserve(7 << 20);
         let held: Vec<_> = (0..20).filter_map(grab).collect();
-        assert_eq!((held.len(), tenant.is_strained()), (5, false));
+        assert_eq!((held.len(), tenant.is_under_pressure()), (5, false));
     }
 
     #[test]
-    fn only_the_tenant_that_used_the_budget_up_is_strained_and_only_until_it_lets_go() {
+    fn only_the_tenant_that_used_the_budget_up_is_under_pressure_and_only_until_it_lets_go() {
         let node = NodeBudget::new(1600);
         let (greedy, modest) = (node.for_tenant(), node.for_tenant());
         let (frames, _little) = (greedy.share(vec![0; 1550]), modest.reserve(99));
-        assert_eq!((greedy.is_strained(), modest.is_strained()), (true, false));
+        assert_eq!((greedy.is_under_pressure(), modest.is_under_pressure()), (true, false));
 
         let copy = frames.slice(..1);
         drop(frames);
         assert_eq!(node.used(), 1649);
         drop(copy);
-        assert_eq!((node.used(), greedy.is_strained()), (99, false));
+        assert_eq!((node.used(), greedy.is_under_pressure()), (99, false));
     }
 }

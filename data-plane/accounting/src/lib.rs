@@ -2,13 +2,13 @@
 //! `rates`, each sender's `shares` of those, and the counters behind the metrics.
 
 mod budget;
+mod counters;
 mod rates;
 mod shares;
-mod tally;
 mod usage;
 
 pub use budget::{Budget, Charge, NodeBudget};
+pub use counters::{Count, Counters, MessageType, Timed};
 pub use rates::Rate;
 pub use shares::Sender;
-pub use tally::{Count, MessageType, Tally, Timed};
-pub use usage::{Seat, Usage};
+pub use usage::{ConnectionPermit, Usage};

@@ -12,19 +12,19 @@ use belfry_shared::tenant::{TenantId, TenantSettings};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::counters::Count;
 use crate::rates::{PerRate, Rate, Window};
 use crate::shares::{Sender, Shares};
-use crate::tally::Count;
-use crate::{MessageType, Tally};
+use crate::{Counters, MessageType};
 
 /// What goes wrong again and again is logged this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Usage {
     pub tenant: TenantId,
-    pub tally: Tally,
-    node_tally: Arc<Tally>,
-    seats: AtomicU64,
+    pub counters: Counters,
+    node_counters: Arc<Counters>,
+    permits: AtomicU64,
     /// Summed over the other nodes, a heartbeat or two ago.
     elsewhere: Mutex<proto::Usage>,
     window: Mutex<Window>,
@@ -34,15 +34,15 @@ pub struct Usage {
 }
 
 /// A socket's place among `max_concurrent_users`, from its first join until it closes.
-pub struct Seat(Arc<Usage>);
+pub struct ConnectionPermit(Arc<Usage>);
 
 impl Usage {
-    pub fn new(tenant: TenantId, node_tally: Arc<Tally>, tick: Duration) -> Self {
+    pub fn new(tenant: TenantId, node_counters: Arc<Counters>, tick: Duration) -> Self {
         Self {
             tenant,
-            tally: Tally::default(),
-            node_tally,
-            seats: AtomicU64::new(0),
+            counters: Counters::default(),
+            node_counters,
+            permits: AtomicU64::new(0),
             elsewhere: Mutex::default(),
             window: Mutex::new(Window::new(Instant::now(), tick)),
             tripped: PerRate::default(),
@@ -53,8 +53,8 @@ impl Usage {
 
     pub fn add(&self, count: Count, amount: usize) {
         if amount > 0 {
-            self.tally.add(count, amount);
-            self.node_tally.add(count, amount);
+            self.counters.add(count, amount);
+            self.node_counters.add(count, amount);
         }
     }
 
@@ -64,17 +64,17 @@ impl Usage {
 
     pub fn add_error(&self, code: &'static str) {
         self.log_error(code);
-        self.tally.add_error(code);
-        self.node_tally.add_error(code);
+        self.counters.add_error(code);
+        self.node_counters.add_error(code);
     }
 
     pub fn observe_payload(&self, message_type: MessageType, bytes: usize) {
-        self.tally.observe_payload(message_type, bytes);
-        self.node_tally.observe_payload(message_type, bytes);
+        self.counters.observe_payload(message_type, bytes);
+        self.node_counters.observe_payload(message_type, bytes);
     }
 
     pub fn connections(&self) -> u64 {
-        self.seats.load(Ordering::Relaxed)
+        self.permits.load(Ordering::Relaxed)
     }
 
     pub fn connections_everywhere(&self) -> u64 {
@@ -97,17 +97,17 @@ impl Usage {
         *self.elsewhere.lock() = usage;
     }
 
-    pub fn has_no_seat(&self, settings: &TenantSettings) -> bool {
-        self.is_over_seats(self.connections(), settings)
+    pub fn has_no_permit(&self, settings: &TenantSettings) -> bool {
+        self.is_over_permits(self.connections(), settings)
     }
 
-    pub fn take_seat(self: &Arc<Self>, settings: &TenantSettings) -> Option<Seat> {
-        let take = |taken| (!self.is_over_seats(taken, settings)).then_some(taken + 1);
-        self.seats.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).ok()?;
-        Some(Seat(self.clone()))
+    pub fn take_permit(self: &Arc<Self>, settings: &TenantSettings) -> Option<ConnectionPermit> {
+        let take = |taken| (!self.is_over_permits(taken, settings)).then_some(taken + 1);
+        self.permits.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).ok()?;
+        Some(ConnectionPermit(self.clone()))
     }
 
-    fn is_over_seats(&self, taken: u64, settings: &TenantSettings) -> bool {
+    fn is_over_permits(&self, taken: u64, settings: &TenantSettings) -> bool {
         let taken = taken + self.elsewhere.lock().connections;
         self.note_limit_if(taken >= settings.max_concurrent_users, "max_concurrent_users")
     }
@@ -166,7 +166,7 @@ impl Usage {
 
     pub fn handle_tick(&self, now: Instant) {
         let counts = [Count::Events, Count::Joins, Count::PresenceEvents, Count::HttpRequests];
-        self.window.lock().handle_tick(now, counts.map(|count| self.tally.get(count)));
+        self.window.lock().handle_tick(now, counts.map(|count| self.counters.get(count)));
         self.shares.iter().for_each(|shares| shares.lock().handle_tick());
     }
 
@@ -205,8 +205,8 @@ impl Usage {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        self.0.seats.fetch_sub(1, Ordering::Relaxed);
+        self.0.permits.fetch_sub(1, Ordering::Relaxed);
     }
 }

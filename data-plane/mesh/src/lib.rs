@@ -1,19 +1,19 @@
 //! The way between nodes: who the peers are, and the links to them.
 //!
-//! A link is a few `lane`s each way. What travels on them is decided per tenant, without I/O, by its
-//! `exchange` and `feed`, behind its [`Port`]. The control plane only says which nodes exist: links
+//! A link is a few `stream`s each way. What travels on them is decided per tenant, without I/O, by its
+//! `router` and `feed`, behind its [`TenantMesh`]. The control plane only says which nodes exist: links
 //! carry on without it.
 //!
-//! Locks are taken in this order: the registry, a port, the links, a lane.
+//! Locks are taken in this order: the registry, a tenant mesh, the links, a stream.
 
-mod exchange;
 mod feed;
-mod lane;
 mod peer;
-mod port;
+mod peer_stream;
+mod router;
 mod service;
 #[cfg(test)]
 mod simulation;
+mod tenant_mesh;
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
@@ -33,15 +33,15 @@ use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use exchange::Exchange;
-use feed::Origin;
-use lane::Lane;
+use feed::FeedSender;
 use peer::{Inbound, Peer};
+use peer_stream::PeerStream;
+use router::TenantRouter;
 
-pub use port::{Port, Shared};
 pub use service::PeerService;
+pub use tenant_mesh::{Shared, TenantMesh};
 
-pub const MAX_LANES: usize = 16;
+pub const MAX_PEER_STREAMS: usize = 16;
 
 /// The grain of the mesh's timers, and the longest that an acknowledgement is put off.
 const TICK: Duration = Duration::from_millis(100);
@@ -57,11 +57,11 @@ pub struct Mesh {
     pub own: proto::Node,
     trust: Trust,
     timings: Arc<Timings>,
-    lanes: usize,
-    lane_hasher: RandomState,
+    streams: usize,
+    stream_hasher: RandomState,
     registry: Mutex<Registry>,
-    /// Apart from the registry, so that a port can reach them.
-    links: RwLock<HashMap<PeerId, Arc<[Arc<Lane>]>>>,
+    /// Apart from the registry, so that a tenant mesh can reach them.
+    links: RwLock<HashMap<PeerId, Arc<[Arc<PeerStream>]>>>,
     /// Broadcasts, and those sent by the receiving node's region.
     pub received: Counter,
     pub sent: Mutex<BTreeMap<String, Counter>>,
@@ -74,20 +74,20 @@ struct Registry {
     peers: HashMap<PeerId, Peer>,
     /// Peers that said goodbye, and when. The control plane may list them a little longer.
     departed: HashMap<PeerId, Instant>,
-    ports: HashMap<TenantId, Arc<Port>>,
+    tenant_meshes: HashMap<TenantId, Arc<TenantMesh>>,
     last_feed: u64,
     /// The last publish of any tenant that this node no longer has.
     forgotten_publish: Option<Instant>,
 }
 
 impl Mesh {
-    pub fn new(own: proto::Node, lanes: usize, trust: Trust, timings: Arc<Timings>) -> Arc<Self> {
+    pub fn new(own: proto::Node, streams: usize, trust: Trust, timings: Arc<Timings>) -> Arc<Self> {
         Arc::new(Self {
             own,
             trust,
             timings,
-            lanes: lanes.clamp(1, MAX_LANES),
-            lane_hasher: RandomState::new(),
+            streams: streams.clamp(1, MAX_PEER_STREAMS),
+            stream_hasher: RandomState::new(),
             registry: Mutex::default(),
             links: RwLock::default(),
             received: Counter::default(),
@@ -103,39 +103,52 @@ impl Mesh {
         hub: Hub,
         usage: Arc<Usage>,
         budget: Arc<Budget>,
-    ) -> Arc<Port> {
+    ) -> Arc<TenantMesh> {
         let mut registry = self.registry.lock();
         registry.last_feed += 1;
         let own = PeerId(self.own.incarnation);
-        let origin =
-            Origin::new(own, registry.last_feed, registry.forgotten_publish, self.timings.clone());
-        let mut exchange = Exchange::new(origin, self.timings.clone(), Instant::now());
+        let feed_sender = FeedSender::new(
+            own,
+            registry.last_feed,
+            registry.forgotten_publish,
+            self.timings.clone(),
+        );
+        let mut router = TenantRouter::new(feed_sender, self.timings.clone(), Instant::now());
         for (&id, peer) in &registry.peers {
-            exchange.set_peer(id, peer.status.clone());
-            exchange.set_announcement(id, peer.announcements.get(&tenant).map(|&(_, held)| held));
+            router.set_peer(id, peer.status.clone());
+            router.set_announcement(id, peer.announcements.get(&tenant).map(|&(_, held)| held));
         }
-        let port = Port::new(tenant.clone(), self.clone(), exchange, (hub, usage, budget));
+        let tenant_mesh =
+            TenantMesh::new(tenant.clone(), self.clone(), router, (hub, usage, budget));
         self.links
             .read()
             .values()
-            .for_each(|lanes| lanes[port.lane].cancel_withdrawal(tenant.as_str()));
-        registry.ports.insert(tenant, port.clone());
-        port
+            .for_each(|streams| streams[tenant_mesh.stream].cancel_withdrawal(tenant.as_str()));
+        registry.tenant_meshes.insert(tenant, tenant_mesh.clone());
+        tenant_mesh
     }
 
-    fn detach(&self, port: &Arc<Port>) {
+    fn detach(&self, tenant_mesh: &Arc<TenantMesh>) {
         let mut registry = self.registry.lock();
-        if !registry.ports.get(&port.tenant).is_some_and(|attached| Arc::ptr_eq(attached, port)) {
+        if !registry
+            .tenant_meshes
+            .get(&tenant_mesh.tenant)
+            .is_some_and(|attached| Arc::ptr_eq(attached, tenant_mesh))
+        {
             return;
         }
-        registry.ports.remove(&port.tenant);
-        let (was_route, published_at) = port.notify(|exchange| {
-            exchange.close();
-            (exchange.interest().is_some(), exchange.origin.published_at())
+        registry.tenant_meshes.remove(&tenant_mesh.tenant);
+        let (was_route, published_at) = tenant_mesh.notify(|router| {
+            router.close();
+            (router.interest().is_some(), router.feed_sender.published_at())
         });
         registry.forgotten_publish = registry.forgotten_publish.max(published_at);
         for &peer in registry.peers.keys().filter(|_| was_route) {
-            self.send(peer, port.tenant.as_str(), item::Message::Withdraw(proto::Withdraw {}));
+            self.send(
+                peer,
+                tenant_mesh.tenant.as_str(),
+                item::Message::Withdraw(proto::Withdraw {}),
+            );
         }
     }
 
@@ -168,11 +181,16 @@ impl Mesh {
 
     /// What waits in this node's feeds, and on its links.
     pub fn backlog_bytes(&self) -> (usize, usize) {
-        let feeds = self.ports().iter().map(|port| port.backlog_bytes()).sum();
+        let feeds =
+            self.tenant_meshes().iter().map(|tenant_mesh| tenant_mesh.backlog_bytes()).sum();
         let links = self.links.read();
         (
             feeds,
-            links.values().flat_map(|lanes| lanes.iter()).map(|lane| lane.backlog_bytes()).sum(),
+            links
+                .values()
+                .flat_map(|streams| streams.iter())
+                .map(|stream| stream.backlog_bytes())
+                .sum(),
         )
     }
 
@@ -197,12 +215,14 @@ impl Mesh {
                 self.links
                     .read()
                     .values()
-                    .flat_map(|lanes| &**lanes)
-                    .for_each(|lane| lane.owe_heartbeat());
+                    .flat_map(|streams| &**streams)
+                    .for_each(|stream| stream.owe_heartbeat());
             }
             self.review_peers(now);
-            for port in self.ports_that(|port| is_heartbeat_due || !port.is_resting()) {
-                port.handle_tick(Instant::now(), false);
+            for tenant_mesh in
+                self.tenant_meshes_that(|tenant_mesh| is_heartbeat_due || !tenant_mesh.is_resting())
+            {
+                tenant_mesh.handle_tick(Instant::now(), false);
                 tokio::task::coop::consume_budget().await;
             }
         }
@@ -211,35 +231,46 @@ impl Mesh {
     /// Sees every feed acknowledged and closed, so that peers need report no gap, and says goodbye.
     pub async fn leave(&self) {
         self.wait_until(self.timings.feed_drop + 2 * TICK, || {
-            let ports = self.ports();
-            ports.iter().for_each(|port| port.handle_tick(Instant::now(), true));
-            ports.iter().all(|port| port.update(|exchange| exchange.origin.is_settled(true)))
+            let tenant_meshes = self.tenant_meshes();
+            tenant_meshes
+                .iter()
+                .for_each(|tenant_mesh| tenant_mesh.handle_tick(Instant::now(), true));
+            tenant_meshes
+                .iter()
+                .all(|tenant_mesh| tenant_mesh.update(|router| router.feed_sender.is_settled(true)))
         })
         .await;
-        let lanes: Vec<_> =
-            self.links.read().values().flat_map(|lanes| lanes.iter().cloned()).collect();
-        lanes.iter().for_each(|lane| lane.leave());
-        self.wait_until(self.timings.heartbeat, || lanes.iter().all(|lane| !lane.is_open())).await;
+        let streams: Vec<_> =
+            self.links.read().values().flat_map(|streams| streams.iter().cloned()).collect();
+        streams.iter().for_each(|stream| stream.leave());
+        self.wait_until(self.timings.heartbeat, || streams.iter().all(|stream| !stream.is_open()))
+            .await;
         self.stopped.cancel();
         self.tasks.close();
         self.tasks.wait().await;
     }
 
-    async fn wait_until(&self, patience: Duration, is_done: impl Fn() -> bool) {
+    async fn wait_until(&self, time_limit: Duration, is_done: impl Fn() -> bool) {
         let waiting = async {
             while !is_done() {
                 sleep(POLL).await;
             }
         };
-        let _ = timeout(patience, waiting).await;
+        let _ = timeout(time_limit, waiting).await;
     }
 
-    fn ports(&self) -> Vec<Arc<Port>> {
-        self.ports_that(|_| true)
+    fn tenant_meshes(&self) -> Vec<Arc<TenantMesh>> {
+        self.tenant_meshes_that(|_| true)
     }
 
-    fn ports_that(&self, is_wanted: impl Fn(&Port) -> bool) -> Vec<Arc<Port>> {
-        self.registry.lock().ports.values().filter(|port| is_wanted(port)).cloned().collect()
+    fn tenant_meshes_that(&self, is_wanted: impl Fn(&TenantMesh) -> bool) -> Vec<Arc<TenantMesh>> {
+        self.registry
+            .lock()
+            .tenant_meshes
+            .values()
+            .filter(|tenant_mesh| is_wanted(tenant_mesh))
+            .cloned()
+            .collect()
     }
 
     fn review_peers(&self, now: Instant) {
@@ -275,12 +306,12 @@ impl Mesh {
         }
         let sent = self.sent.lock().entry(region.to_owned()).or_default().clone();
         let outbound: Arc<[_]> =
-            (0..self.lanes).map(|index| Lane::new(id, index, sent.clone())).collect();
+            (0..self.streams).map(|index| PeerStream::new(id, index, sent.clone())).collect();
         let dialing = self.stopped.child_token();
-        for lane in outbound.iter() {
-            let (lane, mesh) = (lane.clone(), self.clone());
+        for stream in outbound.iter() {
+            let (stream, mesh) = (stream.clone(), self.clone());
             let (name, address) = (name.to_owned(), address.to_owned());
-            let run = move || lane.clone().run(mesh.clone(), name.clone(), address.clone());
+            let run = move || stream.clone().run(mesh.clone(), name.clone(), address.clone());
             self.tasks.spawn(dialing.clone().run_until_cancelled_owned(supervise(run)));
         }
         self.links.write().insert(id, outbound.clone());
@@ -288,69 +319,73 @@ impl Mesh {
             remote_region: (region != self.own.region).then(|| region.into()),
             calls: self.trust.connect(address).ok(),
             outbound,
-            inbound: vec![Inbound { stream: None, heard_at: Instant::now() }],
+            inbound: vec![Inbound { dial: None, heard_at: Instant::now() }],
             announcements: HashMap::new(),
             is_listed: false,
             status: Default::default(),
             _dialing: dialing.drop_guard(),
         };
-        registry
-            .ports
-            .values()
-            .for_each(|port| port.update(|exchange| exchange.set_peer(id, peer.status.clone())));
+        registry.tenant_meshes.values().for_each(|tenant_mesh| {
+            tenant_mesh.update(|router| router.set_peer(id, peer.status.clone()))
+        });
         registry.peers.insert(id, peer);
     }
 
     fn forget(&self, registry: &mut Registry, id: PeerId) {
         registry.peers.remove(&id);
         self.links.write().remove(&id);
-        registry.ports.values().for_each(|port| port.notify(|exchange| exchange.remove_peer(id)));
+        registry
+            .tenant_meshes
+            .values()
+            .for_each(|tenant_mesh| tenant_mesh.notify(|router| router.remove_peer(id)));
     }
 
     fn refresh(&self, id: PeerId) {
         self.registry.lock().refresh(id, &self.timings);
     }
 
-    /// A lane's first words, which restate its tenants' announcements.
-    fn hello(&self, peer: PeerId, lane: usize) -> LaneHello {
-        let on_lane = self.ports_that(|port| port.lane == lane).into_iter();
-        let announcements =
-            on_lane.filter_map(|port| Some((port.tenant.to_string(), port.interest()?)));
+    /// A stream's first words, which restate its tenants' announcements.
+    fn hello(&self, peer: PeerId, stream: usize) -> LaneHello {
+        let on_stream =
+            self.tenant_meshes_that(|tenant_mesh| tenant_mesh.stream == stream).into_iter();
+        let announcements = on_stream.filter_map(|tenant_mesh| {
+            Some((tenant_mesh.tenant.to_string(), tenant_mesh.interest()?))
+        });
         let proto::Node { name, incarnation, region, address, .. } = self.own.clone();
-        let (lane, lanes) = (lane as u32, self.lanes as u32);
+        let (stream, streams) = (stream as u32, self.streams as u32);
         LaneHello {
             name,
             incarnation,
             region,
             address,
             target: peer.0,
-            lane,
-            lanes,
+            stream,
+            streams,
             announcements: announcements.collect(),
         }
     }
 
-    /// Whatever was on the lane's last connection may be lost.
-    fn handle_lane_open(&self, peer: PeerId, lane: usize) {
-        for port in self.ports_that(|port| port.lane == lane) {
-            port.update(|exchange| exchange.origin.handle_reconnect(peer));
+    /// Whatever was on the stream's last connection may be lost.
+    fn handle_stream_open(&self, peer: PeerId, stream: usize) {
+        for tenant_mesh in self.tenant_meshes_that(|tenant_mesh| tenant_mesh.stream == stream) {
+            tenant_mesh.update(|router| router.feed_sender.handle_reconnect(peer));
         }
         self.refresh(peer);
     }
 
-    fn lane_of(&self, tenant: &str) -> usize {
-        (self.lane_hasher.hash_one(tenant) % self.lanes as u64) as usize
+    fn stream_of(&self, tenant: &str) -> usize {
+        (self.stream_hasher.hash_one(tenant) % self.streams as u64) as usize
     }
 
-    fn schedule(&self, peer: PeerId, port: &Arc<Port>) {
-        if let Some(lanes) = self.links.read().get(&peer) {
-            lanes[port.lane].schedule(port);
+    fn schedule(&self, peer: PeerId, tenant_mesh: &Arc<TenantMesh>) {
+        if let Some(streams) = self.links.read().get(&peer) {
+            streams[tenant_mesh.stream].schedule(tenant_mesh);
         }
     }
 
     fn send(&self, peer: PeerId, tenant: &str, message: item::Message) {
-        if let Some(lanes) = self.links.read().get(&peer) {
-            lanes[self.lane_of(tenant)]
+        if let Some(streams) = self.links.read().get(&peer) {
+            streams[self.stream_of(tenant)]
                 .send(Item { tenant: tenant.into(), message: Some(message) });
         }
     }
@@ -366,9 +401,9 @@ impl Registry {
         let Some(peer) = self.peers.get_mut(&id) else { return };
         let status = peer.status_at(Instant::now(), timings);
         if std::mem::replace(&mut peer.status, status.clone()) != status {
-            self.ports
-                .values()
-                .for_each(|port| port.notify(|exchange| exchange.set_peer(id, status.clone())));
+            self.tenant_meshes.values().for_each(|tenant_mesh| {
+                tenant_mesh.notify(|router| router.set_peer(id, status.clone()))
+            });
         }
     }
 }

@@ -9,18 +9,18 @@ use belfry_shared::timings::Timings;
 use tokio::time::Instant;
 use tokio_util::sync::DropGuard;
 
-use crate::exchange::{Announcement, PeerStatus};
 use crate::feed::Path;
-use crate::lane::Lane;
+use crate::peer_stream::PeerStream;
+use crate::router::{Announcement, PeerStatus};
 
 pub(crate) struct Peer {
     pub(crate) remote_region: Option<Arc<str>>,
-    /// For calls to its workers, apart from the lanes' bulk. It connects when first used.
+    /// For calls to its workers, apart from the streams' bulk. It connects when first used.
     pub calls: Option<Channel>,
-    pub outbound: Arc<[Arc<Lane>]>,
-    /// One for each lane that it dials. Until its first hello, one that is closed.
+    pub outbound: Arc<[Arc<PeerStream>]>,
+    /// One for each stream that it dials. Until its first hello, one that is closed.
     pub inbound: Vec<Inbound>,
-    /// Each with the lane that it came on. They hold until withdrawn, or the peer is forgotten.
+    /// Each with the stream that it came on. They hold until withdrawn, or the peer is forgotten.
     pub(crate) announcements: HashMap<TenantId, (usize, Announcement)>,
     pub is_listed: bool,
     /// As the tenants were last told.
@@ -30,29 +30,29 @@ pub(crate) struct Peer {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Inbound {
-    /// The stream that is open. What an older one still brings is dropped, which keeps the order.
-    pub stream: Option<u64>,
+    /// The dial that is open. What an older one still brings is dropped, which keeps the order.
+    pub(crate) dial: Option<u64>,
     pub heard_at: Instant,
 }
 
 impl Peer {
-    /// Of its quietest lane, since that may be any tenant's.
+    /// Of its quietest stream, since that may be any tenant's.
     pub(crate) fn heard_at(&self) -> Option<Instant> {
-        self.inbound.iter().map(|lane| lane.heard_at).min()
+        self.inbound.iter().map(|stream| stream.heard_at).min()
     }
 
     pub(crate) fn status_at(&self, now: Instant, timings: &Timings) -> PeerStatus {
         let silence = self.heard_at().map_or(timings.peer_silent, |heard_at| now - heard_at);
-        let is_open = self.inbound.iter().all(|lane| lane.stream.is_some());
+        let is_open = self.inbound.iter().all(|stream| stream.dial.is_some());
         let is_heard = is_open && silence < timings.peer_unheard;
-        let is_live = is_heard && self.outbound.iter().all(|lane| lane.is_open());
+        let is_live = is_heard && self.outbound.iter().all(|stream| stream.is_open());
         PeerStatus {
             path: Path { remote_region: self.remote_region.clone(), is_heard, is_live },
             is_listed: self.is_listed,
-            silent_lanes: self
+            silent_streams: self
                 .inbound
                 .iter()
-                .filter(|lane| now - lane.heard_at >= timings.peer_silent)
+                .filter(|stream| now - stream.heard_at >= timings.peer_silent)
                 .count(),
         }
     }

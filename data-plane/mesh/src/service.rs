@@ -1,4 +1,4 @@
-//! The `Peer` service: reads the lanes that peers dial. It never waits on a tenant.
+//! The `Peer` service: reads the streams that peers dial. It never waits on a tenant.
 
 use std::sync::Arc;
 
@@ -10,18 +10,18 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::time::Instant;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::exchange::Announcement;
 use crate::peer::Inbound;
-use crate::{MAX_LANES, Mesh, PeerId, Registry};
+use crate::router::Announcement;
+use crate::{MAX_PEER_STREAMS, Mesh, PeerId, Registry};
 
 pub struct PeerService(pub Arc<Mesh>);
 
-/// An open lane from a peer.
+/// An open stream from a peer.
 struct Reading {
     mesh: Arc<Mesh>,
     peer: PeerId,
-    lane: usize,
-    stream: u64,
+    index: usize,
+    dial: u64,
 }
 
 #[tonic::async_trait]
@@ -53,15 +53,23 @@ impl peer_server::Peer for PeerService {
 
 impl Reading {
     fn open(mesh: Arc<Mesh>, hello: LaneHello) -> Result<Self, Status> {
-        let LaneHello { name, incarnation, region, address, target, lane, lanes, announcements } =
-            hello;
-        let (id, lane, lanes) = (PeerId(incarnation), lane as usize, lanes as usize);
+        let LaneHello {
+            name,
+            incarnation,
+            region,
+            address,
+            target,
+            stream,
+            streams,
+            announcements,
+        } = hello;
+        let (id, stream, streams) = (PeerId(incarnation), stream as usize, streams as usize);
         if target != mesh.own.incarnation {
             return Err(Status::failed_precondition("another node now has this address"));
-        } else if lane >= lanes || lanes > MAX_LANES {
+        } else if stream >= streams || streams > MAX_PEER_STREAMS {
             return Err(Status::invalid_argument("no such lane"));
         }
-        let reading = Self { mesh: mesh.clone(), peer: id, lane, stream: rand::random() };
+        let reading = Self { mesh: mesh.clone(), peer: id, index: stream, dial: rand::random() };
         let mut registry = mesh.registry.lock();
         // A peer can be ahead of the control plane's list.
         mesh.meet(&mut registry, id, &name, &region, &address);
@@ -70,11 +78,12 @@ impl Reading {
             .get_mut(&id)
             .ok_or_else(|| Status::failed_precondition("that node has left"))?;
         let now = Instant::now();
-        peer.inbound.resize(lanes, Inbound { stream: None, heard_at: now });
-        peer.inbound[lane] = Inbound { stream: Some(reading.stream), heard_at: now };
+        peer.inbound.resize(streams, Inbound { dial: None, heard_at: now });
+        peer.inbound[stream] = Inbound { dial: Some(reading.dial), heard_at: now };
 
-        let on_this_lane = peer.announcements.iter().filter(|(_, (held_on, _))| *held_on == lane);
-        let withdrawn = on_this_lane
+        let on_this_stream =
+            peer.announcements.iter().filter(|(_, (held_on, _))| *held_on == stream);
+        let withdrawn = on_this_stream
             .map(|(tenant, _)| tenant)
             .filter(|tenant| !announcements.contains_key(tenant.as_str()));
         for tenant in Vec::from_iter(withdrawn.cloned()) {
@@ -87,9 +96,9 @@ impl Reading {
                 .for_each(|tenant| reading.handle_interest(&mut registry, tenant, Some(interest)));
         }
         registry
-            .ports
+            .tenant_meshes
             .values()
-            .for_each(|port| port.update(|exchange| exchange.announce_again(id)));
+            .for_each(|tenant_mesh| tenant_mesh.update(|router| router.announce_again(id)));
         registry.refresh(id, &mesh.timings);
         drop(registry);
         Ok(reading)
@@ -107,9 +116,9 @@ impl Reading {
         }
         if batch.goodbye {
             let mut registry = self.mesh.registry.lock();
-            self.inbound(&mut registry)?.stream = None;
-            // Only the last lane to say so has all of the peer's words behind it.
-            if registry.peers.get(&self.peer)?.inbound.iter().all(|lane| lane.stream.is_none()) {
+            self.inbound(&mut registry)?.dial = None;
+            // Only the last stream to say so has all of the peer's words behind it.
+            if registry.peers.get(&self.peer)?.inbound.iter().all(|stream| stream.dial.is_none()) {
                 registry.departed.insert(self.peer, Instant::now());
                 self.mesh.forget(&mut registry, self.peer);
             }
@@ -120,8 +129,8 @@ impl Reading {
     fn handle_item(&self, Item { tenant, message }: Item) -> Option<()> {
         let mut registry = self.mesh.registry.lock();
         self.inbound(&mut registry)?;
-        let port = registry.ports.get(tenant.as_str()).cloned();
-        let (origin, message) = match message {
+        let tenant_mesh = registry.tenant_meshes.get(tenant.as_str()).cloned();
+        let (feed_sender, message) = match message {
             Some(Message::FeedData(mut data)) => {
                 // Feeds stand any order, so the bulk of the work needs no lock.
                 drop(registry);
@@ -143,10 +152,10 @@ impl Reading {
             // From a newer node.
             None => return Some(()),
         };
-        match (port, message) {
-            (Some(port), message) => port.handle_item(origin, message),
+        match (tenant_mesh, message) {
+            (Some(tenant_mesh), message) => tenant_mesh.handle_item(feed_sender, message),
             (None, Message::FeedState(_)) => {
-                self.mesh.send(origin, &tenant, Message::Withdraw(Default::default()))
+                self.mesh.send(feed_sender, &tenant, Message::Withdraw(Default::default()))
             }
             (None, _) => {}
         }
@@ -157,15 +166,16 @@ impl Reading {
     /// node does not have, since an HTTP broadcast could bring it here at any moment.
     fn handle_interest(&self, registry: &mut Registry, tenant: TenantId, interest: Option<u64>) {
         let Some(peer) = registry.peers.get_mut(&self.peer) else { return };
-        let (port, held) = (registry.ports.get(&tenant), peer.announcements.remove(&tenant));
+        let (tenant_mesh, held) =
+            (registry.tenant_meshes.get(&tenant), peer.announcements.remove(&tenant));
         let announce = |uncovered| {
             let held = held.map(|(_, held)| held).filter(|held| Some(held.interest) == interest);
             held.or(interest.map(|interest| Announcement::new(interest, uncovered)))
         };
-        let announcement = match port {
-            Some(port) => port.notify(|exchange| {
-                let announcement = announce(exchange.origin.uncovered(self.peer));
-                exchange.set_announcement(self.peer, announcement);
+        let announcement = match tenant_mesh {
+            Some(tenant_mesh) => tenant_mesh.notify(|router| {
+                let announcement = announce(router.feed_sender.uncovered(self.peer));
+                router.set_announcement(self.peer, announcement);
                 announcement
             }),
             None => announce(registry.forgotten_publish).inspect(|announcement| {
@@ -173,21 +183,21 @@ impl Reading {
             }),
         };
         peer.announcements
-            .extend(announcement.map(|announcement| (tenant, (self.lane, announcement))));
+            .extend(announcement.map(|announcement| (tenant, (self.index, announcement))));
     }
 
-    /// `None` once a newer stream has the lane.
+    /// `None` once the peer has dialled this stream again.
     fn inbound<'a>(&self, registry: &'a mut Registry) -> Option<&'a mut Inbound> {
-        let lane = registry.peers.get_mut(&self.peer)?.inbound.get_mut(self.lane)?;
-        (lane.stream == Some(self.stream)).then_some(lane)
+        let stream = registry.peers.get_mut(&self.peer)?.inbound.get_mut(self.index)?;
+        (stream.dial == Some(self.dial)).then_some(stream)
     }
 }
 
 impl Drop for Reading {
     fn drop(&mut self) {
         let mut registry = self.mesh.registry.lock();
-        if let Some(lane) = self.inbound(&mut registry) {
-            lane.stream = None;
+        if let Some(stream) = self.inbound(&mut registry) {
+            stream.dial = None;
         }
         registry.refresh(self.peer, &self.mesh.timings);
     }

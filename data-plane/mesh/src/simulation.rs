@@ -1,6 +1,6 @@
 //! What one node holds and sends under the workload of `docs/benchmarks.md`, on a clock of its own.
 //!
-//! The exchanges and their feeds are the real ones, and items pass between them at once. Each run is
+//! The routers and their feeds are the real ones, and items pass between them at once. Each run is
 //! of one tenant, between one node and its peers, and stands for all others like it.
 
 #[path = "../../../tests/sizing/workload.rs"]
@@ -21,8 +21,8 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tokio::time::Instant;
 
-use crate::exchange::{Announcement, Conditions, Effect, Exchange, PeerStatus};
-use crate::feed::{Origin, Path, WINDOW_BYTES};
+use crate::feed::{FeedSender, Path, WINDOW_BYTES};
+use crate::router::{Announcement, Conditions, Effect, PeerStatus, TenantRouter};
 use crate::{PeerId, TICK};
 use workload::{Balancer, REGIONS, Stage, Workload, incarnation, region_of, tenant_id};
 
@@ -36,7 +36,7 @@ static TIMINGS: LazyLock<Arc<Timings>> = LazyLock::new(Arc::default);
 struct Star {
     centre: usize,
     nodes: usize,
-    exchanges: BTreeMap<usize, Exchange>,
+    routers: BTreeMap<usize, TenantRouter>,
     now: Instant,
     traffic: Traffic,
     /// Peers that have received something since their last tick.
@@ -66,17 +66,17 @@ fn node_of(peer: PeerId) -> usize {
 fn linked(from: usize, to: usize) -> PeerStatus {
     let remote_region = (region_of(from) != region_of(to)).then(|| REGIONS[region_of(to)].into());
     let path = Path { remote_region, is_heard: true, is_live: true };
-    PeerStatus { path, is_listed: true, silent_lanes: 0 }
+    PeerStatus { path, is_listed: true, silent_streams: 0 }
 }
 
-fn exchange(node: usize, peers: impl IntoIterator<Item = usize>, now: Instant) -> Exchange {
+fn router(node: usize, peers: impl IntoIterator<Item = usize>, now: Instant) -> TenantRouter {
     // A node has attached about this many tenants.
-    let origin = Origin::new(peer(node), 10_000, None, TIMINGS.clone());
-    let mut exchange = Exchange::new(origin, TIMINGS.clone(), now);
+    let feed_sender = FeedSender::new(peer(node), 10_000, None, TIMINGS.clone());
+    let mut router = TenantRouter::new(feed_sender, TIMINGS.clone(), now);
     for other in peers.into_iter().filter(|&other| other != node) {
-        exchange.set_peer(peer(other), linked(node, other));
+        router.set_peer(peer(other), linked(node, other));
     }
-    exchange
+    router
 }
 
 impl Star {
@@ -84,19 +84,19 @@ impl Star {
     fn new(centre: usize, routes: &[usize], nodes: usize) -> Self {
         let now = Instant::now();
         let peers: BTreeSet<_> = routes.iter().copied().filter(|&node| node != centre).collect();
-        let mut exchanges: BTreeMap<_, _> =
-            peers.iter().map(|&node| (node, exchange(node, [centre], now))).collect();
-        exchanges.values_mut().for_each(|exchange| assert!(!exchange.is_reachable(now)));
-        exchanges.insert(centre, exchange(centre, 0..nodes, now));
+        let mut routers: BTreeMap<_, _> =
+            peers.iter().map(|&node| (node, router(node, [centre], now))).collect();
+        routers.values_mut().for_each(|router| assert!(!router.is_reachable(now)));
+        routers.insert(centre, router(centre, 0..nodes, now));
         let (traffic, stirred) = (Traffic::default(), peers);
         let mut star =
-            Self { centre, nodes, exchanges, now, traffic, stirred, delivered: 0, gaps: 0 };
+            Self { centre, nodes, routers, now, traffic, stirred, delivered: 0, gaps: 0 };
         star.tick(1);
         Self { traffic: Traffic::default(), ..star }
     }
 
-    fn own(&mut self) -> &mut Exchange {
-        self.exchanges.get_mut(&self.centre).unwrap()
+    fn own(&mut self) -> &mut TenantRouter {
+        self.routers.get_mut(&self.centre).unwrap()
     }
 
     /// `sockets` are the centre's. Each peer has one.
@@ -105,7 +105,7 @@ impl Star {
         let peers = std::mem::take(&mut self.stirred);
         for (node, sockets) in peers.iter().map(|&node| (node, 1)).chain([(self.centre, sockets)]) {
             let conditions = Conditions { sockets, ..Conditions::default() };
-            self.exchanges.get_mut(&node).unwrap().handle_tick(self.now, conditions);
+            self.routers.get_mut(&node).unwrap().handle_tick(self.now, conditions);
         }
         peers.into_iter().for_each(|node| drop(self.send_from(node)));
         self.talk();
@@ -120,11 +120,11 @@ impl Star {
 
     /// Returns the nodes that it had something for.
     fn send_from(&mut self, from: usize) -> Vec<usize> {
-        let Some(exchange) = self.exchanges.get_mut(&from) else { return Vec::new() };
+        let Some(router) = self.routers.get_mut(&from) else { return Vec::new() };
         let (mut receivers, mut items) = (Vec::new(), Vec::new());
-        exchange.schedule(|to| receivers.push(node_of(to)));
+        router.schedule(|to| receivers.push(node_of(to)));
         for &to in &receivers {
-            items.extend(exchange.poll_transmit(peer(to), self.now).into_iter().map(|it| (to, it)));
+            items.extend(router.poll_transmit(peer(to), self.now).into_iter().map(|it| (to, it)));
         }
         items.into_iter().for_each(|(to, item)| self.carry(from, to, item));
         receivers
@@ -133,14 +133,14 @@ impl Star {
     /// As `service` does.
     fn carry(&mut self, from: usize, to: usize, mut item: Item) {
         self.traffic.count(&item, region_of(from) != region_of(to));
-        let mut origin = peer(from);
+        let mut feed_sender = peer(from);
         if let Item::FeedData(data) = &mut item {
-            origin = PeerId(data.origin);
+            feed_sender = PeerId(data.origin);
             for other in std::mem::take(&mut data.relay_to) {
                 self.carry(to, node_of(PeerId(other)), Item::FeedData(data.clone()));
             }
         }
-        let Some(exchange) = self.exchanges.get_mut(&to) else {
+        let Some(router) = self.routers.get_mut(&to) else {
             if let Item::Announce(announce) = item {
                 self.carry(to, from, Announcement::new(announce.interest, None).confirm(self.now));
             }
@@ -148,17 +148,17 @@ impl Star {
         };
         match item {
             Item::Announce(announce) => {
-                let uncovered = exchange.origin.uncovered(origin);
-                exchange.set_announcement(
-                    origin,
+                let uncovered = router.feed_sender.uncovered(feed_sender);
+                router.set_announcement(
+                    feed_sender,
                     Some(Announcement::new(announce.interest, uncovered)),
                 );
             }
-            Item::Withdraw(_) => exchange.set_announcement(origin, None),
-            item => exchange.handle_item(origin, item, self.now),
+            Item::Withdraw(_) => router.set_announcement(feed_sender, None),
+            item => router.handle_item(feed_sender, item, self.now),
         }
         self.stirred.extend(Some(to).filter(|&to| to != self.centre));
-        for effect in exchange.effects.drain(..) {
+        for effect in router.effects.drain(..) {
             match effect {
                 Effect::Deliver(messages) => self.delivered += messages.len(),
                 Effect::Gap(_) => self.gaps += 1,
@@ -182,14 +182,14 @@ impl Star {
 
     fn publish(&mut self) {
         let now = self.now;
-        if !self.own().origin.is_ready(now, WINDOW_BYTES) {
+        if !self.own().feed_sender.is_ready(now, WINDOW_BYTES) {
             self.talk();
-            assert!(self.own().origin.is_ready(now, WINDOW_BYTES));
+            assert!(self.own().feed_sender.is_ready(now, WINDOW_BYTES));
         }
         let payload = format!(r#"{{"a":"{}"}}"#, "x".repeat(PAYLOAD_BYTES - 8));
         let message =
             || Message::new(Topic::named("room-1234", false), Broadcast::Text(payload.into()));
-        self.own().origin.publish(now, message);
+        self.own().feed_sender.publish(now, message);
         self.talk();
     }
 
@@ -270,7 +270,7 @@ fn announcements(workload: &mut Workload) -> Traffic {
         star.join();
         star.leave();
         // To and from each peer: announce, confirm and withdraw. Those with clients add their presence.
-        assert_eq!(star.traffic.items as usize, 3 * (star.nodes - 1) + star.exchanges.len() - 1);
+        assert_eq!(star.traffic.items as usize, 3 * (star.nodes - 1) + star.routers.len() - 1);
         let count: f64 = new_routes[like_it].iter().sum();
         traffic.add(star.traffic, count / (SECONDS * workload.nodes) as f64);
     }
@@ -300,7 +300,7 @@ fn feeds(workload: &Workload) -> Traffic {
             let published = star.publish_for(ticks, per_second, &mut rng);
 
             assert_eq!((star.delivered, star.gaps), (published * (routes.len() - 1), 0));
-            assert_eq!(star.own().origin.buffered_bytes(), 0, "all is acknowledged");
+            assert_eq!(star.own().feed_sender.buffered_bytes(), 0, "all is acknowledged");
             let has_route = |&region: &usize| routes.iter().any(|&node| region_of(node) == region);
             let other_regions = (0..REGIONS.len()).filter(has_route).count() - 1;
             assert_eq!(star.traffic.copies as usize, star.delivered, "a node gets one copy");
@@ -329,8 +329,8 @@ fn share_interrupted(workload: &Workload) -> f64 {
     interrupted / surviving
 }
 
-/// One in ten of the exchanges of the last node, and the bytes by which they grew this process.
-fn hold_exchanges(workload: &Workload) -> (Vec<Exchange>, Option<usize>) {
+/// One in ten of the routers of the last node, and the bytes by which they grew this process.
+fn hold_routers(workload: &Workload) -> (Vec<TenantRouter>, Option<usize>) {
     let resident = || {
         let pages = std::fs::read_to_string("/proc/self/statm").ok()?;
         Some(pages.split(' ').nth(1)?.parse::<usize>().ok()? * 4096)
@@ -339,14 +339,14 @@ fn hold_exchanges(workload: &Workload) -> (Vec<Exchange>, Option<usize>) {
     let loaded =
         (0..workload.tenants).filter(|&tenant| workload.stage(node, tenant) > Stage::Absent);
     let hold = |tenant| {
-        let mut exchange = exchange(node, 0..workload.nodes, now);
+        let mut router = router(node, 0..workload.nodes, now);
         for other in workload.routes(tenant) {
-            exchange.set_announcement(peer(other), Some(Announcement::new(1, None)));
+            router.set_announcement(peer(other), Some(Announcement::new(1, None)));
         }
-        exchange
+        router
     };
-    let exchanges = loaded.step_by(10).map(hold).collect();
-    (exchanges, resident().zip(before).map(|(after, before)| after.saturating_sub(before)))
+    let routers = loaded.step_by(10).map(hold).collect();
+    (routers, resident().zip(before).map(|(after, before)| after.saturating_sub(before)))
 }
 
 #[test]
@@ -354,11 +354,11 @@ fn sizing_a_node_sends_one_copy_to_each_route_and_region() {
     let mut workloads =
         [Balancer::AnyNode, Balancer::ByTenant].map(|it| (it, Workload::new(it, usize::MAX)));
     // First, and kept, so that no freed memory hides their growth.
-    let held = workloads.each_ref().map(|(_, workload)| hold_exchanges(workload));
-    for ((balancer, workload), (exchanges, bytes)) in workloads.iter_mut().zip(&held) {
+    let held = workloads.each_ref().map(|(_, workload)| hold_routers(workload));
+    for ((balancer, workload), (routers, bytes)) in workloads.iter_mut().zip(&held) {
         println!("{balancer:?}, the mean node:");
         if let Some(bytes) = bytes {
-            let each = bytes / exchanges.len();
+            let each = bytes / routers.len();
             println!("  exchanges: {} MB, {each} bytes each", 10 * bytes / 1_000_000);
         }
         let sockets = |node| (0..workload.tenants).map(|it| workload.sockets(node, it)).sum();

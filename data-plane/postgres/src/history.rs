@@ -14,7 +14,7 @@ const MAX_EARLIER: usize = 16;
 #[derive(Clone, Copy, PartialEq)]
 pub struct Origin {
     /// Of the server's id, its timeline and the publication's id.
-    pub lineage: u64,
+    pub stream_id: u64,
     /// Of the publication's options.
     pub revision: i64,
     /// When the server started.
@@ -29,7 +29,7 @@ pub(crate) struct History {
     replay: Option<Replay>,
 }
 
-/// A stream from a server that has started since, while it repeats what the journal has had.
+/// A stream from a server that has started since, while it repeats what the replay buffer has had.
 struct Replay {
     origin: Origin,
     expected: Option<(u64, Commit)>,
@@ -39,7 +39,7 @@ struct Replay {
 impl Origin {
     /// As other nodes know it.
     pub fn name(self, Position { lsn, index }: Position) -> proto::Position {
-        proto::Position { lineage: self.lineage, lsn, index, era: self.era() }
+        proto::Position { stream_id: self.stream_id, lsn, index, era: self.era() }
     }
 
     fn era(self) -> u64 {
@@ -53,12 +53,12 @@ impl History {
     }
 
     pub(crate) fn has(&self, position: &proto::Position) -> bool {
-        position.lineage == self.origin.lineage
+        position.stream_id == self.origin.stream_id
             && ([0, self.origin.era()].contains(&position.era)
                 || self.earlier.contains(&position.era))
     }
 
-    /// A stream of the same publication begins at `start`, which the journal has passed.
+    /// A stream of the same publication begins at `start`, which the replay buffer has passed.
     pub(crate) fn resume(&mut self, origin: Origin, start: Position) {
         let expected = self.last_commit.filter(|&(lsn, _)| lsn >= start.lsn);
         let has_restarted = origin.server != self.origin.server;
@@ -76,7 +76,7 @@ impl History {
         }
     }
 
-    /// The stream has come as far as the journal. False if it came another way.
+    /// The stream has come as far as the replay buffer. False if it came another way.
     pub(crate) fn end_replay(&mut self) -> bool {
         let Some(Replay { origin, expected, last_commit }) = self.replay.take() else {
             return true;

@@ -2,16 +2,16 @@
 //!
 //! Topics, claims and payloads reach SQL only as parameters. Nothing here needs a superuser.
 
+mod error;
 pub mod history;
-mod journal;
 pub mod json;
 pub mod pgoutput;
+mod replay_buffer;
 pub mod replication;
 mod role;
 pub mod schema;
 mod server;
 pub mod slot;
-mod trouble;
 mod visibility;
 
 use std::sync::Arc;
@@ -24,12 +24,12 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
 use tokio::time::Instant;
 
+pub use error::{DatabaseError, sqlstate};
 pub use history::Origin;
-pub use journal::{Entry, Journal};
 pub use pgoutput::{Attribute, Datum, Relation, Row, Tuple};
+pub use replay_buffer::{Entry, ReplayBuffer};
 pub use role::{Access, Role};
 pub use server::Survey;
-pub use trouble::{Trouble, sqlstate};
 pub use visibility::{RecentSnapshots, Visibility};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -81,17 +81,17 @@ pub fn options(database: &Database) -> PgConnectOptions {
 }
 
 /// One connection. Unlike the pool, which retries until it times out, it says why it fails.
-pub async fn connect(options: &PgConnectOptions) -> Result<PgConnection, Trouble> {
+pub async fn connect(options: &PgConnectOptions) -> Result<PgConnection, DatabaseError> {
     let connecting = tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await;
-    connecting.map_err(|_| Trouble::no_answer())?.map_err(Trouble::while_connecting)
+    connecting.map_err(|_| DatabaseError::no_answer())?.map_err(DatabaseError::while_connecting)
 }
 
 /// Gives up on a connection that has fallen silent.
-pub async fn answered<T, E: Into<Trouble>>(
+pub async fn answered<T, E: Into<DatabaseError>>(
     query: impl Future<Output = Result<T, E>>,
-) -> Result<T, Trouble> {
+) -> Result<T, DatabaseError> {
     let answer = tokio::time::timeout(ANSWER_TIMEOUT, query).await;
-    answer.map_err(|_| Trouble::no_answer())?.map_err(Into::into)
+    answer.map_err(|_| DatabaseError::no_answer())?.map_err(Into::into)
 }
 
 /// Connects when it is first used. Connections from before `moved_at` may lead to another server.
@@ -119,43 +119,43 @@ pub fn pool(
 
 pub async fn with_connection<T>(
     pool: &PgPool,
-    work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Trouble>,
-) -> Result<T, Trouble> {
-    Loan::take(pool).await?.run(work).await
+    work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, DatabaseError>,
+) -> Result<T, DatabaseError> {
+    PooledConnection::take(pool).await?.run(work).await
 }
 
 /// Why no connection came in time.
-pub fn none_came_free(pool: &PgPool) -> Trouble {
-    if pool.size() == 0 { Trouble::no_answer() } else { sqlx::Error::PoolTimedOut.into() }
+pub fn none_came_free(pool: &PgPool) -> DatabaseError {
+    if pool.size() == 0 { DatabaseError::no_answer() } else { sqlx::Error::PoolTimedOut.into() }
 }
 
 /// Gives its connection back. sqlx pings it then, and would wait for ever on one that has fallen
 /// silent, which would keep its place in the pool.
-pub struct Loan(Option<PoolConnection<Postgres>>);
+pub struct PooledConnection(Option<PoolConnection<Postgres>>);
 
-impl Loan {
-    pub async fn take(pool: &PgPool) -> Result<Self, Trouble> {
+impl PooledConnection {
+    pub async fn take(pool: &PgPool) -> Result<Self, DatabaseError> {
         match pool.acquire().await {
             Ok(connection) => Ok(Self(Some(connection))),
             Err(sqlx::Error::PoolTimedOut) => Err(none_came_free(pool)),
-            Err(error) => Err(Trouble::while_connecting(error)),
+            Err(error) => Err(DatabaseError::while_connecting(error)),
         }
     }
 
     /// A connection that falls silent is closed rather than given back.
     pub async fn run<T>(
         mut self,
-        work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Trouble>,
-    ) -> Result<T, Trouble> {
-        let connection = self.0.as_mut().ok_or_else(Trouble::no_answer)?;
+        work: impl AsyncFnOnce(&mut PgConnection) -> Result<T, DatabaseError>,
+    ) -> Result<T, DatabaseError> {
+        let connection = self.0.as_mut().ok_or_else(DatabaseError::no_answer)?;
         tokio::time::timeout(ANSWER_TIMEOUT, work(connection)).await.unwrap_or_else(|_| {
             drop(self.0.take().map(PoolConnection::detach));
-            Err(Trouble::no_answer())
+            Err(DatabaseError::no_answer())
         })
     }
 }
 
-impl Drop for Loan {
+impl Drop for PooledConnection {
     #[expect(clippy::disallowed_methods, reason = "it stands in for a task that sqlx would spawn")]
     fn drop(&mut self) {
         if let Some(mut connection) = self.0.take() {

@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 
 use crate::pgoutput::Parser;
 use crate::server::STARTED_AT;
-use crate::{Row, TEXT_FORMS, Trouble, sqlstate};
+use crate::{DatabaseError, Row, TEXT_FORMS, sqlstate};
 
 /// Postgres pings a client that has been quiet for half its timeout, which shows that it lives.
 const SESSION_OPTIONS: [(&str, &str); 2] =
@@ -88,12 +88,12 @@ impl Replication {
         slot: &str,
         publication: &str,
         reader: &str,
-    ) -> Result<(Self, System), Trouble> {
+    ) -> Result<(Self, System), DatabaseError> {
         let ca_file = database.ca_certificate.as_ref().map(|pem| {
             NamedTempFile::new().and_then(|mut file| file.write_all(pem.as_bytes()).map(|()| file))
         });
         let ca_file = ca_file.transpose().map_err(|error| {
-            Trouble::new(
+            DatabaseError::new(
                 Fault::Unavailable,
                 format!("cannot write ssl_ca_cert to a temporary file: {error}"),
             )
@@ -124,13 +124,15 @@ impl Replication {
                 .with_wakeup_interval(IDLE_STATUS_INTERVAL)
                 .with_buffer_size(READ_AHEAD);
             async {
-                ReplicationClient::connect_gated(config).await.map_err(Trouble::while_connecting)
+                ReplicationClient::connect_gated(config)
+                    .await
+                    .map_err(DatabaseError::while_connecting)
             }
         };
         // SCRAM takes the password after SASLprep, which the client leaves out, and md5 as it is.
         let prepared = stringprep::saslprep(password).unwrap_or(password.into());
         let client = match connect(&prepared).await {
-            Err(trouble) if trouble.is(sqlstate::INVALID_PASSWORD) && prepared != *password => {
+            Err(error) if error.is(sqlstate::INVALID_PASSWORD) && prepared != *password => {
                 connect(password).await?
             }
             connected => connected?,
@@ -138,10 +140,10 @@ impl Replication {
         let (parser, commit) = Default::default();
         let mut replication = Self { client, parser, position: None, commit, _ca_file: ca_file };
         let system = tokio::time::timeout(super::CONNECT_TIMEOUT, replication.identify()).await;
-        Ok((replication, system.map_err(|_| Trouble::no_answer())??))
+        Ok((replication, system.map_err(|_| DatabaseError::no_answer())??))
     }
 
-    async fn identify(&mut self) -> Result<System, Trouble> {
+    async fn identify(&mut self) -> Result<System, DatabaseError> {
         let system = self.client.identify_system().await?;
         Ok(System {
             id: system.system_id,
@@ -152,14 +154,14 @@ impl Replication {
         })
     }
 
-    async fn value_of(&mut self, query: &str) -> Result<String, Trouble> {
+    async fn value_of(&mut self, query: &str) -> Result<String, DatabaseError> {
         let rows = self.client.simple_query(query).await?;
         let value = rows.into_iter().flatten().flatten().next().unwrap_or_default();
         Ok(String::from_utf8_lossy(&value).into())
     }
 
     /// Waits for write transactions that are open. A temporary slot lasts as long as this connection.
-    pub async fn create_slot(&mut self, slot: &str, is_durable: bool) -> Result<(), Trouble> {
+    pub async fn create_slot(&mut self, slot: &str, is_durable: bool) -> Result<(), DatabaseError> {
         let life = if is_durable { "" } else { "TEMPORARY" };
         let command =
             format!("CREATE_REPLICATION_SLOT {slot} {life} LOGICAL pgoutput NOEXPORT_SNAPSHOT");
@@ -167,17 +169,17 @@ impl Replication {
     }
 
     /// Acquires the slot, and streams from its confirmed position.
-    pub async fn start(&mut self) -> Result<(), Trouble> {
+    pub async fn start(&mut self) -> Result<(), DatabaseError> {
         self.client.start().await?;
         Ok(self.client.wait_started().await?)
     }
 
     /// Cancel-safe.
-    pub async fn next(&mut self) -> Result<Event, Trouble> {
+    pub async fn next(&mut self) -> Result<Event, DatabaseError> {
         if let Some(truncation) = self.parser.next_truncation() {
             return Ok(self.number(truncation));
         }
-        let ended = || Trouble::new(Fault::Unavailable, "the replication stream has ended");
+        let ended = || DatabaseError::new(Fault::Unavailable, "the replication stream has ended");
         Ok(match self.client.recv().await?.ok_or_else(ended)? {
             ReplicationEvent::Begin { final_lsn, xid, commit_time_micros } => {
                 let at_micros = commit_time_micros.saturating_add(POSTGRES_EPOCH_MICROS);
@@ -186,7 +188,7 @@ impl Replication {
                 Event::Alive
             }
             ReplicationEvent::XLogData { data, .. } => {
-                let row = self.parser.parse(data).map_err(Trouble::unreadable)?;
+                let row = self.parser.parse(data).map_err(DatabaseError::unreadable)?;
                 row.map_or(Event::Alive, |row| self.number(row))
             }
             ReplicationEvent::Commit { end_lsn, .. } => {

@@ -5,7 +5,7 @@
 use belfry_proto::DatabaseFault as Fault;
 use sqlx::{Connection, Executor, PgConnection};
 
-use crate::Trouble;
+use crate::DatabaseError;
 
 pub const PUBLICATION: &str = "supabase_realtime_messages_publication";
 
@@ -93,7 +93,7 @@ pub struct PublicationVersion {
     pub revision: i64,
 }
 
-pub async fn migrate(connection: &mut PgConnection) -> Result<(), Trouble> {
+pub async fn migrate(connection: &mut PgConnection) -> Result<(), DatabaseError> {
     let mut transaction = connection.begin().await?;
     transaction.execute(LOCK).await?;
     transaction.execute(CREATE_LEDGER).await?;
@@ -106,7 +106,7 @@ pub async fn migrate(connection: &mut PgConnection) -> Result<(), Trouble> {
         let refusal = format!(
             "the schema realtime has version {applied}, from a newer Belfry; this one knows up to {known}"
         );
-        return Err(Trouble::new(Fault::Unavailable, refusal));
+        return Err(DatabaseError::new(Fault::Unavailable, refusal));
     };
     for (version, &migration) in (applied + 1..).zip(due) {
         transaction.execute(migration).await?;
@@ -122,7 +122,10 @@ pub async fn migrate(connection: &mut PgConnection) -> Result<(), Trouble> {
 }
 
 /// Migrates, and makes the partitions that are due. Drops expired ones if `drops_expired`.
-pub async fn maintain(connection: &mut PgConnection, drops_expired: bool) -> Result<(), Trouble> {
+pub async fn maintain(
+    connection: &mut PgConnection,
+    drops_expired: bool,
+) -> Result<(), DatabaseError> {
     let mut transaction = connection.begin().await?;
     migrate(&mut transaction).await?;
     transaction.execute(CREATE_PARTITIONS).await?;
@@ -132,14 +135,14 @@ pub async fn maintain(connection: &mut PgConnection, drops_expired: bool) -> Res
     Ok(transaction.commit().await?)
 }
 
-pub async fn is_maintained(connection: &mut PgConnection) -> Result<bool, Trouble> {
+pub async fn is_maintained(connection: &mut PgConnection) -> Result<bool, DatabaseError> {
     Ok(sqlx::query_scalar(IS_MAINTAINED).fetch_one(connection).await?)
 }
 
 /// Both in one statement, so that an idle tenant costs its database little.
 pub async fn is_maintained_and_version(
     connection: &mut PgConnection,
-) -> Result<(bool, Option<PublicationVersion>), Trouble> {
+) -> Result<(bool, Option<PublicationVersion>), DatabaseError> {
     let sql = format!(
         "select * from ({IS_MAINTAINED}) as schema left join ({PUBLICATION_VERSION}) as version on true"
     );
@@ -150,7 +153,7 @@ pub async fn is_maintained_and_version(
 
 pub async fn publication_version(
     connection: &mut PgConnection,
-) -> Result<Option<PublicationVersion>, Trouble> {
+) -> Result<Option<PublicationVersion>, DatabaseError> {
     let found = sqlx::query_as(PUBLICATION_VERSION).bind(PUBLICATION).fetch_optional(connection);
     Ok(found.await?.map(|(id, revision)| PublicationVersion { id, revision }))
 }
@@ -158,7 +161,7 @@ pub async fn publication_version(
 /// Makes the publication anew, unless someone else just has.
 pub async fn remake_publication(
     connection: &mut PgConnection,
-) -> Result<PublicationVersion, Trouble> {
+) -> Result<PublicationVersion, DatabaseError> {
     let mut transaction = connection.begin().await?;
     transaction.execute(LOCK).await?;
     if publication_version(&mut transaction).await?.is_none() {
@@ -171,7 +174,7 @@ pub async fn remake_publication(
     let version = publication_version(&mut transaction).await?;
     transaction.commit().await?;
     version.ok_or_else(|| {
-        Trouble::new(
+        DatabaseError::new(
             Fault::Unavailable,
             format!("{PUBLICATION} does not publish realtime.messages"),
         )

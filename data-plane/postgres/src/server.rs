@@ -4,7 +4,7 @@ use belfry_proto::Database;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 
 use crate::slot::Wal;
-use crate::{Trouble, answered};
+use crate::{DatabaseError, answered};
 
 /// Tells servers apart, even copies of each other, and one server's runs.
 pub(crate) const STARTED_AT: &str =
@@ -31,7 +31,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub async fn take(database: &Database, slot: &str) -> Result<Self, Trouble> {
+    pub async fn take(database: &Database, slot: &str) -> Result<Self, DatabaseError> {
         let options = super::options(database).application_name("belfry survey");
         let mut connection = super::connect(&options).await?;
         let survey = Self::read(&mut connection, slot).await?;
@@ -39,7 +39,7 @@ impl Survey {
         Ok(survey)
     }
 
-    pub async fn read(connection: &mut PgConnection, slot: &str) -> Result<Self, Trouble> {
+    pub async fn read(connection: &mut PgConnection, slot: &str) -> Result<Self, DatabaseError> {
         let sql = AssertSqlSafe(format!("select {STARTED_AT}, {OF_SLOT}"));
         let (server, wal_end, lag, retained, is_reader_busy) =
             answered(sqlx::query_as(sql).bind(slot).fetch_one(connection)).await?;

@@ -7,7 +7,7 @@ use aws_lc_rs::digest;
 use belfry_proto::{Database, DatabaseFault as Fault, SlotMode, WorkerKind};
 use sqlx::PgConnection;
 
-use crate::{Trouble, sqlstate};
+use crate::{DatabaseError, sqlstate};
 
 pub struct Slot {
     pub name: String,
@@ -38,9 +38,9 @@ impl Slot {
     }
 
     /// The slot is lost, or stands at WAL from before its publication, and will never pass it.
-    pub fn is_spoiled_by(trouble: &Trouble) -> bool {
+    pub fn is_spoiled_by(error: &DatabaseError) -> bool {
         let codes = [sqlstate::NOT_IN_PREREQUISITE_STATE, sqlstate::UNDEFINED_OBJECT];
-        trouble.fault != Fault::Unavailable && codes.into_iter().any(|code| trouble.is(code))
+        error.fault != Fault::Unavailable && codes.into_iter().any(|code| error.is(code))
     }
 
     pub fn reader_name(epoch: u64) -> String {
@@ -53,13 +53,13 @@ impl Slot {
         connection: &mut PgConnection,
         mode: SlotMode,
         epoch: u64,
-    ) -> Result<Plan, Trouble> {
+    ) -> Result<Plan, DatabaseError> {
         let (wal_level, is_bounded): (String, bool) =
             sqlx::query_as("select current_setting('wal_level'), current_setting('max_slot_wal_keep_size') <> '-1'")
                 .fetch_one(&mut *connection)
                 .await?;
         if wal_level != "logical" {
-            return Err(Trouble::new(
+            return Err(DatabaseError::new(
                 Fault::Unavailable,
                 format!("wal_level is {wal_level}; set it to logical and restart Postgres"),
             ));
@@ -81,7 +81,11 @@ impl Slot {
     }
 
     /// Fails if a later epoch reads it.
-    pub async fn drop(&self, connection: &mut PgConnection, epoch: u64) -> Result<(), Trouble> {
+    pub async fn drop(
+        &self,
+        connection: &mut PgConnection,
+        epoch: u64,
+    ) -> Result<(), DatabaseError> {
         self.evict(connection, epoch).await?;
         sqlx::query("select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name = $1")
             .bind(&self.name)
@@ -91,7 +95,7 @@ impl Slot {
     }
 
     /// Where its stream starts.
-    pub async fn confirmed(&self, connection: &mut PgConnection) -> Result<u64, Trouble> {
+    pub async fn confirmed(&self, connection: &mut PgConnection) -> Result<u64, DatabaseError> {
         let confirmed: i64 = sqlx::query_scalar(
             "select (confirmed_flush_lsn - '0/0')::int8 from pg_replication_slots where slot_name = $1",
         )
@@ -101,7 +105,7 @@ impl Slot {
         Ok(confirmed.unsigned_abs())
     }
 
-    async fn evict(&self, connection: &mut PgConnection, epoch: u64) -> Result<(), Trouble> {
+    async fn evict(&self, connection: &mut PgConnection, epoch: u64) -> Result<(), DatabaseError> {
         sqlx::query(
             "select pg_terminate_backend(pid, 3000)
              from pg_replication_slots join pg_stat_activity on pid = active_pid

@@ -4,7 +4,7 @@ use std::fmt;
 
 use belfry_proto::DatabaseFault as Fault;
 
-use crate::Trouble;
+use crate::DatabaseError;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Visibility {
@@ -36,11 +36,11 @@ impl Visibility {
     }
 
     /// From `xmin:xmax:xip,xip`.
-    pub fn read(text: &str) -> Result<Self, Trouble> {
+    pub fn read(text: &str) -> Result<Self, DatabaseError> {
         let numbers = text.split([':', ',']).filter(|part| !part.is_empty()).map(str::parse);
         match numbers.collect::<Result<Vec<_>, _>>().as_deref() {
             Ok([_, end, running @ ..]) => Ok(Self { end: *end, running: running.into() }),
-            _ => Err(Trouble::new(Fault::Unavailable, format!("{text:?} is no pg_snapshot"))),
+            _ => Err(DatabaseError::new(Fault::Unavailable, format!("{text:?} is no pg_snapshot"))),
         }
     }
 }

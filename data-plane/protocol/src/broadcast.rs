@@ -5,7 +5,7 @@ use bytes::Bytes;
 use serde_json::value::RawValue;
 
 use crate::outbound::system;
-use crate::{Address, Envelope, Format, Topic, frame, json};
+use crate::{ChannelId, Envelope, Format, Topic, frame, json};
 
 /// The first byte of a binary broadcast to a client.
 const KIND_BROADCAST: u8 = 4;
@@ -107,7 +107,7 @@ impl Broadcast {
     }
 
     /// Appends a stored broadcast for one join: JSON as text with the join's ref, bytes as they are.
-    pub fn append_replayed(stored: StoredMessage, out: &mut Vec<u8>, to: &Address) {
+    pub fn append_replayed(stored: StoredMessage, out: &mut Vec<u8>, to: &ChannelId) {
         let StoredMessage { id, event, is_json, payload } = stored;
         let meta = format!(r#"{{"replayed":true,"id":{}}}"#, json::quoted(&id));
         if is_json {

@@ -28,7 +28,7 @@ pub struct JoinRequest {
     /// A fault here is reported only to a client that passed every other check.
     pub replay: Result<Option<Replay>, Refusal>,
     pub wants_replication_ready: bool,
-    pub presence: PresenceWish,
+    pub presence: PresenceOption,
     /// `None` asks for a fresh one.
     pub presence_key: Option<String>,
     pub bindings: Bindings,
@@ -48,7 +48,7 @@ pub struct Replay {
 
 /// What `presence.enabled` said.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum PresenceWish {
+pub enum PresenceOption {
     Enabled,
     /// Older clients never say, and still expect diffs.
     Unstated,
@@ -96,9 +96,9 @@ impl JoinRequest {
             replay: replay(&broadcast["replay"], is_private),
             wants_replication_ready: is_set(&broadcast["replication_ready"]),
             presence: match boolean(&config["presence"]["enabled"]) {
-                Some(true) => PresenceWish::Enabled,
-                Some(false) => PresenceWish::Declined,
-                None => PresenceWish::Unstated,
+                Some(true) => PresenceOption::Enabled,
+                Some(false) => PresenceOption::Declined,
+                None => PresenceOption::Unstated,
             },
             presence_key: presence_key(&config["presence"]["key"])?,
             wait: (is_set(&options["wait"]) && !bindings.is_empty())

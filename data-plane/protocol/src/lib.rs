@@ -27,9 +27,9 @@ pub use broadcast::{Broadcast, BroadcastFault, Encoding};
 pub use claims::lasting_claims;
 pub use client::Client;
 pub use inbound::{Inbound, Push};
-pub use join::{JoinRequest, PresenceWish, Replay};
+pub use join::{JoinRequest, PresenceOption, Replay};
 pub use json::boolean;
-pub use outbound::{Address, Envelope, Reply};
+pub use outbound::{ChannelId, Envelope, Reply};
 pub use reasons::{Close, Interruption, MISSING_KEY, Refusal, mute_words, retry_words};
 
 pub(crate) const TOPIC_PREFIX: &str = "realtime:";

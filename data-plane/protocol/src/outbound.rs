@@ -110,7 +110,7 @@ impl Reply<'_> {
 
 /// What it takes to write to one join of one socket.
 #[derive(Debug)]
-pub struct Address {
+pub struct ChannelId {
     pub client: Client,
     pub format: Format,
     pub topic: Topic,
@@ -120,7 +120,7 @@ pub struct Address {
     pub reference: Ref,
 }
 
-impl Address {
+impl ChannelId {
     /// The `join_ref` of replies and pushes after the join's own reply.
     pub(crate) fn push_ref(&self) -> &Ref {
         if self.join_ref.is_null() { &self.reference } else { &self.join_ref }

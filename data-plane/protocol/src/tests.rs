@@ -129,7 +129,7 @@ fn join_config(case: &Value) -> Result<Value, Refusal> {
         "ack": join.wants_acks,
         "replay": join.replay?.map(|replay| json!({"since": replay.since_ms, "limit": replay.limit})),
         "replication_ready": join.wants_replication_ready,
-        "presence_enabled": join.presence == PresenceWish::Enabled,
+        "presence_enabled": join.presence == PresenceOption::Enabled,
         "presence_key": join.presence_key,
         "postgres_changes": join.bindings.as_sent().map(|(_, entry)| entry).collect::<Vec<_>>(),
         "wait_ms": join.wait.map(|wait| wait.as_millis()),

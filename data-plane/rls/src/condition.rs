@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 use sqlx::AssertSqlSafe;
 use uuid::Uuid;
 
-use crate::court::{Cost, Court, Failure, Statement, answered, key_of};
+use crate::column_path::ColumnPath;
+use crate::executor::{Cost, Failure, PolicyExecutor, Statement, answered, key_of};
 use crate::filter::{Condition, Operator};
 use crate::image::Image;
-use crate::subject::Subject;
 use crate::table::{Column, Table, text_of, types};
 
 const MAX_IN_VALUES: usize = 100;
@@ -21,7 +21,7 @@ const MAX_IN_VALUES: usize = 100;
 const INVALID_REGULAR_EXPRESSION: &str = "2201B";
 
 pub(crate) struct Comparison {
-    pub subject: Subject,
+    pub subject: ColumnPath,
     /// As it was when the filter was checked.
     pub column: Column,
     pub operator: Operator,
@@ -47,12 +47,12 @@ pub(crate) enum Way {
 
 impl Comparison {
     pub(crate) async fn resolve(
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         table: &Table,
         condition: &Condition,
     ) -> Result<Self, Failure> {
         let &Condition { operator, is_negated, ref value, .. } = condition;
-        let (subject, column) = Subject::find(table, &condition.column)?;
+        let (subject, column) = ColumnPath::find(table, &condition.column)?;
         let (is_text, is_bare) = (subject.ends_in_text, !subject.has_path());
         let is_json = !is_bare || column.base_id == types::JSON && operator.takes_collection();
         let compared_as = if is_text {
@@ -77,7 +77,7 @@ impl Comparison {
             comparison.way = Way::Is(comparison.wanted_by_is(value)?);
             return Ok(comparison);
         } else if operator == Operator::In {
-            comparison.values = items(court, value).await?;
+            comparison.values = items(executor, value).await?;
         } else if operator.is_pattern() {
             comparison.check_pattern(value)?;
         }
@@ -95,9 +95,9 @@ impl Comparison {
         let is_order =
             matches!(operator, Operator::Lt | Operator::Lte | Operator::Gt | Operator::Gte);
         if is_equality && (is_text || column.has_plain_equality()) {
-            comparison.normalize_values(court).await?;
+            comparison.normalize_values(executor).await?;
         } else if is_order && column.is_integer() {
-            comparison.normalize_values(court).await?;
+            comparison.normalize_values(executor).await?;
             comparison.way = Way::Order(
                 comparison
                     .values
@@ -107,7 +107,7 @@ impl Comparison {
                     .unwrap_or_default(),
             );
         } else {
-            comparison.try_in_postgres(court).await?;
+            comparison.try_in_postgres(executor).await?;
             let test = comparison.sql(&column.value_of("belfry_v"), "$1 -> 0");
             let values = "jsonb_array_elements_text($1 -> 1) with ordinality as belfry_in (belfry_v, belfry_n)";
             let sql = format!("select array_agg({test}::text order by belfry_n) from {values}");
@@ -126,7 +126,10 @@ impl Comparison {
     ) -> Option<bool> {
         let holds = match (&self.way, self.operator) {
             (&Way::Postgres { key, .. }, _) => {
-                return ask(key, Subject::of_column(self.column.number).value(image)?.as_deref());
+                return ask(
+                    key,
+                    ColumnPath::of_column(self.column.number).value(image)?.as_deref(),
+                );
             }
             (Way::Is(wanted), _) => self.subject.value(image)?.as_deref() == *wanted,
             (Way::Order(bound), operator) => {
@@ -242,8 +245,8 @@ impl Comparison {
         Ok(())
     }
 
-    /// Most values come as the stream would write them, and need no question.
-    async fn normalize_values(&mut self, court: &mut Court) -> Result<(), Failure> {
+    /// Most values come as the stream would write them, and need no query.
+    async fn normalize_values(&mut self, executor: &mut PolicyExecutor) -> Result<(), Failure> {
         let is_normal = |value: &String| match self.column.base_id {
             types::UUID => value.parse::<Uuid>().is_ok_and(|id| id.to_string() == *value),
             types::INT4 | types::INT8 => {
@@ -259,7 +262,7 @@ impl Comparison {
             self.values = answered(
                 sqlx::query_scalar(AssertSqlSafe(sql))
                     .bind(&self.values)
-                    .fetch_one(court.connection()),
+                    .fetch_one(executor.connection()),
             )
             .await?;
         }
@@ -267,7 +270,7 @@ impl Comparison {
     }
 
     /// Compares each value with the operand, which finds bad values and missing operators now.
-    async fn try_in_postgres(&self, court: &mut Court) -> Result<(), Failure> {
+    async fn try_in_postgres(&self, executor: &mut PolicyExecutor) -> Result<(), Failure> {
         let subject = if self.compared_as == self.column.base_type {
             self.column.value_of("own")
         } else {
@@ -277,10 +280,10 @@ impl Comparison {
         let sql =
             format!("select count({test}) from jsonb_array_elements_text($1::jsonb -> 0) own");
         let query = sqlx::query(AssertSqlSafe(sql)).bind(self.operands().to_string());
-        court.begin().await?;
-        court.set_pattern_timeout().await?;
-        let tried = answered(query.execute(court.connection())).await;
-        match court.end(tried).await {
+        executor.begin().await?;
+        executor.set_pattern_timeout().await?;
+        let tried = answered(query.execute(executor.connection())).await;
+        match executor.end(tried).await {
             Err(Failure::Rejected { sqlstate, message })
                 if sqlstate == INVALID_REGULAR_EXPRESSION =>
             {
@@ -294,9 +297,12 @@ impl Comparison {
     }
 }
 
-async fn items(court: &mut Court, literal: &str) -> Result<Vec<Option<String>>, Failure> {
+async fn items(
+    executor: &mut PolicyExecutor,
+    literal: &str,
+) -> Result<Vec<Option<String>>, Failure> {
     let query = sqlx::query_scalar("select array(select unnest($1::text::text[]))").bind(literal);
-    let items: Vec<_> = answered(query.fetch_one(court.connection())).await?;
+    let items: Vec<_> = answered(query.fetch_one(executor.connection())).await?;
     if items.len() > MAX_IN_VALUES {
         return Err(Failure::invalid(format!(
             "too many values for `in` filter. Maximum {MAX_IN_VALUES}"

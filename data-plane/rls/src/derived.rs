@@ -3,7 +3,7 @@
 
 use belfry_postgres::{Datum, sqlstate};
 
-use crate::court::{Court, Failure, OWN_ROLE, Question, Statement, key_of};
+use crate::executor::{Failure, OWN_ROLE, PolicyExecutor, Query, Statement, key_of};
 use crate::image::Image;
 use crate::node_tree::Node;
 use crate::table::{Column, Table, qualify_names};
@@ -19,9 +19,9 @@ pub(crate) struct Generated {
 }
 
 impl Generated {
-    /// Within the guard's transaction. `scope` is its stamp.
+    /// Within the catalog check's transaction. `scope` is its catalog version.
     pub(crate) async fn read_all(
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         table: &Table,
         scope: &str,
     ) -> Result<Vec<Self>, Failure> {
@@ -34,7 +34,7 @@ impl Generated {
         if numbers.is_empty() {
             return Ok(Vec::new());
         }
-        let rows: Vec<(i32, String, String)> = court
+        let rows: Vec<(i32, String, String)> = executor
             .aside(async |connection| {
                 qualify_names(connection).await?;
                 sqlx::query_as(EXPRESSIONS)
@@ -69,7 +69,7 @@ impl Generated {
     /// Computes it for the images that lack it and have its inputs.
     pub(crate) async fn fill(
         &self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         images: &mut [&mut Image<'_>],
     ) -> Result<(), Failure> {
         let lacking = images.iter_mut().filter(|image| image.get(self.column) == Datum::Absent);
@@ -78,8 +78,8 @@ impl Generated {
         if images.is_empty() {
             return Ok(());
         }
-        let question = Question { claims: "", input: format!("[{}]", tuples.join(",")), asker: 0 };
-        let answer = court.ask(OWN_ROLE, &self.statement, &[question]).await?.remove(0);
+        let query = Query { claims: "", input: format!("[{}]", tuples.join(",")), requester: 0 };
+        let answer = executor.ask(OWN_ROLE, &self.statement, &[query]).await?.remove(0);
         let values = answer.map_err(|sqlstate| {
             Failure::rejected(&sqlstate, "a generated column cannot be computed")
         })?;
@@ -90,22 +90,22 @@ impl Generated {
 
 /// A value that Postgres cannot convert, such as JSON with `\u0000`, is left to be sent as it is.
 pub(crate) async fn convert(
-    court: &mut Court,
+    executor: &mut PolicyExecutor,
     column: &Column,
     images: &mut [&mut Image<'_>],
 ) -> Result<(), Failure> {
     let ask = |image: &Image| {
         let input = serde_json::to_string(&[image.current(column.number).text()?]).ok()?;
-        Some(Question { claims: "", asker: key_of(&input), input })
+        Some(Query { claims: "", requester: key_of(&input), input })
     };
-    let (questions, images): (Vec<_>, Vec<_>) =
+    let (queries, images): (Vec<_>, Vec<_>) =
         images.iter_mut().filter_map(|image| Some((ask(image)?, image))).unzip();
     let statement = Statement::new(
         format!("select array[to_jsonb({})::text]", column.value_of("$1 ->> 0")),
         (),
     );
     for (image, answer) in
-        images.into_iter().zip(court.ask(OWN_ROLE, &statement, &questions).await?)
+        images.into_iter().zip(executor.ask(OWN_ROLE, &statement, &queries).await?)
     {
         if let Err(code) = &answer
             && sqlstate::is_timeout(code)

@@ -3,7 +3,7 @@
 
 use sqlx::{AssertSqlSafe, PgConnection};
 
-use crate::court::Failure;
+use crate::executor::Failure;
 use crate::table::{Column, Table};
 
 pub(crate) struct Extent {

@@ -1,27 +1,27 @@
-//! Finds the targets that a row may concern, by the values that they wait for.
+//! Finds the subscribers that a row may concern, by the values that they wait for.
 
 use std::collections::HashMap;
 
+use crate::column_path::ColumnPath;
 use crate::image::Image;
-use crate::subject::Subject;
 
-pub(crate) type Key = (Subject, Box<str>);
+pub(crate) type Key = (ColumnPath, Box<str>);
 
-/// A target's place among those of its table and role.
-pub type Place = u32;
+/// A subscriber's place among those of its table and role.
+pub type SubscriberId = u32;
 
 /// Every list of places is sorted.
 #[derive(Default)]
 pub(crate) struct Index {
-    by_value: HashMap<Subject, HashMap<Box<str>, Vec<Place>>>,
+    by_value: HashMap<ColumnPath, HashMap<Box<str>, Vec<SubscriberId>>>,
     /// Those that any row may concern.
-    unkeyed: Vec<Place>,
+    unkeyed: Vec<SubscriberId>,
     /// The most that have ever waited for one value.
     longest: usize,
 }
 
 impl Index {
-    pub(crate) fn insert(&mut self, place: Place, keys: Option<&[Key]>) {
+    pub(crate) fn insert(&mut self, place: SubscriberId, keys: Option<&[Key]>) {
         let Some(keys) = keys else { return insert(&mut self.unkeyed, place) };
         for (subject, value) in keys.iter().cloned() {
             let places = self.by_value.entry(subject).or_default().entry(value).or_default();
@@ -31,7 +31,7 @@ impl Index {
     }
 
     /// With the keys that it was inserted with.
-    pub(crate) fn remove(&mut self, place: Place, keys: Option<&[Key]>) {
+    pub(crate) fn remove(&mut self, place: SubscriberId, keys: Option<&[Key]>) {
         let Some(keys) = keys else { return remove(&mut self.unkeyed, place) };
         for (subject, value) in keys {
             let Some(values) = self.by_value.get_mut(subject) else { continue };
@@ -53,14 +53,14 @@ impl Index {
     }
 
     /// Whether the image has all that [`Self::find`] goes by.
-    pub(crate) fn can_judge(&self, image: &Image) -> bool {
+    pub(crate) fn can_evaluate(&self, image: &Image) -> bool {
         self.by_value
             .keys()
             .all(|subject| image.current(subject.column) != belfry_postgres::Datum::Absent)
     }
 
     /// Lists that may overlap.
-    pub(crate) fn find(&self, image: &Image) -> Vec<&[Place]> {
+    pub(crate) fn find(&self, image: &Image) -> Vec<&[SubscriberId]> {
         let keyed = self
             .by_value
             .iter()
@@ -73,13 +73,13 @@ impl Index {
     }
 }
 
-fn insert(places: &mut Vec<Place>, place: Place) {
+fn insert(places: &mut Vec<SubscriberId>, place: SubscriberId) {
     if let Err(at) = places.binary_search(&place) {
         places.insert(at, place);
     }
 }
 
-fn remove(places: &mut Vec<Place>, place: Place) {
+fn remove(places: &mut Vec<SubscriberId>, place: SubscriberId) {
     if let Ok(at) = places.binary_search(&place) {
         places.remove(at);
     }

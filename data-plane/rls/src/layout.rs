@@ -11,7 +11,7 @@ use std::sync::Arc;
 use belfry_postgres::{Relation, Row, Visibility};
 
 use crate::Change;
-use crate::court::{Court, Failure, answered};
+use crate::executor::{Failure, PolicyExecutor, answered};
 use crate::table::Table;
 
 /// For each value of a relation's tuples, the number of its column, unless that has gone.
@@ -38,11 +38,11 @@ impl Layouts {
     /// Transactions before this had ended when `change` was written. `snapshots` are any earlier ones.
     pub(crate) fn horizon<'a>(
         &'a self,
-        court: &'a Court,
+        executor: &'a PolicyExecutor,
         change: &Change,
         snapshots: impl Iterator<Item = &'a Visibility>,
     ) -> u64 {
-        let all = snapshots.chain(court.snapshots.all()).chain(&self.last_snapshot);
+        let all = snapshots.chain(executor.snapshots.all()).chain(&self.last_snapshot);
         let before = all.filter(|snapshot| !snapshot.sees(change.commit.xid));
         before.map(Visibility::oldest_running).max().unwrap_or(0)
     }
@@ -52,10 +52,10 @@ impl Layouts {
         self.known.get(&relation.id).filter(|(own, _)| Arc::ptr_eq(own, relation))?.1.clone()
     }
 
-    /// Within the guard's transaction, whose snapshot is `now`.
+    /// Within the catalog check's transaction, whose snapshot is `now`.
     pub async fn read(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         (table, publication): (&Table, &str),
         change: &Change,
         now: &Visibility,
@@ -71,10 +71,10 @@ impl Layouts {
                 || has_lasted && last.is_some_and(|last| last.sees(xmin as u32))
         };
 
-        let mut rows = read_attributes(court, relation.id, publication).await?;
+        let mut rows = read_attributes(executor, relation.id, publication).await?;
         let is_gone = rows.is_empty();
         if is_gone {
-            rows = read_attributes(court, table.id, publication).await?;
+            rows = read_attributes(executor, table.id, publication).await?;
         }
         let is_carried = |name: &str| relation.columns.iter().any(|column| column.name == name);
         let attributes: Vec<_> = rows
@@ -132,12 +132,13 @@ pub(crate) fn has_doubtful_label(
 }
 
 async fn read_attributes(
-    court: &mut Court,
+    executor: &mut PolicyExecutor,
     relation: u32,
     publication: &str,
 ) -> Result<Vec<(String, bool, bool, i64)>, Failure> {
     let query = sqlx::query_as(include_str!("sql/attributes.sql"));
-    answered(query.bind(i64::from(relation)).bind(publication).fetch_all(court.connection())).await
+    answered(query.bind(i64::from(relation)).bind(publication).fetch_all(executor.connection()))
+        .await
 }
 
 /// For each of the names that a change carries, its column's name now. `None` in case of doubt.

@@ -1,15 +1,17 @@
 //! Decides who may see which change: no more than a `SELECT` by that role and those claims.
 //!
-//! A [`View`] is one table under one role. For each batch its *guard* makes sure that the commits are
+//! A [`TableRole`] is one table under one role. For each batch its *catalog check* makes sure that the commits are
 //! visible and that nothing it knows of the table has changed. Then a `batch_check` finds the candidates in
 //! its indexes, applies their filters, has Postgres evaluate the policies over the row versions in
 //! the WAL, and writes what each may have. When in doubt, it delivers nothing and reports a gap.
 
 mod batch_check;
 pub mod binding;
+mod column_path;
 mod condition;
-pub mod court;
+mod decisions;
 mod derived;
+pub mod executor;
 mod extent;
 pub mod filter;
 pub mod image;
@@ -22,11 +24,9 @@ mod ranges;
 pub mod record;
 mod shortcuts;
 mod snapshot;
-mod subject;
+pub mod subscribers;
 pub mod table;
-pub mod targets;
-mod verdicts;
-pub mod view;
+pub mod table_role;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -35,11 +35,11 @@ use belfry_postgres::replication::{Commit, Position};
 use belfry_postgres::{Row, sqlstate};
 use belfry_proto::{self as proto, GapCause};
 
-pub use court::{Court, Failure, answered, connection_options, key_of};
-pub use index::Place;
-pub use snapshot::{Snapshot, SnapshotQuery, SnapshotTerms};
-pub use targets::{Principal, Start};
-pub use view::{Accepted, Batch, View, check_role};
+pub use executor::{Failure, PolicyExecutor, answered, connection_options, key_of};
+pub use index::SubscriberId;
+pub use snapshot::{Snapshot, SnapshotOptions, SnapshotQuery};
+pub use subscribers::{Principal, Start};
+pub use table_role::{Accepted, Batch, TableRole, check_role};
 
 /// A row's change, as the stream brought it.
 pub struct Change {

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use belfry_postgres::sqlstate;
 use sqlx::AssertSqlSafe;
 
-use crate::court::{Cost, Court, Failure, Statement, answered};
+use crate::executor::{Cost, Failure, PolicyExecutor, Statement, answered};
 use crate::node_tree::Node;
 use crate::shortcuts::{Analysis, Function, Owners, is_claims_only};
 use crate::table::{Table, qualify_names};
@@ -24,14 +24,14 @@ const HELPERS: &str = "
     where f.pronamespace <> 'pg_catalog'::regnamespace and f.pronargs = 0 and l.lanname = 'sql'";
 
 pub enum Policy {
-    /// The guard is the whole check.
+    /// The catalog check is the whole check.
     AdmitsAll,
     AdmitsNone,
     Asked(Box<Rule>),
 }
 
 pub struct Rule {
-    /// Gives the numbers of the tuples that it admits. `None` if only the probe can tell.
+    /// Gives the numbers of the tuples that it admits. `None` if only the recheck can tell.
     pub statement: Option<Statement>,
     /// Those that a tuple holds.
     pub columns: Vec<usize>,
@@ -40,7 +40,7 @@ pub struct Rule {
     pub depends_on_claims: bool,
     pub owners: Option<OwnerQuery>,
     pub(crate) helpers: Vec<i64>,
-    pub(crate) helpers_stamp: i64,
+    pub(crate) helpers_version: i64,
 }
 
 /// Computes, once per token, the values that an identity's rows have.
@@ -59,9 +59,9 @@ struct Clause<'a> {
 }
 
 impl Policy {
-    /// Within the guard's transaction. `scope` is its stamp.
+    /// Within the catalog check's transaction. `scope` is its catalog version.
     pub async fn read(
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         table: &Table,
         role: &str,
         scope: &str,
@@ -69,7 +69,7 @@ impl Policy {
         if !table.is_judged {
             return Ok(Self::AdmitsAll);
         }
-        let mut rows: Vec<(bool, String, String, bool)> = court
+        let mut rows: Vec<(bool, String, String, bool)> = executor
             .aside(async |connection| {
                 qualify_names(connection).await?;
                 sqlx::query_as(include_str!("sql/policies.sql"))
@@ -96,7 +96,7 @@ impl Policy {
             })
         });
         let rule = match clauses.collect::<Option<Vec<_>>>() {
-            Some(clauses) => Rule::build(court, table, &clauses, scope).await?,
+            Some(clauses) => Rule::build(executor, table, &clauses, scope).await?,
             None => Rule::probing(),
         };
         Ok(Self::Asked(rule.into()))
@@ -116,12 +116,12 @@ impl Rule {
             depends_on_claims: true,
             owners: None,
             helpers: Vec::new(),
-            helpers_stamp: 0,
+            helpers_version: 0,
         }
     }
 
     async fn build<'a>(
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         table: &Table,
         clauses: &[Clause<'a>],
         scope: &str,
@@ -152,24 +152,24 @@ impl Rule {
             table.stand_in(columns.clone())
         );
         let statement = Statement::new(sql, scope);
-        match court.prepare(&statement).await {
+        match executor.prepare(&statement).await {
             Err(Failure::Rejected { sqlstate, .. }) if !sqlstate::is_timeout(&sqlstate) => {
                 return Ok(Self::probing());
             }
             prepared => prepared?,
         }
 
-        let mut functions = read_functions(court, clauses).await?;
+        let mut functions = read_functions(executor, clauses).await?;
         // What looks like a constant in an inlined body may be an immutable function's first result.
-        if may_fold_claims(court, table).await? {
+        if may_fold_claims(executor, table).await? {
             functions.values_mut().for_each(|function| function.is_claims_only = false);
         }
-        let (helpers, helpers_stamp) = if functions.values().any(|function| function.is_claims_only)
-        {
-            answered(sqlx::query_as(HELPERS).fetch_one(court.connection())).await?
-        } else {
-            Default::default()
-        };
+        let (helpers, helpers_version) =
+            if functions.values().any(|function| function.is_claims_only) {
+                answered(sqlx::query_as(HELPERS).fetch_one(executor.connection())).await?
+            } else {
+                Default::default()
+            };
         let analysis = Analysis { table, functions: &functions };
         let owners_of = |clause: &&Clause<'a>| analysis.owners(&clause.tree, clause.sql);
         let of_permissive =
@@ -188,26 +188,27 @@ impl Rule {
             } else {
                 owners.map(|owners| {
                     OwnerQuery::new(
-                        owners.terms.iter().map(|term| (term.column, term.sql)),
+                        owners.options.iter().map(|lease| (lease.column, lease.sql)),
                         owners.is_exact,
                         scope,
                     )
                 })
             },
             helpers,
-            helpers_stamp,
+            helpers_version,
         })
     }
 }
 
 impl OwnerQuery {
     fn new<'a>(
-        terms: impl Iterator<Item = (Option<usize>, &'a str)>,
+        options: impl Iterator<Item = (Option<usize>, &'a str)>,
         is_exact: bool,
         scope: &str,
     ) -> Self {
-        let (columns, values): (_, Vec<_>) =
-            terms.map(|(column, sql)| (column, super::table::text_of(&format!("({sql})")))).unzip();
+        let (columns, values): (_, Vec<_>) = options
+            .map(|(column, sql)| (column, super::table::text_of(&format!("({sql})"))))
+            .unzip();
         Self {
             statement: Statement {
                 cost: Cost::OncePerToken,
@@ -220,36 +221,39 @@ impl OwnerQuery {
 }
 
 /// Whether a plan for the table's policies could keep something of the identity that it was made for.
-pub(crate) async fn may_fold_claims(court: &mut Court, table: &Table) -> Result<bool, Failure> {
+pub(crate) async fn may_fold_claims(
+    executor: &mut PolicyExecutor,
+    table: &Table,
+) -> Result<bool, Failure> {
     let query = sqlx::query_scalar(include_str!("sql/folds.sql")).bind(i64::from(table.id));
-    answered(query.fetch_one(court.connection())).await
+    answered(query.fetch_one(executor.connection())).await
 }
 
 async fn read_functions(
-    court: &mut Court,
+    executor: &mut PolicyExecutor,
     clauses: &[Clause<'_>],
 ) -> Result<HashMap<u32, Function>, Failure> {
     let nodes = clauses.iter().flat_map(|clause| clause.tree.walk());
     let ids: Vec<_> = nodes.filter_map(|(node, _)| node.function()).map(i64::from).collect();
     let rows: Vec<(i64, String, String, bool, bool, bool, bool)> =
-        answered(sqlx::query_as(FUNCTIONS).bind(ids).fetch_all(court.connection())).await?;
+        answered(sqlx::query_as(FUNCTIONS).bind(ids).fetch_all(executor.connection())).await?;
     let mut functions = HashMap::new();
     for (id, call, name, is_built_in, is_immutable, is_inlinable, is_stable_and_bare) in rows {
         let is_claims_only = is_inlinable
             && is_stable_and_bare
-            && inlined(court, &call).await?.is_some_and(|body| is_claims_only(&body));
+            && inlined(executor, &call).await?.is_some_and(|body| is_claims_only(&body));
         functions.insert(id as u32, Function { name, is_built_in, is_immutable, is_claims_only });
     }
     Ok(functions)
 }
 
 /// What the planner makes of `call`, which is a name as Postgres quotes it.
-async fn inlined(court: &mut Court, call: &str) -> Result<Option<String>, Failure> {
+async fn inlined(executor: &mut PolicyExecutor, call: &str) -> Result<Option<String>, Failure> {
     let query =
         sqlx::query_scalar(AssertSqlSafe(format!("explain (verbose, costs off) select {call}")))
             .persistent(false);
     let lines: Vec<String> =
-        match court.aside(async |connection| query.fetch_all(connection).await).await {
+        match executor.aside(async |connection| query.fetch_all(connection).await).await {
             Err(Failure::Rejected { .. }) => return Ok(None),
             lines => lines?,
         };

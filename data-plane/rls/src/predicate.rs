@@ -8,7 +8,7 @@ use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
 use crate::condition::{Comparison, Way};
-use crate::court::{Court, Failure, OWN_ROLE, Question, Statement, key_of};
+use crate::executor::{Failure, OWN_ROLE, PolicyExecutor, Query, Statement, key_of};
 use crate::filter::{Filter, Tree};
 use crate::image::Image;
 use crate::index::Key;
@@ -25,17 +25,17 @@ pub struct Predicate {
     /// A pattern can be made to fail on chosen values, so it must never see a hidden row.
     pub has_pattern: bool,
     /// Who rests if it runs out of time.
-    asker: u64,
+    requester: u64,
 }
 
 /// What Postgres is to be asked for the comparisons that only it can evaluate, once each.
 #[derive(Default)]
-pub struct Inquiry<'a>(IndexMap<u64, Wanted<'a>>);
+pub struct FilterQuery<'a>(IndexMap<u64, Wanted<'a>>);
 
 struct Wanted<'a> {
     comparison: &'a Comparison,
     statement: &'a Statement,
-    asker: u64,
+    requester: u64,
     values: IndexSet<Option<&'a str>>,
 }
 
@@ -53,13 +53,13 @@ type Truths<'a> = HashMap<Option<&'a str>, Option<bool>>;
 
 impl Predicate {
     pub async fn resolve(
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         table: &Table,
         filter: &Filter,
     ) -> Result<Self, Failure> {
         let mut comparisons = Vec::new();
         for condition in filter.leaves() {
-            comparisons.push(Comparison::resolve(court, table, condition).await?);
+            comparisons.push(Comparison::resolve(executor, table, condition).await?);
         }
         let mut numbers = 0..;
         Ok(Self {
@@ -69,13 +69,13 @@ impl Predicate {
                 .iter()
                 .any(|comparison| matches!(comparison.way, Way::Postgres { .. })),
             has_pattern: comparisons.iter().any(|comparison| comparison.operator.is_pattern()),
-            asker: 0,
+            requester: 0,
             comparisons,
         })
     }
 
-    pub(crate) fn asked_by(self, asker: u64) -> Self {
-        Self { asker, ..self }
+    pub(crate) fn asked_by(self, requester: u64) -> Self {
+        Self { requester, ..self }
     }
 
     /// Whether its columns are still there, of the same types, and selectable.
@@ -194,37 +194,41 @@ fn evaluate(tree: &Tree<usize>, leaf: &mut impl FnMut(usize) -> Option<bool>) ->
     truth.map(|truth| truth != is_negated)
 }
 
-impl<'a> Inquiry<'a> {
+impl<'a> FilterQuery<'a> {
     pub fn add(&mut self, predicate: &'a Predicate, image: &'a Image) {
         for comparison in &predicate.comparisons {
             let value = image.get(comparison.column.number);
             if let Way::Postgres { statement, key } = &comparison.way
                 && value != Datum::Absent
             {
-                let (asker, values) = (predicate.asker, IndexSet::new());
-                let wanted =
-                    self.0.entry(*key).or_insert(Wanted { comparison, statement, asker, values });
+                let (requester, values) = (predicate.requester, IndexSet::new());
+                let wanted = self.0.entry(*key).or_insert(Wanted {
+                    comparison,
+                    statement,
+                    requester,
+                    values,
+                });
                 wanted.values.insert(value.text());
                 // One that several have is none of theirs in particular.
-                if wanted.asker != asker {
-                    wanted.asker = *key;
+                if wanted.requester != requester {
+                    wanted.requester = *key;
                 }
             }
         }
     }
 
     /// One call serves all the comparisons that differ only in their operands.
-    pub async fn ask(mut self, court: &mut Court) -> Result<Findings<'a>, Failure> {
+    pub async fn ask(mut self, executor: &mut PolicyExecutor) -> Result<Findings<'a>, Failure> {
         self.0.sort_by_cached_key(|_, wanted| wanted.statement.key);
         let (wanted, mut findings): (Vec<_>, _) = (self.0.into_iter().collect(), HashMap::new());
         for alike in
             wanted.chunk_by(|(_, one), (_, other)| one.statement.key == other.statement.key)
         {
-            let questions: Vec<_> = alike
+            let queries: Vec<_> = alike
                 .iter()
-                .map(|(_, input)| Question { claims: "", input, asker: input.asker })
+                .map(|(_, input)| Query { claims: "", input, requester: input.requester })
                 .collect();
-            let answers = court.ask(OWN_ROLE, alike[0].1.statement, &questions).await?;
+            let answers = executor.ask(OWN_ROLE, alike[0].1.statement, &queries).await?;
             for ((key, Wanted { values, .. }), answer) in alike.iter().zip(answers) {
                 let truths = answer
                     .map(|truths| truths.into_iter().map(|truth| truth.map(|text| text == "true")));

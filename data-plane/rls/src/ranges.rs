@@ -1,4 +1,4 @@
-//! Finds the targets that a row may concern, by the range of integers that their filters allow.
+//! Finds the subscribers that a row may concern, by the range of integers that their filters allow.
 //!
 //! Ranges are kept by width, in powers of two. Within one width, those that hold a value start just
 //! before it.
@@ -6,26 +6,26 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 
+use crate::column_path::ColumnPath;
 use crate::image::Image;
-use crate::index::Place;
-use crate::subject::Subject;
+use crate::index::SubscriberId;
 
-pub(crate) type Range = (Subject, RangeInclusive<i64>);
+pub(crate) type Range = (ColumnPath, RangeInclusive<i64>);
 
 /// By start, each with its end.
-type Alike = BTreeMap<(i64, Place), i64>;
+type Alike = BTreeMap<(i64, SubscriberId), i64>;
 
 /// By subject, and by the most that an end lies past its start.
 #[derive(Default)]
-pub(crate) struct Ranges(HashMap<(Subject, u64), Alike>);
+pub(crate) struct Ranges(HashMap<(ColumnPath, u64), Alike>);
 
 impl Ranges {
-    pub(crate) fn insert(&mut self, place: Place, (subject, range): Range) {
+    pub(crate) fn insert(&mut self, place: SubscriberId, (subject, range): Range) {
         let alike = self.0.entry((subject, reach(&range))).or_default();
         alike.insert((*range.start(), place), *range.end());
     }
 
-    pub(crate) fn remove(&mut self, place: Place, (subject, range): Range) {
+    pub(crate) fn remove(&mut self, place: SubscriberId, (subject, range): Range) {
         let key = (subject, reach(&range));
         let Some(alike) = self.0.get_mut(&key) else { return };
         alike.remove(&(*range.start(), place));
@@ -39,15 +39,16 @@ impl Ranges {
     }
 
     /// In order.
-    pub(crate) fn find(&self, image: &Image) -> Vec<Place> {
+    pub(crate) fn find(&self, image: &Image) -> Vec<SubscriberId> {
         self.holding(|subject| subject.value(image)??.parse().ok())
     }
 
-    fn holding(&self, value_of: impl Fn(&Subject) -> Option<i64>) -> Vec<Place> {
+    fn holding(&self, value_of: impl Fn(&ColumnPath) -> Option<i64>) -> Vec<SubscriberId> {
         let mut places = Vec::new();
         for ((subject, reach), alike) in &self.0 {
             let Some(value) = value_of(subject) else { continue };
-            let near = (value.saturating_sub_unsigned(*reach), Place::MIN)..=(value, Place::MAX);
+            let near = (value.saturating_sub_unsigned(*reach), SubscriberId::MIN)
+                ..=(value, SubscriberId::MAX);
             let holding = alike.range(near).filter(|&(_, &end)| end >= value);
             places.extend(holding.map(|(&(_, place), _)| place));
         }
@@ -81,7 +82,7 @@ mod tests {
         ) {
             let (mut ranges, mut expected) = (Ranges::default(), Vec::new());
             for (place, (start, end, is_removed)) in (0..).zip(drawn) {
-                let range = || (Subject::of_column(1), start..=end);
+                let range = || (ColumnPath::of_column(1), start..=end);
                 ranges.insert(place, range());
                 if is_removed {
                     ranges.remove(place, range());

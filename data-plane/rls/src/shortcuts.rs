@@ -89,7 +89,7 @@ pub(crate) struct OwnerTerm<'a> {
 
 /// Terms of which one must hold for an expression to be true.
 pub(crate) struct Owners<'a> {
-    pub terms: Vec<OwnerTerm<'a>>,
+    pub options: Vec<OwnerTerm<'a>>,
     /// The expression is also true whenever one holds.
     pub is_exact: bool,
 }
@@ -99,7 +99,7 @@ impl<'a> Owners<'a> {
     pub(crate) fn of_any(parts: impl Iterator<Item = Option<Self>>) -> Option<Self> {
         let parts: Vec<_> = parts.collect::<Option<_>>()?;
         let is_exact = parts.iter().all(|part| part.is_exact);
-        Some(Self { terms: parts.into_iter().flat_map(|part| part.terms).collect(), is_exact })
+        Some(Self { options: parts.into_iter().flat_map(|part| part.options).collect(), is_exact })
     }
 
     /// For conditions that must all hold. Those of a column narrow most.
@@ -109,7 +109,7 @@ impl<'a> Owners<'a> {
         let best = parts
             .into_iter()
             .flatten()
-            .min_by_key(|part| part.terms.iter().all(|term| term.column.is_none()))?;
+            .min_by_key(|part| part.options.iter().all(|lease| lease.column.is_none()))?;
         Some(Self { is_exact: best.is_exact && is_alone, ..best })
     }
 }
@@ -140,7 +140,7 @@ impl Analysis<'_> {
     /// `sql` is Postgres's own text of `tree`, which has parentheses around every operator.
     pub(crate) fn owners<'a>(&self, tree: &Node, sql: &'a str) -> Option<Owners<'a>> {
         let exactly =
-            |column, sql| Some(Owners { terms: vec![OwnerTerm { column, sql }], is_exact: true });
+            |column, sql| Some(Owners { options: vec![OwnerTerm { column, sql }], is_exact: true });
         if self.is_row_free(tree) {
             return exactly(None, sql);
         }

@@ -13,13 +13,13 @@ use futures_util::TryStreamExt;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 
 use crate::binding::Binding;
-use crate::court::{Failure, has_read_rewritten};
+use crate::executor::{Failure, has_read_rewritten};
 use crate::extent::Extent;
 use crate::image::Image;
 use crate::predicate::Predicate;
 use crate::record::Writer;
+use crate::subscribers::Subscriber;
 use crate::table::{Table, text_of};
-use crate::targets::Target;
 
 /// It is held in memory until it is whole, on the worker and then on the subscriber's node.
 const MAX_SNAPSHOT_BYTES: usize = 32 * 1024 * 1024;
@@ -33,7 +33,7 @@ const VISIBILITY_RETRY: Duration = Duration::from_millis(5);
 /// A plan keeps what an immutable function gave for the subscriber before.
 const BEGIN: &str = "begin isolation level repeatable read read only; discard plans";
 
-const BECOME_SUBSCRIBER: &str = "
+const BECOME_SERVED: &str = "
     select pg_current_snapshot()::text, (pg_current_wal_insert_lsn() - '0/0')::int8,
            (extract(epoch from now()) * 1000000)::int8,
            set_config('search_path', $5, true) || set_config('timezone', $3, true) || set_config('statement_timeout', coalesce($4, current_setting('statement_timeout')), true) || set_config('request.jwt.claims', $2, true) || set_config('role', rolname, true)
@@ -49,7 +49,7 @@ pub struct SnapshotQuery {
 }
 
 /// What snapshots are taken under.
-pub struct SnapshotTerms {
+pub struct SnapshotOptions {
     pub database: Arc<Database>,
     pub budget: Arc<Budget>,
     pub time_zone: String,
@@ -68,38 +68,38 @@ pub struct Snapshot {
 }
 
 impl SnapshotQuery {
-    pub fn new(table: Arc<Table>, role: Arc<str>, target: &Target) -> Self {
+    pub fn new(table: Arc<Table>, role: Arc<str>, subscriber: &Subscriber) -> Self {
         Self {
             table,
             role,
-            claims: target.claims.clone(),
-            binding: target.binding.clone(),
-            predicate: target.predicate.clone(),
+            claims: subscriber.claims.clone(),
+            binding: subscriber.binding.clone(),
+            predicate: subscriber.predicate.clone(),
         }
     }
 
     pub async fn take(
         &self,
         connection: &mut PgConnection,
-        terms: &SnapshotTerms,
+        options: &SnapshotOptions,
     ) -> Result<Snapshot, Failure> {
         loop {
             let mut transaction = connection.begin_with(BEGIN).await?;
-            let query = sqlx::query_as(BECOME_SUBSCRIBER)
+            let query = sqlx::query_as(BECOME_SERVED)
                 .bind(&*self.role)
                 .bind(&*self.claims)
-                .bind(&terms.time_zone)
-                .bind(terms.timeout.map(|timeout| timeout.as_millis().to_string()))
-                .bind(&terms.search_path);
+                .bind(&options.time_zone)
+                .bind(options.timeout.map(|timeout| timeout.as_millis().to_string()))
+                .bind(&options.search_path);
             let found: Option<(String, i64, i64, String)> =
                 query.fetch_optional(&mut *transaction).await?;
             let (snapshot, seen_before, now_micros, _) =
                 found.ok_or_else(|| Failure::invalid("the role may not be used"))?;
             let seen = Visibility::read(&snapshot)?;
-            if terms.passed.iter().all(|&xid| seen.sees(xid)) {
-                let publication = &terms.database.publication;
+            if options.passed.iter().all(|&xid| seen.sees(xid)) {
+                let publication = &options.database.publication;
                 let extent = Extent::read(&mut transaction, &self.table, publication).await?;
-                let rows = match self.select(&mut transaction, terms, &extent, now_micros).await {
+                let rows = match self.select(&mut transaction, options, &extent, now_micros).await {
                     Err(Failure::Rejected { sqlstate, .. })
                         if sqlstate == INSUFFICIENT_PRIVILEGE && extent.condition.is_some() =>
                     {
@@ -128,11 +128,11 @@ impl SnapshotQuery {
     async fn select(
         &self,
         connection: &mut PgConnection,
-        terms: &SnapshotTerms,
+        options: &SnapshotOptions,
         extent: &Extent,
         now_micros: i64,
     ) -> Result<Vec<proto::Change>, Failure> {
-        let SnapshotTerms { database, budget, .. } = terms;
+        let SnapshotOptions { database, budget, .. } = options;
         let max_bytes = MAX_SNAPSHOT_BYTES.min(budget.socket_share() / 2);
         let writer =
             Writer::new(&self.table, &self.binding.form, database.max_record_bytes as usize);

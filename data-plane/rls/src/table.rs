@@ -1,11 +1,11 @@
-//! A table as one role sees it, and the guard that says whether that is still so.
+//! A table as one role sees it, and the catalog check that says whether that is still so.
 
 use belfry_postgres::json::Shape;
 use belfry_postgres::{Visibility, quote_identifier};
 use serde::Deserialize;
 use sqlx::{Executor, PgConnection};
 
-use crate::court::{Court, Failure, answered};
+use crate::executor::{Failure, PolicyExecutor, answered};
 
 /// The ids of built-in types, which are the same in every Postgres.
 pub mod types {
@@ -76,41 +76,46 @@ pub struct Column {
     pub is_generated: bool,
 }
 
-pub(crate) struct Guard {
+pub(crate) struct CatalogCheck {
     pub(crate) visibility: Visibility,
     /// By the database's clock, since the Unix epoch.
     pub(crate) now_micros: i64,
-    pub(crate) stamp: Option<String>,
-    pub(crate) helpers_stamp: i64,
+    pub(crate) catalog_version: Option<String>,
+    pub(crate) helpers_version: i64,
 }
 
-impl Guard {
-    /// The first statement of a transaction, and so its snapshot. `sql/guard.sql` says what
+impl CatalogCheck {
+    /// The first statement of a transaction, and so its snapshot. `sql/catalog_check.sql` says what
     /// `helpers` are for.
     pub(crate) async fn read(
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         table: u32,
         role: &str,
         helpers: &[i64],
     ) -> Result<Self, Failure> {
-        let query = sqlx::query_as(include_str!("sql/guard.sql"))
+        let query = sqlx::query_as(include_str!("sql/catalog_check.sql"))
             .bind(i64::from(table))
             .bind(role)
             .bind(helpers);
-        let (snapshot, now_micros, stamp, helpers_stamp): (String, _, _, _) =
-            answered(query.fetch_one(court.connection())).await?;
-        Ok(Self { visibility: Visibility::read(&snapshot)?, now_micros, stamp, helpers_stamp })
+        let (snapshot, now_micros, catalog_version, helpers_version): (String, _, _, _) =
+            answered(query.fetch_one(executor.connection())).await?;
+        Ok(Self {
+            visibility: Visibility::read(&snapshot)?,
+            now_micros,
+            catalog_version,
+            helpers_version,
+        })
     }
 }
 
-/// From here to the end of an [`Court::aside`], Postgres writes every name with its schema.
+/// From here to the end of an [`PolicyExecutor::aside`], Postgres writes every name with its schema.
 pub async fn qualify_names(connection: &mut PgConnection) -> sqlx::Result<()> {
     connection.execute("set local search_path = ''").await.map(drop)
 }
 
 impl Table {
-    pub async fn read(court: &mut Court, id: u32, role: &str) -> Result<Self, Failure> {
-        court
+    pub async fn read(executor: &mut PolicyExecutor, id: u32, role: &str) -> Result<Self, Failure> {
+        executor
             .aside(async |connection| {
                 qualify_names(connection).await?;
                 let query = sqlx::query_scalar(include_str!("sql/table.sql"))

@@ -18,7 +18,7 @@ impl Reported {
     pub(super) fn next_heartbeat(&mut self, directory: &Directory) -> Heartbeat {
         let mut now = Self::default();
         for tenant in directory.all() {
-            now.routes.extend(tenant.port.is_route().then(|| tenant.id.clone()));
+            now.routes.extend(tenant.tenant_mesh.is_route().then(|| tenant.id.clone()));
             let usage = Some(tenant.usage.here()).filter(|usage| *usage != Usage::default());
             now.usage.extend(usage.map(|usage| (tenant.id.clone(), usage)));
         }

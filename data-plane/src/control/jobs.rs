@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_postgres::slot::Slot;
-use belfry_postgres::{self as postgres, Trouble, schema};
+use belfry_postgres::{self as postgres, DatabaseError, schema};
 use belfry_proto::{Database, Job, JobKind, JobResult, WorkerKind};
 use belfry_shared::tasks::guard;
 use belfry_workers::diagnosis;
@@ -80,8 +80,8 @@ async fn run_job(job: &Job, directory: &Directory) -> JobResult {
     let working = work(job, job.database.as_ref(), &directory.node);
     let outcome = tokio::time::timeout(JOB_TIMEOUT, working)
         .await
-        .unwrap_or_else(|_| Err(Trouble::no_answer()));
-    JobResult { error: outcome.err().map(|trouble| trouble.to_string()), ..JobResult::default() }
+        .unwrap_or_else(|_| Err(DatabaseError::no_answer()));
+    JobResult { error: outcome.err().map(|error| error.to_string()), ..JobResult::default() }
 }
 
 async fn diagnose(job: &Job, directory: &Directory) -> JobResult {
@@ -103,14 +103,14 @@ async fn diagnose(job: &Job, directory: &Directory) -> JobResult {
     diagnosis::run(job, host, Some(asking), JOB_TIMEOUT).await
 }
 
-async fn work(job: &Job, database: Option<&Database>, node: &Node) -> Result<(), Trouble> {
+async fn work(job: &Job, database: Option<&Database>, node: &Node) -> Result<(), DatabaseError> {
     let Some(database) = database else { return Ok(()) };
     let mut connection = postgres::connect(&postgres::options(database)).await?;
     if job.kind() != JobKind::DropSlots {
         let drops_expired = node.settings.drops_old_partitions && job.kind() == JobKind::Tidy;
         schema::maintain(&mut connection, drops_expired)
             .await
-            .inspect_err(|trouble| node.tally.add_failed_migration(trouble.sqlstate.as_deref()))?;
+            .inspect_err(|error| node.counters.add_failed_migration(error.sqlstate.as_deref()))?;
     }
     if job.kind() != JobKind::Check {
         // A worker placed since then has a later epoch, and keeps its slot.

@@ -154,7 +154,7 @@ impl ControlLink {
 
     fn members(&self) -> Vec<String> {
         let learned = self.learned.lock();
-        let added = learned.iter().filter(|address| !self.configured.contains(address));
+        let added = learned.iter().filter(|channel_id| !self.configured.contains(channel_id));
         self.configured.iter().chain(added).cloned().collect()
     }
 

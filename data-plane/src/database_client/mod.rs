@@ -7,4 +7,4 @@ mod connect;
 mod locator;
 
 pub(crate) use changes::{Changes, Progress, Watch};
-pub(crate) use connect::{Asker, Connect, Reads, Writes};
+pub(crate) use connect::{Connect, Principal, Reads, Writes};

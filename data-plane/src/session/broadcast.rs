@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use belfry_accounting::{Count, Rate};
-use belfry_fanout::{Parcel, Source};
+use belfry_fanout::{Publication, Source};
 use belfry_protocol::{
-    Address, Broadcast, BroadcastFault, Inbound, Interruption, Push, Ref, Reply,
+    Broadcast, BroadcastFault, ChannelId, Inbound, Interruption, Push, Ref, Reply,
 };
 use futures_util::FutureExt;
 use serde_json::Value;
 
 use super::Session;
 use super::waits::Purpose;
-use crate::database_client::Asker;
+use crate::database_client::Principal;
 
 impl Session {
     pub(super) fn handle_broadcast(&mut self, inbound: &Inbound) {
@@ -27,12 +27,12 @@ impl Session {
         }
         let Some(channel) = self.channels.get_mut(&*inbound.topic) else { return };
         channel.has_broadcast = true;
-        let (writes, address) = (channel.writes(), &channel.address);
+        let (writes, channel_id) = (channel.writes(), &channel.channel_id);
         // Without `ack` a failure gets no reply either, since an error makes Kotlin rejoin.
         let reference = channel.wants_acks.then(|| inbound.reference.to_ref());
         let checked = match writes {
             Ok(writes) if writes.broadcast => {
-                validate(&inbound.push, address.topic.is_private, |bytes| {
+                validate(&inbound.push, channel_id.topic.is_private, |bytes| {
                     self.tenant.is_oversized(bytes)
                 })
             }
@@ -47,28 +47,28 @@ impl Session {
                     matches!(fault, BroadcastFault::Database(_)) && self.client.freezes_on_error();
                 let reply = reference
                     .filter(|_| !would_freeze)
-                    .map(|to| address.reply(&to, Reply::Code(fault.code())));
+                    .map(|to| channel_id.reply(&to, Reply::Code(fault.code())));
                 return reply.into_iter().for_each(|frame| self.send(frame));
             }
         };
         let ack = reference.as_ref().filter(|_| ttl.is_none());
-        let parcel = Parcel {
-            topic: address.topic.clone(),
+        let publication = Publication {
+            topic: channel_id.topic.clone(),
             broadcast,
             source: Source::Socket,
             sender: Some(sender),
-            except: (!channel.hears_self).then_some(self.reader.id),
-            ack: ack.map(|to| (self.reader.clone(), address.reply(to, Reply::Ok))),
+            except: (!channel.hears_self).then_some(self.connection.id),
+            ack: ack.map(|to| (self.connection.clone(), channel_id.reply(to, Reply::Ok))),
         };
         match ttl.and_then(|ttl| Some((ttl, self.channels.get(&*inbound.topic)?))) {
             Some((ttl, channel)) => self.publish_and_store(
-                parcel,
+                publication,
                 ttl,
-                self.asker(channel),
-                channel.address.clone(),
+                self.principal(channel),
+                channel.channel_id.clone(),
                 reference,
             ),
-            None => self.publish(parcel),
+            None => self.publish(publication),
         }
     }
 
@@ -78,12 +78,12 @@ impl Session {
     }
 
     /// A burst slows its publisher: the socket is not read while a broadcast waits for room.
-    fn publish(&mut self, parcel: Parcel) {
-        if let Some(parcel) = self.tenant.try_publish(parcel, None) {
+    fn publish(&mut self, publication: Publication) {
+        if let Some(publication) = self.tenant.try_publish(publication, None) {
             let tenant = self.tenant.clone();
-            let charge = self.reader.budget().reserve(parcel.broadcast.size());
+            let charge = self.connection.budget().reserve(publication.broadcast.size());
             let publishing = async move {
-                tenant.publish(vec![parcel]).await;
+                tenant.publish(vec![publication]).await;
                 drop(charge);
             };
             self.pause = Some(publishing.boxed());
@@ -93,34 +93,40 @@ impl Session {
     /// The ack waits for the store. The live copy has the row's id, so that a replay cannot double it.
     fn publish_and_store(
         &mut self,
-        mut parcel: Parcel,
+        mut publication: Publication,
         ttl: i64,
-        asker: Asker,
-        address: Arc<Address>,
+        principal: Principal,
+        channel_id: Arc<ChannelId>,
         ack_to: Option<Ref>,
     ) {
-        let Some(charge) = self.reader.budget().try_reserve(parcel.broadcast.size()) else {
-            return self.drop_broadcast(&address.topic.path, Interruption::ShortOfMemory);
+        let Some(charge) = self.connection.budget().try_reserve(publication.broadcast.size())
+        else {
+            return self.drop_broadcast(&channel_id.topic.path, Interruption::ShortOfMemory);
         };
         let id = uuid::Uuid::new_v4().to_string();
-        parcel.broadcast = parcel.broadcast.with_id(&id);
+        publication.broadcast = publication.broadcast.with_id(&id);
         let tenant = self.tenant.clone();
         // In a task, so that a client that closes at once still has its message stored.
         let storing = self.tenant.node.tasks.spawn(async move {
-            let (broadcast, _charge) = (parcel.broadcast.clone(), charge);
-            tenant.publish(vec![parcel]).await;
-            asker.store(&id, broadcast, ttl).await.map(|is_stored| is_stored.then_some(id))
+            let (broadcast, _charge) = (publication.broadcast.clone(), charge);
+            tenant.publish(vec![publication]).await;
+            principal.store(&id, broadcast, ttl).await.map(|is_stored| is_stored.then_some(id))
         });
-        self.wait(&address.topic.path.clone(), Purpose::Answer, storing, move |session, stored| {
-            let reply = match &stored {
-                Ok(Ok(Some(id))) => Reply::Stored(id),
-                Ok(Ok(None)) => Reply::Code("persistence_unauthorized"),
-                _ => Reply::Code("persistence_failed"),
-            };
-            if let Some(to) = ack_to {
-                session.send(address.reply(&to, reply));
-            }
-        });
+        self.wait(
+            &channel_id.topic.path.clone(),
+            Purpose::Answer,
+            storing,
+            move |session, stored| {
+                let reply = match &stored {
+                    Ok(Ok(Some(id))) => Reply::Stored(id),
+                    Ok(Ok(None)) => Reply::Code("persistence_unauthorized"),
+                    _ => Reply::Code("persistence_failed"),
+                };
+                if let Some(to) = ack_to {
+                    session.send(channel_id.reply(&to, reply));
+                }
+            },
+        );
     }
 }
 

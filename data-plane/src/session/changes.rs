@@ -6,10 +6,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_fanout::Subscription;
+use belfry_fanout::JoinedChannel;
 use belfry_proto::DatabaseFault;
 use belfry_protocol::{
-    Address, Bindings, Client, Interruption, Refusal, lasting_claims, retry_words,
+    Bindings, ChannelId, Client, Interruption, Refusal, lasting_claims, retry_words,
 };
 use belfry_shared::jwt::claims_json;
 use tokio::sync::watch;
@@ -22,7 +22,7 @@ use crate::database_client::{Progress, Watch};
 use crate::tenant::Tenant;
 
 /// What a join asks of Postgres Changes.
-pub(super) struct Wish {
+pub(super) struct ChangesOptions {
     pub(super) bindings: Arc<Bindings>,
     pub(super) claims: String,
     /// `postgres_changes_options`: the join fails rather than be answered early.
@@ -38,11 +38,11 @@ pub(super) struct Subscribed {
     pub(super) is_late: bool,
 }
 
-impl Wish {
+impl ChangesOptions {
     pub(super) async fn subscribe(
         self,
         tenant: &Arc<Tenant>,
-        subscription: Subscription,
+        subscription: JoinedChannel,
     ) -> Result<Subscribed, Refusal> {
         let Self { bindings, claims, wait, deadline, kept } = self;
         let kept = kept.and_then(|kept| kept.move_to(&subscription, &bindings, &claims));
@@ -63,19 +63,19 @@ impl Session {
     /// For a join that was answered early: says so if there is a fault, and then awaits the report.
     pub(super) fn await_late_changes(
         &mut self,
-        address: Arc<Address>,
+        channel_id: Arc<ChannelId>,
         progress: watch::Receiver<Progress>,
     ) {
-        let topic = address.topic.path.clone();
+        let topic = channel_id.topic.path.clone();
         let has_news = until(progress.clone(), |progress| *progress != Progress::Waiting);
         let news = timeout(self.tenant.node.settings.timings.stream_silent, has_news);
         self.wait(&topic.clone(), Purpose::Notice, news, move |session, news| {
             if let Some(Progress::Failing(fault)) =
                 news.unwrap_or(Some(Progress::Failing(DatabaseFault::Initializing)))
             {
-                session.send(match address.client {
-                    Client::Kotlin | Client::CSharp => address.warning(&retry_words(fault)),
-                    _ => address.changes_notice(Err(&retry_words(fault))),
+                session.send(match channel_id.client {
+                    Client::Kotlin | Client::CSharp => channel_id.warning(&retry_words(fault)),
+                    _ => channel_id.changes_notice(Err(&retry_words(fault))),
                 });
             }
             session.wait(
@@ -84,7 +84,7 @@ impl Session {
                 until(progress, is_reported),
                 move |session, report| {
                     if let Some(Progress::Reported { serves_any: true, .. }) = report {
-                        let Some(channel) = session.channel_at(&address) else { return };
+                        let Some(channel) = session.channel_at(&channel_id) else { return };
                         let kept = Kept { watch: channel.changes.take(), reads: channel.reads() };
                         session.interrupt(&topic, Interruption::ChangesLate);
                         session.rejoins.keep(&topic, kept);

@@ -7,8 +7,8 @@ use belfry_accounting::{Charge, Count, Rate, Sender};
 use belfry_fanout::{Answer, Grant};
 use belfry_proto::DatabaseFault;
 use belfry_protocol::{
-    Address, Bindings, Broadcast, Client, Close, Inbound, Interruption, JoinRequest, PresenceWish,
-    Refusal, Reply, Topic,
+    Bindings, Broadcast, ChannelId, Client, Close, Inbound, Interruption, JoinRequest,
+    PresenceOption, Refusal, Reply, Topic,
 };
 use belfry_shared::jwt::claims_json;
 use belfry_shared::trace;
@@ -16,7 +16,7 @@ use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout};
 use tracing::{Instrument, Span};
 
-use super::changes::Wish;
+use super::changes::ChangesOptions;
 use super::opening::{Opened, Opening};
 use super::presence::Tracking;
 use super::private::Access;
@@ -70,7 +70,7 @@ impl Session {
 
         let topic = Topic { path: Arc::from(&*inbound.topic), is_private: request.is_private };
         let channel = Box::new(Channel {
-            address: Arc::new(Address {
+            channel_id: Arc::new(ChannelId {
                 client: self.client,
                 format: self.format,
                 topic,
@@ -88,7 +88,7 @@ impl Session {
             changes: None,
         });
         if self.tenant.config().settings.presence_enabled {
-            request.presence = PresenceWish::Enabled;
+            request.presence = PresenceOption::Enabled;
         }
         self.open(channel, request, kept, to_close, span);
         Ok(())
@@ -99,19 +99,19 @@ impl Session {
         channel: Box<Channel>,
         mut request: JoinRequest,
         kept: Kept,
-        to_close: Option<Arc<Address>>,
+        to_close: Option<Arc<ChannelId>>,
         span: Span,
     ) {
         let (now, timings) = (Instant::now(), &self.tenant.node.settings.timings);
         let (presence, wants_ready) = (request.presence, request.wants_replication_ready);
-        let patience = timings.join + request.wait.unwrap_or_default();
+        let time_limit = timings.join + request.wait.unwrap_or_default();
         let is_patient = self.is_patient(&request);
-        let answer_by = now + if is_patient { patience } else { self.impatient_wait() };
+        let answer_by = now + if is_patient { time_limit } else { self.impatient_wait() };
         let bindings = Some(std::mem::take(&mut request.bindings))
             .filter(|bindings| !bindings.is_empty())
             .map(Arc::new);
-        let wish = bindings.clone().map(|bindings| {
-            Box::new(Wish {
+        let options = bindings.clone().map(|bindings| {
+            Box::new(ChangesOptions {
                 bindings,
                 claims: claims_json(&channel.token.text).unwrap_or_default(),
                 wait: request.wait,
@@ -122,17 +122,17 @@ impl Session {
         let known = kept.reads.filter(|(token, _)| *token == channel.token.text);
         let opening = Opening {
             tenant: self.tenant.clone(),
-            subscription: self.subscription(&channel.address),
-            asker: request.is_private.then(|| self.asker(&channel)),
+            subscription: self.subscription(&channel.channel_id),
+            principal: request.is_private.then(|| self.principal(&channel)),
             known_reads: known.map(|(_, reads)| reads),
             request,
-            wish,
+            options,
             answer_by,
         };
-        let opening = timeout(patience, opening.run()).instrument(span.clone());
-        let (sub, address) = (channel.token.sub.clone(), channel.address.clone());
-        let topic = address.topic.path.clone();
-        let purpose = Purpose::Join(PendingJoin { sub, address, bindings: bindings.clone() });
+        let opening = timeout(time_limit, opening.run()).instrument(span.clone());
+        let (sub, channel_id) = (channel.token.sub.clone(), channel.channel_id.clone());
+        let topic = channel_id.topic.path.clone();
+        let purpose = Purpose::Join(PendingJoin { sub, channel_id, bindings: bindings.clone() });
         self.wait(&topic, purpose, opening, move |session, opened| {
             let _joining = span.entered();
             let may_mute = !is_patient && session.tenant.connect.has_database();
@@ -141,10 +141,10 @@ impl Session {
                 Err(refusal) => match passing_fault(&refusal).filter(|_| may_mute) {
                     Some(fault) => {
                         let (bindings, with_presence) =
-                            (bindings.unwrap_or_default(), presence == PresenceWish::Enabled);
+                            (bindings.unwrap_or_default(), presence == PresenceOption::Enabled);
                         session.accept_muted(channel, &bindings, with_presence, fault);
                     }
-                    None => session.refuse_opened(&channel.address, refusal),
+                    None => session.refuse_opened(&channel.channel_id, refusal),
                 },
             }
             to_close.inspect(|old| session.send(old.close()));
@@ -172,8 +172,10 @@ impl Session {
     /// Before the socket closes. Dart never gets over a join that is cut off without an answer.
     pub(crate) fn answer_pending_joins(&self) {
         if matches!(self.client, Client::Dart | Client::Unknown) {
-            for PendingJoin { address, bindings, .. } in self.waits.joins() {
-                self.send(address.join_reply(Reply::Joined(&bindings.clone().unwrap_or_default())));
+            for PendingJoin { channel_id, bindings, .. } in self.waits.joins() {
+                self.send(
+                    channel_id.join_reply(Reply::Joined(&bindings.clone().unwrap_or_default())),
+                );
             }
         }
     }
@@ -197,8 +199,8 @@ impl Session {
         } else if config.settings.private_only && !request.is_private {
             return Err(Refusal::PrivateOnly);
         }
-        if self.seat.is_none() {
-            self.seat = Some(usage.take_seat(&config.settings).ok_or(Refusal::TooManyUsers)?);
+        if self.permit.is_none() {
+            self.permit = Some(usage.take_permit(&config.settings).ok_or(Refusal::TooManyUsers)?);
         }
         if is_over_join_rate {
             return Err(Refusal::TooManyJoins);
@@ -224,7 +226,7 @@ impl Session {
         }
         let key = request.presence_key.as_ref().map_or(0, String::len);
         let bytes = path.len() + key + token.text.len() + request.bindings.weight();
-        let charge = self.reader.budget().try_reserve(bytes).ok_or(Refusal::ShortOfMemory)?;
+        let charge = self.connection.budget().try_reserve(bytes).ok_or(Refusal::ShortOfMemory)?;
         Ok((token, charge))
     }
 
@@ -232,20 +234,20 @@ impl Session {
         &mut self,
         mut channel: Box<Channel>,
         opened: Opened,
-        presence: PresenceWish,
+        presence: PresenceOption,
         wants_ready: bool,
     ) {
         let (
             Opened { listening, reads, is_unconfirmed, replayed, changes, is_unannounced },
-            address,
-        ) = (opened, channel.address.clone());
+            channel_id,
+        ) = (opened, channel.channel_id.clone());
         channel.access = reads.map(|reads| Access::new(reads, presence));
         let mut grant = channel
             .access
             .as_ref()
             .map_or(Grant { broadcasts: true, presence: Some(presence) }, Access::grant);
         let mut is_interrupted = false;
-        if grant.presence == Some(PresenceWish::Enabled) {
+        if grant.presence == Some(PresenceOption::Enabled) {
             let (usage, sender) = (&self.tenant.usage, self.sender(Some(&channel.token)));
             if usage.is_over(Rate::PresenceEvents, sender) {
                 (is_interrupted, grant.presence) = (true, None);
@@ -260,78 +262,78 @@ impl Session {
         channel.changes = changes.map(|changes| changes.watch);
         let bindings = channel.changes.as_ref().map(|watch| &*watch.bindings);
         let mut frames =
-            address.join_reply(Reply::Joined(bindings.unwrap_or(&Bindings::default())));
+            channel_id.join_reply(Reply::Joined(bindings.unwrap_or(&Bindings::default())));
         let metas = replayed.iter().map(|stored| Broadcast::live_meta(&stored.id)).collect();
         replayed
             .into_iter()
-            .for_each(|stored| Broadcast::append_replayed(stored, &mut frames, &address));
+            .for_each(|stored| Broadcast::append_replayed(stored, &mut frames, &channel_id));
         listening.answer(Answer { frames, grant, replayed: metas });
 
         self.insert(channel);
         if is_interrupted {
-            return self.interrupt(&address.topic.path, Interruption::PresenceRate);
+            return self.interrupt(&channel_id.topic.path, Interruption::PresenceRate);
         }
         if let Some(progress) = late {
-            self.await_late_changes(address.clone(), progress);
+            self.await_late_changes(channel_id.clone(), progress);
         }
         if is_unconfirmed {
-            self.reauthorize(&address.topic.path);
+            self.reauthorize(&channel_id.topic.path);
         }
         if is_unannounced {
-            self.await_late_peers(address.clone());
+            self.await_late_peers(channel_id.clone());
         }
         if wants_ready {
-            self.report_replication_ready(address);
-        } else if address.topic.is_private && !self.tenant.connect.is_stream_live() {
-            self.warn_unless_stream_starts(address);
+            self.report_replication_ready(channel_id);
+        } else if channel_id.topic.is_private && !self.tenant.connect.is_stream_live() {
+            self.warn_unless_stream_starts(channel_id);
         }
     }
 
     pub(super) fn insert(&mut self, channel: Box<Channel>) {
-        self.rejoins.handle_joined(&channel.address.topic.path);
+        self.rejoins.handle_joined(&channel.channel_id.topic.path);
         self.wake_by(channel.token.recheck_at);
-        self.channels.insert(channel.address.topic.path.clone(), channel);
+        self.channels.insert(channel.channel_id.topic.path.clone(), channel);
     }
 
-    fn await_late_peers(&mut self, address: Arc<Address>) {
-        let (port, topic) = (self.tenant.port.clone(), address.topic.path.clone());
-        let announced = async move { port.reachable().await };
+    fn await_late_peers(&mut self, channel_id: Arc<ChannelId>) {
+        let (tenant_mesh, topic) = (self.tenant.tenant_mesh.clone(), channel_id.topic.path.clone());
+        let announced = async move { tenant_mesh.reachable().await };
         self.wait(&topic.clone(), Purpose::Notice, announced, move |session, ()| {
             session.interrupt(&topic, Interruption::PeerLate);
         });
     }
 
-    fn warn_unless_stream_starts(&mut self, address: Arc<Address>) {
+    fn warn_unless_stream_starts(&mut self, channel_id: Arc<ChannelId>) {
         let tenant = self.tenant.clone();
         let live = async move {
             timeout(tenant.node.settings.timings.stream_silent, tenant.connect.stream_live()).await
         };
-        self.wait(&address.topic.path.clone(), Purpose::Notice, live, move |session, live| {
+        self.wait(&channel_id.topic.path.clone(), Purpose::Notice, live, move |session, live| {
             if live.is_err() {
-                session.send(address.warning(&Interruption::StreamSilent.to_string()));
+                session.send(channel_id.warning(&Interruption::StreamSilent.to_string()));
             }
         });
     }
 
-    fn report_replication_ready(&mut self, address: Arc<Address>) {
+    fn report_replication_ready(&mut self, channel_id: Arc<ChannelId>) {
         let tenant = self.tenant.clone();
         let live = async move {
             timeout(tenant.node.settings.timings.replication_ready, tenant.connect.stream_live())
                 .await
         };
-        self.wait(&address.topic.path.clone(), Purpose::Notice, live, move |session, live| {
+        self.wait(&channel_id.topic.path.clone(), Purpose::Notice, live, move |session, live| {
             match live {
-                Ok(()) => session.send(address.notice("Replication connection established")),
-                Err(_) => session.interrupt(&address.topic.path, Interruption::ReplicationLate),
+                Ok(()) => session.send(channel_id.notice("Replication connection established")),
+                Err(_) => session.interrupt(&channel_id.topic.path, Interruption::ReplicationLate),
             }
         });
     }
 
-    fn refuse_opened(&self, address: &Address, mut refusal: Refusal) {
+    fn refuse_opened(&self, channel_id: &ChannelId, mut refusal: Refusal) {
         if refusal == Refusal::Database(DatabaseFault::BrokenPolicy) {
-            refusal = Refusal::Unauthorized(address.topic.name().into());
+            refusal = Refusal::Unauthorized(channel_id.topic.name().into());
         }
-        self.refuse(&refusal, |reply| address.join_reply(reply));
+        self.refuse(&refusal, |reply| channel_id.join_reply(reply));
     }
 
     fn refuse(&self, refusal: &Refusal, frame: impl FnOnce(Reply) -> Vec<u8>) {

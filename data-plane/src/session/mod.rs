@@ -19,12 +19,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use belfry_accounting::{Charge, Count, Seat};
-use belfry_fanout::{Notice, Reader, Source, Subscription};
+use belfry_accounting::{Charge, ConnectionPermit, Count};
+use belfry_fanout::{Connection, JoinedChannel, Notice, Source};
 use belfry_proto::DatabaseFault;
 use belfry_protocol::decoder::Message;
 use belfry_protocol::{
-    Address, Client, Close, Format, Inbound, Interruption, Push, Ref, Refusal, Reply,
+    ChannelId, Client, Close, Format, Inbound, Interruption, Push, Ref, Refusal, Reply,
 };
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -53,14 +53,14 @@ pub(crate) struct Greeting {
 
 pub(crate) struct Session {
     pub(crate) tenant: Arc<Tenant>,
-    pub(crate) reader: Arc<Reader>,
+    pub(crate) connection: Arc<Connection>,
     client: Client,
     format: Format,
     /// The handshake's. It stands in for joins that bring none, and the socket outlives it.
     token: Token,
     /// The handshake's `x-` headers as JSON, for private channels' policies.
     headers: Option<Box<str>>,
-    seat: Option<Seat>,
+    permit: Option<ConnectionPermit>,
     channels: HashMap<Arc<str>, Box<Channel>>,
     waits: Waits,
     rejoins: Rejoins,
@@ -74,7 +74,7 @@ pub(crate) struct Session {
 }
 
 struct Channel {
-    address: Arc<Address>,
+    channel_id: Arc<ChannelId>,
     token: Token,
     hears_self: bool,
     wants_acks: bool,
@@ -90,18 +90,22 @@ struct Channel {
 }
 
 impl Session {
-    pub(crate) fn new(tenant: Arc<Tenant>, reader: Arc<Reader>, greeting: Greeting) -> Self {
+    pub(crate) fn new(
+        tenant: Arc<Tenant>,
+        connection: Arc<Connection>,
+        greeting: Greeting,
+    ) -> Self {
         let Greeting { client, format, token, headers } = greeting;
         let now = Instant::now();
         Self {
             wake_at: now + tenant.node.settings.timings.no_channel,
             tenant,
-            reader,
+            connection,
             client,
             format,
             token,
             headers,
-            seat: None,
+            permit: None,
             channels: HashMap::new(),
             waits: Waits::default(),
             rejoins: Rejoins::default(),
@@ -125,7 +129,7 @@ impl Session {
             }
             Some(inbound) => self.dispatch(&inbound)?,
         }
-        if self.pause.is_none() && !self.tenant.hub.has_room(Source::Control) {
+        if self.pause.is_none() && !self.tenant.hub.has_capacity(Source::Control) {
             let hub = self.tenant.hub.clone();
             self.pause = Some(async move { hub.room(Source::Control).await }.boxed());
         }
@@ -140,7 +144,7 @@ impl Session {
         match &**event {
             "broadcast" => self.handle_broadcast(inbound),
             "heartbeat" if inbound.topic == "phoenix" => {
-                self.reader.outbox.send_urgent(self.bare_reply(inbound, Reply::Ok));
+                self.connection.outbox.send_urgent(self.bare_reply(inbound, Reply::Ok));
             }
             "phx_join" => return self.handle_join(inbound, payload),
             "phx_leave" => self.handle_leave(inbound),
@@ -155,7 +159,7 @@ impl Session {
     fn handle_leave(&mut self, inbound: &Inbound) {
         self.rejoins.handle_answer(&inbound.topic);
         let (join_ref, reference) = (inbound.join_ref.to_ref(), inbound.reference.to_ref());
-        let Some(Channel { address, .. }) = self.channels.get(&*inbound.topic).map(Box::as_ref)
+        let Some(Channel { channel_id, .. }) = self.channels.get(&*inbound.topic).map(Box::as_ref)
         else {
             return self.send(Reply::Ok.frame(
                 self.format,
@@ -164,8 +168,8 @@ impl Session {
             ));
         };
         // A leave that names another join is a late one for a channel that was replaced.
-        if join_ref.is_null() || address.join_ref.is_null() || join_ref == address.join_ref {
-            let farewell = [address.reply(&reference, Reply::Ok), address.close()].concat();
+        if join_ref.is_null() || channel_id.join_ref.is_null() || join_ref == channel_id.join_ref {
+            let farewell = [channel_id.reply(&reference, Reply::Ok), channel_id.close()].concat();
             self.leave(&inbound.topic);
             self.send(farewell);
         }
@@ -173,14 +177,14 @@ impl Session {
 
     pub(crate) fn handle_notice(&mut self, notice: Notice) -> Flow {
         match notice {
-            Notice::Interrupted(address, cause) => {
-                if self.channel_at(&address).is_some() {
-                    self.forget_interrupted(&address.topic.path, cause);
+            Notice::Interrupted(channel_id, cause) => {
+                if self.channel_at(&channel_id).is_some() {
+                    self.forget_interrupted(&channel_id.topic.path, cause);
                 }
-                if address.client.rejoins_on_error() { Ok(()) } else { Err(Close::Interrupted) }
+                if channel_id.client.rejoins_on_error() { Ok(()) } else { Err(Close::Interrupted) }
             }
-            Notice::Stalled(address, cause) => {
-                self.interrupt_when_database_is_back(address, cause);
+            Notice::Stalled(channel_id, cause) => {
+                self.interrupt_when_database_is_back(channel_id, cause);
                 Ok(())
             }
             Notice::HubFailed => Err(Close::Failed),
@@ -188,7 +192,7 @@ impl Session {
             Notice::Disconnect | Notice::DisconnectUser(_) => {
                 self.channels
                     .values()
-                    .for_each(|channel| self.send(channel.address.disconnect_notice()));
+                    .for_each(|channel| self.send(channel.channel_id.disconnect_notice()));
                 Err(Close::Disconnected)
             }
             Notice::OverRate => {
@@ -249,7 +253,7 @@ impl Session {
     }
 
     fn send(&self, frames: Vec<u8>) {
-        self.tenant.hub.send(&self.reader, frames);
+        self.tenant.hub.send(&self.connection, frames);
     }
 
     fn bare_reply(&self, to: &Inbound, reply: Reply) -> Vec<u8> {
@@ -260,65 +264,65 @@ impl Session {
         self.send(self.bare_reply(inbound, Reply::Reason(&Refusal::UnmatchedTopic.to_string())));
     }
 
-    /// The channel at `address`, unless it has gone or been replaced since.
-    fn channel_at(&mut self, address: &Arc<Address>) -> Option<&mut Channel> {
+    /// The channel at `channel_id`, unless it has gone or been replaced since.
+    fn channel_at(&mut self, channel_id: &Arc<ChannelId>) -> Option<&mut Channel> {
         self.channels
-            .get_mut(&address.topic.path)
+            .get_mut(&channel_id.topic.path)
             .map(Box::as_mut)
-            .filter(|channel| Arc::ptr_eq(&channel.address, address))
+            .filter(|channel| Arc::ptr_eq(&channel.channel_id, channel_id))
     }
 
-    fn subscription(&self, address: &Arc<Address>) -> Subscription {
-        Subscription { reader: self.reader.clone(), address: address.clone() }
+    fn subscription(&self, channel_id: &Arc<ChannelId>) -> JoinedChannel {
+        JoinedChannel { connection: self.connection.clone(), channel_id: channel_id.clone() }
     }
 
-    fn forget(&mut self, topic: &str) -> Option<Arc<Address>> {
+    fn forget(&mut self, topic: &str) -> Option<Arc<ChannelId>> {
         let channel = self.channels.remove(topic)?;
         self.waits.cancel_notices(topic);
         self.empty_since = Instant::now();
-        Some(channel.address)
+        Some(channel.channel_id)
     }
 
     /// Drops a channel without a word.
-    fn leave(&mut self, topic: &str) -> Option<Arc<Address>> {
-        let address = self.forget(topic)?;
-        self.tenant.hub.leave(self.subscription(&address));
-        Some(address)
+    fn leave(&mut self, topic: &str) -> Option<Arc<ChannelId>> {
+        let channel_id = self.forget(topic)?;
+        self.tenant.hub.leave(self.subscription(&channel_id));
+        Some(channel_id)
     }
 
     /// Drops a channel for a cause that will not pass. Its client gives it up.
     fn end(&mut self, topic: &str, code: &'static str, message: &str) {
-        if let Some(address) = self.leave(topic) {
+        if let Some(channel_id) = self.leave(topic) {
             self.tenant.usage.add_error(code);
-            self.send(address.end(message));
+            self.send(channel_id.end(message));
         }
     }
 
     /// Drops a channel for a cause that can pass. Its client rejoins.
     fn interrupt(&mut self, topic: &str, cause: Interruption) {
-        if let Some(address) = self.forget_interrupted(topic, cause) {
-            self.tenant.hub.interrupt(self.subscription(&address), cause);
+        if let Some(channel_id) = self.forget_interrupted(topic, cause) {
+            self.tenant.hub.interrupt(self.subscription(&channel_id), cause);
         }
     }
 
-    fn forget_interrupted(&mut self, topic: &str, cause: Interruption) -> Option<Arc<Address>> {
-        let address = self.forget(topic)?;
+    fn forget_interrupted(&mut self, topic: &str, cause: Interruption) -> Option<Arc<ChannelId>> {
+        let channel_id = self.forget(topic)?;
         let deadline = Instant::now() + self.tenant.node.settings.timings.rejoin;
         self.tenant.usage.add_error(cause.code());
         if cause.is_lateness() && !self.client.rejoins_on_error() {
             *self.tenant.joined_late_at.lock() = Some(Instant::now());
         }
-        self.rejoins.expect(address.topic.path.clone(), cause, deadline);
+        self.rejoins.expect(channel_id.topic.path.clone(), cause, deadline);
         self.wake_by(deadline);
-        Some(address)
+        Some(channel_id)
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
         for channel in self.channels.values() {
-            self.tenant.hub.leave(self.subscription(&channel.address));
+            self.tenant.hub.leave(self.subscription(&channel.channel_id));
         }
-        self.tenant.remove_socket(self.reader.id);
+        self.tenant.remove_socket(self.connection.id);
     }
 }

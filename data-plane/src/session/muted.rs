@@ -10,14 +10,14 @@ use belfry_accounting::Count;
 use belfry_fanout::{Answer, Grant};
 use belfry_proto::DatabaseFault;
 use belfry_protocol::{
-    Address, Bindings, BroadcastFault, Inbound, Interruption, Push, Reply, mute_words,
+    Bindings, BroadcastFault, ChannelId, Inbound, Interruption, Push, Reply, mute_words,
 };
 use tokio::time::{Instant, sleep, timeout};
 
 use super::rejoins::Kept;
 use super::waits::Purpose;
 use super::{Channel, Session};
-use crate::database_client::{Asker, Reads};
+use crate::database_client::{Principal, Reads};
 
 /// Between two checks, on average. One that ran out of time is followed by as long a pause.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -33,41 +33,43 @@ impl Session {
         with_presence: bool,
         fault: DatabaseFault,
     ) {
-        let address = channel.address.clone();
-        let frames =
-            [address.join_reply(Reply::Joined(bindings)), address.warning(&mute_words(fault))];
+        let channel_id = channel.channel_id.clone();
+        let frames = [
+            channel_id.join_reply(Reply::Joined(bindings)),
+            channel_id.warning(&mute_words(fault)),
+        ];
         let grant = Grant { broadcasts: false, presence: None };
-        self.tenant.hub.listen(self.subscription(&address), false);
+        self.tenant.hub.listen(self.subscription(&channel_id), false);
         self.tenant.hub.release(
-            self.subscription(&address),
+            self.subscription(&channel_id),
             Answer { frames: frames.concat(), grant, replayed: Vec::new() },
         );
         self.tenant.usage.add(Count::MutedJoins, 1);
         channel.muted_by = Some(fault);
         self.insert(channel);
-        self.check_muted(address, with_presence);
+        self.check_muted(channel_id, with_presence);
     }
 
-    fn check_muted(&mut self, address: Arc<Address>, with_presence: bool) {
-        let Some(channel) = self.channels.get(&address.topic.path) else { return };
-        let (asker, token) = (self.asker(channel), channel.token.text.clone());
+    fn check_muted(&mut self, channel_id: Arc<ChannelId>, with_presence: bool) {
+        let Some(channel) = self.channels.get(&channel_id.topic.path) else { return };
+        let (principal, token) = (self.principal(channel), channel.token.text.clone());
         let (topic, checking) = (
-            address.topic.path.clone(),
+            channel_id.topic.path.clone(),
             until_checked(
-                asker,
+                principal,
                 with_presence,
                 self.tenant.node.settings.timings.public_stream_wait,
             ),
         );
         self.wait(&topic.clone(), Purpose::Notice, checking, move |session, reads| {
-            let Some(channel) = session.channel_at(&address) else { return };
+            let Some(channel) = session.channel_at(&channel_id) else { return };
             match reads.filter(|reads| reads.any()) {
-                _ if channel.token.text != token => session.check_muted(address, with_presence),
+                _ if channel.token.text != token => session.check_muted(channel_id, with_presence),
                 Some(reads) => {
                     session.interrupt(&topic, Interruption::Unmuted);
                     session.rejoins.keep(&topic, Kept { watch: None, reads: Some((token, reads)) });
                 }
-                None => session.end_unauthorized(&address, "You do not have permissions"),
+                None => session.end_unauthorized(&channel_id, "You do not have permissions"),
             }
         });
     }
@@ -85,28 +87,28 @@ impl Session {
             }
         };
         if let Some(reply) = reply.filter(|_| !self.client.freezes_on_error()) {
-            self.send(channel.address.reply(&inbound.reference.to_ref(), reply));
+            self.send(channel.channel_id.reply(&inbound.reference.to_ref(), reply));
         }
         true
     }
 
     pub(super) fn interrupt_when_database_is_back(
         &mut self,
-        address: Arc<Address>,
+        channel_id: Arc<ChannelId>,
         cause: Interruption,
     ) {
-        if self.channel_at(&address).is_none() {
+        if self.channel_at(&channel_id).is_none() {
             return;
         }
-        let topic = address.topic.path.clone();
-        let asker = self.asker(&self.channels[&topic]);
+        let topic = channel_id.topic.path.clone();
+        let principal = self.principal(&self.channels[&topic]);
         let answering = async move {
-            while let Err(fault) = Box::pin(asker.reads(false)).await
+            while let Err(fault) = Box::pin(principal.reads(false)).await
                 && !matches!(
                     fault,
                     DatabaseFault::Policy | DatabaseFault::BrokenPolicy | DatabaseFault::Canceled
                 )
-                && asker.connect.has_database()
+                && principal.connect.has_database()
             {
                 pause().await;
             }
@@ -118,11 +120,15 @@ impl Session {
 }
 
 /// `None` if the policies refuse by raising an error.
-async fn until_checked(asker: Asker, with_presence: bool, stream_wait: Duration) -> Option<Reads> {
-    let connect = &asker.connect;
+async fn until_checked(
+    principal: Principal,
+    with_presence: bool,
+    stream_wait: Duration,
+) -> Option<Reads> {
+    let connect = &principal.connect;
     loop {
         let asked_at = Instant::now();
-        match Box::pin(asker.reads(with_presence)).await {
+        match Box::pin(principal.reads(with_presence)).await {
             Ok(reads) => {
                 // Or the rejoin would be interrupted once more.
                 let _ = timeout(stream_wait, connect.stream_live()).await;

@@ -3,27 +3,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_fanout::{Answer, Subscription};
+use belfry_fanout::{Answer, JoinedChannel};
 use belfry_proto::{DatabaseFault, StoredMessage};
-use belfry_protocol::{JoinRequest, PresenceWish, Refusal};
+use belfry_protocol::{JoinRequest, PresenceOption, Refusal};
 use belfry_shared::step_span;
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
-use super::changes::{Subscribed, Wish};
-use crate::database_client::{Asker, Reads};
+use super::changes::{ChangesOptions, Subscribed};
+use crate::database_client::{Principal, Reads};
 use crate::tenant::Tenant;
 
 pub(super) struct Opening {
     pub(super) tenant: Arc<Tenant>,
-    pub(super) subscription: Subscription,
+    pub(super) subscription: JoinedChannel,
     pub(super) request: JoinRequest,
     /// For a private channel.
-    pub(super) asker: Option<Asker>,
+    pub(super) principal: Option<Principal>,
     /// From a check of a moment ago. It stands in if this join's own is late.
     pub(super) known_reads: Option<Reads>,
-    pub(super) wish: Option<Box<Wish>>,
+    pub(super) options: Option<Box<ChangesOptions>>,
     /// What is not ready by then is left for after the answer.
     pub(super) answer_by: Instant,
 }
@@ -44,28 +44,30 @@ pub(super) struct Opened {
 /// A subscription whose messages the hub is holding. Dropped unanswered, it leaves.
 pub(super) struct Listening {
     tenant: Arc<Tenant>,
-    subscription: Option<Subscription>,
+    subscription: Option<JoinedChannel>,
 }
 
 impl Opening {
     pub(super) async fn run(self) -> Result<Opened, Refusal> {
-        let Self { tenant, subscription, request, asker, known_reads, wish, answer_by } = self;
+        let Self { tenant, subscription, request, principal, known_reads, options, answer_by } =
+            self;
         let replay = request.replay?;
         // What cannot be served is refused, rather than accepted and ignored.
-        if (wish.is_some() || request.wants_replication_ready) && !tenant.connect.has_database() {
+        if (options.is_some() || request.wants_replication_ready) && !tenant.connect.has_database()
+        {
             return Err(Refusal::Database(DatabaseFault::Unavailable));
         }
         let timings = &tenant.node.settings.timings;
         let (mut reads, mut stream_wait) = (None, timings.public_stream_wait);
         let mut is_unconfirmed = false;
-        if let Some(asker) = &asker {
+        if let Some(principal) = &principal {
             // Boxed, like the replay, so that a public join's future stays small.
-            let asking = Box::pin(asker.reads(request.presence == PresenceWish::Enabled));
+            let asking = Box::pin(principal.reads(request.presence == PresenceOption::Enabled));
             let late = known_reads.ok_or(DatabaseFault::Initializing);
             let answer = timeout_at(answer_by, asking).await;
             is_unconfirmed = answer.is_err();
             let answer = answer.unwrap_or(late);
-            reads = Some(authorize(asker, answer, replay.is_some())?);
+            reads = Some(authorize(principal, answer, replay.is_some())?);
             stream_wait = timings.private_stream_wait;
         }
 
@@ -73,22 +75,22 @@ impl Opening {
         let listening = Listening::start(
             tenant.clone(),
             subscription.clone(),
-            asker.is_some() || request.wants_replication_ready,
+            principal.is_some() || request.wants_replication_ready,
         );
-        let subscribing = OptionFuture::from(wish.map(|wish| {
-            let subscribing = wish.subscribe(&tenant, subscription);
+        let subscribing = OptionFuture::from(options.map(|options| {
+            let subscribing = options.subscribe(&tenant, subscription);
             Box::pin(subscribing.instrument(step_span!("subscribe to changes")))
         }));
         let (subscribed, is_announced) =
             tokio::join!(subscribing, await_sources(&tenant, stream_wait, answer_by));
         let changes = subscribed.transpose()?;
         if !request.wants_replication_ready {
-            tenant.connect.note_trusting_join(asker.is_some());
+            tenant.connect.note_trusting_join(principal.is_some());
         }
-        let replayed = match asker.zip(replay) {
-            Some((asker, replay)) => {
+        let replayed = match principal.zip(replay) {
+            Some((principal, replay)) => {
                 let deadline = answer_by + timings.quick_join / 2;
-                let replayed = timeout_at(deadline, Box::pin(asker.replay(replay))).await;
+                let replayed = timeout_at(deadline, Box::pin(principal.replay(replay))).await;
                 replayed.unwrap_or(Err(DatabaseFault::Canceled)).map_err(Refusal::ReplayFailed)?
             }
             None => Vec::new(),
@@ -106,7 +108,7 @@ impl Opening {
 
 /// Waits for the other nodes and for the database's stream. False if the former are late.
 async fn await_sources(tenant: &Tenant, stream_wait: Duration, deadline: Instant) -> bool {
-    let announcing = tenant.port.reachable().instrument(step_span!("announce to peers"));
+    let announcing = tenant.tenant_mesh.reachable().instrument(step_span!("announce to peers"));
     let starting = tenant.connect.stream_started(stream_wait);
     let starting = starting.instrument(step_span!("wait for the stream"));
     tokio::join!(timeout_at(deadline, announcing), timeout_at(deadline, starting)).0.is_ok()
@@ -114,19 +116,21 @@ async fn await_sources(tenant: &Tenant, stream_wait: Duration, deadline: Instant
 
 /// A join needs either read permission, and a replay that of broadcasts.
 fn authorize(
-    asker: &Asker,
+    principal: &Principal,
     answer: Result<Reads, DatabaseFault>,
     replays: bool,
 ) -> Result<Reads, Refusal> {
     match answer {
         Ok(reads) if reads.broadcast || reads.any() && !replays => Ok(reads),
-        Ok(_) | Err(DatabaseFault::Policy) => Err(Refusal::Unauthorized(asker.topic.name().into())),
+        Ok(_) | Err(DatabaseFault::Policy) => {
+            Err(Refusal::Unauthorized(principal.topic.name().into()))
+        }
         Err(fault) => Err(Refusal::Database(fault)),
     }
 }
 
 impl Listening {
-    fn start(tenant: Arc<Tenant>, subscription: Subscription, counts_on_database: bool) -> Self {
+    fn start(tenant: Arc<Tenant>, subscription: JoinedChannel, counts_on_database: bool) -> Self {
         tenant.hub.listen(subscription.clone(), counts_on_database);
         Self { tenant, subscription: Some(subscription) }
     }

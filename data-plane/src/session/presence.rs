@@ -62,16 +62,16 @@ impl Session {
         let members = json::members(payload).unwrap_or_default();
         let writes = channel.writes();
         let may_track = writes.is_ok_and(|writes| writes.presence);
-        let (topic, budget) = (&channel.address.topic, self.reader.budget());
+        let (topic, budget) = (&channel.channel_id.topic, self.connection.budget());
         let origin = Origin { tenant: &self.tenant, topic, sender, budget };
         let outcome = channel.tracking.handle(&members, may_track, &origin);
-        let address = channel.address.clone();
-        let reply = |reply| address.reply(&inbound.reference.to_ref(), reply);
+        let channel_id = channel.channel_id.clone();
+        let reply = |reply| channel_id.reply(&inbound.reference.to_ref(), reply);
         match outcome {
             Outcome::Unchanged => self.send(reply(Reply::Ok)),
             Outcome::Changed(entry) => {
                 self.send(reply(Reply::Ok));
-                self.tenant.hub.track(self.subscription(&address), entry, sender);
+                self.tenant.hub.track(self.subscription(&channel_id), entry, sender);
             }
             Outcome::Refused(_) if writes.is_err() && self.client.freezes_on_error() => {}
             Outcome::Refused(refusal) => self.send(reply(refusal)),
@@ -111,7 +111,7 @@ impl Tracking {
         } else if payload.is_some_and(json::is_too_deep) {
             return Outcome::Refused(Reply::Reason("Presence track payload is nested too deeply"));
         } else if bytes > SMALL_ENTRY_BYTES
-            && (budget.is_strained() || budget.try_reserve(bytes).is_none())
+            && (budget.is_under_pressure() || budget.try_reserve(bytes).is_none())
         {
             return Outcome::Refused(Reply::Reason(
                 "The server has no room for a large presence payload now",
@@ -129,7 +129,7 @@ impl Tracking {
         else {
             return Outcome::Unchanged;
         };
-        let shared = tenant.port.share(
+        let shared = tenant.tenant_mesh.share(
             topic.clone(),
             entry.clone(),
             previous.map(|previous| &previous.shared),

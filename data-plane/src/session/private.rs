@@ -6,23 +6,23 @@ use std::sync::Arc;
 
 use belfry_fanout::Grant;
 use belfry_proto::DatabaseFault;
-use belfry_protocol::{Address, Inbound, Interruption, PresenceWish, Push};
+use belfry_protocol::{ChannelId, Inbound, Interruption, PresenceOption, Push};
 use belfry_shared::jwt::claims_json;
 
 use super::waits::Purpose;
 use super::{Channel, Session, presence};
-use crate::database_client::{Asker, Reads, Writes};
+use crate::database_client::{Principal, Reads, Writes};
 
 pub(super) struct Access {
     reads: Reads,
-    presence: PresenceWish,
+    presence: PresenceOption,
     writes: Option<Writes>,
     /// Why the last check could not run. It answers the one message that asked, and is not kept.
     failure: Option<DatabaseFault>,
 }
 
 impl Access {
-    pub(super) fn new(reads: Reads, presence: PresenceWish) -> Self {
+    pub(super) fn new(reads: Reads, presence: PresenceOption) -> Self {
         Self { reads, presence, writes: None, failure: None }
     }
 
@@ -49,11 +49,11 @@ impl Channel {
 }
 
 impl Session {
-    pub(super) fn asker(&self, channel: &Channel) -> Asker {
-        Asker {
+    pub(super) fn principal(&self, channel: &Channel) -> Principal {
+        Principal {
             connect: self.tenant.connect.clone(),
-            client: self.reader.id.number() ^ self.tenant.node.mesh.own.incarnation,
-            topic: channel.address.topic.clone(),
+            client: self.connection.id.number() ^ self.tenant.node.mesh.own.incarnation,
+            topic: channel.channel_id.topic.clone(),
             claims: claims_json(&channel.token.text).unwrap_or_default(),
             headers: self.headers.as_deref().unwrap_or("{}").into(),
         }
@@ -78,31 +78,36 @@ impl Session {
         if known.is_some() && !needs_presence_read {
             return false;
         }
-        let (asker, address) = (self.asker(channel), channel.address.clone());
+        let (principal, channel_id) = (self.principal(channel), channel.channel_id.clone());
         let asking = async move {
             let writes = match known {
                 Some(writes) => writes,
-                None => asker.writes().await?,
+                None => principal.writes().await?,
             };
             Ok((
                 writes,
-                if needs_presence_read { Some(asker.reads_presence().await?) } else { None },
+                if needs_presence_read { Some(principal.reads_presence().await?) } else { None },
             ))
         };
-        self.wait(&address.topic.path.clone(), Purpose::Answer, asking, move |session, answer| {
-            let Some(access) = session.access_at(&address) else { return };
-            match answer {
-                Ok((writes, reads_presence)) => {
-                    access.writes = Some(writes);
-                    let reads = Reads {
-                        presence: reads_presence.or(access.reads.presence),
-                        ..access.reads
-                    };
-                    session.widen(&address, reads);
+        self.wait(
+            &channel_id.topic.path.clone(),
+            Purpose::Answer,
+            asking,
+            move |session, answer| {
+                let Some(access) = session.access_at(&channel_id) else { return };
+                match answer {
+                    Ok((writes, reads_presence)) => {
+                        access.writes = Some(writes);
+                        let reads = Reads {
+                            presence: reads_presence.or(access.reads.presence),
+                            ..access.reads
+                        };
+                        session.widen(&channel_id, reads);
+                    }
+                    Err(fault) => access.failure = Some(fault),
                 }
-                Err(fault) => access.failure = Some(fault),
-            }
-        });
+            },
+        );
         true
     }
 
@@ -110,43 +115,50 @@ impl Session {
     pub(super) fn reauthorize(&mut self, topic: &str) {
         let Some(channel) = self.channels.get(topic) else { return };
         let Some(before) = channel.access.as_ref().map(|access| access.reads) else { return };
-        let (asker, address) = (self.asker(channel), channel.address.clone());
-        let asking = async move { asker.reads(before.presence.is_some()).await };
-        self.wait(&address.topic.path.clone(), Purpose::Answer, asking, move |session, answer| {
-            let Some(access) = session.access_at(&address) else { return };
-            access.writes = None;
-            let has_lost = |now: Reads| {
-                before.broadcast && !now.broadcast
-                    || before.presence == Some(true) && now.presence != Some(true)
-            };
-            let words = match answer {
-                Ok(reads) if reads.any() && !has_lost(reads) => {
-                    return session.widen(&address, reads);
-                }
-                Ok(reads) if reads.any() => "You no longer have permission",
-                Ok(_) | Err(DatabaseFault::Policy) => "You do not have permissions",
-                Err(fault) => {
-                    return session.interrupt(&address.topic.path, Interruption::Database(fault));
-                }
-            };
-            session.end_unauthorized(&address, words);
-        });
+        let (principal, channel_id) = (self.principal(channel), channel.channel_id.clone());
+        let asking = async move { principal.reads(before.presence.is_some()).await };
+        self.wait(
+            &channel_id.topic.path.clone(),
+            Purpose::Answer,
+            asking,
+            move |session, answer| {
+                let Some(access) = session.access_at(&channel_id) else { return };
+                access.writes = None;
+                let has_lost = |now: Reads| {
+                    before.broadcast && !now.broadcast
+                        || before.presence == Some(true) && now.presence != Some(true)
+                };
+                let words = match answer {
+                    Ok(reads) if reads.any() && !has_lost(reads) => {
+                        return session.widen(&channel_id, reads);
+                    }
+                    Ok(reads) if reads.any() => "You no longer have permission",
+                    Ok(_) | Err(DatabaseFault::Policy) => "You do not have permissions",
+                    Err(fault) => {
+                        return session
+                            .interrupt(&channel_id.topic.path, Interruption::Database(fault));
+                    }
+                };
+                session.end_unauthorized(&channel_id, words);
+            },
+        );
     }
 
-    pub(super) fn end_unauthorized(&mut self, address: &Address, words: &str) {
-        let message = format!("{words} to read from this Channel topic: {}", address.topic.name());
-        self.end(&address.topic.path, "Unauthorized", &message);
+    pub(super) fn end_unauthorized(&mut self, channel_id: &ChannelId, words: &str) {
+        let message =
+            format!("{words} to read from this Channel topic: {}", channel_id.topic.name());
+        self.end(&channel_id.topic.path, "Unauthorized", &message);
     }
 
-    fn widen(&mut self, address: &Arc<Address>, reads: Reads) {
-        if let Some(access) = self.access_at(address).filter(|access| access.reads != reads) {
+    fn widen(&mut self, channel_id: &Arc<ChannelId>, reads: Reads) {
+        if let Some(access) = self.access_at(channel_id).filter(|access| access.reads != reads) {
             access.reads = reads;
             let grant = access.grant();
-            self.tenant.hub.permit(self.subscription(address), grant);
+            self.tenant.hub.permit(self.subscription(channel_id), grant);
         }
     }
 
-    fn access_at(&mut self, address: &Arc<Address>) -> Option<&mut Access> {
-        self.channel_at(address)?.access.as_mut()
+    fn access_at(&mut self, channel_id: &Arc<ChannelId>) -> Option<&mut Access> {
+        self.channel_at(channel_id)?.access.as_mut()
     }
 }

@@ -27,7 +27,7 @@ impl Session {
     pub(super) fn sender(&self, token: Option<&Token>) -> Sender {
         match token.and_then(|token| token.sub.as_deref()) {
             Some(sub) => Sender::named(sub),
-            None => Sender::Anonymous(self.reader.id.number()),
+            None => Sender::Anonymous(self.connection.id.number()),
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use belfry_protocol::decoder::Message;
-use belfry_protocol::{Address, Bindings};
+use belfry_protocol::{Bindings, ChannelId};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
@@ -30,7 +30,7 @@ pub(super) struct Waits {
 pub(super) struct PendingJoin {
     /// Its token's.
     pub(super) sub: Option<Box<str>>,
-    pub(super) address: Arc<Address>,
+    pub(super) channel_id: Arc<ChannelId>,
     pub(super) bindings: Option<Arc<Bindings>>,
 }
 
@@ -41,12 +41,12 @@ pub(super) enum Purpose {
     Notice,
 }
 
-type Sequel = Box<dyn FnOnce(&mut Session) + Send>;
+type Continuation = Box<dyn FnOnce(&mut Session) + Send>;
 
 struct Wait {
     topic: Arc<str>,
     purpose: Purpose,
-    future: BoxFuture<'static, Sequel>,
+    future: BoxFuture<'static, Continuation>,
     deferred: Vec<Deferred>,
 }
 
@@ -56,16 +56,17 @@ pub(super) enum Deferred {
 }
 
 impl Session {
-    /// Runs `sequel` on what `future` gives, and only then handles what was kept back.
+    /// Runs `continuation` on what `future` gives, and only then handles what was kept back.
     pub(super) fn wait<T: Send + 'static>(
         &mut self,
         topic: &Arc<str>,
         purpose: Purpose,
         future: impl Future<Output = T> + Send + 'static,
-        sequel: impl FnOnce(&mut Self, T) + Send + 'static,
+        continuation: impl FnOnce(&mut Self, T) + Send + 'static,
     ) {
-        let future =
-            future.map(|outcome| Box::new(|session: &mut Self| sequel(session, outcome)) as Sequel);
+        let future = future.map(|outcome| {
+            Box::new(|session: &mut Self| continuation(session, outcome)) as Continuation
+        });
         self.waits.pending.push(Wait {
             topic: topic.clone(),
             purpose,
@@ -77,7 +78,7 @@ impl Session {
     pub(super) fn poll_waits(&mut self, cx: &mut Context<'_>) {
         let mut index = 0;
         while let Some(wait) = self.waits.pending.get_mut(index) {
-            let Poll::Ready(sequel) = wait.future.poll_unpin(cx) else {
+            let Poll::Ready(continuation) = wait.future.poll_unpin(cx) else {
                 index += 1;
                 continue;
             };
@@ -85,8 +86,8 @@ impl Session {
             self.waits.pending.shrink_to(2 * self.waits.pending.len());
             // They came before any released message that has not been handled yet.
             deferred.into_iter().rev().for_each(|message| self.waits.released.push_front(message));
-            sequel(self);
-            // The sequel may have added waits, or cancelled some.
+            continuation(self);
+            // The continuation may have added waits, or cancelled some.
             index = 0;
         }
     }

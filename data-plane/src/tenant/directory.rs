@@ -75,8 +75,8 @@ impl Directory {
     pub(crate) async fn for_host(&self, host: Option<&str>) -> Lookup {
         // A join or a broadcast before the links are up could only end in a gap notice.
         if !self.node.ready.is_cancelled() {
-            let patience = self.node.settings.timings.control_call;
-            tokio::time::timeout(patience, self.node.ready.cancelled())
+            let time_limit = self.node.settings.timings.control_call;
+            tokio::time::timeout(time_limit, self.node.ready.cancelled())
                 .await
                 .map_err(|_| LookupError::Unavailable)?;
         }
@@ -188,7 +188,7 @@ impl Directory {
                 tenant
             }
         };
-        tenant.port.set_routes(Some(&said.routes));
+        tenant.tenant_mesh.set_routes(Some(&said.routes));
         tenant.place_workers(database.as_ref(), &said);
         tenant.set_usage_elsewhere(said.usage_elsewhere.unwrap_or_default());
     }
@@ -204,7 +204,7 @@ impl Directory {
     pub(crate) fn handle_disconnected(&self) {
         self.state.write().changed = None;
         for tenant in self.all() {
-            tenant.port.set_routes(None);
+            tenant.tenant_mesh.set_routes(None);
             tenant.set_usage_elsewhere(proto::Usage::default());
         }
     }
@@ -246,7 +246,7 @@ impl Directory {
             }
         }
         let is_idle = |known: &Known| {
-            now - known.used_at >= timings.idle_tenant && known.tenant.port.is_settled()
+            now - known.used_at >= timings.idle_tenant && known.tenant.tenant_mesh.is_settled()
         };
         for (id, known) in known.extract_if(|_, known| is_idle(known)) {
             // A handshake that has outlasted all that time must not join what nobody else can reach.

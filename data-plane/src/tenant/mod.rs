@@ -1,4 +1,4 @@
-//! A tenant as one node serves it: its settings, sockets, hub, usage and port on the mesh.
+//! A tenant as one node serves it: its settings, sockets, hub, usage and tenant mesh on the mesh.
 //!
 //! No topic, presence key or counter exists outside one of these, which keeps tenants apart.
 
@@ -10,8 +10,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use belfry_accounting::{Budget, Count, MessageType, Rate, Usage};
-use belfry_fanout::{Hub, Notice, Parcel, Reader, ReaderId};
-use belfry_mesh::Port;
+use belfry_fanout::{Connection, ConnectionId, Hub, Notice, Publication};
+use belfry_mesh::TenantMesh;
 use belfry_proto as proto;
 use belfry_shared::jwt::{Claims, Keyring, TokenError, unix_now};
 use belfry_shared::tenant::{TenantId, TenantSettings};
@@ -27,13 +27,13 @@ use published_keys::PublishedKeys;
 
 pub(crate) use directory::{Directory, LookupError};
 
-const MIN_UNSEATED_LIMIT: u64 = 1000;
+const MIN_UNJOINED_LIMIT: u64 = 1000;
 
 pub(crate) struct Tenant {
     pub(crate) id: TenantId,
     pub(crate) node: Arc<Node>,
     pub(crate) hub: Hub,
-    pub(crate) port: Arc<Port>,
+    pub(crate) tenant_mesh: Arc<TenantMesh>,
     pub(crate) connect: Arc<Connect>,
     pub(crate) changes: Arc<Changes>,
     /// Those that run on this node.
@@ -59,7 +59,7 @@ pub(crate) struct Config {
 }
 
 struct Sockets {
-    open: HashMap<ReaderId, Arc<Reader>>,
+    open: HashMap<ConnectionId, Arc<Connection>>,
     /// `None` once the tenant is deleted.
     generation: Option<u64>,
 }
@@ -86,9 +86,9 @@ impl Tenant {
             Arc::new(Context::new(id.clone(), node.host.clone(), config.settings.clone()));
         let (usage, budget) = (context.usage.clone(), context.budget.clone());
         let (hub, task) = Hub::new(usage.clone(), budget.clone(), node.settings.timings.clone());
-        let port = node.mesh.attach(id.clone(), hub.clone(), usage.clone(), budget.clone());
+        let tenant_mesh = node.mesh.attach(id.clone(), hub.clone(), usage.clone(), budget.clone());
         let (workers, mesh) = (Arc::new(Supervisor::new(context.clone())), &node.mesh);
-        let outputs = (hub.clone(), port.clone());
+        let outputs = (hub.clone(), tenant_mesh.clone());
         let connect = Connect::new(context.clone(), outputs, workers.clone(), mesh.clone());
         let changes = Changes::new(context.clone(), hub.clone(), workers.clone(), mesh.clone());
         let sockets = Sockets { open: HashMap::new(), generation: Some(config.sockets_generation) };
@@ -99,7 +99,7 @@ impl Tenant {
             id,
             node,
             hub,
-            port,
+            tenant_mesh,
             connect: Arc::new(connect),
             changes: Arc::new(changes),
             workers,
@@ -170,36 +170,41 @@ impl Tenant {
         }
     }
 
-    /// Publishes here and to peers, or gives the parcel back if that would have to wait.
-    pub(crate) fn try_publish(&self, parcel: Parcel, trace: Option<TraceParent>) -> Option<Parcel> {
-        let has_turn = self.hub.has_room(parcel.source) && self.hub.waiting(parcel.source) == 0;
-        if !has_turn || !self.port.publish(&parcel, false, trace) {
-            return Some(parcel);
+    /// Publishes here and to peers, or gives the publication back if that would have to wait.
+    pub(crate) fn try_publish(
+        &self,
+        publication: Publication,
+        trace: Option<TraceParent>,
+    ) -> Option<Publication> {
+        let has_turn =
+            self.hub.has_capacity(publication.source) && self.hub.waiting(publication.source) == 0;
+        if !has_turn || !self.tenant_mesh.publish(&publication, false, trace) {
+            return Some(publication);
         }
-        self.publish_here(parcel);
+        self.publish_here(publication);
         None
     }
 
     /// Waits until this node and its peers have room, and publishes all. Cancelled, it publishes none.
-    pub(crate) async fn publish(&self, parcels: Vec<Parcel>) {
-        let Some(first) = parcels.first() else { return };
-        let _turn = self.hub.turn(first.source, &parcels).await;
-        self.port.credit().await;
+    pub(crate) async fn publish(&self, publications: Vec<Publication>) {
+        let Some(first) = publications.first() else { return };
+        let _turn = self.hub.turn(first.source, &publications).await;
+        self.tenant_mesh.credit().await;
         // The first stands for all, so that a batch of any size has one span on each node.
         let mut trace = TraceParent::current();
-        for parcel in parcels {
-            self.port.publish(&parcel, true, trace.take());
-            self.publish_here(parcel);
+        for publication in publications {
+            self.tenant_mesh.publish(&publication, true, trace.take());
+            self.publish_here(publication);
         }
     }
 
-    fn publish_here(&self, parcel: Parcel) {
+    fn publish_here(&self, publication: Publication) {
         self.usage.add(Count::Events, 1);
-        self.usage.attribute(Rate::Events, parcel.charged_to(), 1);
-        self.usage.observe_payload(MessageType::Broadcast, parcel.broadcast.size());
-        // A socket has its seat before it listens, so without any the hub need not be woken.
+        self.usage.attribute(Rate::Events, publication.charged_to(), 1);
+        self.usage.observe_payload(MessageType::Broadcast, publication.broadcast.size());
+        // A socket has its permit before it listens, so without any the hub need not be woken.
         if self.usage.connections() > 0 {
-            self.hub.publish_all([parcel]);
+            self.hub.publish_all([publication]);
         }
     }
 
@@ -224,35 +229,35 @@ impl Tenant {
 
     /// Lists a socket that was admitted under `generation`. If the tenant has changed since, or the
     /// node is draining, it is told at once what the others were told.
-    pub(crate) fn add_socket(&self, reader: &Arc<Reader>, generation: u64) {
+    pub(crate) fn add_socket(&self, connection: &Arc<Connection>, generation: u64) {
         let mut sockets = self.sockets.lock();
-        sockets.open.insert(reader.id, reader.clone());
+        sockets.open.insert(connection.id, connection.clone());
         if sockets.generation != Some(generation) {
-            reader.notify(Notice::Disconnect);
+            connection.notify(Notice::Disconnect);
         } else if self.node.draining.is_cancelled() {
-            reader.notify(Notice::Restart);
+            connection.notify(Notice::Restart);
         }
     }
 
-    /// Sockets that have not joined have no seat, and could otherwise take every descriptor.
-    pub(crate) fn has_too_many_unseated(&self, settings: &TenantSettings) -> bool {
+    /// Sockets that have not joined have no permit, and could otherwise take every descriptor.
+    pub(crate) fn has_too_many_unjoined(&self, settings: &TenantSettings) -> bool {
         let open = self.sockets.lock().open.len() as u64;
-        let unseated = open.saturating_sub(self.usage.connections());
-        let limit = settings.max_concurrent_users.max(MIN_UNSEATED_LIMIT);
-        self.usage.note_limit_if(unseated >= limit, "max_concurrent_users")
+        let unjoined = open.saturating_sub(self.usage.connections());
+        let limit = settings.max_concurrent_users.max(MIN_UNJOINED_LIMIT);
+        self.usage.note_limit_if(unjoined >= limit, "max_concurrent_users")
     }
 
-    pub(crate) fn remove_socket(&self, reader: ReaderId) {
-        self.sockets.lock().open.remove(&reader);
-        self.usage.note_closed_socket(reader.number());
+    pub(crate) fn remove_socket(&self, connection: ConnectionId) {
+        self.sockets.lock().open.remove(&connection);
+        self.usage.note_closed_socket(connection.number());
     }
 
-    pub(crate) fn sockets(&self) -> Vec<Arc<Reader>> {
+    pub(crate) fn sockets(&self) -> Vec<Arc<Connection>> {
         self.sockets.lock().open.values().cloned().collect()
     }
 
     pub(crate) fn notify_sockets(&self, notice: &Notice) {
-        self.sockets.lock().open.values().for_each(|reader| reader.notify(notice.clone()));
+        self.sockets.lock().open.values().for_each(|connection| connection.notify(notice.clone()));
     }
 
     /// Sockets and workers keep a tenant loaded.
@@ -275,7 +280,7 @@ impl Tenant {
                 self.context.settings.write().clone_from(&config.settings);
                 *self.config.write() = Arc::new(config);
             }
-            None => self.port.close(),
+            None => self.tenant_mesh.close(),
         }
         if std::mem::replace(&mut self.sockets.lock().generation, generation) != generation {
             self.notify_sockets(&Notice::Disconnect);
@@ -287,7 +292,7 @@ impl Drop for Tenant {
     fn drop(&mut self) {
         self.connect.stop();
         self.changes.stop();
-        self.port.close();
+        self.tenant_mesh.close();
         self.hub.stop();
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_accounting::{Budget, NodeBudget, Tally, Usage};
+use belfry_accounting::{Budget, Counters, NodeBudget, Usage};
 use belfry_proto::control_client::ControlClient;
 use belfry_proto::{self as proto, Database, WorkerKind};
 use belfry_shared::grpc::Channel;
@@ -25,7 +25,7 @@ pub struct Host {
     pub drops_old_partitions: bool,
     pub timings: Arc<Timings>,
     pub budget: Arc<NodeBudget>,
-    pub tally: Arc<Tally>,
+    pub counters: Arc<Counters>,
     /// The connection to the control plane's leader, while there is a session.
     pub leader: watch::Sender<Option<Channel>>,
     pub draining: CancellationToken,
@@ -74,7 +74,7 @@ impl Host {
 impl Context {
     pub fn new(id: TenantId, host: Arc<Host>, settings: TenantSettings) -> Self {
         Self {
-            usage: Arc::new(Usage::new(id.clone(), host.tally.clone(), host.timings.rate_tick)),
+            usage: Arc::new(Usage::new(id.clone(), host.counters.clone(), host.timings.rate_tick)),
             budget: host.budget.for_tenant(),
             settings: RwLock::new(settings),
             placements: Default::default(),

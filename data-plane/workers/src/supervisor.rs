@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use belfry_postgres::Trouble;
+use belfry_postgres::DatabaseError;
 use belfry_proto::{self as proto, Database, Finding, JobResult, WorkerKind};
 use tokio::sync::watch;
 
@@ -66,9 +66,11 @@ impl Supervisor {
     /// `None` unless the worker runs here.
     pub fn gauges(&self, kind: WorkerKind) -> Option<WorkerGauges> {
         match kind {
-            WorkerKind::Connect => self.connect.current().map(|it| it.term.gauges(it.is_failing())),
+            WorkerKind::Connect => {
+                self.connect.current().map(|it| it.lease.gauges(it.is_failing()))
+            }
             WorkerKind::Changes => {
-                self.changes.current().map(|it| it.term.gauges(it.trouble().is_some()))
+                self.changes.current().map(|it| it.lease.gauges(it.error().is_some()))
             }
         }
     }
@@ -76,11 +78,11 @@ impl Supervisor {
     /// For the tenant's health, and for `doctor`.
     pub fn report(&self) -> JobResult {
         let (connect, changes) = (self.connect.current(), self.changes.current());
-        let stall = connect.and_then(|worker| worker.term.stall());
-        let stall = stall.or_else(|| changes.as_ref()?.term.stall());
-        let trouble = stall.map(Trouble::from).or_else(|| changes?.trouble());
+        let stall = connect.and_then(|worker| worker.lease.stall());
+        let stall = stall.or_else(|| changes.as_ref()?.lease.stall());
+        let error = stall.map(DatabaseError::from).or_else(|| changes?.error());
         JobResult {
-            error: trouble.map(|trouble| trouble.message),
+            error: error.map(|error| error.message),
             stall: stall.map(|stall| Finding {
                 code: "stream_stalled".into(),
                 is_fault: true,

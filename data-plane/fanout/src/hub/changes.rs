@@ -10,12 +10,12 @@ use belfry_proto::Change;
 use belfry_protocol::{Envelope, Format, Topic};
 use bytes::Bytes;
 
-use super::Subscription;
-use super::outlets::Outlets;
+use super::JoinedChannel;
+use super::batch::MAX_BATCH_BYTES;
 use super::room::Room;
-use super::run::MAX_RUN_BYTES;
+use super::write_set::WriteSet;
 
-/// Channels that can share no frame each get a copy of a run, so many of those get short runs.
+/// Channels that can share no frame each get a copy of a batch, so many of those get short batches.
 const MAX_COPIED_BYTES: usize = 16 * 1024 * 1024;
 
 /// A change of this size is not copied: only the start of its frame differs between channels.
@@ -25,7 +25,7 @@ const MIN_SHARED_BYTES: usize = 4 * 1024;
 const FRAME_OVERHEAD: usize = 96;
 
 pub struct Recipient {
-    pub subscription: Subscription,
+    pub subscription: JoinedChannel,
     /// Of the bindings that match. `None` in the first-generation protocol.
     pub ids: Option<Box<[u32]>>,
 }
@@ -60,35 +60,36 @@ impl Dispatch {
             }
     }
 
-    /// Delivers the frames, or the next run of changes.
-    pub(super) fn step(&mut self, rooms: &mut Rooms, outlets: &mut Outlets) -> Step {
+    /// Delivers the frames, or the next batch of changes.
+    pub(super) fn step(&mut self, rooms: &mut Rooms, writes: &mut WriteSet) -> Step {
         let changes = match &mut self.content {
             Content::Changes(changes) => changes,
             Content::Frames(frames) => {
                 for recipient in &*self.audience {
-                    recipient.send(rooms, None, outlets.share(frames.clone()), outlets);
+                    recipient.send(rooms, None, writes.share(frames.clone()), writes);
                 }
                 return Step { credit: self.cost(), copies: 0, is_last: true };
             }
         };
         let copies = self.audience.chunk_by(Recipient::shares_frames).count();
-        let (limit, mut bytes) = (MAX_RUN_BYTES.min(MAX_COPIED_BYTES / copies.max(1)), 0);
+        let (limit, mut bytes) = (MAX_BATCH_BYTES.min(MAX_COPIED_BYTES / copies.max(1)), 0);
         let fits = |change: &&Change| {
             bytes += cost(change);
             bytes <= limit && change.data.len() < MIN_SHARED_BYTES
         };
         let length = changes.iter().take_while(fits).count().max(1).min(changes.len());
-        let (run, is_last): (Vec<_>, _) = (changes.drain(..length).collect(), changes.is_empty());
-        match &run[..] {
+        let (batch, is_last): (Vec<_>, _) = (changes.drain(..length).collect(), changes.is_empty());
+        match &batch[..] {
             [] => {}
             [large] if large.data.len() >= MIN_SHARED_BYTES => {
-                self.send_large(large, rooms, outlets)
+                self.send_large(large, rooms, writes)
             }
-            run => self.send_run(run, rooms, outlets),
+            batch => self.send_batch(batch, rooms, writes),
         }
         Step {
-            credit: run.iter().map(cost).sum::<usize>() + if is_last { self.own_cost() } else { 0 },
-            copies: run.len() * self.audience.len(),
+            credit: batch.iter().map(cost).sum::<usize>()
+                + if is_last { self.own_cost() } else { 0 },
+            copies: batch.len() * self.audience.len(),
             is_last,
         }
     }
@@ -97,32 +98,32 @@ impl Dispatch {
         size_of::<Self>() + size_of_val(&*self.audience)
     }
 
-    fn send_run(&self, run: &[Change], rooms: &mut Rooms, outlets: &mut Outlets) {
+    fn send_batch(&self, batch: &[Change], rooms: &mut Rooms, writes: &mut WriteSet) {
         if let [alone] = &*self.audience {
-            return alone.send(rooms, None, outlets.share(alone.frames(run)), outlets);
+            return alone.send(rooms, None, writes.share(alone.frames(batch)), writes);
         }
         let mut encoded = HashMap::new();
         for alike in self.audience.chunk_by(Recipient::shares_frames) {
             let frames = encoded
                 .entry(alike[0].form())
-                .or_insert_with(|| outlets.share(alike[0].frames(run)));
+                .or_insert_with(|| writes.share(alike[0].frames(batch)));
             alike
                 .iter()
-                .for_each(|recipient| recipient.send(rooms, None, Bytes::clone(frames), outlets));
+                .for_each(|recipient| recipient.send(rooms, None, Bytes::clone(frames), writes));
         }
     }
 
-    fn send_large(&self, change: &Change, rooms: &mut Rooms, outlets: &mut Outlets) {
+    fn send_large(&self, change: &Change, rooms: &mut Rooms, writes: &mut WriteSet) {
         let mut ends: HashMap<(Format, bool), Bytes> = HashMap::new();
         for recipient in &*self.audience {
             let (envelope, (before, after)) = (recipient.envelope(change), recipient.wrapping());
             let end = ends.entry((envelope.format, after.is_empty())).or_insert_with(|| {
-                outlets.share([&change.data, after.as_bytes(), envelope.closing()].concat())
+                writes.share([&change.data, after.as_bytes(), envelope.closing()].concat())
             });
             let mut start = Vec::new();
             envelope.append_start(&mut start, before.len() + end.len());
             start.extend(before);
-            recipient.send(rooms, Some(outlets.share(start)), end.clone(), outlets);
+            recipient.send(rooms, Some(writes.share(start)), end.clone(), writes);
         }
     }
 }
@@ -130,8 +131,8 @@ impl Dispatch {
 impl Recipient {
     /// All that its frames depend on.
     fn form(&self) -> (Format, &str, Option<&[u32]>) {
-        let address = &self.subscription.address;
-        (address.format, &address.topic.path, self.ids.as_deref())
+        let channel_id = &self.subscription.channel_id;
+        (channel_id.format, &channel_id.topic.path, self.ids.as_deref())
     }
 
     fn shares_frames(&self, other: &Self) -> bool {
@@ -145,8 +146,8 @@ impl Recipient {
             belfry_protocol::action_name(change.action())
         };
         Envelope::shared(
-            self.subscription.address.format,
-            &self.subscription.address.topic.path,
+            self.subscription.channel_id.format,
+            &self.subscription.channel_id.topic.path,
             event,
         )
     }
@@ -161,21 +162,21 @@ impl Recipient {
         (before, "}")
     }
 
-    fn frames(&self, run: &[Change]) -> Vec<u8> {
-        let topic = self.subscription.address.topic.path.len();
+    fn frames(&self, batch: &[Change]) -> Vec<u8> {
+        let topic = self.subscription.channel_id.topic.path.len();
         let mut frames = Vec::with_capacity(
-            run.iter().map(|change| cost(change) + topic).sum::<usize>() + FRAME_OVERHEAD,
+            batch.iter().map(|change| cost(change) + topic).sum::<usize>() + FRAME_OVERHEAD,
         );
         let (before, after) = self.wrapping();
-        for change in run {
+        for change in batch {
             self.envelope(change).append(&mut frames, &[&before, &change.data, after.as_bytes()]);
         }
         frames
     }
 
-    fn send(&self, rooms: &mut Rooms, start: Option<Bytes>, frames: Bytes, outlets: &mut Outlets) {
-        if let Some(room) = rooms.get_mut(&self.subscription.address.topic) {
-            room.send_changes(&self.subscription, start, frames, outlets);
+    fn send(&self, rooms: &mut Rooms, start: Option<Bytes>, frames: Bytes, writes: &mut WriteSet) {
+        if let Some(room) = rooms.get_mut(&self.subscription.channel_id.topic) {
+            room.send_changes(&self.subscription, start, frames, writes);
         }
     }
 }

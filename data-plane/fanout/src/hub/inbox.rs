@@ -15,7 +15,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{Answer, Dispatch, Grant, Mirrored, Parcel, Reader, ReaderId, Subscription};
+use super::{
+    Answer, Connection, ConnectionId, Dispatch, Grant, JoinedChannel, Mirrored, Publication,
+};
 
 /// What each source may have waiting. A round of this size already fills every write.
 const CREDIT_BYTES: usize = 2 * 1024 * 1024;
@@ -44,23 +46,23 @@ pub(super) type Credit = [usize; SOURCES];
 const SOURCES: usize = 6;
 
 pub(super) enum Command {
-    Publish(Parcel),
+    Publish(Publication),
     Dispatch(Dispatch),
-    Listen { subscription: Subscription, counts_on_database: bool },
-    Release { subscription: Subscription, answer: Answer },
-    Permit { subscription: Subscription, grant: Grant },
-    Track { subscription: Subscription, entry: Option<Arc<Entry>>, sender: Sender },
+    Listen { subscription: JoinedChannel, counts_on_database: bool },
+    Release { subscription: JoinedChannel, answer: Answer },
+    Permit { subscription: JoinedChannel, grant: Grant },
+    Track { subscription: JoinedChannel, entry: Option<Arc<Entry>>, sender: Sender },
     Mirror(Mirrored),
     Gap(Option<HashSet<Topic>>, Interruption),
-    Missed(Vec<Subscription>, Interruption),
-    Leave(Subscription),
-    Interrupt { subscription: Subscription, cause: Interruption },
-    Send { reader: Arc<Reader>, frames: Vec<u8> },
-    Close { reader: Arc<Reader>, close: Close },
+    Missed(Vec<JoinedChannel>, Interruption),
+    Leave(JoinedChannel),
+    Interrupt { subscription: JoinedChannel, cause: Interruption },
+    Send { connection: Arc<Connection>, frames: Vec<u8> },
+    Close { connection: Arc<Connection>, close: Close },
     Stop,
 }
 
-impl Parcel {
+impl Publication {
     pub(super) fn cost(&self) -> usize {
         COMMAND_BYTES + self.topic.path.len() + self.broadcast.size()
     }
@@ -69,7 +71,7 @@ impl Parcel {
 impl Command {
     pub(super) fn cost(&self) -> (Source, usize) {
         let carried = match self {
-            Self::Publish(parcel) => return (parcel.source, parcel.cost()),
+            Self::Publish(publication) => return (publication.source, publication.cost()),
             Self::Dispatch(dispatch) => return (Source::Changes, dispatch.cost()),
             Self::Release { answer: Answer { frames, .. }, .. } | Self::Send { frames, .. } => {
                 frames.len()
@@ -99,14 +101,14 @@ struct Queue {
 #[derive(Default)]
 struct Account {
     used: AtomicUsize,
-    regained_room: Notify,
+    regained_capacity: Notify,
     /// Lets waiting publishers in one at a time, in the order in which they came.
     turnstile: tokio::sync::Mutex<()>,
     waiting: AtomicUsize,
 }
 
 /// A topic, and the sender who does not want its own copy.
-pub(super) type Audience = (Topic, Option<ReaderId>);
+pub(super) type Audience = (Topic, Option<ConnectionId>);
 
 struct Waiter {
     since: Instant,
@@ -166,13 +168,13 @@ impl Inbox {
         (audiences.collect(), waiters.values().map(|waiter| waiter.since).min())
     }
 
-    pub(super) fn has_room(&self, source: Source) -> bool {
+    pub(super) fn has_capacity(&self, source: Source) -> bool {
         self.accounts[source as usize].used.load(Ordering::SeqCst) < CREDIT_BYTES
     }
 
     pub(super) async fn room(&self, source: Source) {
-        let regained = self.accounts[source as usize].regained_room.notified();
-        if !self.has_room(source) {
+        let regained = self.accounts[source as usize].regained_capacity.notified();
+        if !self.has_capacity(source) {
             regained.await;
         }
     }
@@ -206,7 +208,7 @@ impl Inbox {
         queue.commands = unhandled;
         for (account, bytes) in self.accounts.iter().zip(credit) {
             account.used.store(bytes, Ordering::SeqCst);
-            account.regained_room.notify_waiters();
+            account.regained_capacity.notify_waiters();
         }
     }
 
@@ -214,7 +216,7 @@ impl Inbox {
         for (account, bytes) in self.accounts.iter().zip(credit).filter(|(_, bytes)| *bytes > 0) {
             let before = account.used.fetch_sub(bytes, Ordering::SeqCst);
             if before >= CREDIT_BYTES && before - bytes < CREDIT_BYTES {
-                account.regained_room.notify_waiters();
+                account.regained_capacity.notify_waiters();
             }
         }
     }

@@ -7,14 +7,14 @@
 //!
 //! Every frame of a channel passes through here, which keeps them in order. Only heartbeats do not.
 
+mod batch;
 mod changes;
+mod connection;
 mod inbox;
-mod outlets;
-mod reader;
 mod room;
 mod rounds;
-mod run;
 mod stalls;
+mod write_set;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use std::sync::Arc;
 use belfry_accounting::{Budget, Sender, Usage};
 use belfry_protocol::presence::Entry;
 use belfry_protocol::wire::Message;
-use belfry_protocol::{Address, Broadcast, Close, Interruption, PresenceWish, Topic};
+use belfry_protocol::{Broadcast, ChannelId, Close, Interruption, PresenceOption, Topic};
 use belfry_shared::timings::Timings;
 use tokio::time::Instant;
 
@@ -30,23 +30,23 @@ use inbox::{Command, Inbox, Turn};
 use rounds::Rounds;
 
 pub use changes::{Content, Dispatch, Recipient};
+pub use connection::{Connection, ConnectionId, Notice};
 pub use inbox::Source;
-pub use reader::{Notice, Reader, ReaderId};
 
 /// A broadcast on its way to a topic.
-pub struct Parcel {
+pub struct Publication {
     pub topic: Topic,
     pub broadcast: Broadcast,
     pub source: Source,
     /// Whose share of the event rate it uses. `None` if it comes from another node or the database.
     pub sender: Option<Sender>,
     /// A sender that does not want its own copy.
-    pub except: Option<ReaderId>,
+    pub except: Option<ConnectionId>,
     /// A frame for the sender, which follows its own copy.
-    pub ack: Option<(Arc<Reader>, Vec<u8>)>,
+    pub ack: Option<(Arc<Connection>, Vec<u8>)>,
 }
 
-impl Parcel {
+impl Publication {
     pub fn charged_to(&self) -> Sender {
         self.sender.unwrap_or_else(|| Sender::named(&self.topic))
     }
@@ -67,7 +67,7 @@ impl Parcel {
 pub struct Grant {
     pub broadcasts: bool,
     /// `None` if it may not read presence.
-    pub presence: Option<PresenceWish>,
+    pub presence: Option<PresenceOption>,
 }
 
 /// What ends a join's wait.
@@ -81,9 +81,9 @@ pub struct Answer {
 
 /// One join of one socket, as the hub is told of it.
 #[derive(Clone)]
-pub struct Subscription {
-    pub reader: Arc<Reader>,
-    pub address: Arc<Address>,
+pub struct JoinedChannel {
+    pub connection: Arc<Connection>,
+    pub channel_id: Arc<ChannelId>,
 }
 
 /// Changes to the presence entries of another node's clients.
@@ -103,12 +103,12 @@ impl Hub {
         (Self(inbox.clone()), Rounds::new(inbox, usage, budget, timings))
     }
 
-    pub fn publish_all(&self, parcels: impl IntoIterator<Item = Parcel>) {
-        self.0.push_all(parcels.into_iter().map(Command::Publish));
+    pub fn publish_all(&self, publications: impl IntoIterator<Item = Publication>) {
+        self.0.push_all(publications.into_iter().map(Command::Publish));
     }
 
-    pub fn has_room(&self, source: Source) -> bool {
-        self.0.has_room(source)
+    pub fn has_capacity(&self, source: Source) -> bool {
+        self.0.has_capacity(source)
     }
 
     pub async fn room(&self, source: Source) {
@@ -121,9 +121,9 @@ impl Hub {
     }
 
     /// Waits behind earlier publishers, and then for room.
-    pub async fn turn(&self, source: Source, parcels: &[Parcel]) -> Turn<'_> {
+    pub async fn turn(&self, source: Source, publications: &[Publication]) -> Turn<'_> {
         let mut audiences: Vec<_> =
-            parcels.iter().map(|sent| (sent.topic.clone(), sent.except)).collect();
+            publications.iter().map(|sent| (sent.topic.clone(), sent.except)).collect();
         audiences.dedup();
         self.0.turn(source, audiences).await
     }
@@ -149,7 +149,7 @@ impl Hub {
     }
 
     /// The same for these channels alone.
-    pub fn report_missed(&self, subscriptions: Vec<Subscription>, cause: Interruption) {
+    pub fn report_missed(&self, subscriptions: Vec<JoinedChannel>, cause: Interruption) {
         if !subscriptions.is_empty() {
             self.0.push(Command::Missed(subscriptions, cause));
         }
@@ -160,42 +160,42 @@ impl Hub {
     }
 
     /// From here on the topic's broadcasts are held for the subscription.
-    pub fn listen(&self, subscription: Subscription, counts_on_database: bool) {
+    pub fn listen(&self, subscription: JoinedChannel, counts_on_database: bool) {
         self.0.push(Command::Listen { subscription, counts_on_database });
     }
 
     /// Sends the join's reply, then what was held, and lets the rest flow.
-    pub fn release(&self, subscription: Subscription, answer: Answer) {
+    pub fn release(&self, subscription: JoinedChannel, answer: Answer) {
         self.0.push(Command::Release { subscription, answer });
     }
 
     /// Widens what a subscription may read. One that loses a permission is ended instead.
-    pub fn permit(&self, subscription: Subscription, grant: Grant) {
+    pub fn permit(&self, subscription: JoinedChannel, grant: Grant) {
         self.0.push(Command::Permit { subscription, grant });
     }
 
     /// Replaces or removes the subscription's presence entry.
-    pub fn track(&self, subscription: Subscription, entry: Option<Arc<Entry>>, sender: Sender) {
+    pub fn track(&self, subscription: JoinedChannel, entry: Option<Arc<Entry>>, sender: Sender) {
         self.0.push(Command::Track { subscription, entry, sender });
     }
 
-    pub fn leave(&self, subscription: Subscription) {
+    pub fn leave(&self, subscription: JoinedChannel) {
         self.0.push(Command::Leave(subscription));
     }
 
     /// Drops the subscription and makes its client rejoin. Its socket gets a [`Notice`].
-    pub fn interrupt(&self, subscription: Subscription, cause: Interruption) {
+    pub fn interrupt(&self, subscription: JoinedChannel, cause: Interruption) {
         self.0.push(Command::Interrupt { subscription, cause });
     }
 
     /// Sends frames after all that the hub was given before.
-    pub fn send(&self, reader: &Arc<Reader>, frames: Vec<u8>) {
-        self.0.push(Command::Send { reader: reader.clone(), frames });
+    pub fn send(&self, connection: &Arc<Connection>, frames: Vec<u8>) {
+        self.0.push(Command::Send { connection: connection.clone(), frames });
     }
 
     /// Closes a socket after all that the hub was given before.
-    pub fn close(&self, reader: &Arc<Reader>, close: Close) {
-        self.0.push(Command::Close { reader: reader.clone(), close });
+    pub fn close(&self, connection: &Arc<Connection>, close: Close) {
+        self.0.push(Command::Close { connection: connection.clone(), close });
     }
 
     pub fn stop(&self) {

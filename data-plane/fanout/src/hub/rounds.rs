@@ -14,12 +14,12 @@ use belfry_shared::tasks::{failpoint, guard};
 use belfry_shared::timings::Timings;
 use tokio::time::{Instant, sleep_until};
 
+use super::batch::Batch;
 use super::inbox::{Command, Credit, Inbox, Source};
-use super::outlets::Outlets;
 use super::room::Room;
-use super::run::Run;
 use super::stalls::Stalls;
-use super::{Dispatch, Mirrored, Parcel, Reader, ReaderId, Subscription};
+use super::write_set::WriteSet;
+use super::{Connection, ConnectionId, Dispatch, JoinedChannel, Mirrored, Publication};
 
 /// An idle hub's buffers keep room for this many commands at most.
 const IDLE_CAPACITY: usize = 1024;
@@ -38,14 +38,14 @@ pub struct Rounds {
     /// Taken from the inbox, and not yet handled.
     commands: VecDeque<Command>,
     /// Broadcasts not yet delivered. It outlasts a round only while an outbox is full.
-    backlog: VecDeque<Parcel>,
+    backlog: VecDeque<Publication>,
     /// The same for Postgres Changes, which take turns with them.
     dispatches: VecDeque<Dispatch>,
-    /// The run being delivered, kept for its buffer.
-    run: Vec<Parcel>,
+    /// The batch being delivered, kept for its buffer.
+    batch: Vec<Publication>,
     /// Rooms whose presence waits out a pause, and subscribers yet to be told of a gap.
-    due: BTreeSet<(Instant, Topic, Option<ReaderId>)>,
-    outlets: Outlets,
+    due: BTreeSet<(Instant, Topic, Option<ConnectionId>)>,
+    writes: WriteSet,
     stalls: Stalls,
     /// Owed to the inbox for what has been done.
     credit: Credit,
@@ -65,9 +65,9 @@ impl Rounds {
             commands: VecDeque::new(),
             backlog: VecDeque::new(),
             dispatches: VecDeque::new(),
-            run: Vec::new(),
+            batch: Vec::new(),
             due: BTreeSet::new(),
-            outlets: Outlets::new(budget),
+            writes: WriteSet::new(budget),
             stalls: Stalls::new(timings.clone(), Instant::now()),
             timings,
             credit: Credit::default(),
@@ -77,7 +77,7 @@ impl Rounds {
     /// Ends after [`super::Hub::stop`]. A panic costs what was being delivered.
     pub async fn run(mut self, on_panic: impl Fn()) {
         while guard(self.work()).await.is_none() {
-            (self.backlog, self.dispatches, self.run, self.credit) = Default::default();
+            (self.backlog, self.dispatches, self.batch, self.credit) = Default::default();
             self.inbox.reset(std::mem::take(&mut self.commands));
             on_panic();
         }
@@ -106,12 +106,12 @@ impl Rounds {
 
     /// Waits for a command, for something to be due, or for the full outboxes to have room.
     async fn wait_for_work(&mut self) {
-        // A busy hub never waits below, and must still let other tenants' tasks run.
+        // A busy hub never waits below, and must still let other tenants' tasks batch.
         tokio::task::coop::consume_budget().await;
-        if self.outlets.has_unwritten() {
+        if self.writes.has_unwritten() {
             return;
         }
-        let stalled_at = (!self.outlets.full.is_empty()).then(Instant::now);
+        let stalled_at = (!self.writes.full.is_empty()).then(Instant::now);
         if stalled_at.is_none() && self.has_backlog() {
             return;
         }
@@ -119,9 +119,11 @@ impl Rounds {
         let next_review = stalled_at.map(|_| self.stalls.next_review());
         let mut timer = pin!(next_due.into_iter().chain(next_review).min().map(sleep_until));
         poll_fn(|cx| {
-            self.outlets.full.retain(|_, reader| reader.outbox.poll_room(cx).is_pending());
+            self.writes
+                .full
+                .retain(|_, connection| connection.outbox.poll_capacity(cx).is_pending());
             let is_ready = self.inbox.poll_ready(cx).is_ready()
-                || stalled_at.is_some() && self.outlets.full.is_empty()
+                || stalled_at.is_some() && self.writes.full.is_empty()
                 || timer.as_mut().as_pin_mut().is_some_and(|timer| timer.poll(cx).is_ready());
             if is_ready { Poll::Ready(()) } else { Poll::Pending }
         })
@@ -133,25 +135,29 @@ impl Rounds {
 
     fn handle(&mut self, command: Command) -> ControlFlow<()> {
         match command {
-            Command::Publish(parcel) => self.backlog.push_back(parcel),
+            Command::Publish(publication) => self.backlog.push_back(publication),
             Command::Dispatch(dispatch) => self.dispatches.push_back(dispatch),
             Command::Listen { subscription, counts_on_database } => {
-                let topic = subscription.address.topic.clone();
+                let topic = subscription.channel_id.topic.clone();
                 self.rooms.entry(topic).or_default().listen(subscription, counts_on_database);
             }
             Command::Release { subscription, answer } => {
-                self.in_room(&subscription, |room, outlets| {
-                    room.release(subscription.reader.id, answer, outlets)
+                self.in_room(&subscription, |room, writes| {
+                    room.release(subscription.connection.id, answer, writes)
                 });
             }
             Command::Permit { subscription, grant } => {
-                self.in_room(&subscription, |room, _| room.permit(subscription.reader.id, grant));
+                self.in_room(&subscription, |room, _| {
+                    room.permit(subscription.connection.id, grant)
+                });
             }
             Command::Track { subscription, entry, sender } => {
-                let room = self.rooms.get(&subscription.address.topic);
+                let room = self.rooms.get(&subscription.channel_id.topic);
                 let diffs = room.map_or(0, |room| room.subscribers.len());
                 self.usage.attribute(Rate::PresenceEvents, sender, diffs);
-                self.in_room(&subscription, |room, _| room.track(subscription.reader.id, entry));
+                self.in_room(&subscription, |room, _| {
+                    room.track(subscription.connection.id, entry)
+                });
             }
             Command::Mirror(changes) => self.mirror(changes),
             Command::Gap(topics, cause) => {
@@ -163,35 +169,41 @@ impl Rounds {
                 self.schedule_gap_notices(marked, cause);
             }
             Command::Missed(subscriptions, cause) => {
-                let mark = |of: &Subscription| {
-                    let is_news = self.rooms.get_mut(&of.address.topic)?.mark_one_missed(of, cause);
-                    is_news.then(|| (of.reader.id, of.address.topic.clone()))
+                let mark = |of: &JoinedChannel| {
+                    let is_news =
+                        self.rooms.get_mut(&of.channel_id.topic)?.mark_one_missed(of, cause);
+                    is_news.then(|| (of.connection.id, of.channel_id.topic.clone()))
                 };
                 let marked = subscriptions.iter().filter_map(mark).collect();
                 self.schedule_gap_notices(marked, cause);
             }
             Command::Leave(subscription) => {
-                self.send_early_acks(&subscription.reader, Some(&subscription.address.topic));
-                self.in_room(&subscription, |room, _| drop(room.remove(subscription.reader.id)));
+                self.send_early_acks(
+                    &subscription.connection,
+                    Some(&subscription.channel_id.topic),
+                );
+                self.in_room(&subscription, |room, _| {
+                    drop(room.remove(subscription.connection.id))
+                });
             }
             Command::Interrupt { subscription, cause } => {
-                let id = subscription.reader.id;
-                self.in_room(&subscription, |room, outlets| room.interrupt(id, cause, outlets));
+                let id = subscription.connection.id;
+                self.in_room(&subscription, |room, writes| room.interrupt(id, cause, writes));
             }
-            Command::Send { reader, frames } => self.outlets.send(&reader, frames),
-            Command::Close { reader, close } => {
-                self.send_early_acks(&reader, None);
-                reader.outbox.close(close);
+            Command::Send { connection, frames } => self.writes.send(&connection, frames),
+            Command::Close { connection, close } => {
+                self.send_early_acks(&connection, None);
+                connection.outbox.close(close);
             }
             Command::Stop => return ControlFlow::Break(()),
         }
         ControlFlow::Continue(())
     }
 
-    fn in_room(&mut self, of: &Subscription, change: impl FnOnce(&mut Room, &mut Outlets)) {
-        if let Some(room) = self.rooms.get_mut(&of.address.topic) {
-            change(room, &mut self.outlets);
-            self.settle(&of.address.topic);
+    fn in_room(&mut self, of: &JoinedChannel, change: impl FnOnce(&mut Room, &mut WriteSet)) {
+        if let Some(room) = self.rooms.get_mut(&of.channel_id.topic) {
+            change(room, &mut self.writes);
+            self.settle(&of.channel_id.topic);
         }
     }
 
@@ -202,7 +214,7 @@ impl Rounds {
             self.rooms.remove(topic);
         } else if let Some(due) = room.presence_due() {
             if due <= Instant::now() {
-                self.usage.add(Count::PresenceEvents, room.send_presence(topic, &mut self.outlets));
+                self.usage.add(Count::PresenceEvents, room.send_presence(topic, &mut self.writes));
             } else {
                 self.due.insert((due, topic.clone(), None));
             }
@@ -223,7 +235,11 @@ impl Rounds {
     }
 
     /// `marked` is by reader, so that a socket's channels are told together.
-    fn schedule_gap_notices(&mut self, marked: BTreeSet<(ReaderId, Topic)>, cause: Interruption) {
+    fn schedule_gap_notices(
+        &mut self,
+        marked: BTreeSet<(ConnectionId, Topic)>,
+        cause: Interruption,
+    ) {
         if !marked.is_empty() && self.usage.is_due_to_log(cause.code()) {
             tracing::warn!(tenant = %self.usage.tenant, cause = cause.code(), channels = marked.len(), "channels are told of a gap");
         }
@@ -237,10 +253,10 @@ impl Rounds {
 
     fn do_what_is_due(&mut self) {
         while self.due.first().is_some_and(|&(due, ..)| due <= Instant::now())
-            && let Some((_, topic, reader)) = self.due.pop_first()
+            && let Some((_, topic, connection)) = self.due.pop_first()
         {
-            if let (Some(reader), Some(room)) = (reader, self.rooms.get_mut(&topic)) {
-                room.tell_of_gap(reader, &mut self.outlets);
+            if let (Some(connection), Some(room)) = (connection, self.rooms.get_mut(&topic)) {
+                room.tell_of_gap(connection, &mut self.writes);
             }
             self.settle(&topic);
         }
@@ -248,12 +264,12 @@ impl Rounds {
 
     /// A leave or a close overtakes a backlog. Its broadcasts are accepted and will be delivered, and
     /// the sender must hear so while it still listens.
-    fn send_early_acks(&mut self, sender: &Arc<Reader>, topic: Option<&Topic>) {
+    fn send_early_acks(&mut self, sender: &Arc<Connection>, topic: Option<&Topic>) {
         for sent in
             self.backlog.iter_mut().filter(|sent| topic.is_none_or(|topic| sent.topic == *topic))
         {
-            if let Some((_, ack)) = sent.ack.take_if(|(reader, _)| reader.id == sender.id) {
-                self.outlets.send(sender, ack);
+            if let Some((_, ack)) = sent.ack.take_if(|(connection, _)| connection.id == sender.id) {
+                self.writes.send(sender, ack);
             }
         }
     }
@@ -261,13 +277,13 @@ impl Rounds {
     /// Delivers broadcasts and changes until none is left or an outbox stays full.
     async fn deliver_backlog(&mut self) {
         loop {
-            if self.outlets.is_round_over() {
+            if self.writes.is_round_over() {
                 self.end_round(|_| false).await;
             }
-            if !self.has_backlog() || !self.outlets.full.is_empty() {
+            if !self.has_backlog() || !self.writes.full.is_empty() {
                 return;
             }
-            self.deliver_run();
+            self.deliver_batch();
             self.deliver_changes();
         }
     }
@@ -278,39 +294,39 @@ impl Rounds {
 
     fn deliver_changes(&mut self) {
         let Some(dispatch) = self.dispatches.front_mut() else { return };
-        let step = dispatch.step(&mut self.rooms, &mut self.outlets);
+        let step = dispatch.step(&mut self.rooms, &mut self.writes);
         self.credit[Source::Changes as usize] += step.credit;
         self.usage.add(Count::DatabaseEvents, step.copies);
         self.dispatches.pop_front_if(|_| step.is_last);
     }
 
-    fn deliver_run(&mut self) {
-        self.run.extend(self.backlog.drain(..Run::length(&self.backlog)));
-        if let Some(first @ Parcel { topic, .. }) = self.run.first()
+    fn deliver_batch(&mut self) {
+        self.batch.extend(self.backlog.drain(..Batch::length(&self.backlog)));
+        if let Some(first @ Publication { topic, .. }) = self.batch.first()
             && let Some(room) = self.rooms.get_mut(topic)
         {
             // A sender on this node is refused itself. Others can be stopped only at their readers.
             let is_over_rate =
                 first.sender.is_none() && self.usage.stays_over(Rate::Events, first.charged_to());
             failpoint("hub");
-            let delivered = room.deliver(Run::new(&self.run), is_over_rate, &mut self.outlets);
+            let delivered = room.deliver(Batch::new(&self.batch), is_over_rate, &mut self.writes);
             self.usage.add(Count::Events, delivered.copies);
-            for sent in self.run.chunk_by(|one, other| one.sender == other.sender) {
-                let copies = (delivered.copies * sent.len()).div_ceil(self.run.len());
+            for sent in self.batch.chunk_by(|one, other| one.sender == other.sender) {
+                let copies = (delivered.copies * sent.len()).div_ceil(self.batch.len());
                 self.usage.attribute(Rate::Events, sent[0].charged_to(), copies);
             }
             self.usage.add(Count::UndeliverableBytes, delivered.skipped);
             if is_over_rate {
-                for reader in delivered.receivers {
-                    room.interrupt(reader, Interruption::EventRate, &mut self.outlets);
+                for connection in delivered.receivers {
+                    room.interrupt(connection, Interruption::EventRate, &mut self.writes);
                 }
                 self.settle(&topic.clone());
             }
         }
-        for parcel in self.run.drain(..) {
-            self.credit[parcel.source as usize] += parcel.cost();
-            if let Some((sender, ack)) = parcel.ack {
-                self.outlets.send(&sender, ack);
+        for publication in self.batch.drain(..) {
+            self.credit[publication.source as usize] += publication.cost();
+            if let Some((sender, ack)) = publication.ack {
+                self.writes.send(&sender, ack);
             }
         }
     }
@@ -318,13 +334,13 @@ impl Rounds {
     async fn end_round(&mut self, may_stop_early: fn(&Inbox) -> bool) {
         // Repaid first, so that publishers fill the next round while this one is written.
         self.inbox.repay(std::mem::take(&mut self.credit));
-        self.usage.add(Count::OutputBytes, std::mem::take(&mut self.outlets.bytes_pushed));
-        self.outlets.flush(|| may_stop_early(&self.inbox)).await;
+        self.usage.add(Count::OutputBytes, std::mem::take(&mut self.writes.bytes_pushed));
+        self.writes.flush(|| may_stop_early(&self.inbox)).await;
         if !self.has_backlog() {
             self.backlog.shrink_to(IDLE_CAPACITY);
             self.dispatches.shrink_to(IDLE_CAPACITY);
         }
-        if !self.outlets.full.is_empty() && self.stalls.next_review() <= Instant::now() {
+        if !self.writes.full.is_empty() && self.stalls.next_review() <= Instant::now() {
             self.close_slow_readers();
         }
     }
@@ -335,21 +351,23 @@ impl Rounds {
         let backlog = self.backlog.iter().map(|sent| (&sent.topic, sent.except));
         let audiences: HashSet<_> =
             backlog.chain(awaited.iter().map(|(topic, except)| (topic, *except))).collect();
-        let has_idle_reader = |(topic, sender)| {
-            self.rooms.get(topic).is_some_and(|room: &Room| room.has_idle_reader(sender))
+        let has_idle_connection = |(topic, sender)| {
+            self.rooms.get(topic).is_some_and(|room: &Room| room.has_idle_connection(sender))
         };
-        audiences.into_iter().any(has_idle_reader)
-            || !self.dispatches.is_empty() && self.rooms.values().any(Room::has_idle_changes_reader)
+        audiences.into_iter().any(has_idle_connection)
+            || !self.dispatches.is_empty()
+                && self.rooms.values().any(Room::has_idle_changes_connection)
             || self.inbox.others_waited_at.lock().is_some_and(|at| at.elapsed() < OTHERS_WAIT_HOLDS)
             || paused_since.is_some_and(|since| since.elapsed() >= self.timings.publisher_pause)
     }
 
     fn close_slow_readers(&mut self) {
         let others_wait = self.do_others_wait();
-        let full = self.outlets.full.iter().map(|(&id, reader)| (id, reader.outbox.written()));
+        let full =
+            self.writes.full.iter().map(|(&id, connection)| (id, connection.outbox.written()));
         for id in self.stalls.review(Instant::now(), full, others_wait) {
-            if let Some(reader) = self.outlets.full.remove(&id) {
-                reader.outbox.close_as_too_slow();
+            if let Some(connection) = self.writes.full.remove(&id) {
+                connection.outbox.close_as_too_slow();
             }
         }
     }

@@ -9,14 +9,14 @@ use std::time::Duration;
 use belfry_shared::timings::Timings;
 use tokio::time::Instant;
 
-use super::ReaderId;
+use super::ConnectionId;
 
 /// How often full outboxes are looked at. Small beside the limits, large beside a write.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(super) struct Stalls {
     timings: Arc<Timings>,
-    readers: HashMap<ReaderId, Record>,
+    connections: HashMap<ConnectionId, Record>,
     tenant: Ledger,
     next_review: Instant,
     /// How long the hub has stood still since the last review.
@@ -36,8 +36,8 @@ struct Ledger(VecDeque<(Instant, Duration)>);
 
 impl Stalls {
     pub(super) fn new(timings: Arc<Timings>, now: Instant) -> Self {
-        let (readers, tenant) = Default::default();
-        Self { timings, readers, tenant, next_review: now, waited: Duration::ZERO }
+        let (connections, tenant) = Default::default();
+        Self { timings, connections, tenant, next_review: now, waited: Duration::ZERO }
     }
 
     pub(super) fn next_review(&self) -> Instant {
@@ -52,18 +52,18 @@ impl Stalls {
     pub(super) fn review(
         &mut self,
         now: Instant,
-        full: impl Iterator<Item = (ReaderId, u64)>,
+        full: impl Iterator<Item = (ConnectionId, u64)>,
         others_wait: bool,
-    ) -> Vec<ReaderId> {
+    ) -> Vec<ConnectionId> {
         let timings = &*self.timings;
         let window = timings.waiting_window;
         let waited = std::mem::take(&mut self.waited) * u32::from(others_wait);
         let is_tenant_spent = self.tenant.add(now, waited, window) >= timings.tenant_waiting;
         self.next_review = now + REVIEW_INTERVAL;
-        self.readers.retain(|_, record| now - record.reviewed_at < window);
+        self.connections.retain(|_, record| now - record.reviewed_at < window);
 
-        let is_too_slow = |&(id, written): &(ReaderId, u64)| {
-            let record = self.readers.entry(id).or_insert_with(|| Record {
+        let is_too_slow = |&(id, written): &(ConnectionId, u64)| {
+            let record = self.connections.entry(id).or_insert_with(|| Record {
                 written,
                 progressed_at: now,
                 reviewed_at: now,
@@ -110,7 +110,7 @@ mod tests {
         /// after which it is closed, if that is within `at_most`.
         fn wait_for(
             &mut self,
-            id: ReaderId,
+            id: ConnectionId,
             speed: u64,
             others_wait: bool,
             at_most: u64,
@@ -127,18 +127,18 @@ mod tests {
     }
 
     #[test]
-    fn a_reader_that_drains_nothing_is_closed_after_two_seconds() {
-        assert_eq!(Clock::new().wait_for(ReaderId::unique(), 0, false, 60_000), Some(2000));
+    fn a_connection_that_drains_nothing_is_closed_after_two_seconds() {
+        assert_eq!(Clock::new().wait_for(ConnectionId::unique(), 0, false, 60_000), Some(2000));
     }
 
     #[test]
-    fn a_slow_reader_that_holds_up_nobody_stays() {
-        assert_eq!(Clock::new().wait_for(ReaderId::unique(), 1, false, 60_000), None);
+    fn a_slow_connection_that_holds_up_nobody_stays() {
+        assert_eq!(Clock::new().wait_for(ConnectionId::unique(), 1, false, 60_000), None);
     }
 
     #[test]
-    fn a_reader_may_keep_others_waiting_for_two_seconds_in_any_ten() {
-        let (mut clock, id) = (Clock::new(), ReaderId::unique());
+    fn a_connection_may_keep_others_waiting_for_two_seconds_in_any_ten() {
+        let (mut clock, id) = (Clock::new(), ConnectionId::unique());
         assert_eq!(clock.wait_for(id, 1, true, 1500), None);
         clock.now += Duration::from_secs(10);
         assert_eq!(clock.wait_for(id, 1, true, 1500), None);
@@ -147,9 +147,10 @@ mod tests {
     }
 
     #[test]
-    fn slow_readers_in_turn_cannot_hold_a_tenant_for_over_five_seconds() {
+    fn slow_connections_in_turn_cannot_hold_a_tenant_for_over_five_seconds() {
         let mut clock = Clock::new();
-        let closed_after = [(); 4].map(|()| clock.wait_for(ReaderId::unique(), 1, true, 60_000));
+        let closed_after =
+            [(); 4].map(|()| clock.wait_for(ConnectionId::unique(), 1, true, 60_000));
         assert_eq!(closed_after, [Some(2000), Some(2000), Some(1000), Some(0)]);
     }
 }

@@ -25,7 +25,7 @@ use queue::Queue;
 const FULL_BYTES: usize = 16 * 1024 * 1024;
 
 /// The same, while its tenant is short of memory.
-const STRAINED_FULL_BYTES: usize = 256 * 1024;
+const UNDER_PRESSURE_FULL_BYTES: usize = 256 * 1024;
 
 /// Replies and presence are not held back, so a reader that lets them pile up this far is closed.
 const MAX_BYTES: usize = 2 * FULL_BYTES;
@@ -165,7 +165,7 @@ impl Outbox {
     }
 
     /// For the hub: ready unless the outbox is full.
-    pub(crate) fn poll_room(&self, cx: &Context<'_>) -> Poll<()> {
+    pub(crate) fn poll_capacity(&self, cx: &Context<'_>) -> Poll<()> {
         let mut state = self.state.lock();
         if !self.lacks_room(&state) {
             return Poll::Ready(());
@@ -199,7 +199,8 @@ impl Outbox {
     fn lacks_room(&self, state: &State) -> bool {
         let bytes = state.queue.bytes();
         state.end.is_none()
-            && (bytes >= FULL_BYTES || bytes >= STRAINED_FULL_BYTES && self.budget.is_strained())
+            && (bytes >= FULL_BYTES
+                || bytes >= UNDER_PRESSURE_FULL_BYTES && self.budget.is_under_pressure())
     }
 
     fn write_unless_blocked(&self, state: &mut State) {

@@ -1,19 +1,19 @@
 //! Feeds: one tenant's broadcasts from one node, numbered end to end. Nothing here does I/O.
 //!
-//! Numbers on a link could not see a dead sender's tail or a relay's loss. So the [`Origin`] keeps
-//! each message until every receiver has acknowledged it, and each receiver's [`Cursor`] delivers
+//! Numbers on a link could not see a dead sender's tail or a relay's loss. So the [`FeedSender`] keeps
+//! each message until every receiver has acknowledged it, and each receiver's [`FeedReceiver`] delivers
 //! in order and once, or says that there is a gap. Messages may be lost, repeated and reordered.
 
-mod cursor;
-mod origin;
+mod receiver;
+mod sender;
 #[cfg(test)]
 mod simulation;
 
-pub(crate) use cursor::{Cursor, Received};
-pub(crate) use origin::{Origin, Path};
+pub(crate) use receiver::{FeedReceiver, Received};
+pub(crate) use sender::{FeedSender, Path};
 
 /// What a feed may hold unacknowledged before its publishers wait: 80 MB/s at 100 ms.
 pub(crate) const WINDOW_BYTES: usize = 8 * 1024 * 1024;
 
-/// Of one `FeedData`, so that tenants on a lane take turns.
+/// Of one `FeedData`, so that tenants on a stream take turns.
 const MAX_DATA_BYTES: usize = 256 * 1024;

@@ -1,4 +1,4 @@
-//! One origin and five receivers in three regions, on a seeded network and a clock of their own.
+//! One sender and five receivers in three regions, on a seeded network and a clock of their own.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -28,13 +28,13 @@ enum Packet {
 
 #[derive(Default)]
 struct Receiver {
-    cursor: Cursor,
+    feed_receiver: FeedReceiver,
     /// The numbers delivered, with `None` for a gap.
     seen: Vec<Option<u64>>,
     /// Milliseconds in which it neither hears nor is heard.
     cut_off: Range<u64>,
-    lacks_room: bool,
-    /// Broadcasts that came straight from the origin.
+    lacks_capacity: bool,
+    /// Broadcasts that came straight from the sender.
     direct: usize,
 }
 
@@ -50,7 +50,7 @@ struct World {
     weather: Weather,
     start: Instant,
     now_ms: u64,
-    origin: Origin,
+    feed_sender: FeedSender,
     published: u64,
     receivers: [Receiver; 5],
     /// By arrival, then by order of sending. Each names the receiver that it is to or from.
@@ -60,14 +60,24 @@ struct World {
 
 impl World {
     fn new(seed: u64, weather: Weather) -> Self {
-        let mut origin = Origin::new(PeerId(99), seed + 1, None, Arc::default());
+        let mut feed_sender = FeedSender::new(PeerId(99), seed + 1, None, Arc::default());
         for (index, region) in REGIONS.into_iter().enumerate() {
             let path = Path { remote_region: region.map(Arc::from), is_heard: true, is_live: true };
-            origin.set_receiver(PeerId(index as u64), Some(path));
+            feed_sender.set_receiver(PeerId(index as u64), Some(path));
         }
         let (rng, start) = (StdRng::seed_from_u64(seed), Instant::now());
         let (receivers, in_flight) = Default::default();
-        Self { rng, weather, start, now_ms: 0, origin, published: 0, receivers, in_flight, sent: 0 }
+        Self {
+            rng,
+            weather,
+            start,
+            now_ms: 0,
+            feed_sender,
+            published: 0,
+            receivers,
+            in_flight,
+            sent: 0,
+        }
     }
 
     fn send(&mut self, receiver: usize, packet: Packet) {
@@ -87,16 +97,17 @@ impl World {
             self.now_ms += STEP_MS;
             let now = self.start + Duration::from_millis(self.now_ms);
             for _ in 0..self.rng.random_range(0..=rate) {
-                if self.origin.is_ready(now, 64 * 1024) {
+                if self.feed_sender.is_ready(now, 64 * 1024) {
                     let broadcast = Broadcast::Text(self.published.to_string().into());
-                    self.origin.publish(now, || Message::new(Topic::named("t", false), broadcast));
+                    self.feed_sender
+                        .publish(now, || Message::new(Topic::named("t", false), broadcast));
                     self.published += 1;
                 }
             }
-            assert!(self.origin.buffered_bytes() < 65 * 1024);
+            assert!(self.feed_sender.buffered_bytes() < 65 * 1024);
             if self.now_ms.is_multiple_of(100) {
-                self.origin.handle_tick(now, false, false);
-                self.receivers.iter_mut().for_each(|receiver| receiver.cursor.handle_tick());
+                self.feed_sender.handle_tick(now, false, false);
+                self.receivers.iter_mut().for_each(|receiver| receiver.feed_receiver.handle_tick());
             }
             self.transmit();
             while let Some(entry) =
@@ -111,9 +122,9 @@ impl World {
     fn transmit(&mut self) {
         for index in 0..REGIONS.len() {
             let peer = PeerId(index as u64);
-            while self.origin.has_transmit(peer) {
-                let state = self.origin.poll_state(peer).map(Packet::State);
-                let data = self.origin.poll_data(peer);
+            while self.feed_sender.has_transmit(peer) {
+                let state = self.feed_sender.poll_state(peer).map(Packet::State);
+                let data = self.feed_sender.poll_data(peer);
                 self.receivers[index].direct +=
                     data.as_ref().map_or(0, |data| data.broadcasts.len());
                 state
@@ -122,7 +133,7 @@ impl World {
                     .for_each(|packet| self.send(index, packet));
             }
             let receiver = &mut self.receivers[index];
-            if let Some(ack) = receiver.cursor.poll_ack(!receiver.lacks_room) {
+            if let Some(ack) = receiver.feed_receiver.poll_ack(!receiver.lacks_capacity) {
                 self.send(index, Packet::Ack(ack));
             }
         }
@@ -131,13 +142,13 @@ impl World {
     fn arrive(&mut self, index: usize, packet: Packet) {
         let received = match packet {
             _ if self.receivers[index].cut_off.contains(&self.now_ms) => return,
-            Packet::Ack(ack) => return self.origin.handle_ack(PeerId(index as u64), ack),
-            Packet::State(state) => self.receivers[index].cursor.handle_state(state),
+            Packet::Ack(ack) => return self.feed_sender.handle_ack(PeerId(index as u64), ack),
+            Packet::State(state) => self.receivers[index].feed_receiver.handle_state(state),
             Packet::Data(mut data) => {
                 for other in std::mem::take(&mut data.relay_to) {
                     self.send(other as usize, Packet::Data(data.clone()));
                 }
-                self.receivers[index].cursor.handle_data(data)
+                self.receivers[index].feed_receiver.handle_data(data)
             }
         };
         let number = |message: Message| match message.broadcast {
@@ -153,8 +164,8 @@ impl World {
     fn settle(&mut self) {
         self.weather = Weather::default();
         self.run(45_000, 0);
-        assert!(self.origin.is_settled(false) && self.origin.buffered_bytes() == 0);
-        assert!(self.receivers.iter().all(|receiver| !receiver.cursor.is_open()));
+        assert!(self.feed_sender.is_settled(false) && self.feed_sender.buffered_bytes() == 0);
+        assert!(self.receivers.iter().all(|receiver| !receiver.feed_receiver.is_open()));
     }
 
     fn gaps(&self, index: usize) -> usize {
@@ -230,7 +241,7 @@ fn a_receiver_that_is_cut_off_is_told_what_it_missed_and_costs_the_others_nothin
 }
 
 #[test]
-fn when_the_origin_crashes_whoever_lacks_a_message_has_an_open_feed() {
+fn when_the_feed_sender_crashes_whoever_lacks_a_message_has_an_open_feed() {
     let mut short = 0;
     for seed in SEEDS {
         let mut world = World::new(seed, Weather { loss: 0.0, ..ROUGH });
@@ -241,7 +252,7 @@ fn when_the_origin_crashes_whoever_lacks_a_message_has_an_open_feed() {
         }
         world.run(10 + seed * 5, 2);
         for index in (0..5).filter(|&index| !world.check(seed, index)) {
-            assert!(world.receivers[index].cursor.is_open(), "seed {seed}");
+            assert!(world.receivers[index].feed_receiver.is_open(), "seed {seed}");
             short += 1;
         }
     }
@@ -251,10 +262,10 @@ fn when_the_origin_crashes_whoever_lacks_a_message_has_an_open_feed() {
 #[test]
 fn a_receiver_without_room_holds_publishers_back_and_is_not_dropped() {
     let mut world = World::new(1, Weather::default());
-    world.receivers[2].lacks_room = true;
+    world.receivers[2].lacks_capacity = true;
     world.run(20_000, 2);
     assert_eq!(world.published, 0);
-    world.receivers[2].lacks_room = false;
+    world.receivers[2].lacks_capacity = false;
     world.run(2_000, 2);
     world.settle();
     assert!(

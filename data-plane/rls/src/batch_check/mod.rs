@@ -1,6 +1,6 @@
 //! One batch of changes, for one table and role: who is told what of each.
 
-mod tellings;
+mod projections;
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -8,42 +8,42 @@ use std::sync::Arc;
 
 use belfry_proto::{Action, Database, GapCause};
 
-use crate::court::{Court, Failure};
+use crate::decisions::{Decision, PolicyEvaluator, VersionCheck};
 use crate::derived::Generated;
+use crate::executor::{Failure, PolicyExecutor};
 use crate::image::{Image, Layout, Versions};
-use crate::index::Place;
+use crate::index::SubscriberId;
 use crate::layout::Numbers;
 use crate::policy::Policy;
-use crate::predicate::{Findings, Inquiry};
+use crate::predicate::{FilterQuery, Findings};
+use crate::subscribers::{Subscriber, Subscribers};
 use crate::table::Table;
-use crate::targets::{Target, Targets};
-use crate::verdicts::{Case, Judge, Verdict};
 use crate::{Change, Delivery, Gaps, derived};
-use tellings::{Telling, Tellings};
+use projections::{Projection, Projections};
 
-pub(crate) struct Pass<'a> {
+pub(crate) struct BatchCheck<'a> {
     pub database: &'a Database,
     pub table: &'a Table,
     pub role: &'a str,
-    /// The guard's stamp.
+    /// The catalog check's catalog version.
     pub(crate) scope: &'a str,
     pub policy: &'a Policy,
     pub generated: &'a [Generated],
     /// For each of the changes.
     pub layouts: &'a [Numbers],
-    pub targets: &'a Targets,
-    /// Only the targets of this round are served.
+    pub subscribers: &'a Subscribers,
+    /// Only the subscribers of this round are served.
     pub round: Option<u64>,
     pub(crate) now_micros: i64,
 }
 
-/// The targets that each version of a change may concern, by their filters.
+/// The subscribers that each version of a change may concern, by their filters.
 #[derive(Default)]
 struct Concerned {
-    new: Vec<Place>,
-    old: Vec<Place>,
+    new: Vec<SubscriberId>,
+    old: Vec<SubscriberId>,
     /// Those that get a delete whatever the policies say, since they learn only its key.
-    by_key: Vec<Place>,
+    by_key: Vec<SubscriberId>,
 }
 
 /// What of a change a filter is tried on.
@@ -53,10 +53,10 @@ enum Part {
     Key,
 }
 
-impl Pass<'_> {
+impl BatchCheck<'_> {
     pub(crate) async fn run(
         &self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         changes: &[&Change],
         gaps: &mut Gaps,
     ) -> Result<Vec<Delivery>, Failure> {
@@ -66,15 +66,18 @@ impl Pass<'_> {
         });
         let mut whole: Vec<_> = whole.collect();
         for column in self.generated {
-            column.fill(court, &mut whole).await?;
+            column.fill(executor, &mut whole).await?;
         }
         let kinds = self.kinds(changes);
         let firsts = (0..changes.len()).filter(|&at| at == 0 || kinds[at] != kinds[at - 1]);
         let (examples, their_versions): (Vec<_>, Vec<_>) =
             firsts.map(|at| (changes[at], &versions[at])).unzip();
-        let decided = self.decide(court, &examples, &their_versions, gaps).await?;
-        let tellings: Vec<_> = kinds.into_iter().map(|kind| &decided[kind]).collect();
-        let sent = versions.iter_mut().zip(&tellings).filter(|(_, tellings)| !tellings.is_empty());
+        let decided = self.decide(executor, &examples, &their_versions, gaps).await?;
+        let projections: Vec<_> = kinds.into_iter().map(|kind| &decided[kind]).collect();
+        let sent = versions
+            .iter_mut()
+            .zip(&projections)
+            .filter(|(_, projections)| !projections.is_empty());
         let mut sent: Vec<_> =
             sent.flat_map(|(each, _)| each.new.iter_mut().chain(&mut each.old)).collect();
         for column in self
@@ -83,22 +86,22 @@ impl Pass<'_> {
             .iter()
             .filter(|column| column.is_readable && column.needs_conversion())
         {
-            derived::convert(court, column, &mut sent).await?;
+            derived::convert(executor, column, &mut sent).await?;
         }
-        Ok(self.write(changes, &versions, &tellings, gaps))
+        Ok(self.write(changes, &versions, &projections, gaps))
     }
 
-    /// Numbers the changes so that neighbours share a number if they must reach the same targets: when
+    /// Numbers the changes so that neighbours share a number if they must reach the same subscribers: when
     /// no policy, filter or start can tell them apart. One then stands for all.
     fn kinds(&self, changes: &[&Change]) -> Vec<usize> {
-        let takes_all = |target: &Target| {
-            target.predicate.is_none()
-                && !target.binding.wants_leaves
-                && changes.first().is_some_and(|first| target.awaits_all_from(first))
+        let takes_all = |subscriber: &Subscriber| {
+            subscriber.predicate.is_none()
+                && !subscriber.binding.wants_leaves
+                && changes.first().is_some_and(|first| subscriber.awaits_all_from(first))
         };
         let is_uniform = matches!(self.policy, Policy::AdmitsAll)
             && self.round.is_none()
-            && self.targets.iter().all(|(_, target)| takes_all(target));
+            && self.subscribers.iter().all(|(_, subscriber)| takes_all(subscriber));
         let alike = changes.chunk_by(|one, other| is_uniform && one.row.action == other.row.action);
         alike.enumerate().flat_map(|(kind, alike)| std::iter::repeat_n(kind, alike.len())).collect()
     }
@@ -117,26 +120,28 @@ impl Pass<'_> {
 
     async fn decide(
         &self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         changes: &[&Change],
         versions: &[&Versions<'_>],
         gaps: &mut Gaps,
-    ) -> Result<Vec<Tellings>, Failure> {
-        let mut inquiry = Inquiry::default();
+    ) -> Result<Vec<Projections>, Failure> {
+        let mut filter_query = FilterQuery::default();
         let concerned = changes
             .iter()
             .zip(versions)
-            .map(|(change, each)| self.candidates(change, each, &mut inquiry, gaps));
+            .map(|(change, each)| self.candidates(change, each, &mut filter_query, gaps));
         let mut concerned: Vec<_> = concerned.collect();
-        let findings = inquiry.ask(court).await?;
+        let findings = filter_query.ask(executor).await?;
         let mut cases = Vec::new();
         for ((change, each), concerned) in changes.iter().zip(versions).zip(&mut concerned) {
             self.apply_filters(each, concerned, &findings, gaps);
             self.open_cases(change, each, concerned, &mut cases);
         }
         if let Some(rule) = self.policy.rule() {
-            let Self { table, role, scope, targets, .. } = *self;
-            Judge { court, table, role, scope, targets, gaps }.decide(rule, &mut cases).await?;
+            let Self { table, role, scope, subscribers, .. } = *self;
+            PolicyEvaluator { executor, table, role, scope, subscribers, gaps }
+                .decide(rule, &mut cases)
+                .await?;
         }
         let mut cases = cases.into_iter();
         let mut cases: Vec<_> = versions
@@ -145,10 +150,10 @@ impl Pass<'_> {
                 [&each.new, &each.old].map(|image| image.as_ref().and_then(|_| cases.next()))
             })
             .collect();
-        self.apply_patterns(court, &mut concerned, &mut cases, gaps).await?;
-        let tellings = changes.iter().zip(versions).zip(concerned.iter().zip(&cases)).map(
+        self.apply_patterns(executor, &mut concerned, &mut cases, gaps).await?;
+        let projections = changes.iter().zip(versions).zip(concerned.iter().zip(&cases)).map(
             |((change, each), (concerned, cases))| {
-                self.tellings(
+                self.projections(
                     change.row.action,
                     each,
                     concerned,
@@ -157,23 +162,23 @@ impl Pass<'_> {
                 )
             },
         );
-        Ok(tellings.collect())
+        Ok(projections.collect())
     }
 
     fn tells_deletes_by_key(&self) -> bool {
         self.table.is_judged && !self.database.deletes_respect_policies
     }
 
-    /// The filters that have a pattern, on only what their targets have been admitted to.
+    /// The filters that have a pattern, on only what their subscribers have been admitted to.
     async fn apply_patterns(
         &self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         concerned: &mut [Concerned],
-        cases: &mut [[Option<Case<'_>>; 2]],
+        cases: &mut [[Option<VersionCheck<'_>>; 2]],
         gaps: &mut Gaps,
     ) -> Result<(), Failure> {
-        let pattern_of = |place: Place| {
-            self.targets[place].predicate.as_deref().filter(|predicate| predicate.has_pattern)
+        let pattern_of = |place: SubscriberId| {
+            self.subscribers[place].predicate.as_deref().filter(|predicate| predicate.has_pattern)
         };
         let mut trials = Vec::new();
         for (at, (concerned, [new, old])) in concerned.iter().zip(&*cases).enumerate() {
@@ -182,7 +187,7 @@ impl Pass<'_> {
                 for (place, predicate) in
                     places.iter().filter_map(|&place| Some((place, pattern_of(place)?)))
                 {
-                    if case.verdict(place) == Verdict::Admitted {
+                    if case.decision(place) == Decision::Admitted {
                         trials.push((
                             at,
                             if case.is_new { Part::New } else { Part::Old },
@@ -205,14 +210,14 @@ impl Pass<'_> {
         if trials.is_empty() {
             return Ok(());
         }
-        let mut inquiry = Inquiry::default();
-        trials.iter().for_each(|(.., predicate, image)| inquiry.add(predicate, image));
-        court.set_pattern_timeout().await?;
-        let findings = inquiry.ask(court).await?;
-        court.set_timeout(court.timeout()).await?;
+        let mut filter_query = FilterQuery::default();
+        trials.iter().for_each(|(.., predicate, image)| filter_query.add(predicate, image));
+        executor.set_pattern_timeout().await?;
+        let findings = filter_query.ask(executor).await?;
+        executor.set_timeout(executor.timeout()).await?;
         for (at, part, place, predicate, image) in &trials {
             let passes = predicate.passes(image, &findings).unwrap_or_else(|sqlstate| {
-                gaps.add(self.targets[*place].recipient, GapCause::Check, sqlstate);
+                gaps.add(self.subscribers[*place].recipient, GapCause::Check, sqlstate);
                 false
             });
             match (part, passes, &mut cases[*at][0]) {
@@ -228,53 +233,54 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// From the indexes. What Postgres must evaluate of their filters goes into `inquiry`.
+    /// From the indexes. What Postgres must evaluate of their filters goes into `filter_query`.
     fn candidates<'a>(
         &'a self,
         change: &Change,
         each: &'a Versions,
-        inquiry: &mut Inquiry<'a>,
+        filter_query: &mut FilterQuery<'a>,
         gaps: &mut Gaps,
     ) -> Concerned {
         let action = change.row.action;
         let mut find =
-            |image: Option<&'a Image>, by_owner: bool, wants: &dyn Fn(&Target) -> bool| {
+            |image: Option<&'a Image>, by_owner: bool, wants: &dyn Fn(&Subscriber) -> bool| {
                 let Some(image) = image else { return Vec::new() };
-                let mut places = self.targets.find(image, by_owner);
+                let mut places = self.subscribers.find(image, by_owner);
                 places.retain(|&place| {
-                    let target = &self.targets[place];
-                    let is_candidate = target.awaits(change, self.round)
-                        && wants(target)
-                        && !(by_owner && target.ownership.covers(image) == Some(false));
-                    if let Some(predicate) = target.predicate.as_ref().filter(|predicate| {
+                    let subscriber = &self.subscribers[place];
+                    let is_candidate = subscriber.awaits(change, self.round)
+                        && wants(subscriber)
+                        && !(by_owner && subscriber.ownership.covers(image) == Some(false));
+                    if let Some(predicate) = subscriber.predicate.as_ref().filter(|predicate| {
                         is_candidate && predicate.needs_postgres && !predicate.has_pattern
                     }) {
-                        inquiry.add(predicate, image);
+                        filter_query.add(predicate, image);
                     }
                     is_candidate
                 });
                 places
             };
-        let may_leave = |target: &Target| action == Action::Update && target.binding.wants_leaves;
-        let new = find(each.new.as_ref(), true, &|target| {
-            target.binding.wants(action) || may_leave(target)
+        let may_leave =
+            |subscriber: &Subscriber| action == Action::Update && subscriber.binding.wants_leaves;
+        let new = find(each.new.as_ref(), true, &|subscriber| {
+            subscriber.binding.wants(action) || may_leave(subscriber)
         });
         let old = match action {
             Action::Delete => {
-                find(each.old.as_ref(), self.database.deletes_respect_policies, &|target| {
-                    target.binding.wants(action)
+                find(each.old.as_ref(), self.database.deletes_respect_policies, &|subscriber| {
+                    subscriber.binding.wants(action)
                 })
             }
-            Action::Update if self.targets.has_leavers() => {
+            Action::Update if self.subscribers.has_leavers() => {
                 find(each.old.as_ref(), true, &may_leave)
             }
             _ => Vec::new(),
         };
-        if action != Action::Insert && !each.is_old_whole && self.targets.has_leavers() {
-            let blind = self.targets.iter().filter(|(_, target)| {
-                target.binding.wants_leaves && target.awaits(change, self.round)
+        if action != Action::Insert && !each.is_old_whole && self.subscribers.has_leavers() {
+            let blind = self.subscribers.iter().filter(|(_, subscriber)| {
+                subscriber.binding.wants_leaves && subscriber.awaits(change, self.round)
             });
-            blind.for_each(|(_, target)| gaps.add(target.recipient, GapCause::Schema, ""));
+            blind.for_each(|(_, subscriber)| gaps.add(subscriber.recipient, GapCause::Schema, ""));
         }
         Concerned { new, old, by_key: Vec::new() }
     }
@@ -286,12 +292,12 @@ impl Pass<'_> {
         findings: &Findings,
         gaps: &mut Gaps,
     ) {
-        let mut keep_passing = |places: &mut Vec<Place>, image: &Image, if_pattern: bool| {
+        let mut keep_passing = |places: &mut Vec<SubscriberId>, image: &Image, if_pattern: bool| {
             // Neighbours often have the same filter.
             let mut last = None;
             places.retain(|&place| {
-                let target = &self.targets[place];
-                let Some(predicate) = &target.predicate else { return true };
+                let subscriber = &self.subscribers[place];
+                let Some(predicate) = &subscriber.predicate else { return true };
                 if predicate.has_pattern {
                     return if_pattern;
                 }
@@ -300,7 +306,7 @@ impl Pass<'_> {
                     .or_else(|| Some((predicate.key, predicate.passes(image, findings))));
                 last.is_some_and(|(_, passes)| {
                     passes.inspect_err(|sqlstate| {
-                        gaps.add(target.recipient, GapCause::Check, sqlstate)
+                        gaps.add(subscriber.recipient, GapCause::Check, sqlstate)
                     }) == Ok(true)
                 })
             });
@@ -322,26 +328,26 @@ impl Pass<'_> {
         change: &Change,
         each: &'a Versions,
         concerned: &Concerned,
-        cases: &mut Vec<Case<'a>>,
+        cases: &mut Vec<VersionCheck<'a>>,
     ) {
         let first = match self.policy {
-            Policy::AdmitsAll => Verdict::Admitted,
-            Policy::AdmitsNone => Verdict::Hidden,
-            Policy::Asked(_) => Verdict::Unsure,
+            Policy::AdmitsAll => Decision::Admitted,
+            Policy::AdmitsNone => Decision::Hidden,
+            Policy::Asked(_) => Decision::Unsure,
         };
         let age_micros =
             self.now_micros.saturating_sub(change.commit.at_micros).max(0).unsigned_abs();
         let is_stale = age_micros >= self.database.policy_lag_ms.saturating_mul(1000);
-        let case = |image, is_new, places: &[Place]| Case {
+        let case = |image, is_new, places: &[SubscriberId]| VersionCheck {
             image,
             is_new,
             is_stale,
-            verdicts: places.iter().map(|&place| (place, first)).collect(),
+            decisions: places.iter().map(|&place| (place, first)).collect(),
         };
         cases.extend(each.new.as_ref().map(|new| case(new, true, &concerned.new)));
         if let Some(old) = &each.old {
             let mut places = concerned.old.clone();
-            if each.is_old_revealing && first == Verdict::Unsure {
+            if each.is_old_revealing && first == Decision::Unsure {
                 places.extend(&concerned.new);
                 places.sort();
                 places.dedup();
@@ -350,53 +356,59 @@ impl Pass<'_> {
         }
     }
 
-    fn tellings(
+    fn projections(
         &self,
         action: Action,
         each: &Versions,
         concerned: &Concerned,
-        [new, old]: [Option<&Case>; 2],
+        [new, old]: [Option<&VersionCheck>; 2],
         gaps: &mut Gaps,
-    ) -> Tellings {
-        let verdict =
-            |case: Option<&Case>, place| case.map_or(Verdict::Hidden, |case| case.verdict(place));
-        let (mut tellings, is_old_judged) =
-            (Tellings::new(), each.is_old_revealing && self.policy.rule().is_some());
+    ) -> Projections {
+        let decision = |case: Option<&VersionCheck>, place| {
+            case.map_or(Decision::Hidden, |case| case.decision(place))
+        };
+        let (mut projections, is_old_judged) =
+            (Projections::new(), each.is_old_revealing && self.policy.rule().is_some());
         for &(place, _) in new
             .iter()
-            .flat_map(|case| &case.verdicts)
-            .filter(|(_, verdict)| *verdict == Verdict::Admitted)
+            .flat_map(|case| &case.decisions)
+            .filter(|(_, decision)| *decision == Decision::Admitted)
         {
-            if self.targets[place].binding.wants(action) {
-                let hides_old = is_old_judged && verdict(old, place) != Verdict::Admitted;
-                tellings
-                    .push((place, if hides_old { Telling::OldKeyAlone } else { Telling::Whole }));
+            if self.subscribers[place].binding.wants(action) {
+                let hides_old = is_old_judged && decision(old, place) != Decision::Admitted;
+                projections.push((
+                    place,
+                    if hides_old { Projection::OldKeyAlone } else { Projection::Whole },
+                ));
             }
         }
         let keeps_key = each.new.as_ref().zip(each.old.as_ref()).is_some_and(|(new, old)| {
             self.table.key().all(|column| new.get(column.number) == old.get(column.number))
         });
         let deleted =
-            if self.table.has_row_security { Telling::OldKeyAlone } else { Telling::Whole };
+            if self.table.has_row_security { Projection::OldKeyAlone } else { Projection::Whole };
         for &place in concerned
             .old
             .iter()
-            .filter(|&&place| !(keeps_key && verdict(new, place) == Verdict::Admitted))
+            .filter(|&&place| !(keeps_key && decision(new, place) == Decision::Admitted))
         {
-            let target = &self.targets[place];
-            match verdict(old, place) {
-                Verdict::Admitted => tellings
-                    .push((place, if action == Action::Delete { deleted } else { Telling::Left })),
-                // These count on hearing of every row that they could see. Others know that they may not.
-                Verdict::Unsure
-                    if target.binding.wants_leaves || self.database.deletes_respect_policies =>
+            let subscriber = &self.subscribers[place];
+            match decision(old, place) {
+                Decision::Admitted => projections.push((
+                    place,
+                    if action == Action::Delete { deleted } else { Projection::Left },
+                )),
+                // These count on query batch of every row that they could see. Others know that they may not.
+                Decision::Unsure
+                    if subscriber.binding.wants_leaves
+                        || self.database.deletes_respect_policies =>
                 {
-                    gaps.add(target.recipient, GapCause::VersionGone, "");
+                    gaps.add(subscriber.recipient, GapCause::VersionGone, "");
                 }
                 _ => {}
             }
         }
-        tellings.extend(concerned.by_key.iter().map(|&place| (place, deleted)));
-        tellings
+        projections.extend(concerned.by_key.iter().map(|&place| (place, deleted)));
+        projections
     }
 }

@@ -1,14 +1,14 @@
 //! This node's side of Postgres Changes.
 //!
-//! It keeps its channels' `subscriptions`, and its `follower` states them to the tenant's Changes
+//! It keeps its channels' `subscriptions`, and its `consumer` states them to the tenant's Changes
 //! worker, which sends back only this node's subscribers' changes.
 
-mod follower;
+mod consumer;
 mod subscriptions;
 
 use std::sync::Arc;
 
-use belfry_fanout::{Hub, Subscription};
+use belfry_fanout::{Hub, JoinedChannel};
 use belfry_mesh::Mesh;
 use belfry_proto::WorkerKind;
 use belfry_protocol::{Bindings, Interruption};
@@ -32,8 +32,8 @@ pub(crate) struct Changes {
     demand: watch::Sender<bool>,
     /// There is something to tell the worker.
     has_news: Notify,
-    /// Stops the follower when the tenant goes, or loses its database.
-    follower: Mutex<Option<DropGuard>>,
+    /// Stops the consumer when the tenant goes, or loses its database.
+    consumer: Mutex<Option<DropGuard>>,
 }
 
 /// A channel's hold on its subscription, which ends with it.
@@ -58,7 +58,7 @@ impl Changes {
             subscriptions: Mutex::default(),
             demand: watch::Sender::default(),
             has_news: Notify::new(),
-            follower: Mutex::default(),
+            consumer: Mutex::default(),
         }
     }
 
@@ -68,16 +68,16 @@ impl Changes {
         if !self.tenant.has_database() {
             return self.stop();
         }
-        self.follower.lock().get_or_insert_with(|| {
+        self.consumer.lock().get_or_insert_with(|| {
             let (stop, changes) = (CancellationToken::new(), self.clone());
-            let following = supervise(move || follower::follow(changes.clone()));
+            let following = supervise(move || consumer::follow(changes.clone()));
             self.tenant.host.tasks.spawn(stop.clone().run_until_cancelled_owned(following));
             stop.drop_guard()
         });
     }
 
     pub(crate) fn stop(&self) {
-        *self.follower.lock() = None;
+        *self.consumer.lock() = None;
         let ended = self.edit(|subscriptions| subscriptions.remove_if(|_| true));
         self.hub.report_missed(ended, Interruption::ChangesSilent);
     }
@@ -90,7 +90,7 @@ impl Changes {
     /// What it is told and sent goes to `subscription` through the hub, which must be listening.
     pub(crate) fn watch(
         self: &Arc<Self>,
-        subscription: Subscription,
+        subscription: JoinedChannel,
         bindings: Arc<Bindings>,
         claims: String,
     ) -> Watch {
@@ -124,7 +124,7 @@ impl Watch {
     /// Hands it to a rejoin, unless that asks for something else or the subscription has ended.
     pub(crate) fn move_to(
         self,
-        subscription: &Subscription,
+        subscription: &JoinedChannel,
         bindings: &Bindings,
         claims: &str,
     ) -> Option<Self> {

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use belfry_accounting::Charge;
-use belfry_fanout::{Content, Dispatch, Hub, Recipient, Subscription};
+use belfry_fanout::{Content, Dispatch, Hub, JoinedChannel, Recipient};
 use belfry_proto::{
     self as proto, ChangeBatch, ChangesRequest, DatabaseFault, Outcome, Position, Start,
 };
@@ -48,18 +48,18 @@ pub(super) struct Subscriptions {
 }
 
 struct Entry {
-    subscription: Subscription,
+    subscription: JoinedChannel,
     bindings: Arc<Bindings>,
     claims: String,
     /// By binding.
-    standings: Vec<(u32, Standing)>,
+    states: Vec<(u32, BindingState)>,
     progress: watch::Sender<Progress>,
     /// Nothing goes to its channel, which is to rejoin first.
     is_held: bool,
 }
 
 #[derive(Default)]
-struct Standing {
+struct BindingState {
     /// What the client was last told under this token: that it is served, or why not.
     told: Option<Result<(), String>>,
     start: Option<Start>,
@@ -68,13 +68,13 @@ struct Standing {
     snapshot_charge: Option<Charge>,
 }
 
-impl Standing {
+impl BindingState {
     /// False if its socket has no room for them.
-    fn keep_rows(&mut self, rows: Vec<proto::Change>, of: &Subscription) -> bool {
-        let charge = self.snapshot_charge.get_or_insert_with(|| of.reader.budget().reserve(0));
-        let has_room = charge.try_grow(rows.iter().map(|row| row.data.len()).sum());
+    fn keep_rows(&mut self, rows: Vec<proto::Change>, of: &JoinedChannel) -> bool {
+        let charge = self.snapshot_charge.get_or_insert_with(|| of.connection.budget().reserve(0));
+        let has_capacity = charge.try_grow(rows.iter().map(|row| row.data.len()).sum());
         self.snapshot.extend(rows);
-        has_room
+        has_capacity
     }
 
     fn take_snapshot(&mut self) -> Vec<proto::Change> {
@@ -89,7 +89,7 @@ impl Subscriptions {
     }
 
     pub(super) fn bindings(&self) -> usize {
-        self.entries.values().map(|entry| entry.standings.len()).sum()
+        self.entries.values().map(|entry| entry.states.len()).sum()
     }
 
     pub(super) fn has_news(&self) -> bool {
@@ -98,21 +98,14 @@ impl Subscriptions {
 
     pub(super) fn insert(
         &mut self,
-        subscription: Subscription,
+        subscription: JoinedChannel,
         bindings: Arc<Bindings>,
         claims: String,
     ) -> (u64, watch::Receiver<Progress>) {
         let (progress, receiver) = watch::channel(Progress::Waiting);
-        let standings = bindings.distinct().map(|(id, _)| (id, Standing::default())).collect();
+        let states = bindings.distinct().map(|(id, _)| (id, BindingState::default())).collect();
         (
-            self.list(Entry {
-                subscription,
-                bindings,
-                claims,
-                standings,
-                progress,
-                is_held: false,
-            }),
+            self.list(Entry { subscription, bindings, claims, states, progress, is_held: false }),
             receiver,
         )
     }
@@ -122,8 +115,8 @@ impl Subscriptions {
     pub(super) fn renew(&mut self, key: u64, claims: String) -> u64 {
         self.settle(key);
         let Some(mut entry) = self.take(key) else { return key };
-        for (_, standing) in &mut entry.standings {
-            *standing = Standing { start: standing.start.take(), ..Standing::default() };
+        for (_, state) in &mut entry.states {
+            *state = BindingState { start: state.start.take(), ..BindingState::default() };
         }
         self.list(Entry { claims, ..entry })
     }
@@ -140,7 +133,7 @@ impl Subscriptions {
     pub(super) fn move_to(
         &mut self,
         key: u64,
-        subscription: &Subscription,
+        subscription: &JoinedChannel,
         claims: &str,
         hub: &Hub,
     ) -> bool {
@@ -149,8 +142,7 @@ impl Subscriptions {
         };
         (entry.subscription, entry.is_held) = (subscription.clone(), false);
         hub.dispatch(
-            entry
-                .notices(entry.standings.iter().filter_map(|(_, standing)| standing.told.as_ref())),
+            entry.notices(entry.states.iter().filter_map(|(_, state)| state.told.as_ref())),
         );
         true
     }
@@ -160,7 +152,7 @@ impl Subscriptions {
     }
 
     /// `is_ended` is given whether a subscription has been promised any changes.
-    pub(super) fn remove_if(&mut self, is_ended: impl Fn(bool) -> bool) -> Vec<Subscription> {
+    pub(super) fn remove_if(&mut self, is_ended: impl Fn(bool) -> bool) -> Vec<JoinedChannel> {
         let ended = self.entries.iter().filter(|(_, entry)| is_ended(entry.is_promised()));
         let keys: Vec<_> = ended.map(|(&key, _)| key).collect();
         keys.into_iter().filter_map(|key| Some(self.take(key)?.subscription)).collect()
@@ -174,8 +166,8 @@ impl Subscriptions {
         self.left.clear();
         self.unsent = self.entries.keys().copied().collect();
         self.unreported = self.entries.keys().copied().collect();
-        let standings = self.entries.values_mut().flat_map(|entry| &mut entry.standings);
-        standings.for_each(|(_, standing)| drop(standing.take_snapshot()));
+        let states = self.entries.values_mut().flat_map(|entry| &mut entry.states);
+        states.for_each(|(_, state)| drop(state.take_snapshot()));
     }
 
     pub(super) fn next_request(&mut self) -> ChangesRequest {
@@ -188,8 +180,8 @@ impl Subscriptions {
         }
         let unreported = self.unreported.iter().filter_map(|key| self.entries.get(key));
         let starts = unreported
-            .flat_map(|entry| &entry.standings)
-            .filter_map(|(_, standing)| standing.start.as_ref()?.position);
+            .flat_map(|entry| &entry.states)
+            .filter_map(|(_, state)| state.start.as_ref()?.position);
         let [fast, slow] = self.watermarks;
         let slow = slow.filter(|_| !self.slow.is_subset(&self.unreported));
         ChangesRequest {
@@ -220,7 +212,7 @@ impl Subscriptions {
         for rows in batch.snapshots {
             let Some(entry) = self.entries.get_mut(&rows.subscription) else { continue };
             let of = entry.subscription.clone();
-            if entry.standing(rows.binding).is_some_and(|it| !it.keep_rows(rows.rows, &of)) {
+            if entry.state(rows.binding).is_some_and(|it| !it.keep_rows(rows.rows, &of)) {
                 self.take(rows.subscription);
                 hub.report_missed(vec![of], Interruption::ShortOfMemory);
             }
@@ -281,7 +273,7 @@ impl Subscriptions {
     fn change_lane(&mut self, key: u64, to: Lane) {
         self.settle(key);
         let Some(entry) = self.entries.get_mut(&key) else { return };
-        entry.standings.iter_mut().for_each(|(_, standing)| drop(standing.take_snapshot()));
+        entry.states.iter_mut().for_each(|(_, state)| drop(state.take_snapshot()));
         self.unreported.insert(key);
         match to {
             Lane::Fast => self.slow.remove(&key),
@@ -305,18 +297,16 @@ impl Subscriptions {
 }
 
 impl Entry {
-    fn standing(&mut self, id: u32) -> Option<&mut Standing> {
-        self.standings.iter_mut().find(|(own, _)| *own == id).map(|(_, standing)| standing)
+    fn state(&mut self, id: u32) -> Option<&mut BindingState> {
+        self.states.iter_mut().find(|(own, _)| *own == id).map(|(_, state)| state)
     }
 
     fn is_promised(&self) -> bool {
-        self.standings
-            .iter()
-            .any(|(_, standing)| standing.start.is_some() || standing.told == Some(Ok(())))
+        self.states.iter().any(|(_, state)| state.start.is_some() || state.told == Some(Ok(())))
     }
 
     fn settle(&mut self, watermark: Option<Position>) {
-        for start in self.standings.iter_mut().filter_map(|(_, standing)| standing.start.as_mut()) {
+        for start in self.states.iter_mut().filter_map(|(_, state)| state.start.as_mut()) {
             advance(start, watermark);
         }
     }
@@ -324,18 +314,18 @@ impl Entry {
     fn handle_report(&mut self, outcomes: Vec<Outcome>, hub: &Hub) {
         let (mut news, mut snapshots) = (Vec::new(), Vec::new());
         for Outcome { binding, error, mut start, completes_snapshot } in outcomes {
-            let Some(standing) = self.standing(binding) else { continue };
-            if let (Some(start), Some(before)) = (&mut start, &standing.start) {
+            let Some(state) = self.state(binding) else { continue };
+            if let (Some(start), Some(before)) = (&mut start, &state.start) {
                 advance(start, before.position);
             }
-            standing.start = start;
+            state.start = start;
             let outcome = error.map_or(Ok(()), Err);
-            if standing.told.replace(outcome.clone()).as_ref() != Some(&outcome) {
+            if state.told.replace(outcome.clone()).as_ref() != Some(&outcome) {
                 news.push(outcome);
             }
-            snapshots.extend(completes_snapshot.then(|| (binding, standing.take_snapshot())));
+            snapshots.extend(completes_snapshot.then(|| (binding, state.take_snapshot())));
         }
-        let mut told = self.standings.iter().filter_map(|(_, standing)| standing.told.as_ref());
+        let mut told = self.states.iter().filter_map(|(_, state)| state.told.as_ref());
         let serves_any = told.clone().any(Result::is_ok);
         let first_error = told.find_map(|outcome| outcome.clone().err());
         self.is_held &= serves_any;
@@ -353,7 +343,7 @@ impl Entry {
     ) {
         hub.dispatch(self.notices(news.iter()));
         for (id, rows) in snapshots {
-            let marker = self.subscription.address.snapshot_notice(self.bindings.with_id(id));
+            let marker = self.subscription.channel_id.snapshot_notice(self.bindings.with_id(id));
             let contents = [Content::Changes(rows.into()), Content::Frames(marker)];
             hub.dispatch(
                 contents
@@ -372,7 +362,7 @@ impl Entry {
         let ok = outcomes.into_iter().any(Result::is_ok).then_some(Ok(SUBSCRIBED));
         let frames: Vec<_> = errors
             .chain(ok)
-            .flat_map(|notice| self.subscription.address.changes_notice(notice))
+            .flat_map(|notice| self.subscription.channel_id.changes_notice(notice))
             .collect();
         (!frames.is_empty()).then(|| Dispatch {
             audience: [self.recipient(&[])].into(),
@@ -389,10 +379,10 @@ impl Entry {
 
     fn to_proto(&self, key: u64) -> proto::Subscription {
         let bindings =
-            self.bindings.distinct().zip(&self.standings).map(|((id, entry), (_, standing))| {
-                proto::Binding { id, entry: entry.to_string(), start: standing.start.clone() }
+            self.bindings.distinct().zip(&self.states).map(|((id, entry), (_, state))| {
+                proto::Binding { id, entry: entry.to_string(), start: state.start.clone() }
             });
-        let client = self.subscription.reader.id.number();
+        let client = self.subscription.connection.id.number();
         proto::Subscription {
             key,
             client,
@@ -408,7 +398,7 @@ fn order(position: &Position) -> (u64, u64) {
 
 fn advance(start: &mut Start, reached: Option<Position>) {
     if let Some((own, reached)) = start.position.as_mut().zip(reached)
-        && own.lineage == reached.lineage
+        && own.stream_id == reached.stream_id
         && order(own) <= order(&reached)
     {
         *own = reached;

@@ -21,7 +21,7 @@ use super::Connect;
 use crate::database_client::locator::ended;
 
 /// Who asks for a private topic, as its policies see them.
-pub(crate) struct Asker {
+pub(crate) struct Principal {
     pub(crate) connect: Arc<Connect>,
     /// Its socket or its request.
     pub(crate) client: u64,
@@ -50,7 +50,7 @@ impl Reads {
     }
 }
 
-impl Asker {
+impl Principal {
     pub(crate) async fn reads(&self, with_presence: bool) -> Result<Reads, Fault> {
         Ok(if with_presence {
             let [broadcast, presence] = self.probe(false, ["broadcast", "presence"]).await?;

@@ -1,18 +1,18 @@
 //! This node's side of the Connect worker.
 //!
-//! It claims the worker when it is needed, makes `calls` to it, and has a `follower` on its stream of
+//! It claims the worker when it is needed, makes `calls` to it, and has a `consumer` on its stream of
 //! `realtime.messages`. Public broadcast and presence need none of this.
 
 mod calls;
+mod consumer;
 mod early_joins;
-mod follower;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use belfry_fanout::Hub;
-use belfry_mesh::{Mesh, Port};
+use belfry_mesh::{Mesh, TenantMesh};
 use belfry_proto::WorkerKind;
 use belfry_protocol::Interruption;
 use belfry_shared::tasks::supervise;
@@ -24,12 +24,12 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::locator::Locator;
 
-pub(crate) use calls::{Asker, Reads, Writes};
+pub(crate) use calls::{Principal, Reads, Writes};
 
 pub(crate) struct Connect {
     tenant: Arc<Context>,
     hub: Hub,
-    port: Arc<Port>,
+    tenant_mesh: Arc<TenantMesh>,
     locator: Locator,
     /// Set when a join or a call needs the worker. The tenant's route keeps the need up after that.
     demand: watch::Sender<bool>,
@@ -57,7 +57,7 @@ enum StreamState {
 impl Connect {
     pub(crate) fn new(
         tenant: Arc<Context>,
-        (hub, port): (Hub, Arc<Port>),
+        (hub, tenant_mesh): (Hub, Arc<TenantMesh>),
         local: Arc<Supervisor>,
         mesh: Arc<Mesh>,
     ) -> Self {
@@ -65,7 +65,7 @@ impl Connect {
             locator: Locator::new(WorkerKind::Connect, tenant.clone(), local, mesh),
             tenant,
             hub,
-            port,
+            tenant_mesh,
             demand: watch::Sender::default(),
             calls: AtomicUsize::new(0),
             stream: watch::Sender::new(StreamState::Starting(None)),
@@ -84,7 +84,7 @@ impl Connect {
         self.tasks.lock().get_or_insert_with(|| {
             let (stop, connect) = (CancellationToken::new(), self.clone());
             let keeping = async move {
-                let following = supervise(|| follower::follow(&connect));
+                let following = supervise(|| consumer::follow(&connect));
                 tokio::join!(supervise(|| connect.keep_claimed()), following)
             };
             self.tenant.host.tasks.spawn(stop.clone().run_until_cancelled_owned(keeping));
@@ -103,8 +103,8 @@ impl Connect {
         self.tenant.has_database()
     }
 
-    /// Gives the stream until `patience` after it was first wanted to start, unless it is known to fail.
-    pub(crate) async fn stream_started(&self, patience: Duration) {
+    /// Gives the stream until `time_limit` after it was first wanted to start, unless it is known to fail.
+    pub(crate) async fn stream_started(&self, time_limit: Duration) {
         if !self.has_database() {
             return;
         }
@@ -119,7 +119,7 @@ impl Connect {
         if let Some(since) = since {
             let mut stream = self.stream.subscribe();
             let started = stream.wait_for(|state| !matches!(state, StreamState::Starting(_)));
-            let _ = tokio::time::timeout_at(since + patience, started).await;
+            let _ = tokio::time::timeout_at(since + time_limit, started).await;
         }
     }
 
@@ -153,7 +153,7 @@ impl Connect {
             let is_unplaced = timeout(self.tenant.host.timings.heartbeat, unplaced).await.is_ok();
             let is_wanted =
                 || self.tenant.usage.connections() > 0 || self.calls.load(Ordering::Relaxed) > 0;
-            if !is_wanted() && !self.port.is_route() {
+            if !is_wanted() && !self.tenant_mesh.is_route() {
                 // Asked again under the lock, or a demand of this very moment would be lost.
                 self.demand.send_if_modified(|demand| {
                     *demand = is_wanted();

@@ -13,7 +13,7 @@ use axum::body::{Body, Bytes};
 use axum::http::{Method, StatusCode};
 use axum::routing::{get, post};
 use belfry_accounting::{Charge, Sender};
-use belfry_fanout::{Parcel, Source};
+use belfry_fanout::{Publication, Source};
 use belfry_protocol::wire::Message;
 use belfry_protocol::{Broadcast, Topic};
 use belfry_shared::http::{Failure, MAX_BODY_BYTES, read_body_while};
@@ -57,13 +57,13 @@ fn too_many(message: &str) -> Failure {
 
 /// The body counts toward the memory budget as it comes, and until the charge is dropped.
 async fn read_body(body: Body, tenant: &Tenant) -> Result<(Bytes, Charge), Failure> {
-    let (mut charge, patience) =
+    let (mut charge, time_limit) =
         (tenant.budget.reserve(0), tenant.node.settings.timings.request_body);
-    let has_room = |bytes| {
+    let has_capacity = |bytes| {
         let refusal = || too_many("The server has no room for a large body now");
         charge.hold_input(bytes).then_some(()).ok_or_else(refusal)
     };
-    Ok((read_body_while(body, MAX_BODY_BYTES, patience, has_room).await?, charge))
+    Ok((read_body_while(body, MAX_BODY_BYTES, time_limit, has_capacity).await?, charge))
 }
 
 /// Publishes all of a request's broadcasts, in order, or none.
@@ -72,20 +72,20 @@ async fn publish(
     sender: Sender,
     broadcasts: Vec<(Topic, Broadcast)>,
 ) -> Result<StatusCode, Failure> {
-    let parcel = |(topic, broadcast)| Parcel {
+    let publication = |(topic, broadcast)| Publication {
         sender: Some(sender),
-        ..Parcel::of(Message::new(topic, broadcast), Source::Http)
+        ..Publication::of(Message::new(topic, broadcast), Source::Http)
     };
     let span = step_span!("publish", broadcasts = broadcasts.len());
     let is_alone = broadcasts.len() == 1;
-    let mut parcels: Vec<_> = broadcasts.into_iter().map(parcel).collect();
-    if let Some(only) = parcels.pop_if(|_| is_alone) {
-        parcels.extend(span.in_scope(|| tenant.try_publish(only, TraceParent::current())));
+    let mut publications: Vec<_> = broadcasts.into_iter().map(publication).collect();
+    if let Some(only) = publications.pop_if(|_| is_alone) {
+        publications.extend(span.in_scope(|| tenant.try_publish(only, TraceParent::current())));
     }
-    if !parcels.is_empty() {
-        let patience = tenant.node.settings.timings.http_credit;
+    if !publications.is_empty() {
+        let time_limit = tenant.node.settings.timings.http_credit;
         // Boxed, so that the usual request's future stays small.
-        let waiting = Box::pin(timeout(patience, tenant.publish(parcels)).instrument(span));
+        let waiting = Box::pin(timeout(time_limit, tenant.publish(publications)).instrument(span));
         waiting
             .await
             .map_err(|_| too_many("Subscribers are not keeping up with these broadcasts"))?;

@@ -13,7 +13,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::timeout;
 
 use super::{gate, too_many};
-use crate::database_client::Asker;
+use crate::database_client::Principal;
 use crate::tenant::Tenant;
 use crate::transport::request::headers_json;
 
@@ -26,10 +26,10 @@ const CONCURRENT_PROBES: usize = 4;
 const MAX_TOPICS: usize = 1000;
 const TOO_MANY_TOPICS: &str = "A batch may have 1000 private topics; please reduce the batch size";
 
-pub(super) fn asker(tenant: &Arc<Tenant>, topic: Topic, headers: &HeaderMap) -> Asker {
+pub(super) fn principal(tenant: &Arc<Tenant>, topic: Topic, headers: &HeaderMap) -> Principal {
     let claims = gate::token(headers).and_then(claims_json).unwrap_or_default();
     // A batch asks only a few at once.
-    Asker {
+    Principal {
         connect: tenant.connect.clone(),
         client: 0,
         topic,
@@ -54,8 +54,11 @@ pub(super) async fn keep_permitted(
         return Err(too_many(TOO_MANY_TOPICS));
     }
     let probes = stream::iter(topics).map(|topic| async {
-        let asker = asker(tenant, topic, headers);
-        asker.writes_broadcast().await.map(|is_permitted| is_permitted.then_some(asker.topic))
+        let principal = principal(tenant, topic, headers);
+        principal
+            .writes_broadcast()
+            .await
+            .map(|is_permitted| is_permitted.then_some(principal.topic))
     });
     let asking = probes.buffer_unordered(CONCURRENT_PROBES).try_collect();
     let answers = timeout(tenant.node.settings.timings.join, asking).await;

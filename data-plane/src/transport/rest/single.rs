@@ -12,7 +12,7 @@ use belfry_shared::http::Failure;
 use serde_json::json;
 
 use super::{OVER_RATE, OVERSIZED, gate, private, publish, read_body, too_many};
-use crate::database_client::Asker;
+use crate::database_client::Principal;
 use crate::tenant::{Directory, Tenant};
 use crate::transport::request::query_value;
 
@@ -66,8 +66,8 @@ pub(super) async fn broadcast(
         }
         let topic = Topic::named(&name, is_private);
         if is_private {
-            let asker = private::asker(&tenant, topic, headers);
-            return Box::pin(publish_private(&tenant, asker, sender, broadcast, ttl)).await;
+            let principal = private::principal(&tenant, topic, headers);
+            return Box::pin(publish_private(&tenant, principal, sender, broadcast, ttl)).await;
         }
         publish(&tenant, sender, vec![(topic, broadcast)]).await
     })
@@ -77,22 +77,23 @@ pub(super) async fn broadcast(
 /// With a `ttl` it is also stored. The answer says only that it was delivered.
 async fn publish_private(
     tenant: &Arc<Tenant>,
-    asker: Asker,
+    principal: Principal,
     sender: Sender,
     broadcast: Broadcast,
     ttl: Option<i64>,
 ) -> Result<StatusCode, Failure> {
-    if !asker.writes_broadcast().await.map_err(|fault| private::failure(tenant, fault))? {
+    if !principal.writes_broadcast().await.map_err(|fault| private::failure(tenant, fault))? {
         return Err(Failure::message(StatusCode::FORBIDDEN, "Unauthorized"));
     }
     let Some(ttl) = ttl else {
-        return publish(tenant, sender, vec![(asker.topic.clone(), broadcast)]).await;
+        return publish(tenant, sender, vec![(principal.topic.clone(), broadcast)]).await;
     };
     let id = uuid::Uuid::new_v4().to_string();
     let broadcast = broadcast.with_id(&id);
-    let accepted = publish(tenant, sender, vec![(asker.topic.clone(), broadcast.clone())]).await?;
+    let accepted =
+        publish(tenant, sender, vec![(principal.topic.clone(), broadcast.clone())]).await?;
     // The worker logs a store that fails.
-    let _ = asker.store(&id, broadcast, ttl).await;
+    let _ = principal.store(&id, broadcast, ttl).await;
     Ok(accepted)
 }
 

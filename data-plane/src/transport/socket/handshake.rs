@@ -109,8 +109,8 @@ async fn admit(
             StatusCode::SERVICE_UNAVAILABLE,
             "Realtime is restarting, please standby",
         ));
-    } else if tenant.usage.has_no_seat(&config.settings)
-        || tenant.has_too_many_unseated(&config.settings)
+    } else if tenant.usage.has_no_permit(&config.settings)
+        || tenant.has_too_many_unjoined(&config.settings)
     {
         return Err(Failure::error(StatusCode::TOO_MANY_REQUESTS, "Too many connected users"));
     } else if tenant.usage.is_exhausted(Rate::Joins) {

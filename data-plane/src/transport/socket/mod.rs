@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use belfry_accounting::{Charge, Count};
-use belfry_fanout::Reader;
+use belfry_fanout::Connection;
 use belfry_fanout::outbox::{End, Outbox};
 use belfry_protocol::decoder::{Decoder, Incoming};
 use belfry_protocol::{Close, frame};
@@ -61,12 +61,12 @@ impl Socket {
     fn new(stream: TcpStream, early: &[u8], admission: Admission) -> Box<Self> {
         let Admission { tenant, sockets_generation, greeting } = admission;
         let (stream, write_half) = stream.into_split();
-        let reader = Reader::new(Outbox::new(write_half, tenant.budget.for_socket()));
-        tenant.add_socket(&reader, sockets_generation);
+        let connection = Connection::new(Outbox::new(write_half, tenant.budget.for_socket()));
+        tenant.add_socket(&connection, sockets_generation);
         let mut decoder = Decoder::default();
         decoder.feed(early);
-        let input_charge = reader.budget().reserve(0);
-        let session = Session::new(tenant, reader, greeting);
+        let input_charge = connection.budget().reserve(0);
+        let session = Session::new(tenant, connection, greeting);
         Box::new(Self {
             stream,
             decoder,
@@ -88,34 +88,34 @@ impl Socket {
         .await;
 
         self.session.answer_pending_joins();
-        let (tenant, reader) = (self.session.tenant.clone(), self.session.reader.clone());
+        let (tenant, connection) = (self.session.tenant.clone(), self.session.connection.clone());
         let mut stream = self.into_stream();
         if let End::Closed(close) = end {
             tenant.usage.add(Count::SlowReaders, usize::from(close == Close::TooSlow));
-            tenant.hub.close(&reader, close);
+            tenant.hub.close(&connection, close);
             timer.as_mut().reset(Instant::now() + tenant.node.settings.timings.linger);
-            poll_fn(|cx| match linger(cx, &mut stream, &reader.outbox) {
+            poll_fn(|cx| match linger(cx, &mut stream, &connection.outbox) {
                 Poll::Pending => timer.as_mut().poll(cx),
                 gone => gone,
             })
             .await;
         }
-        reader.outbox.hang_up();
+        connection.outbox.hang_up();
     }
 
-    /// Leaves the socket's channels, and gives up its seat.
+    /// Leaves the socket's channels, and gives up its permit.
     fn into_stream(self: Box<Self>) -> OwnedReadHalf {
         self.stream
     }
 
     /// Does all that can be done now, and arranges to be woken for the rest.
     fn serve(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Result<(), End> {
-        match self.session.reader.outbox.poll_drain(cx) {
+        match self.session.connection.outbox.poll_drain(cx) {
             Some(End::Broken) => self.parting = Some(End::Broken),
             Some(end) => return Err(end),
             None => {}
         }
-        for notice in self.session.reader.take_notices(cx) {
+        for notice in self.session.connection.take_notices(cx) {
             self.session.handle_notice(notice)?;
         }
         self.read_until_parted(cx)?;
@@ -153,7 +153,7 @@ impl Socket {
             match self.decoder.next_incoming()? {
                 Some(Incoming::Message(message)) => self.session.handle_message(message)?,
                 Some(Incoming::Ping(data)) => {
-                    self.session.reader.outbox.send_urgent(frame::single(frame::PONG, &[data]));
+                    self.session.connection.outbox.send_urgent(frame::single(frame::PONG, &[data]));
                 }
                 Some(Incoming::Pong) => {}
                 None if reads == READS_PER_TURN => {
@@ -174,14 +174,14 @@ impl Socket {
 
     fn charge_input(&mut self) -> Result<(), Close> {
         let held = self.decoder.held_bytes() + self.session.deferred_bytes();
-        let has_room = self.input_charge.hold_input(held);
-        has_room.then_some(()).ok_or(Close::ShortOfMemory)
+        let has_capacity = self.input_charge.hold_input(held);
+        has_capacity.then_some(()).ok_or(Close::ShortOfMemory)
     }
 
     /// The hub looks only at outboxes that it pushes to. One can also become full by standing still
     /// while its tenant runs short of memory.
     fn watch_for_stall(&mut self) {
-        let outbox = &self.session.reader.outbox;
+        let outbox = &self.session.connection.outbox;
         if self.stall_check.is_none() && outbox.is_blocked() {
             let due = Instant::now() + self.session.tenant.node.settings.timings.stalled_reader;
             self.stall_check = Some((due, outbox.is_full().then(|| outbox.written())));
@@ -190,13 +190,13 @@ impl Socket {
 
     fn wake_at(&self) -> Instant {
         let timings = &self.session.tenant.node.settings.timings;
-        let patience = if self.is_pinged { timings.silence } else { timings.ping_after };
-        let wake_at = self.session.wake_at().min(self.heard_at + patience);
+        let time_limit = if self.is_pinged { timings.silence } else { timings.ping_after };
+        let wake_at = self.session.wake_at().min(self.heard_at + time_limit);
         self.stall_check.map_or(wake_at, |(due, _)| wake_at.min(due))
     }
 
     fn handle_timeout(&mut self, now: Instant) -> Result<(), Close> {
-        let outbox = &self.session.reader.outbox;
+        let outbox = &self.session.connection.outbox;
         if let Some((_, written)) = self.stall_check.take_if(|(due, _)| *due <= now)
             && written == Some(outbox.written())
             && outbox.is_full()
@@ -211,7 +211,7 @@ impl Socket {
         if now >= self.heard_at + timings.silence {
             return Err(Close::Silent);
         } else if now >= self.heard_at + timings.ping_after && !self.is_pinged {
-            self.session.reader.outbox.send_urgent(frame::single(frame::PING, &[]));
+            self.session.connection.outbox.send_urgent(frame::single(frame::PING, &[]));
             self.is_pinged = true;
         }
         self.session.handle_timeout(now)

@@ -1,4 +1,4 @@
-//! Turns a node's subscriptions into targets, and keeps them on the tables that their bindings cover.
+//! Turns a node's subscriptions into subscribers, and keeps them on the tables that their bindings cover.
 //!
 //! All that needs the database comes first, so that losing it halfway leaves nothing half done.
 
@@ -7,25 +7,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
-use belfry_postgres::{Trouble, Visibility, sqlstate};
+use belfry_postgres::{DatabaseError, Visibility, sqlstate};
 use belfry_proto::{self as proto, GapCause, Outcome};
 use belfry_rls::binding::Binding;
 use belfry_rls::{
-    Accepted, Court, Failure, Principal, Recipient, Start, SubscriptionId, check_role, key_of,
+    Accepted, Failure, PolicyExecutor, Principal, Recipient, Start, SubscriptionId, check_role,
+    key_of,
 };
 use serde_json::Value;
 use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::outgoing::failed;
-use super::registry::{Bound, Subscriber};
+use super::registry::{Bound, ServedSubscription};
 use super::state::{LaneState, has_start};
 
 /// Subscriptions are admitted for this long at a time, between two batches of changes.
 const TURN: Duration = Duration::from_millis(50);
 
 /// Pairs of a binding and a table, in all. Each takes about half a kilobyte.
-const MAX_TARGETS: usize = 2_000_000;
+const MAX_SUBSCRIBERS: usize = 2_000_000;
 
 pub(super) struct Admission<'a> {
     pub(super) state: &'a mut LaneState,
@@ -36,7 +37,7 @@ pub(super) struct Admission<'a> {
 struct Turn {
     /// With the SQLSTATE and the message of a refusal.
     roles: HashMap<Arc<str>, Option<(String, String)>>,
-    views: HashSet<(u32, Arc<str>)>,
+    table_roles: HashSet<(u32, Arc<str>)>,
 }
 
 /// The tables that a binding is to have, and its acceptance by those that are new to it.
@@ -59,9 +60,9 @@ impl Admission<'_> {
     /// `fresh` is the start of a binding that has had no change yet.
     pub(super) async fn admit_waiting(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         fresh: &Start,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), DatabaseError> {
         let (mut turn, ends_at) = (Turn::default(), Instant::now() + TURN);
         while let Some(&id) = self.state.queue.front()
             && Instant::now() < ends_at
@@ -70,7 +71,7 @@ impl Admission<'_> {
                 if fresh.from < self.state.cursor.kept_from && !has_start(&subscription) {
                     break;
                 }
-                self.admit(court, &mut turn, id, subscription, fresh).await?;
+                self.admit(executor, &mut turn, id, subscription, fresh).await?;
             }
             self.state.waiting.remove(&id);
             self.state.queue.pop_front();
@@ -80,12 +81,12 @@ impl Admission<'_> {
 
     async fn admit(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         turn: &mut Turn,
         id: SubscriptionId,
         subscription: proto::Subscription,
         fresh: &Start,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), DatabaseError> {
         let claims: Value = serde_json::from_str(&subscription.claims).unwrap_or_default();
         // A node of an older release does not say which subscriptions share a socket.
         let socket = if subscription.client == 0 { id.key } else { subscription.client };
@@ -94,14 +95,14 @@ impl Admission<'_> {
             claims: subscription.claims.into(),
             client: key_of((id.link, socket)),
         };
-        if court.is_quick && court.is_slow_client(principal.client) {
+        if executor.is_quick && executor.is_slow_client(principal.client) {
             self.state.move_out(vec![id]);
             return Ok(());
         }
         let budget =
-            self.state.registry.budget_of(principal.client, &self.state.worker.term.tenant.budget);
+            self.state.registry.budget_of(principal.client, &self.state.worker.lease.tenant.budget);
         let (mut outcomes, mut planned) = (Vec::new(), Vec::new());
-        let deadline = Instant::now() + court.timeout();
+        let deadline = Instant::now() + executor.timeout();
         for proto::Binding { id: number, entry, start: stated } in subscription.bindings {
             let binding = match Binding::parse(&serde_json::from_str(&entry).unwrap_or_default()) {
                 Ok(binding) => Arc::new(binding),
@@ -110,10 +111,10 @@ impl Admission<'_> {
                     continue;
                 }
             };
-            if court.is_quick
+            if executor.is_quick
                 && stated.is_none()
                 && binding.has_pattern()
-                && court.has_slow_clients()
+                && executor.has_slow_clients()
             {
                 self.state.move_out(vec![id]);
                 return Ok(());
@@ -132,12 +133,12 @@ impl Admission<'_> {
                 id: number,
                 binding,
                 start,
-                targets: Default::default(),
+                subscribers: Default::default(),
                 listed_as: Uuid::new_v4(),
             };
-            let plan = self.plan(court, turn, &principal, &mut bound, deadline).await?;
+            let plan = self.plan(executor, turn, &principal, &mut bound, deadline).await?;
             if is_too_slow(&plan) {
-                court.note_slow_client(principal.client);
+                executor.note_slow_client(principal.client);
                 self.state.move_out(vec![id]);
                 return Ok(());
             } else if let Err(Refused::ForNow(sqlstate)) = &plan {
@@ -154,8 +155,8 @@ impl Admission<'_> {
             bindings.extend((!is_final).then_some(bound));
         }
         let (client, since) = (subscription.client, Instant::now());
-        let subscriber = Subscriber { principal, client, since, bindings };
-        self.state.registry.subscribers.insert(id, subscriber);
+        let served = ServedSubscription { principal, client, since, bindings };
+        self.state.registry.subscriptions.insert(id, served);
         self.state.outgoing.reports.push((id, outcomes));
         Ok(())
     }
@@ -166,11 +167,11 @@ impl Admission<'_> {
         if self.state.publication.fingerprint(tables.into_iter()) != stated.tables {
             return Err(GapCause::Publication);
         }
-        let journal = self.state.worker.term.journal.lock();
+        let replay_buffer = self.state.worker.lease.replay_buffer.lock();
         let from = stated
             .position
-            .and_then(|position| journal.own(&position))
-            .filter(|&from| from >= journal.floor());
+            .and_then(|position| replay_buffer.own(&position))
+            .filter(|&from| from >= replay_buffer.floor());
         Ok(Start {
             from: from.ok_or(GapCause::Stream)?,
             seen: Visibility::read(&stated.snapshot).map_err(|_| GapCause::Stream)?.into(),
@@ -180,15 +181,18 @@ impl Admission<'_> {
     }
 
     /// After the publication has changed.
-    pub(super) async fn rebind_all(&mut self, court: &mut Court) -> Result<(), Trouble> {
+    pub(super) async fn rebind_all(
+        &mut self,
+        executor: &mut PolicyExecutor,
+    ) -> Result<(), DatabaseError> {
         let (mut turn, ids): (_, Vec<_>) =
-            (Turn::default(), self.state.registry.subscribers.keys().copied().collect());
+            (Turn::default(), self.state.registry.subscriptions.keys().copied().collect());
         for id in ids {
-            let Some(mut subscriber) = self.state.registry.subscribers.remove(&id) else {
+            let Some(mut served) = self.state.registry.subscriptions.remove(&id) else {
                 continue;
             };
-            let outcome = self.rebind(court, &mut turn, id, &mut subscriber).await;
-            self.state.registry.subscribers.insert(id, subscriber);
+            let outcome = self.rebind(executor, &mut turn, id, &mut served).await;
+            self.state.registry.subscriptions.insert(id, served);
             if outcome? {
                 self.state.move_out(vec![id]);
             }
@@ -199,15 +203,15 @@ impl Admission<'_> {
     /// True if that takes too long, and is left to the slow lane.
     async fn rebind(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         turn: &mut Turn,
         id: SubscriptionId,
-        subscriber: &mut Subscriber,
-    ) -> Result<bool, Trouble> {
-        let (Subscriber { principal, bindings, .. }, mut plans) = (subscriber, Vec::new());
-        let deadline = Instant::now() + court.timeout();
+        served: &mut ServedSubscription,
+    ) -> Result<bool, DatabaseError> {
+        let (ServedSubscription { principal, bindings, .. }, mut plans) = (served, Vec::new());
+        let deadline = Instant::now() + executor.timeout();
         for bound in bindings.iter_mut() {
-            plans.push(self.plan(court, turn, principal, bound, deadline).await?);
+            plans.push(self.plan(executor, turn, principal, bound, deadline).await?);
         }
         if plans.iter().any(is_too_slow) {
             return Ok(true);
@@ -221,13 +225,13 @@ impl Admission<'_> {
         let (mut plans, mut outcomes) = (plans.into_iter(), Vec::new());
         bindings.retain_mut(|bound| {
             let is_news = |plan: &Plan| {
-                !plan.as_ref().is_ok_and(|(tables, _)| tables.iter().eq(bound.targets.keys()))
+                !plan.as_ref().is_ok_and(|(tables, _)| tables.iter().eq(bound.subscribers.keys()))
             };
             let Some(plan) = plans.next().filter(is_news) else { return true };
             // Its table was made anew, or its list of rows can no longer be kept true.
             let has_other_table = !bound.binding.is_wildcard()
                 && plan.as_ref().is_ok_and(|(tables, _)| !tables.is_empty());
-            if !bound.targets.is_empty() && (has_other_table || bound.binding.wants_snapshot) {
+            if !bound.subscribers.is_empty() && (has_other_table || bound.binding.wants_snapshot) {
                 self.state.outgoing.gaps.end(id, GapCause::Publication, "");
             }
             let is_final = plan.is_err();
@@ -240,22 +244,22 @@ impl Admission<'_> {
 
     async fn plan(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         turn: &mut Turn,
         principal: &Principal,
         bound: &mut Bound,
         deadline: Instant,
-    ) -> Result<Plan, Trouble> {
+    ) -> Result<Plan, DatabaseError> {
         let tables =
-            self.state.publication.covered_by(&bound.binding, bound.targets.keys().copied());
+            self.state.publication.covered_by(&bound.binding, bound.subscribers.keys().copied());
         let weight = bound.binding.weight() * (1 + tables.len());
         if !bound.charge.try_resize(bound.entry.len() + principal.claims.len() + weight) {
             let cause = "this socket's subscriptions hold too much of the server's memory";
             return Ok(Err(Refused::Final(bound.binding.exception(PROGRAM_LIMIT_EXCEEDED, cause))));
         }
         let mut accepted = Vec::new();
-        for &table in tables.iter().filter(|table| !bound.targets.contains_key(table)) {
-            let outcome = if self.state.worker.listing.rows() >= MAX_TARGETS {
+        for &table in tables.iter().filter(|table| !bound.subscribers.contains_key(table)) {
+            let outcome = if self.state.worker.subscription_table.rows() >= MAX_SUBSCRIBERS {
                 Err(Failure::rejected(
                     PROGRAM_LIMIT_EXCEEDED,
                     "the project has too many subscriptions",
@@ -270,12 +274,12 @@ impl Admission<'_> {
                     "the channel's bindings take too long to check",
                 ))
             } else {
-                self.accept(court, turn, table, &principal.role, &bound.binding).await
+                self.accept(executor, turn, table, &principal.role, &bound.binding).await
             };
             match outcome {
                 Ok(acceptance) => accepted.push((table, acceptance)),
                 Err(Failure::Rejected { sqlstate, .. })
-                    if court.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                    if executor.is_quick && sqlstate::is_timeout(&sqlstate) =>
                 {
                     return Ok(Err(Refused::TooSlow));
                 }
@@ -286,7 +290,7 @@ impl Admission<'_> {
                     bound.charge.resize(0);
                     return Ok(Err(Refused::Final(bound.binding.exception(&sqlstate, &message))));
                 }
-                Err(Failure::Database(trouble)) => return Err(trouble),
+                Err(Failure::Database(error)) => return Err(error),
             }
         }
         Ok(Ok((tables, accepted)))
@@ -294,39 +298,39 @@ impl Admission<'_> {
 
     async fn accept(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         turn: &mut Turn,
         table: u32,
         role: &Arc<str>,
         binding: &Binding,
     ) -> Result<Accepted, Failure> {
         if !turn.roles.contains_key(role) {
-            let refusal = match check_role(court, role).await {
+            let refusal = match check_role(executor, role).await {
                 Err(Failure::Rejected { sqlstate, message })
                     if !sqlstate::is_timeout(&sqlstate) =>
                 {
                     Some((sqlstate, message))
                 }
-                checked => checked.map(|()| None).map_err(Trouble::from)?,
+                checked => checked.map(|()| None).map_err(DatabaseError::from)?,
             };
             turn.roles.insert(role.clone(), refusal);
         }
         if let Some(Some((sqlstate, message))) = turn.roles.get(role) {
             return Err(Failure::rejected(sqlstate, message));
         }
-        let view = self.state.registry.views.open(table, role);
-        if binding.needs_columns() && !turn.views.contains(&(table, role.clone())) {
-            match view.refresh(court, &mut self.state.outgoing.gaps).await {
+        let table_role = self.state.registry.table_roles.open(table, role);
+        if binding.needs_columns() && !turn.table_roles.contains(&(table, role.clone())) {
+            match table_role.refresh(executor, &mut self.state.outgoing.gaps).await {
                 Err(Failure::Rejected { sqlstate, message })
-                    if !court.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                    if !executor.is_quick && sqlstate::is_timeout(&sqlstate) =>
                 {
-                    return Err(Trouble::from_server(&sqlstate, &message, None).into());
+                    return Err(DatabaseError::from_server(&sqlstate, &message, None).into());
                 }
                 refreshed => refreshed?,
             }
-            turn.views.insert((table, role.clone()));
+            turn.table_roles.insert((table, role.clone()));
         }
-        view.accept(court, binding).await
+        table_role.accept(executor, binding).await
     }
 
     fn apply(
@@ -336,11 +340,16 @@ impl Admission<'_> {
         bound: &mut Bound,
         plan: Plan,
     ) -> Outcome {
-        let (listing, recipient) =
-            (&self.state.worker.listing, Recipient { subscription, binding: bound.id });
+        let (subscription_table, recipient) =
+            (&self.state.worker.subscription_table, Recipient { subscription, binding: bound.id });
         let stays =
             |table| plan.as_ref().is_ok_and(|(tables, _)| tables.binary_search(&table).is_ok());
-        self.state.registry.views.unbind(bound, &principal.role, listing, |table| !stays(table));
+        self.state.registry.table_roles.unbind(
+            bound,
+            &principal.role,
+            subscription_table,
+            |table| !stays(table),
+        );
         let accepted = match plan {
             Ok((tables, _)) if tables.is_empty() => {
                 return failed(bound.id, bound.binding.no_table());
@@ -352,21 +361,26 @@ impl Admission<'_> {
             }
         };
         for (table, acceptance) in accepted {
-            let view = self.state.registry.views.open(table, &principal.role);
-            let place = view.insert(
+            let table_role = self.state.registry.table_roles.open(table, &principal.role);
+            let place = table_role.insert(
                 recipient,
                 bound.binding.clone(),
                 principal,
                 acceptance,
                 bound.start.clone(),
             );
-            bound.targets.insert(table, place);
-            listing.insert(bound.listed_as, table, bound.binding.clone(), principal.claims.clone());
+            bound.subscribers.insert(table, place);
+            subscription_table.insert(
+                bound.listed_as,
+                table,
+                bound.binding.clone(),
+                principal.claims.clone(),
+            );
         }
         if bound.start.is_none() {
             self.state.snapshot_queue.push_back(recipient);
         }
-        let tables = self.state.publication.fingerprint(bound.targets.keys().copied());
+        let tables = self.state.publication.fingerprint(bound.subscribers.keys().copied());
         Outcome {
             binding: bound.id,
             start: bound.start.as_ref().map(|start| self.state.cursor.stated(start, tables)),

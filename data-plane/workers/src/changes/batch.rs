@@ -1,4 +1,4 @@
-//! Has the next stretch of the journal checked, and sends what comes of it.
+//! Has the next stretch of the replay buffer checked, and sends what comes of it.
 //!
 //! A batch is whatever has arrived during the last one, so batches grow with the load and no timer
 //! adds delay. Subscriptions that start behind the cursor are served alone until they have caught up.
@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use belfry_accounting::Timed;
-use belfry_postgres::Trouble;
-use belfry_rls::{Batch, Change, Court, Delivery};
+use belfry_postgres::DatabaseError;
+use belfry_rls::{Batch, Change, Delivery, PolicyExecutor};
 use belfry_shared::tasks::failpoint;
 use indexmap::IndexMap;
 use tokio::time::Instant;
@@ -24,20 +24,20 @@ const MAX_BATCH_COST: usize = 2_000_000;
 pub(super) async fn check_batch(
     state: &mut LaneState,
     poller: &mut Poller,
-    court: &mut Court,
-) -> Result<bool, Trouble> {
+    executor: &mut PolicyExecutor,
+) -> Result<bool, DatabaseError> {
     let from = state.cursor.position();
     let (mut changes, mut to) = {
-        let journal = state.worker.term.journal.lock();
-        if journal.restarts() != state.cursor.restarts {
+        let replay_buffer = state.worker.lease.replay_buffer.lock();
+        if replay_buffer.restarts() != state.cursor.restarts {
             return Ok(true);
         }
-        journal.events_from(from, MAX_BATCH_CHANGES, MAX_BATCH_BYTES)
+        replay_buffer.events_from(from, MAX_BATCH_CHANGES, MAX_BATCH_BYTES)
     };
     if state.cursor.behind.is_some() {
         to = to.min(state.cursor.next);
         changes.retain(|change| change.position < to);
-    } else if poller.meet_new_relations(state, court, &changes).await? {
+    } else if poller.meet_new_relations(state, executor, &changes).await? {
         return Ok(true);
     }
     let (changes, rest) = changes.split_at(affordable(state, &changes));
@@ -45,8 +45,8 @@ pub(super) async fn check_batch(
     if !changes.is_empty() {
         failpoint("engine");
     }
-    let deliveries = judge(state, court, changes).await?;
-    if court.is_quick {
+    let deliveries = evaluate(state, executor, changes).await?;
+    if executor.is_quick {
         // Their nodes drop what this batch has for them, and the slow lane checks it again.
         let too_slow = state.outgoing.gaps.take_timed_out();
         state.move_out(too_slow);
@@ -62,41 +62,44 @@ pub(super) async fn check_batch(
 fn affordable(state: &mut LaneState, changes: &[Arc<Change>]) -> usize {
     let mut cost = 0;
     let fits = |change: &&Arc<Change>| {
-        let had_room = cost < MAX_BATCH_COST;
+        let had_capacity = cost < MAX_BATCH_COST;
         for table in state.publication.with_ancestors(change.row.relation.id) {
-            let views = state.registry.views.of_table(table);
-            cost += views.map(|view| view.cost(&change.row)).sum::<usize>();
+            let table_roles = state.registry.table_roles.of_table(table);
+            cost += table_roles.map(|table_role| table_role.cost(&change.row)).sum::<usize>();
         }
-        had_room
+        had_capacity
     };
     changes.iter().take_while(fits).count()
 }
 
-/// Gives each table's changes to its views. The deliveries are in commit order.
-async fn judge(
+/// Gives each table's changes to its table-roles. The deliveries are in commit order.
+async fn evaluate(
     state: &mut LaneState,
-    court: &mut Court,
+    executor: &mut PolicyExecutor,
     changes: &[Arc<Change>],
-) -> Result<Vec<Delivery>, Trouble> {
+) -> Result<Vec<Delivery>, DatabaseError> {
     let mut by_table: IndexMap<u32, Vec<&Change>> = IndexMap::new();
     for change in changes {
         for table in state.publication.with_ancestors(change.row.relation.id) {
             by_table.entry(table).or_default().push(change);
         }
     }
-    let (term, started_at) = (&state.worker.term, Instant::now());
-    let (database, round) = (&*term.database, state.cursor.behind.map(|_| state.cursor.round));
-    let visible_by = started_at + term.timings().commit_visible;
+    let (lease, started_at) = (&state.worker.lease, Instant::now());
+    let (database, round) = (&*lease.database, state.cursor.behind.map(|_| state.cursor.round));
+    let visible_by = started_at + lease.timings().commit_visible;
     let (mut deliveries, mut is_watched) = (Vec::new(), false);
     for (table, changes) in &by_table {
-        for view in state.registry.views.of_table(*table).filter(|view| !view.is_empty()) {
+        for table_role in
+            state.registry.table_roles.of_table(*table).filter(|table_role| !table_role.is_empty())
+        {
             let batch = Batch { database, changes, round, visible_by };
-            deliveries.extend(view.judge(court, &batch, &mut state.outgoing.gaps).await?);
+            deliveries
+                .extend(table_role.evaluate(executor, &batch, &mut state.outgoing.gaps).await?);
             is_watched = true;
         }
     }
     if is_watched {
-        term.tenant.usage.tally.observe_time(Timed::ChangesCheck, started_at.elapsed());
+        lease.tenant.usage.counters.observe_time(Timed::ChangesCheck, started_at.elapsed());
     }
     deliveries.sort_by_key(|delivery| delivery.position);
     Ok(deliveries)

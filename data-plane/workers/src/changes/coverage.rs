@@ -1,6 +1,6 @@
 //! What a worker that started now would bind a binding to.
 
-use belfry_postgres::Trouble;
+use belfry_postgres::DatabaseError;
 use belfry_rls::binding::Binding;
 use sqlx::PgConnection;
 
@@ -10,9 +10,9 @@ pub(crate) async fn covered_now(
     connection: &mut PgConnection,
     name: &str,
     binding: &Binding,
-) -> Result<Vec<u32>, Trouble> {
+) -> Result<Vec<u32>, DatabaseError> {
     let mut publication = Publication::default();
-    let mut look = publication.look(connection, name, "").await?;
-    publication.update(&mut look);
+    let mut poll = publication.poll(connection, name, "").await?;
+    publication.update(&mut poll);
     Ok(publication.covered_by(binding, std::iter::empty()))
 }

@@ -8,7 +8,7 @@ use belfry_rls::Start;
 #[derive(Default)]
 pub(super) struct Cursor {
     pub(super) origin: Option<Origin>,
-    /// The journal's, when the lane last looked.
+    /// The replay buffer's, when the lane last looked.
     pub(super) restarts: u64,
     /// All before it has been checked.
     pub(super) next: Position,
@@ -17,7 +17,7 @@ pub(super) struct Cursor {
     pub(super) round: u64,
     /// Commits before `next` that may not be visible yet.
     pub(super) unseen: Vec<(Position, u32)>,
-    /// The journal has all from here on.
+    /// The replay buffer has all from here on.
     pub(super) kept_from: Position,
 }
 

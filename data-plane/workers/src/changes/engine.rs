@@ -1,4 +1,4 @@
-//! One lane's loop of decisions: it takes in subscriptions, and has the journal checked for them
+//! One lane's loop of decisions: it takes in subscriptions, and has the replay buffer checked for them
 //! in batches, in commit order.
 //!
 //! A turn has up to four steps, each in a file of its own: the `poller`'s, `admission`,
@@ -7,9 +7,9 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use belfry_postgres::{Trouble, schema, sqlstate, with_connection};
+use belfry_postgres::{DatabaseError, schema, sqlstate, with_connection};
 use belfry_proto::GapCause;
-use belfry_rls::{Court, Start};
+use belfry_rls::{PolicyExecutor, Start};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Worker;
@@ -31,9 +31,9 @@ pub(super) struct Engine {
     poller: Poller,
     snapshots: Snapshots,
     streamed: Option<Streamed>,
-    /// The publication whose changes the journal has.
+    /// The publication whose changes the replay buffer has.
     last_streamed: Option<Version>,
-    /// Whether the journal still keeps everything, for nodes that have yet to find this worker.
+    /// Whether the replay buffer still keeps everything, for nodes that have yet to find this worker.
     awaits_nodes: bool,
 }
 
@@ -46,14 +46,14 @@ impl Worker {
             }
             let mut engine = Engine::new(self.clone(), Lane::Slow);
             if let Err(cause) = engine.work().await {
-                tracing::warn!(tenant = %self.term.tenant.id, %cause, "cannot check slow subscriptions apart from the others");
-                *self.slow_lane_opens_at.lock() = Instant::now() + self.term.timings().slow_lane;
+                tracing::warn!(tenant = %self.lease.tenant.id, %cause, "cannot check slow subscriptions apart from the others");
+                *self.slow_lane_opens_at.lock() = Instant::now() + self.lease.timings().slow_lane;
                 let state = &mut engine.state;
                 state.take_requests();
-                let all = state.waiting.keys().chain(state.registry.subscribers.keys());
+                let all = state.waiting.keys().chain(state.registry.subscriptions.keys());
                 state.move_out(all.copied().collect());
             }
-            self.term.journal.lock().pin_lagging(None);
+            self.lease.replay_buffer.lock().pin_lagging(None);
         }
     }
 }
@@ -74,51 +74,53 @@ impl Engine {
         let (worker, mut backoff) = (self.state.worker.clone(), Backoff::default());
         loop {
             let tried_at = Instant::now();
-            let Err(trouble) = self.work().await else { continue };
+            let Err(error) = self.work().await else { continue };
             // Postgres does not finish shutting down while a reader has not confirmed all that it sent.
-            if trouble.is(sqlstate::CANNOT_CONNECT_NOW) {
+            if error.is(sqlstate::CANNOT_CONNECT_NOW) {
                 worker.wanted.send_if_modified(|wanted| wanted.take().is_some());
             }
-            Status::Failing(trouble).announce(
+            Status::Failing(error).announce(
                 &worker.engine_status,
-                &worker.term.tenant.id,
+                &worker.lease.tenant.id,
                 "cannot check Postgres Changes",
             );
             self.state.take_requests();
             self.state.flush(&[], self.state.cursor.position());
-            self.release_journal();
+            self.release_replay_buffer();
             sleep(backoff.after(tried_at)).await;
         }
     }
 
     /// Returns only when the slow lane has been empty for a while.
-    pub(super) async fn work(&mut self) -> Result<(), Trouble> {
+    pub(super) async fn work(&mut self) -> Result<(), DatabaseError> {
         let worker = self.state.worker.clone();
-        let (term, mut used_at) = (&worker.term, Instant::now());
-        let mut court = Court::open(&term.database, term.tenant.host.timings.clone()).await?;
+        let (lease, mut used_at) = (&worker.lease, Instant::now());
+        let mut executor =
+            PolicyExecutor::open(&lease.database, lease.tenant.host.timings.clone()).await?;
         if self.state.lane == Lane::Fast {
-            with_connection(&term.pool, schema::migrate).await?;
-            worker.listing.rewrite();
+            with_connection(&lease.pool, schema::migrate).await?;
+            worker.subscription_table.rewrite();
         }
         self.poller.due_at = Instant::now();
         let mut streamed = worker.streamed.subscribe();
         loop {
-            let appended = term.appended.notified();
+            let appended = lease.appended.notified();
             let now_streamed = streamed.borrow_and_update().clone();
             if self.streamed != now_streamed {
                 (self.streamed, self.poller.due_at) = (now_streamed, Instant::now());
             }
             self.note_busy(Some(Instant::now()));
-            let turn = self.take_turn(&mut court).await;
+            let turn = self.take_turn(&mut executor).await;
             self.note_busy(None);
             let again_at = turn?;
             if self.state.lane == Lane::Fast {
                 let what = "checking Postgres Changes again";
-                Status::Working.announce(&worker.engine_status, &term.tenant.id, what);
-            } else if !self.state.registry.subscribers.is_empty() || !self.state.waiting.is_empty()
+                Status::Working.announce(&worker.engine_status, &lease.tenant.id, what);
+            } else if !self.state.registry.subscriptions.is_empty()
+                || !self.state.waiting.is_empty()
             {
                 used_at = Instant::now();
-            } else if used_at.elapsed() >= term.timings().slow_lane {
+            } else if used_at.elapsed() >= lease.timings().slow_lane {
                 return Ok(());
             }
             if again_at <= Instant::now() {
@@ -142,22 +144,25 @@ impl Engine {
     }
 
     /// Returns when the next turn is due, if nothing comes sooner.
-    async fn take_turn(&mut self, court: &mut Court) -> Result<Instant, Trouble> {
+    async fn take_turn(&mut self, executor: &mut PolicyExecutor) -> Result<Instant, DatabaseError> {
         self.state.take_requests();
         self.follow_restart();
-        court.is_quick = self.state.has_slow_lane();
+        executor.is_quick = self.state.has_slow_lane();
         if let Some(streamed) = &self.streamed {
-            court.set_time_zone(&streamed.time_zone).await?;
+            executor.set_time_zone(&streamed.time_zone).await?;
         }
         let has_newcomers = !self.state.waiting.is_empty() && self.can_admit();
-        let is_look_due = has_newcomers
+        let is_poll_due = has_newcomers
             || self.poller.due_at <= Instant::now()
             || self.state.cursor.unseen.len() >= MAX_UNSEEN;
-        let fresh =
-            if is_look_due { Some(self.poller.look(&mut self.state, court).await?) } else { None };
+        let fresh = if is_poll_due {
+            Some(self.poller.poll(&mut self.state, executor).await?)
+        } else {
+            None
+        };
         self.last_streamed =
             self.streamed.as_ref().map(|streamed| streamed.publication).or(self.last_streamed);
-        // Also while the stream reconnects, since the journal is still being checked.
+        // Also while the stream reconnects, since the replay buffer is still being checked.
         if self.can_admit()
             || self.state.cursor.behind.is_none()
                 && self.last_streamed == self.state.publication.version
@@ -165,7 +170,7 @@ impl Engine {
             self.poller.is_rebind_due |=
                 self.state.publication.forget_left(self.state.cursor.next.lsn);
             if self.poller.is_rebind_due {
-                Admission { state: &mut self.state }.rebind_all(court).await?;
+                Admission { state: &mut self.state }.rebind_all(executor).await?;
                 self.poller.is_rebind_due = false;
             }
         }
@@ -173,21 +178,21 @@ impl Engine {
             self.state.cursor.round += 1;
             if let Some(fresh) = fresh {
                 let fresh = Start { round: self.state.cursor.round, ..fresh };
-                Admission { state: &mut self.state }.admit_waiting(court, &fresh).await?;
-                self.state.registry.views.forget_unwatched();
+                Admission { state: &mut self.state }.admit_waiting(executor, &fresh).await?;
+                self.state.registry.table_roles.forget_unwatched();
             }
-            self.snapshots.tend(&mut self.state, court);
+            self.snapshots.tend(&mut self.state, executor);
         }
         match self.state.lane {
             Lane::Fast => self.state.end_slow_lane_if_in_the_way(),
-            Lane::Slow if is_look_due => self.state.retry_in_fast_lane(),
+            Lane::Slow if is_poll_due => self.state.retry_in_fast_lane(),
             Lane::Slow => {}
         }
         self.state.flush(&[], self.state.cursor.position());
-        self.release_journal();
-        let has_worked =
-            self.state.has_room() && check_batch(&mut self.state, &mut self.poller, court).await?;
-        self.release_journal();
+        self.release_replay_buffer();
+        let has_worked = self.state.has_capacity()
+            && check_batch(&mut self.state, &mut self.poller, executor).await?;
+        self.release_replay_buffer();
         Ok(match (has_worked, !self.state.waiting.is_empty() && self.can_admit()) {
             (true, _) => Instant::now(),
             (_, true) => {
@@ -207,10 +212,10 @@ impl Engine {
 
     /// If the stream has begun somewhere else than it stopped, everyone has a gap.
     fn follow_restart(&mut self) {
-        let journal = self.state.worker.term.journal.lock();
-        self.state.cursor.origin = journal.origin();
-        if self.state.cursor.restarts != journal.restarts() {
-            self.state.cursor.restart(journal.floor(), journal.restarts());
+        let replay_buffer = self.state.worker.lease.replay_buffer.lock();
+        self.state.cursor.origin = replay_buffer.origin();
+        if self.state.cursor.restarts != replay_buffer.restarts() {
+            self.state.cursor.restart(replay_buffer.floor(), replay_buffer.restarts());
             self.state.snapshot_queue.clear();
             self.snapshots = Snapshots::default();
             self.state
@@ -222,27 +227,27 @@ impl Engine {
     }
 
     /// Lets go of what the engine has done with.
-    fn release_journal(&mut self) {
-        let (term, timings) = (&self.state.worker.term, self.state.worker.term.timings());
-        let mut journal = term.journal.lock();
+    fn release_replay_buffer(&mut self) {
+        let (lease, timings) = (&self.state.worker.lease, self.state.worker.lease.timings());
+        let mut replay_buffer = lease.replay_buffer.lock();
         if let Some(streamed) = &self.streamed {
-            let patience =
-                if journal.is_full() { timings.peer_wait } else { timings.stream_silent };
-            self.awaits_nodes &= streamed.resumed_at.is_some_and(|at| at.elapsed() < patience);
+            let time_limit =
+                if replay_buffer.is_full() { timings.peer_wait } else { timings.stream_silent };
+            self.awaits_nodes &= streamed.resumed_at.is_some_and(|at| at.elapsed() < time_limit);
         }
-        if journal.restarts() == self.state.cursor.restarts {
-            let held = self.snapshots.hold(journal.is_full());
-            self.state.cursor.keep(!self.state.waiting.is_empty() && !journal.is_full());
+        if replay_buffer.restarts() == self.state.cursor.restarts {
+            let held = self.snapshots.hold(replay_buffer.is_full());
+            self.state.cursor.keep(!self.state.waiting.is_empty() && !replay_buffer.is_full());
             let needed = held
                 .unwrap_or(self.state.cursor.next)
                 .min(self.state.cursor.position())
                 .min(self.state.cursor.kept_from);
             match self.state.lane {
                 Lane::Fast if self.awaits_nodes => {}
-                Lane::Fast => journal.pin(needed),
-                Lane::Slow => journal.pin_lagging(Some(needed)),
+                Lane::Fast => replay_buffer.pin(needed),
+                Lane::Slow => replay_buffer.pin_lagging(Some(needed)),
             }
-            term.trimmed.notify_one();
+            lease.trimmed.notify_one();
         }
     }
 }

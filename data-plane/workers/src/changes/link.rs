@@ -117,8 +117,8 @@ impl Link {
         }
     }
 
-    pub(super) fn close_if_silent(&self, now: Instant, patience: Duration) {
-        if now.saturating_duration_since(self.state.lock().heard_at) >= patience {
+    pub(super) fn close_if_silent(&self, now: Instant, time_limit: Duration) {
+        if now.saturating_duration_since(self.state.lock().heard_at) >= time_limit {
             self.closed.cancel();
         }
     }
@@ -149,7 +149,7 @@ impl Worker {
         first: ChangesRequest,
         requests: BoxStream<'static, ChangesRequest>,
     ) -> BoxStream<'static, ChangeBatch> {
-        let (now, closed) = (Instant::now(), self.term.stopped.child_token());
+        let (now, closed) = (Instant::now(), self.lease.stopped.child_token());
         let state = State {
             requests: Default::default(),
             slow: HashSet::new(),
@@ -163,7 +163,7 @@ impl Worker {
         };
         let link = Arc::new(Link {
             id: rand::random(),
-            node: first.follower,
+            node: first.consumer,
             has_lanes: first.has_lanes,
             closed: closed.clone(),
             state: state.into(),
@@ -180,7 +180,7 @@ impl Worker {
             heartbeat_at: now,
             _closing: closed.drop_guard(),
         };
-        conversation.worker.term.handle_open(first.follower, first.position.as_ref());
+        conversation.worker.lease.handle_open(first.consumer, first.position.as_ref());
         conversation.note_request(first);
         let next = |mut conversation: Conversation| async {
             Some((conversation.next_batch().await?, conversation))
@@ -197,7 +197,7 @@ impl Conversation {
                 self.handle_request(request?);
             }
             if let Some(batch) = self.due_batch().filter(|_| !self.link.closed.is_cancelled()) {
-                self.heartbeat_at = Instant::now() + self.worker.term.timings().heartbeat;
+                self.heartbeat_at = Instant::now() + self.worker.lease.timings().heartbeat;
                 let others_wait = self.link.is_full() && self.worker.links.lock().len() > 1;
                 return Some(ChangeBatch {
                     others_wait,
@@ -223,14 +223,14 @@ impl Conversation {
         (std::mem::take(&mut state.is_watermark_due) || self.heartbeat_at <= Instant::now()).then(
             || ChangeBatch {
                 to: state.watermark.filter(|_| self.worker.is_flowing()),
-                fault: self.worker.trouble().map(|trouble| trouble.fault.into()),
+                fault: self.worker.error().map(|error| error.fault.into()),
                 ..ChangeBatch::default()
             },
         )
     }
 
     fn handle_request(&self, request: ChangesRequest) {
-        self.worker.term.handle_ack(self.link.node, request.position.as_ref());
+        self.worker.lease.handle_ack(self.link.node, request.position.as_ref());
         self.note_request(request);
     }
 

@@ -1,8 +1,8 @@
 //! The Changes worker: the one reader of a tenant's publication in the whole cluster.
 //!
-//! Its `stream` reads the slot into a journal. Its `engine` takes the nodes' subscriptions from their
-//! `link`s, has each batch of the journal checked, and sends the outcome back over them. A change
-//! stays in the journal, and unconfirmed, until every node has acknowledged it, so a subscription
+//! Its `stream` reads the slot into a replay buffer. Its `engine` takes the nodes' subscriptions from their
+//! `link`s, has each batch of the replay buffer checked, and sends the outcome back over them. A change
+//! stays in the replay buffer, and unconfirmed, until every node has acknowledged it, so a subscription
 //! that comes back with an earlier position is served from there. So is one that changes its `lane`.
 
 mod admission;
@@ -12,7 +12,6 @@ mod cursor;
 mod engine;
 pub mod lane;
 mod link;
-mod listing;
 mod outgoing;
 mod poller;
 mod publication;
@@ -20,11 +19,12 @@ mod registry;
 mod snapshots;
 mod state;
 mod stream;
+mod subscription_table;
 
 use std::sync::Arc;
 
 use belfry_postgres::replication::Position;
-use belfry_postgres::{Journal, Trouble};
+use belfry_postgres::{DatabaseError, ReplayBuffer};
 use belfry_proto::{Database, WorkerKind};
 use belfry_rls::{Change, connection_options};
 use parking_lot::Mutex;
@@ -33,12 +33,12 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use crate::context::Context;
-use crate::lease::{PoolTerms, Status, Term};
+use crate::lease::{Lease, PoolOptions, Status};
 use engine::Engine;
 use lane::Lane;
 use link::Link;
-use listing::Listing;
 use stream::{Streamed, Wanted};
+use subscription_table::SubscriptionTable;
 
 pub(crate) use coverage::covered_now;
 
@@ -46,7 +46,7 @@ pub(crate) use coverage::covered_now;
 const POOL_SIZE: u32 = 2;
 
 pub struct Worker {
-    pub(crate) term: Term<Arc<Change>>,
+    pub(crate) lease: Lease<Arc<Change>>,
     links: Mutex<Vec<Arc<Link>>>,
     /// By lane: a link has something for its engine, or has room again.
     has_news: [Notify; 2],
@@ -59,17 +59,17 @@ pub struct Worker {
     wanted: watch::Sender<Option<Wanted>>,
     /// What is being streamed.
     streamed: watch::Sender<Option<Streamed>>,
-    listing: Listing,
+    subscription_table: SubscriptionTable,
 }
 
 impl Worker {
     pub fn new(tenant: Arc<Context>, epoch: u64, database: Arc<Database>) -> Self {
-        let mut journal = Journal::new(&[], Instant::now());
-        journal.pin(Position::default());
+        let mut replay_buffer = ReplayBuffer::new(&[], Instant::now());
+        replay_buffer.pin(Position::default());
         let wait = tenant.host.timings.database_call;
-        let pool = PoolTerms { options: connection_options(&database), size: POOL_SIZE, wait };
+        let pool = PoolOptions { options: connection_options(&database), size: POOL_SIZE, wait };
         Self {
-            term: Term::new(WorkerKind::Changes, tenant, epoch, database, pool, journal),
+            lease: Lease::new(WorkerKind::Changes, tenant, epoch, database, pool, replay_buffer),
             links: Mutex::default(),
             has_news: Default::default(),
             slow_lane_opens_at: Mutex::new(Instant::now()),
@@ -77,14 +77,14 @@ impl Worker {
             engine_status: watch::Sender::new(Status::Starting),
             wanted: watch::Sender::default(),
             streamed: watch::Sender::default(),
-            listing: Listing::default(),
+            subscription_table: SubscriptionTable::default(),
         }
     }
 
-    pub fn trouble(&self) -> Option<Trouble> {
-        [&self.engine_status, &self.term.stream_status]
+    pub fn error(&self) -> Option<DatabaseError> {
+        [&self.engine_status, &self.lease.stream_status]
             .into_iter()
-            .find_map(|status| status.borrow().trouble().cloned())
+            .find_map(|status| status.borrow().error().cloned())
     }
 
     fn wake_engines(&self) {
@@ -94,8 +94,8 @@ impl Worker {
     /// An engine that waits on a mute connection holds changes up as a silent stream does.
     fn silent_ms(&self) -> u64 {
         let busy = self.busy_since.lock().map(|since| since.elapsed()).unwrap_or_default();
-        let is_overdue = busy > self.term.timings().heartbeat;
-        self.term.silent_ms().max(if is_overdue { busy.as_millis() as u64 } else { 0 })
+        let is_overdue = busy > self.lease.timings().heartbeat;
+        self.lease.silent_ms().max(if is_overdue { busy.as_millis() as u64 } else { 0 })
     }
 
     fn is_flowing(&self) -> bool {
@@ -109,7 +109,7 @@ impl Worker {
             parts.spawn(Engine::new(self.clone(), Lane::Fast).run());
             parts.spawn(self.clone().keep_slow_lane());
             parts.spawn(async move { reader.keep_streaming().await });
-            parts.spawn(async move { lister.listing.keep_true(&lister.term).await });
+            parts.spawn(async move { lister.subscription_table.keep_true(&lister.lease).await });
             tokio::select! {
                 () = self.until_idle() => {}
                 // No part ends by itself.
@@ -117,18 +117,19 @@ impl Worker {
             }
             parts.shutdown().await;
         };
-        self.term.serve(work).await;
+        self.lease.serve(work).await;
     }
 
-    /// Also keeps the time of the links and the journal. While the control plane is away, nobody
+    /// Also keeps the time of the links and the replay buffer. While the control plane is away, nobody
     /// could start another worker.
     async fn until_idle(&self) {
-        let (Term { tenant, journal, trimmed, .. }, timings) = (&self.term, self.term.timings());
+        let (Lease { tenant, replay_buffer, trimmed, .. }, timings) =
+            (&self.lease, self.lease.timings());
         let mut used_at = Instant::now();
         while used_at.elapsed() < timings.worker_idle {
             sleep(timings.heartbeat).await;
             let now = Instant::now();
-            journal.lock().handle_tick(now, &tenant.routes(), timings);
+            replay_buffer.lock().handle_tick(now, &tenant.routes(), timings);
             trimmed.notify_one();
             let links = self.links.lock().clone();
             links.iter().for_each(|link| link.close_if_silent(now, timings.feed_drop));
@@ -137,7 +138,7 @@ impl Worker {
                 used_at = now;
             }
             if self.is_flowing() {
-                self.term.mark_ready().await;
+                self.lease.mark_ready().await;
             }
         }
     }

@@ -45,7 +45,7 @@ impl Outgoing {
         for (Recipient { subscription, binding }, rows) in self.snapshots {
             let draft = drafts.entry(subscription.link).or_default();
             for row in rows {
-                let snapshots = &mut draft.with_room(row.data.len(), name(from)).snapshots;
+                let snapshots = &mut draft.with_capacity_for(row.data.len(), name(from)).snapshots;
                 match snapshots
                     .last_mut()
                     .filter(|last| (last.subscription, last.binding) == (subscription.key, binding))
@@ -64,7 +64,7 @@ impl Outgoing {
             drafts
                 .entry(id.link)
                 .or_default()
-                .with_room(report.encoded_len(), name(from))
+                .with_capacity_for(report.encoded_len(), name(from))
                 .reports
                 .push(report);
         }
@@ -87,7 +87,11 @@ impl Outgoing {
 
 impl Draft {
     /// `reached` is the watermark up to what is about to be added.
-    fn with_room(&mut self, bytes: usize, reached: Option<proto::Position>) -> &mut ChangeBatch {
+    fn with_capacity_for(
+        &mut self,
+        bytes: usize,
+        reached: Option<proto::Position>,
+    ) -> &mut ChangeBatch {
         if self.bytes >= MAX_BATCH_BYTES {
             self.close(reached);
         }
@@ -109,7 +113,7 @@ impl Draft {
     ) {
         // No watermark can lie between two forms of one change.
         if self.position.replace(delivery.position) != Some(delivery.position) {
-            self.with_room(0, reached);
+            self.with_capacity_for(0, reached);
         }
         self.bytes += delivery.change.data.len();
         let audience =

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_postgres::{Relation, Trouble, Visibility};
+use belfry_postgres::{DatabaseError, Relation, Visibility};
 use belfry_proto::GapCause;
-use belfry_rls::{Change, Court, Start};
+use belfry_rls::{Change, PolicyExecutor, Start};
 use tokio::time::{Instant, sleep};
 
 use super::lane::Lane;
-use super::publication::Upheaval;
+use super::publication::PublicationDiff;
 use super::state::LaneState;
 use super::stream::Wanted;
 use crate::lease::moved;
@@ -35,54 +35,52 @@ impl Poller {
     }
 
     /// Reads the publication. Returns the start for bindings that are made now.
-    pub(super) async fn look(
+    pub(super) async fn poll(
         &mut self,
         state: &mut LaneState,
-        court: &mut Court,
-    ) -> Result<Start, Trouble> {
-        let term = &state.worker.term;
-        let mut look = state
+        executor: &mut PolicyExecutor,
+    ) -> Result<Start, DatabaseError> {
+        let lease = &state.worker.lease;
+        let mut poll = state
             .publication
-            .look(court.connection(), &term.database.publication, &term.slot.name)
+            .poll(executor.connection(), &lease.database.publication, &lease.slot.name)
             .await?;
-        if term.has_moved_from(look.server, court.opened_at) {
+        if lease.has_moved_from(poll.server, executor.opened_at) {
             return Err(moved());
         }
-        court.set_search_path(look.search_path.as_deref()).await?;
-        let seen = Visibility::read(&look.snapshot)?;
-        court.note_snapshot(&seen);
-        self.due_at = Instant::now() + term.timings().publication_check;
+        executor.set_search_path(poll.search_path.as_deref()).await?;
+        let seen = Visibility::read(&poll.snapshot)?;
+        executor.note_snapshot(&seen);
+        self.due_at = Instant::now() + lease.timings().publication_check;
         state.cursor.note_visible(&seen);
 
-        if look.publication != state.publication.version {
+        if poll.publication != state.publication.version {
             state
                 .registry
                 .served()
                 .for_each(|id| state.outgoing.gaps.end(id, GapCause::Publication, ""));
             self.relations.clear();
         }
-        if let Some(Upheaval { renewed, reshaped }) = state.publication.update(&mut look) {
+        if let Some(PublicationDiff { renewed, reshaped }) = state.publication.update(&mut poll) {
             for table in reshaped {
                 state
                     .registry
-                    .views
+                    .table_roles
                     .of_table(table)
-                    .for_each(|view| view.end_lists(&mut state.outgoing.gaps));
+                    .for_each(|table_role| table_role.end_lists(&mut state.outgoing.gaps));
             }
             for table in renewed {
-                state
-                    .registry
-                    .views
-                    .of_table(table)
-                    .for_each(|view| view.end_all(GapCause::Publication, &mut state.outgoing.gaps));
+                state.registry.table_roles.of_table(table).for_each(|table_role| {
+                    table_role.end_all(GapCause::Publication, &mut state.outgoing.gaps)
+                });
             }
             self.is_rebind_due = true;
         }
         if state.lane == Lane::Fast {
             let would_be_standby =
-                look.is_standby || self.standby_names.as_ref() == Some(&look.standby_names);
-            self.standby_names = would_be_standby.then_some(look.standby_names);
-            let wanted = Some(Wanted { publication: look.publication, would_be_standby });
+                poll.is_standby || self.standby_names.as_ref() == Some(&poll.standby_names);
+            self.standby_names = would_be_standby.then_some(poll.standby_names);
+            let wanted = Some(Wanted { publication: poll.publication, would_be_standby });
             state
                 .worker
                 .wanted
@@ -91,7 +89,7 @@ impl Poller {
         Ok(Start {
             from: state.cursor.first_unseen(),
             seen: seen.into(),
-            seen_before: look.wal_inserted,
+            seen_before: poll.wal_inserted,
             round: state.cursor.round,
         })
     }
@@ -101,9 +99,9 @@ impl Poller {
     pub(super) async fn meet_new_relations(
         &mut self,
         state: &mut LaneState,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         changes: &[Arc<Change>],
-    ) -> Result<bool, Trouble> {
+    ) -> Result<bool, DatabaseError> {
         let latest: HashMap<_, _> = changes
             .chunk_by(|one, other| Arc::ptr_eq(&one.row.relation, &other.row.relation))
             .map(|alike| (alike[0].row.relation.id, &alike[0]))
@@ -118,9 +116,9 @@ impl Poller {
             return Ok(false);
         }
         // The DDL may be in the change's own transaction.
-        let deadline = Instant::now() + state.worker.term.timings().heartbeat;
+        let deadline = Instant::now() + state.worker.lease.timings().heartbeat;
         loop {
-            let seen = self.look(state, court).await?.seen;
+            let seen = self.poll(state, executor).await?.seen;
             if new.iter().all(|change| seen.sees(change.commit.xid)) || Instant::now() >= deadline {
                 break;
             }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use belfry_postgres::Trouble;
+use belfry_postgres::DatabaseError;
 use belfry_rls::answered;
 use belfry_rls::binding::Binding;
 use serde::Deserialize;
@@ -14,7 +14,7 @@ const BEFORE_15: &str = "pg_publication_namespace (oid, pnpubid, pnnspid) as (se
 
 /// What `poll.sql` has seen.
 #[derive(Deserialize)]
-pub(super) struct Look {
+pub(super) struct PublicationPoll {
     pub(super) snapshot: String,
     pub(super) wal_inserted: u64,
     wal_flushed: u64,
@@ -70,7 +70,7 @@ pub(super) struct Publication {
 
 /// The tables for which a change of the publication is a gap.
 #[derive(Default)]
-pub(super) struct Upheaval {
+pub(super) struct PublicationDiff {
     /// They were unpublished for a while.
     pub(super) renewed: Vec<u32>,
     /// Rows have come or gone with a partition, or will without a change to show for it.
@@ -78,12 +78,12 @@ pub(super) struct Upheaval {
 }
 
 impl Publication {
-    pub(super) async fn look(
+    pub(super) async fn poll(
         &self,
         connection: &mut PgConnection,
         name: &str,
         slot: &str,
-    ) -> Result<Look, Trouble> {
+    ) -> Result<PublicationPoll, DatabaseError> {
         let is_old = connection.server_version_num().is_some_and(|version| version < 150_000);
         let sql = include_str!("poll.sql")
             .replace("/* before 15 */", if is_old { BEFORE_15 } else { "" });
@@ -93,14 +93,14 @@ impl Publication {
     }
 
     /// `None` if nothing has changed.
-    pub(super) fn update(&mut self, look: &mut Look) -> Option<Upheaval> {
-        (self.is_via_root, self.lacks_actions) = (look.is_via_root, !look.has_all_actions);
-        let known = std::mem::replace(&mut self.version, look.publication);
+    pub(super) fn update(&mut self, poll: &mut PublicationPoll) -> Option<PublicationDiff> {
+        (self.is_via_root, self.lacks_actions) = (poll.is_via_root, !poll.has_all_actions);
+        let known = std::mem::replace(&mut self.version, poll.publication);
         if known.map(|version| version.id) != self.version.map(|version| version.id) {
             self.tables.clear();
         }
-        let Some(tables) = look.tables.take() else {
-            return (known != self.version).then(Upheaval::default);
+        let Some(tables) = poll.tables.take() else {
+            return (known != self.version).then(PublicationDiff::default);
         };
         let before: HashSet<_> = self
             .tables
@@ -123,17 +123,17 @@ impl Publication {
             .filter(is_renewed)
             .flat_map(|table| self.with_ancestors(table.id))
             .collect();
-        self.digest.clone_from(&look.digest);
+        self.digest.clone_from(&poll.digest);
         self.by_name = tables
             .iter()
             .map(|table| ((table.schema.clone(), table.name.clone()), table.id))
             .collect();
         self.tables
             .values_mut()
-            .for_each(|old| old.left_at = old.left_at.or(Some(look.wal_flushed)));
+            .for_each(|old| old.left_at = old.left_at.or(Some(poll.wal_flushed)));
         self.tables.extend(tables.into_iter().map(|table| (table.id, table)));
         self.first_left_at = self.tables.values().filter_map(|table| table.left_at).min();
-        Some(Upheaval { renewed, reshaped })
+        Some(PublicationDiff { renewed, reshaped })
     }
 
     /// Forgets the tables that left before `lsn`, and says whether there were any.

@@ -1,6 +1,6 @@
 //! Takes bindings' snapshots in turn, on a connection beside the stream.
 //!
-//! The journal is held from before a snapshot begins. Its binding then starts there, and skips the
+//! The replay buffer is held from before a snapshot begins. Its binding then starts there, and skips the
 //! commits that the snapshot has seen, which leaves no gap and no overlap.
 
 use std::sync::Arc;
@@ -10,7 +10,9 @@ use belfry_postgres::replication::Position;
 use belfry_postgres::sqlstate::{FEATURE_NOT_SUPPORTED, INTERNAL_ERROR, PROGRAM_LIMIT_EXCEEDED};
 use belfry_postgres::{sqlstate, with_connection};
 use belfry_proto::{GapCause, Outcome};
-use belfry_rls::{Court, Failure, Recipient, Snapshot, SnapshotQuery, SnapshotTerms, Start};
+use belfry_rls::{
+    Failure, PolicyExecutor, Recipient, Snapshot, SnapshotOptions, SnapshotQuery, Start,
+};
 use belfry_shared::tasks::{failpoint, guard};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -24,8 +26,8 @@ const MAX_GROUP: usize = 64;
 const MAX_GROUP_ROWS: usize = 10_000;
 const MAX_GROUP_TIME: Duration = Duration::from_millis(100);
 
-/// A group keeps a full journal waiting for this long from its start.
-const PATIENCE: Duration = Duration::from_millis(250);
+/// A group keeps a full replay buffer waiting for this long from its start.
+const TIME_LIMIT: Duration = Duration::from_millis(250);
 
 /// In the fast lane, a snapshot may take this many times `quick_check`.
 const CHECKS_PER_SNAPSHOT: u32 = 5;
@@ -37,7 +39,7 @@ type Taken = Vec<(Recipient, Option<Result<Snapshot, Failure>>)>;
 pub(super) struct Snapshots {
     /// Where the stream stood when the group under way began, and when that was.
     began: Option<(Position, Instant)>,
-    /// The journal has moved on from there, so the group is to be taken again.
+    /// The replay buffer has moved on from there, so the group is to be taken again.
     has_yielded: bool,
     /// That was for nothing once, and the stream now waits for it.
     insists: bool,
@@ -46,15 +48,15 @@ pub(super) struct Snapshots {
 }
 
 impl Snapshots {
-    /// From where the journal is to keep everything.
-    pub(super) fn hold(&mut self, is_journal_full: bool) -> Option<Position> {
+    /// From where the replay buffer is to keep everything.
+    pub(super) fn hold(&mut self, is_replay_buffer_full: bool) -> Option<Position> {
         let (from, at) = self.began?;
-        self.has_yielded |= is_journal_full && !self.insists && at.elapsed() >= PATIENCE;
+        self.has_yielded |= is_replay_buffer_full && !self.insists && at.elapsed() >= TIME_LIMIT;
         (!self.has_yielded).then_some(from)
     }
 
     pub(super) fn yields_at(&self) -> Option<Instant> {
-        self.began.map(|(_, at)| at + PATIENCE).filter(|&at| at > Instant::now())
+        self.began.map(|(_, at)| at + TIME_LIMIT).filter(|&at| at > Instant::now())
     }
 
     /// Cancel-safe.
@@ -65,7 +67,7 @@ impl Snapshots {
         }
     }
 
-    pub(super) fn tend(&mut self, state: &mut LaneState, court: &mut Court) {
+    pub(super) fn tend(&mut self, state: &mut LaneState, executor: &mut PolicyExecutor) {
         let joined = self.running.try_join_next().map(Result::unwrap_or_default);
         if let Some(taken) = self.taken.take().or(joined)
             && let Some((from, _)) = self.began.take()
@@ -80,7 +82,7 @@ impl Snapshots {
                         state.snapshot_queue.push_front(recipient);
                     }
                     Some(Err(Failure::Rejected { sqlstate, .. }))
-                        if court.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                        if executor.is_quick && sqlstate::is_timeout(&sqlstate) =>
                     {
                         too_slow.push(recipient.subscription);
                     }
@@ -89,41 +91,41 @@ impl Snapshots {
                 }
             }
             for id in &too_slow {
-                if let Some(subscriber) = state.registry.subscribers.get(id) {
-                    court.note_slow_client(subscriber.principal.client);
+                if let Some(served) = state.registry.subscriptions.get(id) {
+                    executor.note_slow_client(served.principal.client);
                 }
             }
             if !too_slow.is_empty() {
                 // Their sockets' other snapshots would keep everyone waiting in turn.
                 let queued = state.snapshot_queue.iter().map(|recipient| recipient.subscription);
                 too_slow.extend(queued.filter(|id| {
-                    let subscriber = state.registry.subscribers.get(id);
-                    subscriber.is_some_and(|it| court.is_slow_client(it.principal.client))
+                    let served = state.registry.subscriptions.get(id);
+                    served.is_some_and(|it| executor.is_slow_client(it.principal.client))
                 }));
             }
             state.move_out(too_slow);
         }
-        if self.began.is_some() || !state.has_room() {
+        if self.began.is_some() || !state.has_capacity() {
             return;
         }
         let due = std::iter::from_fn(|| state.snapshot_queue.pop_front()).filter_map(|recipient| {
-            let (_, view, place) =
-                state.registry.target(recipient).filter(|(bound, ..)| bound.start.is_none())?;
-            Some((recipient, view.snapshot_query(place)?))
+            let (_, table_role, place) =
+                state.registry.subscriber(recipient).filter(|(bound, ..)| bound.start.is_none())?;
+            Some((recipient, table_role.snapshot_query(place)?))
         });
         let group: Vec<_> = due.take(MAX_GROUP).collect();
         if !group.is_empty() {
             self.began = Some((state.cursor.next, Instant::now()));
-            let term = &state.worker.term;
-            let terms = SnapshotTerms {
-                database: term.database.clone(),
-                budget: term.tenant.budget.clone(),
-                time_zone: court.time_zone().into(),
-                timeout: court.is_quick.then(|| court.timeout() * CHECKS_PER_SNAPSHOT),
-                search_path: court.search_path().into(),
+            let lease = &state.worker.lease;
+            let options = SnapshotOptions {
+                database: lease.database.clone(),
+                budget: lease.tenant.budget.clone(),
+                time_zone: executor.time_zone().into(),
+                timeout: executor.is_quick.then(|| executor.timeout() * CHECKS_PER_SNAPSHOT),
+                search_path: executor.search_path().into(),
                 passed: state.cursor.unseen.iter().map(|&(_, xid)| xid).collect(),
             };
-            self.running.spawn(take_group(state.worker.clone(), group, terms));
+            self.running.spawn(take_group(state.worker.clone(), group, options));
         }
     }
 }
@@ -135,13 +137,13 @@ fn finish_snapshot(
     from: Position,
 ) {
     let (id, round) = (recipient.subscription, state.cursor.round);
-    let Some((bound, view, place)) = state.registry.target(recipient) else { return };
+    let Some((bound, table_role, place)) = state.registry.subscriber(recipient) else { return };
     let outcome = match snapshot {
         Ok(Snapshot { rows, seen, seen_before }) => {
             let start = Start { from, seen: seen.into(), seen_before, round };
-            view.set_start(place, start.clone());
+            table_role.set_start(place, start.clone());
             bound.start = Some(start.clone());
-            let tables = state.publication.fingerprint(bound.targets.keys().copied());
+            let tables = state.publication.fingerprint(bound.subscribers.keys().copied());
             state.cursor.catch_up_from(Some(from));
             state.outgoing.snapshots.push((recipient, rows));
             Outcome {
@@ -155,7 +157,7 @@ fn finish_snapshot(
             if sqlstate == PROGRAM_LIMIT_EXCEEDED || sqlstate == FEATURE_NOT_SUPPORTED =>
         {
             let error = bound.binding.exception(&sqlstate, &message);
-            state.registry.remove_binding(recipient, &state.worker.listing);
+            state.registry.remove_binding(recipient, &state.worker.subscription_table);
             failed(recipient.binding, error)
         }
         Err(Failure::Rejected { sqlstate, .. }) => {
@@ -171,21 +173,21 @@ fn finish_snapshot(
 async fn take_group(
     worker: Arc<Worker>,
     group: Vec<(Recipient, SnapshotQuery)>,
-    terms: SnapshotTerms,
+    options: SnapshotOptions,
 ) -> Taken {
-    let (term, ends_at) = (&worker.term, Instant::now() + MAX_GROUP_TIME);
+    let (lease, ends_at) = (&worker.lease, Instant::now() + MAX_GROUP_TIME);
     let (mut taken, mut rows) = (Taken::new(), 0);
     for (recipient, query) in group {
         if !taken.is_empty() && (rows >= MAX_GROUP_ROWS || Instant::now() >= ends_at) {
             taken.push((recipient, None));
             continue;
         }
-        let taking = with_connection(&term.pool, async |connection| {
+        let taking = with_connection(&lease.pool, async |connection| {
             failpoint("snapshot");
-            Ok(query.take(connection, &terms).await)
+            Ok(query.take(connection, &options).await)
         });
         let snapshot = match guard(taking).await {
-            Some(taken) => taken.unwrap_or_else(|trouble| Err(trouble.into())),
+            Some(taken) => taken.unwrap_or_else(|error| Err(error.into())),
             None => Err(Failure::rejected(INTERNAL_ERROR, "")),
         };
         rows += snapshot.as_ref().map_or(0, |snapshot| snapshot.rows.len());

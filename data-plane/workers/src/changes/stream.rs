@@ -1,10 +1,10 @@
-//! Reads the tenant's publication from the slot into the journal, for as long as there is one.
+//! Reads the tenant's publication from the slot into the replay buffer, for as long as there is one.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use belfry_postgres::schema::PublicationVersion;
-use belfry_postgres::{self as postgres, Trouble, quote_identifier};
+use belfry_postgres::{self as postgres, DatabaseError, quote_identifier};
 use belfry_proto::DatabaseFault as Fault;
 use belfry_rls::Change;
 use parking_lot::Mutex;
@@ -31,13 +31,13 @@ pub(super) struct Streamed {
 impl Worker {
     pub(super) async fn keep_streaming(&self) -> Infallible {
         let last_publication = Mutex::new(None);
-        self.term.keep_streaming(|| self.stream_while_wanted(&last_publication)).await
+        self.lease.keep_streaming(|| self.stream_while_wanted(&last_publication)).await
     }
 
     async fn stream_while_wanted(
         &self,
         last_publication: &Mutex<Option<Option<u32>>>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), DatabaseError> {
         let mut changes = self.wanted.subscribe();
         let Some(wanted) = *changes.borrow_and_update() else {
             let _ = changes.changed().await;
@@ -47,32 +47,32 @@ impl Worker {
         let publication = wanted.publication.map(|version| version.id);
         let before = last_publication.lock().replace(publication);
         if before.map_or(publication.is_none(), |before| before != publication) {
-            self.term.spoil_slot();
+            self.lease.spoil_slot();
         }
         let outcome = tokio::select! {
-            Err(trouble) = self.stream(wanted) => Err(trouble),
+            Err(error) = self.stream(wanted) => Err(error),
             _ = changes.changed() => Ok(()),
         };
         self.streamed.send_if_modified(|streamed| streamed.take().is_some());
         outcome
     }
 
-    async fn stream(&self, wanted: Wanted) -> Result<Infallible, Trouble> {
-        self.term.drop_slot_if_spoiled().await?;
-        let name = quote_identifier(&self.term.database.publication);
+    async fn stream(&self, wanted: Wanted) -> Result<Infallible, DatabaseError> {
+        self.lease.drop_slot_if_spoiled().await?;
+        let name = quote_identifier(&self.lease.database.publication);
         let Some(publication) = wanted.publication else {
             let cause =
                 format!("there is no publication {name}; create it, and add the tables to it");
-            return Err(Trouble::new(Fault::Unavailable, cause));
+            return Err(DatabaseError::new(Fault::Unavailable, cause));
         };
         if wanted.would_be_standby {
             let cause = "synchronous_standby_names takes Belfry's reader for a standby; name the real ones instead of *";
-            return Err(Trouble::new(Fault::Unavailable, cause));
+            return Err(DatabaseError::new(Fault::Unavailable, cause));
         }
         let version =
             PublicationVersion { id: publication.id.to_string(), revision: publication.revision };
-        let connection = postgres::connect(&postgres::options(&self.term.database)).await?;
-        let stream = self.term.open_stream(connection, &name, &version).await?;
+        let connection = postgres::connect(&postgres::options(&self.lease.database)).await?;
+        let stream = self.lease.open_stream(connection, &name, &version).await?;
         let (time_zone, resumed_at) =
             (stream.system.time_zone.clone(), stream.is_resumed.then(Instant::now));
         let streamed = Streamed { publication, time_zone, resumed_at };
@@ -80,6 +80,6 @@ impl Worker {
             self.streamed.send_replace(is_flowing.then(|| streamed.clone()));
         };
         let convert = |position, commit, row| Some(Arc::new(Change { position, commit, row }));
-        self.term.pump(stream, convert, report).await
+        self.lease.pump(stream, convert, report).await
     }
 }

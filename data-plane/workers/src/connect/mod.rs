@@ -4,7 +4,7 @@
 //! It never gives up on a database, and runs until the control plane names another, its tenant has
 //! been idle, or its node drains.
 
-mod line;
+mod batcher;
 mod queries;
 mod stream;
 
@@ -16,7 +16,8 @@ use std::time::Duration;
 use belfry_accounting::Timed;
 use belfry_postgres::slot::Slot;
 use belfry_postgres::{
-    self as postgres, Journal, Loan, Trouble, schema, sqlstate, with_connection,
+    self as postgres, DatabaseError, PooledConnection, ReplayBuffer, schema, sqlstate,
+    with_connection,
 };
 use belfry_proto::connect_call::Call;
 use belfry_proto::{ConnectReply, Database, DatabaseFault as Fault, JobResult, Probe, WorkerKind};
@@ -30,8 +31,8 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::Instrument;
 
 use crate::context::{Context, until_steady};
-use crate::lease::{Backoff, PoolTerms, Status, Term};
-use line::{Line, Waited};
+use crate::lease::{Backoff, Lease, PoolOptions, Status};
+use batcher::{Batcher, Waited};
 
 pub use queries::answer;
 
@@ -43,26 +44,26 @@ const RAISED: &str =
     "a statement on realtime.messages, or a policy or trigger behind it, raised an error";
 
 pub struct Worker {
-    pub(crate) term: Term<stream::Streamed>,
+    pub(crate) lease: Lease<stream::Streamed>,
     database_status: watch::Sender<Status>,
     /// Something has failed, so the database is to be looked at now.
     suspicion: Notify,
-    /// The probes under way, each with the answer that all its askers await.
+    /// The probes under way, each with the answer that all its principals await.
     probes: Mutex<HashMap<Probe, watch::Receiver<Option<ConnectReply>>>>,
     waiting_calls: Arc<Semaphore>,
-    line: Line,
+    batcher: Batcher,
     used_at: Mutex<Instant>,
 }
 
 impl Worker {
     pub fn new(tenant: Arc<Context>, epoch: u64, database: Arc<Database>) -> Self {
-        let journal = Journal::new(&tenant.routes(), Instant::now());
+        let replay_buffer = ReplayBuffer::new(&tenant.routes(), Instant::now());
         let wait = Duration::from_millis(database.pool_wait_ms);
         let pool =
-            PoolTerms { options: postgres::options(&database), size: database.pool_size, wait };
+            PoolOptions { options: postgres::options(&database), size: database.pool_size, wait };
         Self {
-            line: Line::new(database.pool_size),
-            term: Term::new(WorkerKind::Connect, tenant, epoch, database, pool, journal),
+            batcher: Batcher::new(database.pool_size),
+            lease: Lease::new(WorkerKind::Connect, tenant, epoch, database, pool, replay_buffer),
             database_status: watch::Sender::new(Status::Starting),
             suspicion: Notify::new(),
             probes: Mutex::default(),
@@ -72,13 +73,13 @@ impl Worker {
     }
 
     pub fn database(&self) -> &Database {
-        &self.term.database
+        &self.lease.database
     }
 
     pub async fn health(&self) -> JobResult {
         let (database, stream) =
-            (self.settled_status().await, self.term.stream_status.borrow().clone());
-        let error = database.trouble().or(stream.trouble()).map(Trouble::to_string);
+            (self.settled_status().await, self.lease.stream_status.borrow().clone());
+        let error = database.error().or(stream.error()).map(DatabaseError::to_string);
         JobResult {
             error,
             is_connected: database == Status::Working,
@@ -88,9 +89,9 @@ impl Worker {
     }
 
     pub fn is_failing(&self) -> bool {
-        [&self.database_status, &self.term.stream_status]
+        [&self.database_status, &self.lease.stream_status]
             .iter()
-            .any(|status| status.borrow().trouble().is_some())
+            .any(|status| status.borrow().error().is_some())
     }
 
     /// `None` if the worker has stopped. Identical probes that overlap share one query.
@@ -115,15 +116,15 @@ impl Worker {
                     otel.kind = "client",
                     db.system.name = "postgresql"
                 );
-                self.term.tenant.host.tasks.spawn(
-                    self.term.stopped.clone().run_until_cancelled_owned(async move {
+                self.lease.tenant.host.tasks.spawn(
+                    self.lease.stopped.clone().run_until_cancelled_owned(async move {
                         let reply = match guard(worker.answer(&call, client).instrument(span)).await
                         {
                             Some(Ok(reply)) => reply,
-                            Some(Err(trouble)) if trouble.is_broken_sql() => {
+                            Some(Err(error)) if error.is_broken_sql() => {
                                 refusal(Fault::BrokenPolicy)
                             }
-                            Some(Err(trouble)) => refusal(trouble.fault),
+                            Some(Err(error)) => refusal(error.fault),
                             None => refusal(Fault::Canceled),
                         };
                         probe.inspect(|probe| drop(worker.probes.lock().remove(probe)));
@@ -136,50 +137,52 @@ impl Worker {
         answered.wait_for(Option::is_some).await.ok()?.clone()
     }
 
-    async fn answer(&self, call: &Call, client: u64) -> Result<ConnectReply, Trouble> {
-        if let Status::Failing(trouble) = self.settled_status().await {
-            let is_full = trouble.fault == Fault::TooManyConnections;
-            return Err(Trouble {
-                fault: if is_full { trouble.fault } else { Fault::Unavailable },
-                ..trouble
+    async fn answer(&self, call: &Call, client: u64) -> Result<ConnectReply, DatabaseError> {
+        if let Status::Failing(error) = self.settled_status().await {
+            let is_full = error.fault == Fault::TooManyConnections;
+            return Err(DatabaseError {
+                fault: if is_full { error.fault } else { Fault::Unavailable },
+                ..error
             });
         }
         failpoint("call");
         let asked_at = Instant::now();
         let answered = self.wait_and_ask(call, client).await;
         if let (_, Some(timed)) = purpose(call) {
-            self.term.tenant.usage.tally.observe_time(timed, asked_at.elapsed());
+            self.lease.tenant.usage.counters.observe_time(timed, asked_at.elapsed());
         }
-        answered.inspect_err(|trouble| {
-            trace::fail(trouble.fault.as_str_name());
-            if matches!(trouble.fault, Fault::Unavailable | Fault::TooManyConnections) {
+        answered.inspect_err(|error| {
+            trace::fail(error.fault.as_str_name());
+            if matches!(error.fault, Fault::Unavailable | Fault::TooManyConnections) {
                 self.suspicion.notify_one();
             }
-            if self.term.tenant.usage.is_due_to_log(trouble.fault.as_str_name()) {
-                let is_own_words = trouble.sqlstate.as_deref().is_some_and(|code| {
-                    trouble.fault == Fault::Policy || sqlstate::is_passing(code)
-                }) && !trouble.is_missing_grant();
-                let cause = if is_own_words { RAISED } else { &trouble.message };
-                tracing::warn!(tenant = %self.term.tenant.id, sqlstate = trouble.sqlstate, cause, "a call to the database failed");
+            if self.lease.tenant.usage.is_due_to_log(error.fault.as_str_name()) {
+                let is_own_words = error.sqlstate.as_deref().is_some_and(|code| {
+                    error.fault == Fault::Policy || sqlstate::is_passing(code)
+                }) && !error.is_missing_grant();
+                let cause = if is_own_words { RAISED } else { &error.message };
+                tracing::warn!(tenant = %self.lease.tenant.id, sqlstate = error.sqlstate, cause, "a call to the database failed");
             }
         })
     }
 
-    async fn wait_and_ask(&self, call: &Call, client: u64) -> Result<ConnectReply, Trouble> {
-        let Term { pool, database, .. } = &self.term;
+    async fn wait_and_ask(&self, call: &Call, client: u64) -> Result<ConnectReply, DatabaseError> {
+        let Lease { pool, database, .. } = &self.lease;
         let deadline = Instant::now() + Duration::from_millis(database.pool_wait_ms);
         let too_late = |_| postgres::none_came_free(pool);
         let _turn =
-            match timeout_at(deadline, self.line.wait(call, client)).await.map_err(too_late)? {
+            match timeout_at(deadline, self.batcher.wait(call, client)).await.map_err(too_late)? {
                 Waited::Answered(answer) => return answer,
                 Waited::Turn(turn) => turn,
             };
-        let loan = timeout_at(deadline, Loan::take(pool)).await.map_err(too_late)??;
-        loan.run(async |connection| match self.line.ask_as_group(connection, call).await {
-            Some(answer) => answer,
-            None => self.ask_alone(connection, call).await,
-        })
-        .await
+        let pooled =
+            timeout_at(deadline, PooledConnection::take(pool)).await.map_err(too_late)??;
+        pooled
+            .run(async |connection| match self.batcher.ask_as_group(connection, call).await {
+                Some(answer) => answer,
+                None => self.ask_alone(connection, call).await,
+            })
+            .await
     }
 
     /// Makes the table or its partition anew if that is what the call lacks.
@@ -187,15 +190,15 @@ impl Worker {
         &self,
         connection: &mut PgConnection,
         call: &Call,
-    ) -> Result<ConnectReply, Trouble> {
-        let max_payload_bytes = self.term.tenant.settings.read().max_payload_bytes();
+    ) -> Result<ConnectReply, DatabaseError> {
+        let max_payload_bytes = self.lease.tenant.settings.read().max_payload_bytes();
         match queries::answer(connection, call, max_payload_bytes).await {
-            Err(trouble)
-                if trouble.fault == Fault::MissingPartition
-                    || trouble.is(sqlstate::UNDEFINED_TABLE)
+            Err(error)
+                if error.fault == Fault::MissingPartition
+                    || error.is(sqlstate::UNDEFINED_TABLE)
                         && !schema::is_maintained(connection).await? =>
             {
-                schema::maintain(connection, false).await.map_err(|_| trouble)?;
+                schema::maintain(connection, false).await.map_err(|_| error)?;
                 queries::answer(connection, call, max_payload_bytes).await
             }
             answered => answered,
@@ -220,31 +223,31 @@ impl Worker {
                 never = self.keep_changes_slot_tidy() => match never {},
             }
         };
-        self.term.serve(work).await;
+        self.lease.serve(work).await;
     }
 
     /// A Changes worker that dies without subscribers gets no successor, and its slot would hold WAL
     /// for as long as the tenant has other clients.
     async fn keep_changes_slot_tidy(&self) -> Infallible {
-        let Term { tenant, database, .. } = &self.term;
+        let Lease { tenant, database, .. } = &self.lease;
         let slot = Slot::of(WorkerKind::Changes, tenant.id.as_str(), database);
         loop {
             let (placement, span) =
                 (tenant.placement(WorkerKind::Changes), self.timings().worker_idle);
             until_steady(placement, span, |placement| placement.worker.is_none()).await;
-            let _ = self.term.drop_slot(&slot).await;
+            let _ = self.lease.drop_slot(&slot).await;
         }
     }
 
-    /// Also keeps the journal's time. While the control plane is away, nobody can tell idleness.
+    /// Also keeps the replay buffer's time. While the control plane is away, nobody can tell idleness.
     async fn until_idle(&self) {
         loop {
             sleep(self.timings().heartbeat).await;
-            let (now, routes) = (Instant::now(), self.term.tenant.routes());
-            self.term.journal.lock().handle_tick(now, &routes, self.timings());
+            let (now, routes) = (Instant::now(), self.lease.tenant.routes());
+            self.lease.replay_buffer.lock().handle_tick(now, &routes, self.timings());
             let mut used_at = self.used_at.lock();
             let has_calls = self.waiting_calls.available_permits() < MAX_WAITING_CALLS;
-            if has_calls || !routes.is_empty() || self.term.tenant.host.leader.borrow().is_none() {
+            if has_calls || !routes.is_empty() || self.lease.tenant.host.leader.borrow().is_none() {
                 *used_at = now;
             } else if now - *used_at >= self.timings().worker_idle {
                 return;
@@ -259,14 +262,14 @@ impl Worker {
             let tried_at = Instant::now();
             let outcome = timeout(self.timings().migration, self.maintain())
                 .await
-                .unwrap_or_else(|_| Err(Trouble::no_answer()));
+                .unwrap_or_else(|_| Err(DatabaseError::no_answer()));
             let status = outcome.clone().map_or_else(Status::Failing, |()| Status::Working);
             let what = if outcome.is_ok() {
                 "the database works again"
             } else {
                 "cannot use the database"
             };
-            status.announce(&self.database_status, &self.term.tenant.id, what);
+            status.announce(&self.database_status, &self.lease.tenant.id, what);
             if outcome.is_ok() {
                 self.while_maintained().await;
             }
@@ -274,40 +277,40 @@ impl Worker {
         }
     }
 
-    async fn maintain(&self) -> Result<(), Trouble> {
-        let mut connection = postgres::connect(&postgres::options(&self.term.database)).await?;
-        let node = &self.term.tenant.host;
+    async fn maintain(&self) -> Result<(), DatabaseError> {
+        let mut connection = postgres::connect(&postgres::options(&self.lease.database)).await?;
+        let node = &self.lease.tenant.host;
         schema::maintain(&mut connection, node.drops_old_partitions)
             .await
-            .inspect_err(|trouble| node.tally.add_failed_migration(trouble.sqlstate.as_deref()))?;
+            .inspect_err(|error| node.counters.add_failed_migration(error.sqlstate.as_deref()))?;
         Ok(connection.close().await?)
     }
 
     async fn while_maintained(&self) {
         loop {
-            self.term.mark_ready().await;
+            self.lease.mark_ready().await;
             let suspicion = timeout(self.timings().database_check, self.suspicion.notified()).await;
             // A stream that flows looks for itself.
-            if suspicion.is_err() && *self.term.stream_status.borrow() == Status::Working {
+            if suspicion.is_err() && *self.lease.stream_status.borrow() == Status::Working {
                 continue;
             }
             // The pool would hide a refused connection behind its own retries.
-            let looking = with_connection(&self.term.pool, async |connection| {
+            let looking = with_connection(&self.lease.pool, async |connection| {
                 schema::is_maintained(connection).await
             });
             match timeout(self.timings().heartbeat, looking).await {
                 Ok(Ok(true)) => {}
                 // It is busy.
                 Err(_)
-                    if self.term.pool.size() > 0
-                        && *self.term.stream_status.borrow() == Status::Working => {}
+                    if self.lease.pool.size() > 0
+                        && *self.lease.stream_status.borrow() == Status::Working => {}
                 _ => return,
             }
         }
     }
 
     fn timings(&self) -> &Timings {
-        self.term.timings()
+        self.lease.timings()
     }
 }
 

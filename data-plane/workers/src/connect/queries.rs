@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use belfry_postgres::{Trouble, sqlstate};
+use belfry_postgres::{DatabaseError, sqlstate};
 use belfry_proto::connect_call::Call;
 use belfry_proto::{ConnectReply, DatabaseFault as Fault, Probe, Replay, Store, StoredMessage};
 use belfry_protocol::MAX_NAME_BYTES;
@@ -16,9 +16,9 @@ use uuid::Uuid;
 
 /// Sets nothing for a superuser, for the connection's own role, or for a name that is no role: as
 /// `none` would, they would leave the statements running above every policy.
-const BECOME_ASKER: &str = include_str!("sql/become_asker.sql");
+const BECOME_PRINCIPAL: &str = include_str!("sql/become_asker.sql");
 
-/// A plan keeps what an immutable function gave for the asker before.
+/// A plan keeps what an immutable function gave for the principal before.
 const BEGIN_AFRESH: &str = "begin; discard plans";
 
 /// It returns nothing, so that select policies play no part in a write.
@@ -26,7 +26,7 @@ const INSERT_PROBE_ROWS: &str = include_str!("sql/insert_probe_rows.sql");
 
 const SELECT_PROBE_ROWS: &str = include_str!("sql/select_probe_rows.sql");
 
-/// Those three steps for several askers, in one statement. It takes no parameters, so its input and
+/// Those three steps for several principals, in one statement. It takes no parameters, so its input and
 /// output pass through settings.
 static PROBE_READS: LazyLock<String> = LazyLock::new(|| {
     let step = |sql: &str, fields: &[&str]| {
@@ -37,7 +37,7 @@ static PROBE_READS: LazyLock<String> = LazyLock::new(|| {
     };
     include_str!("sql/probe_reads.sql")
         .replace("{insert_probe_rows}", &step(INSERT_PROBE_ROWS, &["topic", "ids", "extensions"]))
-        .replace("{become_asker}", &step(BECOME_ASKER, &["claims", "headers", "topic"]))
+        .replace("{become_principal}", &step(BECOME_PRINCIPAL, &["claims", "headers", "topic"]))
         .replace("{select_probe_rows}", &step(SELECT_PROBE_ROWS, &["ids"]))
 });
 
@@ -45,7 +45,7 @@ static PROBE_READS: LazyLock<String> = LazyLock::new(|| {
 const PREPARE_READS: &str = "
     select set_config('belfry.askers', $1, true) is null, set_config('statement_timeout', '250ms', true)";
 
-/// What that statement says of one asker.
+/// What that statement says of one principal.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Read {
@@ -100,7 +100,7 @@ pub async fn answer(
     connection: &mut PgConnection,
     call: &Call,
     max_payload_bytes: u64,
-) -> Result<ConnectReply, Trouble> {
+) -> Result<ConnectReply, DatabaseError> {
     let mut reply = ConnectReply::default();
     match call {
         Call::Probe(probe) => {
@@ -120,10 +120,10 @@ pub async fn answer(
             let query = sqlx::query_scalar(PUBLIC_TOPICS).bind(MAX_PUBLIC_TOPICS);
             let topics: Option<_> = query.fetch_one(connection).await?;
             let unknown = "the public topics of realtime.messages are hidden, or too many to list";
-            reply.topics = topics.ok_or_else(|| Trouble::new(Fault::Canceled, unknown))?;
+            reply.topics = topics.ok_or_else(|| DatabaseError::new(Fault::Canceled, unknown))?;
         }
         Call::Store(store) => match insert(connection, store).await {
-            Err(trouble) if trouble.is(sqlstate::UNDEFINED_COLUMN) => {
+            Err(error) if error.is(sqlstate::UNDEFINED_COLUMN) => {
                 connection.execute("alter table realtime.messages add column if not exists expires_at timestamp").await?;
                 insert(connection, store).await?;
             }
@@ -137,7 +137,7 @@ pub async fn answer(
 pub(super) async fn answer_reads(
     connection: &mut PgConnection,
     probes: &[&Probe],
-) -> Result<Vec<Result<ConnectReply, Trouble>>, Trouble> {
+) -> Result<Vec<Result<ConnectReply, DatabaseError>>, DatabaseError> {
     let asked = probes.iter().map(|Probe { topic, claims, headers, extensions, .. }| {
         let ids = row_ids(extensions);
         json!({"topic": topic, "claims": claims, "headers": headers, "extensions": extensions, "ids": ids})
@@ -156,14 +156,17 @@ pub(super) async fn answer_reads(
             Ok(ConnectReply { granted: granted(probe, &seen), ..ConnectReply::default() })
         }
         Read::NoRole => Err(no_role()),
-        Read::Raised(code, message) => Err(Trouble::from_server(&code, &message, None)),
+        Read::Raised(code, message) => Err(DatabaseError::from_server(&code, &message, None)),
     };
     Ok(reads.into_iter().zip(probes).map(answer).collect())
 }
 
-async fn may_read(connection: &mut PgConnection, probe: &Probe) -> Result<Vec<bool>, Trouble> {
+async fn may_read(
+    connection: &mut PgConnection,
+    probe: &Probe,
+) -> Result<Vec<bool>, DatabaseError> {
     let ids = insert_probe_rows(connection, &probe.topic, &probe.extensions).await?;
-    become_asker(connection, probe).await?;
+    become_principal(connection, probe).await?;
     let seen: Vec<String> =
         sqlx::query_scalar(SELECT_PROBE_ROWS).bind(ids).fetch_all(connection).await?;
     Ok(granted(probe, &seen))
@@ -173,8 +176,11 @@ fn granted(probe: &Probe, seen: &[String]) -> Vec<bool> {
     probe.extensions.iter().map(|extension| seen.contains(extension)).collect()
 }
 
-async fn may_write(connection: &mut PgConnection, probe: &Probe) -> Result<Vec<bool>, Trouble> {
-    become_asker(connection, probe).await?;
+async fn may_write(
+    connection: &mut PgConnection,
+    probe: &Probe,
+) -> Result<Vec<bool>, DatabaseError> {
+    become_principal(connection, probe).await?;
     connection.execute("savepoint probe").await?;
     let mut granted = Vec::new();
     for extension in probe.extensions.chunks(1) {
@@ -182,21 +188,24 @@ async fn may_write(connection: &mut PgConnection, probe: &Probe) -> Result<Vec<b
             connection.execute("rollback to probe").await?;
         }
         granted.push(match insert_probe_rows(connection, &probe.topic, extension).await {
-            Err(trouble) if trouble.is(sqlstate::INSUFFICIENT_PRIVILEGE) => false,
+            Err(error) if error.is(sqlstate::INSUFFICIENT_PRIVILEGE) => false,
             inserted => inserted.map(|_| true)?,
         });
     }
     Ok(granted)
 }
 
-async fn become_asker(connection: &mut PgConnection, probe: &Probe) -> Result<(), Trouble> {
+async fn become_principal(
+    connection: &mut PgConnection,
+    probe: &Probe,
+) -> Result<(), DatabaseError> {
     let query =
-        sqlx::query(BECOME_ASKER).bind(&probe.claims).bind(&probe.headers).bind(&probe.topic);
+        sqlx::query(BECOME_PRINCIPAL).bind(&probe.claims).bind(&probe.headers).bind(&probe.topic);
     query.fetch_optional(connection).await?.map(drop).ok_or_else(no_role)
 }
 
-fn no_role() -> Trouble {
-    Trouble::new(
+fn no_role() -> DatabaseError {
+    DatabaseError::new(
         Fault::Policy,
         "a token's role does not exist, is a superuser, or is db_user itself",
     )
@@ -210,7 +219,7 @@ async fn insert_probe_rows(
     connection: &mut PgConnection,
     topic: &str,
     extensions: &[String],
-) -> Result<Vec<String>, Trouble> {
+) -> Result<Vec<String>, DatabaseError> {
     let ids = row_ids(extensions);
     sqlx::query(INSERT_PROBE_ROWS)
         .bind(topic)
@@ -225,7 +234,7 @@ async fn newest(
     connection: &mut PgConnection,
     replay: &Replay,
     max_payload_bytes: u64,
-) -> Result<Vec<StoredMessage>, Trouble> {
+) -> Result<Vec<StoredMessage>, DatabaseError> {
     let query = sqlx::query_as(REPLAY)
         .bind(&replay.topic)
         .bind(replay.since_ms.clamp(0, MAX_SINCE_MS))
@@ -245,7 +254,7 @@ async fn newest(
     });
     let messages: Vec<_> = messages.collect();
     if messages.iter().map(|message| message.payload.len()).sum::<usize>() > MAX_REPLAY_BYTES {
-        return Err(Trouble::new(
+        return Err(DatabaseError::new(
             Fault::Policy,
             "a replay is over 24 MiB; the client must ask for fewer messages",
         ));
@@ -253,7 +262,7 @@ async fn newest(
     Ok(messages)
 }
 
-async fn insert(connection: &mut PgConnection, store: &Store) -> Result<(), Trouble> {
+async fn insert(connection: &mut PgConnection, store: &Store) -> Result<(), DatabaseError> {
     let Some(StoredMessage { id, event, is_json, payload }) = &store.message else { return Ok(()) };
     let (json, bytes) =
         if *is_json { (str::from_utf8(payload).ok(), None) } else { (None, Some(&payload[..])) };

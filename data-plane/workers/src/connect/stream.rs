@@ -1,4 +1,4 @@
-//! Reads `realtime.messages` from the slot into the journal, and serves that to followers.
+//! Reads `realtime.messages` from the slot into the replay buffer, and serves that to consumers.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -7,7 +7,9 @@ use std::time::Duration;
 use belfry_accounting::{Count, Timed};
 use belfry_postgres::replication::Commit;
 use belfry_postgres::schema::PublicationVersion;
-use belfry_postgres::{self as postgres, Entry, Row, Trouble, answered, schema, with_connection};
+use belfry_postgres::{
+    self as postgres, DatabaseError, Entry, Row, answered, schema, with_connection,
+};
 use belfry_proto::{self as proto, Action, DatabaseFault as Fault, EventBatch, FollowRequest};
 use belfry_protocol::wire::Message;
 use belfry_protocol::{Broadcast, Encoding, MAX_NAME_BYTES, Topic, wire};
@@ -33,11 +35,11 @@ impl Worker {
     pub(super) async fn keep_streaming(&self) -> Infallible {
         let attempt = || async {
             self.database_working().await;
-            let Err(trouble) = self.stream().await;
+            let Err(error) = self.stream().await;
             self.suspicion.notify_one();
-            Err(trouble)
+            Err(error)
         };
-        self.term.keep_streaming(attempt).await
+        self.lease.keep_streaming(attempt).await
     }
 
     /// Meanwhile the stream has the database's fault. Only this task says how the stream is, since
@@ -46,28 +48,28 @@ impl Worker {
         let mut database = self.database_status.subscribe();
         let is_working = |status: &Status| {
             if let Status::Failing(_) = status {
-                self.term.stream_status.send_replace(status.clone());
+                self.lease.stream_status.send_replace(status.clone());
             }
             *status == Status::Working
         };
         let _ = database.wait_for(is_working).await;
     }
 
-    async fn stream(&self) -> Result<Infallible, Trouble> {
+    async fn stream(&self) -> Result<Infallible, DatabaseError> {
         // In the worker's pool, each step would wait behind all the joins that wait for the stream.
-        let mut connection = postgres::connect(&postgres::options(&self.term.database)).await?;
+        let mut connection = postgres::connect(&postgres::options(&self.lease.database)).await?;
         let found = answered(schema::publication_version(&mut connection)).await?;
         if found.is_none() {
-            self.term.spoil_slot();
+            self.lease.spoil_slot();
         }
         let publication = match found {
             Some(version) => version,
             None => answered(schema::remake_publication(&mut connection)).await?,
         };
-        self.term.drop_slot_if_spoiled().await?;
-        let stream = self.term.open_stream(connection, schema::PUBLICATION, &publication).await?;
+        self.lease.drop_slot_if_spoiled().await?;
+        let stream = self.lease.open_stream(connection, schema::PUBLICATION, &publication).await?;
         tokio::select! {
-            failure = self.term.pump(stream, |_, commit, row| self.to_message(commit, &row).map(Streamed), drop) => failure,
+            failure = self.lease.pump(stream, |_, commit, row| self.to_message(commit, &row).map(Streamed), drop) => failure,
             failure = self.watch_publication(&publication) => failure,
         }
     }
@@ -77,10 +79,10 @@ impl Worker {
             return None;
         }
         let committed_at = Duration::from_micros(commit.at_micros.max(0).unsigned_abs());
-        self.term
+        self.lease
             .tenant
             .usage
-            .tally
+            .counters
             .observe_time(Timed::SinceCommit, unix_now().saturating_sub(committed_at));
         let convert = || {
             let required = |column| row.get(column).ok_or("its topic, event or private is null");
@@ -95,7 +97,7 @@ impl Worker {
             };
             if topic.name().len().max(event.len()) > MAX_NAME_BYTES {
                 return Err("its topic or event is over 4096 bytes");
-            } else if self.term.tenant.is_oversized(payload.len()) {
+            } else if self.lease.tenant.is_oversized(payload.len()) {
                 return Err("its payload is over max_payload_size_in_kb");
             }
             let broadcast = Broadcast::framed(event, encoding, payload)
@@ -104,9 +106,9 @@ impl Worker {
         };
         convert()
             .inspect_err(|&cause| {
-                self.term.tenant.usage.add(Count::SkippedRows, 1);
-                if self.term.tenant.usage.is_due_to_log(cause) {
-                    tracing::warn!(tenant = %self.term.tenant.id, id = row.get("id"), cause, "a row of realtime.messages is not broadcast");
+                self.lease.tenant.usage.add(Count::SkippedRows, 1);
+                if self.lease.tenant.usage.is_due_to_log(cause) {
+                    tracing::warn!(tenant = %self.lease.tenant.id, id = row.get("id"), cause, "a row of realtime.messages is not broadcast");
                 }
             })
             .ok()
@@ -117,42 +119,42 @@ impl Worker {
     async fn watch_publication(
         &self,
         publication: &PublicationVersion,
-    ) -> Result<Infallible, Trouble> {
+    ) -> Result<Infallible, DatabaseError> {
         loop {
-            let looked = with_connection(&self.term.pool, schema::is_maintained_and_version).await;
+            let looked = with_connection(&self.lease.pool, schema::is_maintained_and_version).await;
             if !looked.as_ref().is_ok_and(|(is_maintained, _)| *is_maintained) {
                 self.suspicion.notify_one();
             }
             // A busy or broken pool is no reason to give up a stream that flows.
             if looked.is_ok_and(|(_, version)| version.as_ref() != Some(publication)) {
                 let cause = format!("{} has changed", schema::PUBLICATION);
-                return Err(Trouble::new(Fault::Unavailable, cause));
+                return Err(DatabaseError::new(Fault::Unavailable, cause));
             }
             sleep(self.timings().database_check).await;
         }
     }
 
-    /// The batches for one follower. They end with the worker, or with `acks`.
+    /// The batches for one consumer. They end with the worker, or with `acks`.
     pub fn follow(
         self: Arc<Self>,
         first: &FollowRequest,
         acks: BoxStream<'static, FollowRequest>,
     ) -> BoxStream<'static, EventBatch> {
-        let node = first.follower;
+        let node = first.consumer;
         let next = move |(worker, mut acks, mut cursor, mut due): (
             Arc<Self>,
             BoxStream<'static, FollowRequest>,
             Option<_>,
             Instant,
         )| async move {
-            let mut status = worker.term.stream_status.subscribe();
+            let mut status = worker.lease.stream_status.subscribe();
             let batch = loop {
-                let appended = worker.term.appended.notified();
+                let appended = worker.lease.appended.notified();
                 let (now, is_flowing) =
                     (Instant::now(), *status.borrow_and_update() == Status::Working);
                 let has_news = cursor
                     .as_ref()
-                    .is_none_or(|cursor| worker.term.journal.lock().has_events_from(cursor));
+                    .is_none_or(|cursor| worker.lease.replay_buffer.lock().has_events_from(cursor));
                 if is_flowing && (has_news || now >= due) {
                     break worker.read(node, cursor.as_ref(), now)?;
                 } else if now >= due {
@@ -164,21 +166,21 @@ impl Worker {
                 }
                 tokio::select! {
                     biased;
-                    ack = acks.next() => worker.term.handle_ack(node, ack?.position.as_ref()),
+                    ack = acks.next() => worker.lease.handle_ack(node, ack?.position.as_ref()),
                     () = appended => {}
                     _ = status.changed() => due = Instant::now(),
                     () = sleep_until(due) => {}
-                    () = worker.term.stopped.cancelled() => return None,
+                    () = worker.lease.stopped.cancelled() => return None,
                 }
             };
-            // A follower that is behind is always sent something, and its acknowledgements count too.
+            // A consumer that is behind is always sent something, and its acknowledgements count too.
             while let Some(ack) = futures_util::FutureExt::now_or_never(acks.next()) {
-                worker.term.handle_ack(node, ack?.position.as_ref());
+                worker.lease.handle_ack(node, ack?.position.as_ref());
             }
             (cursor, due) = (batch.to.or(cursor), Instant::now() + worker.timings().heartbeat);
             Some((batch, (worker, acks, cursor, due)))
         };
-        self.term.handle_open(node, first.position.as_ref());
+        self.lease.handle_open(node, first.position.as_ref());
         stream::unfold((self, acks, first.position, Instant::now()), next).boxed()
     }
 
@@ -188,14 +190,14 @@ impl Worker {
         cursor: Option<&proto::Position>,
         now: Instant,
     ) -> Option<EventBatch> {
-        let mut journal = self.term.journal.lock();
-        let stretch = journal.read(node, cursor, now)?;
+        let mut replay_buffer = self.lease.replay_buffer.lock();
+        let range = replay_buffer.read(node, cursor, now)?;
         Some(EventBatch {
-            from: Some(stretch.from),
-            to: Some(stretch.to),
-            broadcasts: wire::encode(stretch.events.iter().map(|event| &event.0)),
-            others_wait: journal.do_others_wait(),
-            silent_ms: self.term.silent_ms(),
+            from: Some(range.from),
+            to: Some(range.to),
+            broadcasts: wire::encode(range.events.iter().map(|event| &event.0)),
+            others_wait: replay_buffer.do_others_wait(),
+            silent_ms: self.lease.silent_ms(),
         })
     }
 }

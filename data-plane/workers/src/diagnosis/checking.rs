@@ -1,7 +1,7 @@
 //! What checking a table's policies takes, and whether they fail whatever the row.
 
-use belfry_postgres::{Trouble, sqlstate};
-use belfry_rls::court::{Court, Failure, Question, Statement, key_of};
+use belfry_postgres::{DatabaseError, sqlstate};
+use belfry_rls::executor::{Failure, PolicyExecutor, Query, Statement, key_of};
 use belfry_rls::policy::Policy;
 use belfry_rls::table::Table;
 use tokio::time::Instant;
@@ -11,7 +11,7 @@ use super::Site;
 /// How the worker checks one role's subscribers to one table.
 #[derive(Default)]
 pub(crate) struct Checking {
-    /// Only the probe can tell.
+    /// Only the recheck can tell.
     pub(crate) needs_live_row: bool,
     /// No shortcut narrows down whom to ask.
     pub(crate) asks_everyone: bool,
@@ -26,18 +26,18 @@ pub(crate) async fn how_checked(
     site: Site<'_>,
     subjects: &[(u32, &str)],
     deadline: Instant,
-) -> Result<Vec<Checking>, Trouble> {
+) -> Result<Vec<Checking>, DatabaseError> {
     let mut found = Vec::new();
     if subjects.is_empty() {
         return Ok(found);
     }
-    let mut court = Court::open(site.database, site.timings.clone()).await?;
+    let mut executor = PolicyExecutor::open(site.database, site.timings.clone()).await?;
     while let Some(&(table, role)) = subjects.get(found.len())
         && Instant::now() < deadline
     {
-        court.begin().await?;
-        let checking = Checking::read(&mut court, table, role).await;
-        found.push(match court.end(checking).await {
+        executor.begin().await?;
+        let checking = Checking::read(&mut executor, table, role).await;
+        found.push(match executor.end(checking).await {
             // The role cannot be used, which is a finding of its own.
             Err(Failure::Rejected { .. }) => Checking::default(),
             checking => checking?,
@@ -47,10 +47,10 @@ pub(crate) async fn how_checked(
 }
 
 impl Checking {
-    async fn read(court: &mut Court, table: u32, role: &str) -> Result<Self, Failure> {
-        let table = Table::read(court, table, role).await?;
-        let checking = Self::of(&table, &Policy::read(court, &table, role, role).await?);
-        Ok(Self { failure: select_nothing(court, &table, role).await?, ..checking })
+    async fn read(executor: &mut PolicyExecutor, table: u32, role: &str) -> Result<Self, Failure> {
+        let table = Table::read(executor, table, role).await?;
+        let checking = Self::of(&table, &Policy::read(executor, &table, role, role).await?);
+        Ok(Self { failure: select_nothing(executor, &table, role).await?, ..checking })
     }
 
     pub(super) fn of(table: &Table, policy: &Policy) -> Self {
@@ -67,7 +67,7 @@ impl Checking {
 
 /// Within a transaction. Finds what the policies lack or do wrong before they see any row.
 pub(super) async fn select_nothing(
-    court: &mut Court,
+    executor: &mut PolicyExecutor,
     table: &Table,
     role: &str,
 ) -> Result<Option<(String, String)>, Failure> {
@@ -76,8 +76,8 @@ pub(super) async fn select_nothing(
         format!("select array(select 't'::text from {} limit 0)", table.sql_name()),
         role,
     );
-    let question = Question { claims: "", asker: key_of(role), input: "null" };
-    let Err(code) = court.ask(role, &statement, &[question]).await?.remove(0) else {
+    let query = Query { claims: "", requester: key_of(role), input: "null" };
+    let Err(code) = executor.ask(role, &statement, &[query]).await?.remove(0) else {
         return Ok(None);
     };
     let fix = match code.as_str() {

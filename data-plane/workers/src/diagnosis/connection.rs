@@ -1,6 +1,6 @@
 //! Whether the database can be reached, and is one that Belfry can use at all.
 
-use belfry_postgres::{self as postgres, Trouble};
+use belfry_postgres::{self as postgres, DatabaseError};
 use belfry_proto::{Database, DatabaseFault as Fault};
 use sqlx::PgConnection;
 
@@ -12,17 +12,17 @@ const OLDEST_VERSION: u32 = 14;
 pub(super) async fn open(
     site: Site<'_>,
     findings: &mut Findings,
-) -> Result<Option<PgConnection>, Trouble> {
+) -> Result<Option<PgConnection>, DatabaseError> {
     // A migration's commit must not wait for a standby that may be the very fault.
     let options = postgres::options(site.database)
         .application_name("belfry doctor")
         .options([("synchronous_commit", "local")]);
     let mut connection = match postgres::connect(&options).await {
         Ok(connection) => connection,
-        Err(trouble) => {
-            let (code, fix) = remedy(&trouble);
+        Err(error) => {
+            let (code, fix) = remedy(&error);
             let Database { host, port, .. } = site.database;
-            let message = format!("Belfry cannot connect to {host}:{port}: {}.", trouble.cause());
+            let message = format!("Belfry cannot connect to {host}:{port}: {}.", error.cause());
             findings.fault(code, message, fix);
             return Ok(None);
         }
@@ -43,13 +43,13 @@ pub(super) async fn open(
     Ok(Some(connection))
 }
 
-fn remedy(trouble: &Trouble) -> (&'static str, String) {
-    let says = |words: &str| trouble.cause().contains(words);
-    let (code, fix) = match trouble.sqlstate.as_deref() {
+fn remedy(error: &DatabaseError) -> (&'static str, String) {
+    let says = |words: &str| error.cause().contains(words);
+    let (code, fix) = match error.sqlstate.as_deref() {
         None if says("does not support TLS") => {
             return ("tls", fix::setting("ssl_enforced", "false"));
         }
-        None if trouble.message.contains("ssl_verify") => (
+        None if error.message.contains("ssl_verify") => (
             "tls",
             "Set the tenant's `ssl_ca_cert` to the authority of the server's certificate, and `db_host` to a name in it.",
         ),
@@ -63,7 +63,7 @@ fn remedy(trouble: &Trouble) -> (&'static str, String) {
         }
         Some("3D000") => ("db_name", "Correct the tenant's `db_name`."),
         Some("42501") => ("connect_privilege", "Grant `db_user` CONNECT on the database."),
-        _ if trouble.fault == Fault::TooManyConnections => (
+        _ if error.fault == Fault::TooManyConnections => (
             "connections",
             "Close some connections, or raise max_connections or the role's connection limit.",
         ),

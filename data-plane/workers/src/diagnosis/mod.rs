@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_accounting::NodeBudget;
-use belfry_postgres::{Trouble, schema};
+use belfry_postgres::{DatabaseError, schema};
 use belfry_proto::question::Subject;
 use belfry_proto::{Database, Job, JobResult, Question, WorkerKind};
 use belfry_shared::jwt::{TokenError, claims_json};
@@ -66,34 +66,34 @@ pub struct Asking<'a> {
     pub token: Result<(), TokenError>,
 }
 
-/// What has been found within `patience` is reported, with the reason if that is not all.
+/// What has been found within `time_limit` is reported, with the reason if that is not all.
 pub async fn run(
     job: &Job,
     host: &Host,
     asking: Option<Asking<'_>>,
-    patience: Duration,
+    time_limit: Duration,
 ) -> JobResult {
     let (tenant, timings, budget) = (job.tenant.as_str(), &host.timings, &host.budget);
     let site = job.database.as_ref().map(|database| Site { tenant, database, timings, budget });
-    let late = |_| Err(Trouble::no_answer());
+    let late = |_| Err(DatabaseError::no_answer());
     let Some(asking) = asking else {
         let mut findings = Findings::default();
-        let outcome = timeout(patience, doctor(site, &mut findings).boxed()).await;
-        if let Err(trouble) = outcome.unwrap_or_else(late) {
-            findings.fault("unfinished", format!("The check could not finish: {trouble}."), None);
+        let outcome = timeout(time_limit, doctor(site, &mut findings).boxed()).await;
+        if let Err(error) = outcome.unwrap_or_else(late) {
+            findings.fault("unfinished", format!("The check could not finish: {error}."), None);
         }
         return JobResult { diagnosis: Some(findings.finish()), ..JobResult::default() };
     };
     let mut steps = Steps::default();
-    let outcome = timeout(patience, explain(site, &asking, &mut steps).boxed()).await;
-    if let Err(trouble) = outcome.unwrap_or_else(late) {
+    let outcome = timeout(time_limit, explain(site, &asking, &mut steps).boxed()).await;
+    if let Err(error) = outcome.unwrap_or_else(late) {
         let fix = "Run `belfry doctor`.".to_owned();
-        steps.stops("database", format!("The check could not finish: {trouble}."), fix);
+        steps.stops("database", format!("The check could not finish: {error}."), fix);
     }
     JobResult { explanation: Some(steps.finish()), ..JobResult::default() }
 }
 
-async fn doctor(site: Option<Site<'_>>, findings: &mut Findings) -> Result<(), Trouble> {
+async fn doctor(site: Option<Site<'_>>, findings: &mut Findings) -> Result<(), DatabaseError> {
     let Some(site) = site else {
         findings.advice("no_database", NO_DATABASE, ADD_DATABASE.to_owned());
         return Ok(());
@@ -120,7 +120,7 @@ async fn explain(
     site: Option<Site<'_>>,
     asking: &Asking<'_>,
     steps: &mut Steps,
-) -> Result<(), Trouble> {
+) -> Result<(), DatabaseError> {
     let question = asking.question;
     let Some(user) = check_token(asking, steps) else { return Ok(()) };
     let Some(site) = site else {
@@ -192,7 +192,7 @@ fn check_token(asking: &Asking, steps: &mut Steps) -> Option<User> {
 async fn fetch_json<T: DeserializeOwned>(
     connection: &mut PgConnection,
     query: QueryScalar<'_, Postgres, String, PgArguments>,
-) -> Result<T, Trouble> {
+) -> Result<T, DatabaseError> {
     let json = query.fetch_one(connection).await?;
     Ok(serde_json::from_str(&json).map_err(|error| sqlx::Error::Decode(error.into()))?)
 }

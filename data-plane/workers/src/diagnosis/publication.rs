@@ -1,6 +1,6 @@
 //! The tenant's publication, and what it leaves out.
 
-use belfry_postgres::Trouble;
+use belfry_postgres::DatabaseError;
 use serde::Deserialize;
 use sqlx::PgConnection;
 
@@ -32,7 +32,10 @@ pub(crate) struct Streamed {
 }
 
 impl PublicationFacts {
-    pub(crate) async fn read(connection: &mut PgConnection, name: &str) -> Result<Self, Trouble> {
+    pub(crate) async fn read(
+        connection: &mut PgConnection,
+        name: &str,
+    ) -> Result<Self, DatabaseError> {
         fetch_json(connection, sqlx::query_scalar(include_str!("sql/publication.sql")).bind(name))
             .await
     }
@@ -43,7 +46,7 @@ pub(super) async fn check(
     connection: &mut PgConnection,
     site: Site<'_>,
     findings: &mut Findings,
-) -> Result<Vec<TableFacts>, Trouble> {
+) -> Result<Vec<TableFacts>, DatabaseError> {
     let PublicationFacts { name, exists, is_via_root, unpublished, mut streamed } =
         PublicationFacts::read(connection, &site.database.publication).await?;
     streamed.retain(|table| !table.is_internal);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use belfry_postgres::{Trouble, quote_identifier, schema, sqlstate};
+use belfry_postgres::{DatabaseError, quote_identifier, schema, sqlstate};
 use belfry_proto::DatabaseFault as Fault;
 use serde::Deserialize;
 use sqlx::{Connection, Executor, PgConnection};
@@ -62,19 +62,19 @@ struct Schema {
 pub(super) async fn check_migration(
     connection: &mut PgConnection,
     findings: &mut Findings,
-) -> Result<bool, Trouble> {
+) -> Result<bool, DatabaseError> {
     if !check_rights(connection, findings).await? {
         return Ok(false);
     }
-    if let Err(trouble) = schema::maintain(connection, false).await {
-        let fix = if trouble.message.contains("from a newer Belfry") {
+    if let Err(error) = schema::maintain(connection, false).await {
+        let fix = if error.message.contains("from a newer Belfry") {
             "Upgrade the nodes."
-        } else if !is_about_schema(&trouble) {
-            return Err(trouble);
+        } else if !is_about_schema(&error) {
+            return Err(error);
         } else {
             "Remove what is in the way. Dropping the schema realtime does, at the cost of its messages and policies."
         };
-        let cause = trouble.message.trim_end_matches('.');
+        let cause = error.message.trim_end_matches('.');
         let message = format!("The schema realtime cannot be brought up to date: {cause}.");
         findings.fault("migration", message, fix.to_owned());
         return Ok(false);
@@ -83,9 +83,9 @@ pub(super) async fn check_migration(
 }
 
 /// A lock, a deadlock, a failing disk or a lost connection is no reason to drop anything.
-fn is_about_schema(trouble: &Trouble) -> bool {
-    let class = trouble.sqlstate.as_deref().and_then(|code| code.get(..2));
-    matches!(trouble.fault, Fault::Policy | Fault::MissingPartition)
+fn is_about_schema(error: &DatabaseError) -> bool {
+    let class = error.sqlstate.as_deref().and_then(|code| code.get(..2));
+    matches!(error.fault, Fault::Policy | Fault::MissingPartition)
         && !matches!(class, Some("40" | "58" | "XX"))
 }
 
@@ -93,7 +93,7 @@ fn is_about_schema(trouble: &Trouble) -> bool {
 pub(super) async fn check_functions(
     connection: &mut PgConnection,
     findings: &mut Findings,
-) -> Result<bool, Trouble> {
+) -> Result<bool, DatabaseError> {
     let functions = read_schema(connection).await?.functions;
     let is_own = |body: &String| {
         schema::MIGRATIONS
@@ -115,14 +115,14 @@ pub(super) async fn check_functions(
     Ok(drifted.is_empty())
 }
 
-async fn read_schema(connection: &mut PgConnection) -> Result<Schema, Trouble> {
+async fn read_schema(connection: &mut PgConnection) -> Result<Schema, DatabaseError> {
     fetch_json(connection, sqlx::query_scalar(include_str!("sql/realtime.sql"))).await
 }
 
 async fn check_rights(
     connection: &mut PgConnection,
     findings: &mut Findings,
-) -> Result<bool, Trouble> {
+) -> Result<bool, DatabaseError> {
     let query = sqlx::query_scalar(include_str!("sql/rights.sql")).bind(schema::PUBLICATION);
     let Rights { role, database, lacks_create, unowned } = fetch_json(connection, query).await?;
     if lacks_create {
@@ -156,7 +156,7 @@ async fn check_rights(
 pub(super) async fn check_tables(
     connection: &mut PgConnection,
     findings: &mut Findings,
-) -> Result<(), Trouble> {
+) -> Result<(), DatabaseError> {
     let schema = read_schema(connection).await?;
     let has_entries = sqlx::query_scalar("select exists (select from realtime.schema_migrations)");
     // Nothing else needs the right to read it, and one that cannot be read is not Belfry's.
@@ -239,35 +239,35 @@ async fn refusal(
     connection: &mut PgConnection,
     table: &str,
     insert: &'static str,
-) -> Result<Option<(String, Option<String>)>, Trouble> {
+) -> Result<Option<(String, Option<String>)>, DatabaseError> {
     let mut transaction = connection.begin().await?;
     let inserted = transaction.execute(insert).await;
     transaction.rollback().await?;
     let Err(error) = inserted else { return Ok(None) };
     let constraint =
         error.as_database_error().and_then(|error| error.constraint()).map(quote_identifier);
-    let trouble = Trouble::from(error);
-    if trouble.sqlstate.as_deref().is_none_or(sqlstate::is_timeout) {
-        return Err(trouble);
+    let error = DatabaseError::from(error);
+    if error.sqlstate.as_deref().is_none_or(sqlstate::is_timeout) {
+        return Err(error);
     }
     let triggers: Vec<String> =
         sqlx::query_scalar(FOREIGN_TRIGGERS).bind(table).fetch_all(connection).await?;
     Ok(Some(match constraint {
         Some(name) => {
-            (trouble.cause().into(), Some(format!("alter table {table} drop constraint {name};")))
+            (error.cause().into(), Some(format!("alter table {table} drop constraint {name};")))
         }
         // A trigger's own message can quote data.
         None if !triggers.is_empty() => (
             format!(
                 "SQLSTATE {}, under the triggers {}",
-                trouble.sqlstate.unwrap_or_default(),
+                error.sqlstate.unwrap_or_default(),
                 listed(&triggers)
             ),
             Some(fix::for_each(&triggers, |name| format!("drop trigger {name} on {table};"))),
         ),
         None => {
-            let fix = trouble.is(sqlstate::UNDEFINED_COLUMN).then(|| MIGRATE_AGAIN.to_owned());
-            (trouble.cause().into(), fix)
+            let fix = error.is(sqlstate::UNDEFINED_COLUMN).then(|| MIGRATE_AGAIN.to_owned());
+            (error.cause().into(), fix)
         }
     }))
 }

@@ -1,6 +1,6 @@
 //! The tenant's own role, and those that tokens name.
 
-use belfry_postgres::{Access, Role, Trouble};
+use belfry_postgres::{Access, DatabaseError, Role};
 use sqlx::PgConnection;
 
 use super::Findings;
@@ -19,7 +19,10 @@ pub(crate) struct Obstacle {
 }
 
 impl Standing {
-    pub(crate) async fn read(connection: &mut PgConnection, role: &str) -> Result<Self, Trouble> {
+    pub(crate) async fn read(
+        connection: &mut PgConnection,
+        role: &str,
+    ) -> Result<Self, DatabaseError> {
         let Role { name, own, access } = Role::read(connection, role).await?;
         let obstacle = match access {
             Access::Usable => None,
@@ -50,7 +53,7 @@ impl Standing {
 pub(super) async fn check(
     connection: &mut PgConnection,
     findings: &mut Findings,
-) -> Result<(), Trouble> {
+) -> Result<(), DatabaseError> {
     for (role, is_expected) in [("anon", true), ("authenticated", true), ("service_role", false)] {
         let standing = Standing::read(connection, role).await?;
         if let Some(Obstacle { code, message, fix }) = standing.obstacle

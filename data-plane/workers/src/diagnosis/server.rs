@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use belfry_postgres::replication::Replication;
 use belfry_postgres::slot::Slot;
-use belfry_postgres::{Trouble, sqlstate};
+use belfry_postgres::{DatabaseError, sqlstate};
 use belfry_proto::{SlotMode, SlotReport, WorkerKind};
 use serde::Deserialize;
 use sqlx::PgConnection;
@@ -55,7 +55,7 @@ pub(super) async fn check(
     site: Site<'_>,
     workers: &[WorkerKind],
     findings: &mut Findings,
-) -> Result<Option<String>, Trouble> {
+) -> Result<Option<String>, DatabaseError> {
     let long = site.timings.subscribe_wait.as_millis() as i64;
     let query = sqlx::query_scalar(include_str!("sql/server.sql")).bind(long);
     let server: Server = fetch_json(connection, query).await?;
@@ -71,16 +71,16 @@ pub(super) async fn check(
     let publication = &site.database.publication;
     match Replication::connect(site.database, "unread", publication, "belfry doctor").await {
         Ok((_, system)) => return Ok(Some(system.time_zone)),
-        Err(trouble) if trouble.is(sqlstate::INSUFFICIENT_PRIVILEGE) => findings.fault(
+        Err(error) if error.is(sqlstate::INSUFFICIENT_PRIVILEGE) => findings.fault(
             "replication_privilege",
             format!("{} may not read the WAL, so nothing is streamed.", server.role),
             format!("alter role {} replication;", server.role),
         ),
         // Another has taken the last sender meanwhile.
-        Err(trouble) if trouble.message.contains("max_wal_senders") => {}
-        Err(trouble) => findings.fault(
+        Err(error) if error.message.contains("max_wal_senders") => {}
+        Err(error) => findings.fault(
             "replication_connection",
-            format!("SQL works, but a replication connection fails: {}.", trouble.cause()),
+            format!("SQL works, but a replication connection fails: {}.", error.cause()),
             "Point the tenant's `db_host` and `db_port` at Postgres itself, not at a pooler."
                 .to_owned(),
         ),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use belfry_postgres::Trouble;
+use belfry_postgres::DatabaseError;
 use serde::Deserialize;
 use sqlx::PgConnection;
 use tokio::time::Instant;
@@ -48,18 +48,18 @@ pub(crate) struct TableFacts {
     filter_exceeds_identity: bool,
     /// From Postgres 18 on, a publication says whether it has generated columns.
     hides_generated: bool,
-    readers: Vec<Reader>,
+    readers: Vec<Connection>,
 }
 
 #[derive(Deserialize)]
-struct Reader {
+struct Connection {
     role: String,
     name: String,
     is_judged: bool,
     has_policy: bool,
 }
 
-impl Reader {
+impl Connection {
     fn is_shut_out(&self) -> bool {
         self.is_judged && !self.has_policy
     }
@@ -70,7 +70,7 @@ impl TableFacts {
         connection: &mut PgConnection,
         ids: &[u32],
         publication: &str,
-    ) -> Result<Vec<Self>, Trouble> {
+    ) -> Result<Vec<Self>, DatabaseError> {
         let ids: Vec<_> = ids.iter().copied().map(i64::from).collect();
         let query = sqlx::query_scalar(include_str!("sql/tables.sql")).bind(ids).bind(publication);
         fetch_json(connection, query).await
@@ -156,7 +156,7 @@ impl TableFacts {
         } else if let Some((message, fix)) = self.refuses_rewrites() {
             findings.fault("replica_identity", message, fix);
         }
-        let is_user = |reader: &&Reader| matches!(&*reader.role, "anon" | "authenticated");
+        let is_user = |reader: &&Connection| matches!(&*reader.role, "anon" | "authenticated");
         if !self.readers.iter().any(|reader| is_user(&reader)) {
             let message = format!(
                 "Neither anon nor authenticated may select the key of {name}, so their subscribers get an error in the place of its rows."
@@ -225,7 +225,7 @@ pub(super) async fn check_policies(
     site: Site<'_>,
     tables: &[TableFacts],
     findings: &mut Findings,
-) -> Result<(), Trouble> {
+) -> Result<(), DatabaseError> {
     let mut judged = Vec::new();
     for table in tables {
         let readers = table.readers.iter().filter(|reader| reader.is_judged && reader.has_policy);
@@ -292,7 +292,7 @@ pub(super) async fn check_policies(
 pub(super) async fn check_functions(
     connection: &mut PgConnection,
     findings: &mut Findings,
-) -> Result<(), Trouble> {
+) -> Result<(), DatabaseError> {
     let functions: Vec<String> =
         sqlx::query_scalar(IMMUTABLE_FUNCTIONS).fetch_all(connection).await?;
     for function in functions {

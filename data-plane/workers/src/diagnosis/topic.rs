@@ -1,7 +1,7 @@
 //! A private channel's four permissions, asked with the probe that joins and broadcasts use.
 
 use aws_lc_rs::digest;
-use belfry_postgres::{Trouble, quote_identifier, sqlstate};
+use belfry_postgres::{DatabaseError, quote_identifier, sqlstate};
 use belfry_proto::connect_call::Call;
 use belfry_proto::{DatabaseFault as Fault, Probe, StepStatus};
 use sqlx::PgConnection;
@@ -54,7 +54,7 @@ pub(super) async fn explain(
     user: &User,
     topic: &str,
     steps: &mut Steps,
-) -> Result<(), Trouble> {
+) -> Result<(), DatabaseError> {
     let Standing { name: role, obstacle } = Standing::read(connection, &user.role).await?;
     if let Some(obstacle) = obstacle {
         steps.stops("role", obstacle.message, obstacle.fix);
@@ -75,7 +75,7 @@ impl Way {
         role: &str,
         topic: &str,
         steps: &mut Steps,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), DatabaseError> {
         let Self { is_write, verb, command, clause, deeds } = *self;
         let query = sqlx::query_as(RULES).bind(&user.role).bind(command);
         let (is_granted, permissive, restrictive): (bool, Vec<String>, Vec<String>) =
@@ -89,10 +89,10 @@ impl Way {
         });
         let (granted, raised) = match answer(connection, &call, 0).await {
             Ok(reply) => (reply.granted, None),
-            Err(trouble) if matches!(trouble.fault, Fault::Policy | Fault::Canceled) => {
-                (Vec::new(), Some(trouble))
+            Err(error) if matches!(error.fault, Fault::Policy | Fault::Canceled) => {
+                (Vec::new(), Some(error))
             }
-            Err(trouble) => return Err(trouble),
+            Err(error) => return Err(error),
         };
         // A join needs one of the two reads, and no write.
         let is_refused = !is_write && !granted.contains(&true);
@@ -106,9 +106,9 @@ impl Way {
             }
             let (why, fix) = if !is_granted {
                 (format!("{role} lacks {command} on realtime.messages"), grant_messages(role))
-            } else if let Some(trouble) = &raised {
+            } else if let Some(error) = &raised {
                 let fix = "Correct the policy. Postgres's own log has the error's text.".to_owned();
-                (format!("{}. Policies: {policies}", failure(trouble)), fix)
+                (format!("{}. Policies: {policies}", failure(error)), fix)
             } else if !permissive.is_empty() && !restrictive.is_empty() {
                 let why = format!(
                     "one of {} must admit it, and so must each of {}",
@@ -145,12 +145,12 @@ impl Way {
 }
 
 /// A policy's own message can quote data.
-fn failure(trouble: &Trouble) -> String {
-    match trouble.sqlstate.as_deref() {
+fn failure(error: &DatabaseError) -> String {
+    match error.sqlstate.as_deref() {
         Some(code) if sqlstate::is_timeout(code) => "the check runs out of time".into(),
-        Some(code) if !trouble.is_missing_grant() => {
+        Some(code) if !error.is_missing_grant() => {
             format!("the check raises SQLSTATE {code}")
         }
-        _ => trouble.cause().into(),
+        _ => error.cause().into(),
     }
 }

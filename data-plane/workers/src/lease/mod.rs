@@ -1,5 +1,5 @@
 //! A worker's right to run, from its placement until it is released: its epoch, its slot, and the
-//! journal of what it has read.
+//! replay buffer of what it has read.
 
 mod progress;
 mod status;
@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use belfry_postgres::replication::Position;
 use belfry_postgres::slot::{Slot, Wal};
-use belfry_postgres::{self as postgres, Entry, Journal, Survey, Trouble, with_connection};
+use belfry_postgres::{
+    self as postgres, DatabaseError, Entry, ReplayBuffer, Survey, with_connection,
+};
 use belfry_proto::{self as proto, Database, WorkerEpoch, WorkerKind};
 use belfry_shared::tasks::{guard, supervise};
 use belfry_shared::timings::Timings;
@@ -38,26 +40,26 @@ const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 /// A second panic within this time may come from a change that the slot would bring again and again.
 const PANIC_MEMORY: Duration = Duration::from_secs(60);
 
-pub(crate) struct Term<T> {
+pub(crate) struct Lease<T> {
     pub tenant: Arc<Context>,
     kind: WorkerKind,
     pub epoch: u64,
     pub database: Arc<Database>,
     pub pool: PgPool,
     pub slot: Slot,
-    pub(crate) journal: Mutex<Journal<T>>,
+    pub(crate) replay_buffer: Mutex<ReplayBuffer<T>>,
     pub(crate) stream_status: watch::Sender<Status>,
     /// The slot will never get past where it stands, and is to be made anew.
     is_slot_spoiled: AtomicBool,
     pub(crate) appended: Notify,
-    /// The journal may have room again.
+    /// The replay buffer may have room again.
     pub(crate) trimmed: Notify,
     progress: Mutex<Progress>,
     /// The last that worked, and when it began.
     survey: Mutex<Option<(Survey, Instant)>>,
     /// When the tenant's address was found to name another server than before.
     moved_at: Arc<Mutex<Option<Instant>>>,
-    /// The journal's head when Postgres last could not send a change.
+    /// The replay buffer's head when Postgres last could not send a change.
     failed_at: Mutex<Option<Position>>,
     pub stopped: CancellationToken,
 }
@@ -70,20 +72,20 @@ pub struct WorkerGauges {
 }
 
 /// A worker's SQL connections.
-pub(crate) struct PoolTerms {
+pub(crate) struct PoolOptions {
     pub options: PgConnectOptions,
     pub size: u32,
     pub wait: Duration,
 }
 
-impl<T: Entry + Clone> Term<T> {
+impl<T: Entry + Clone> Lease<T> {
     pub(crate) fn new(
         kind: WorkerKind,
         tenant: Arc<Context>,
         epoch: u64,
         database: Arc<Database>,
-        pool: PoolTerms,
-        journal: Journal<T>,
+        pool: PoolOptions,
+        replay_buffer: ReplayBuffer<T>,
     ) -> Self {
         let moved_at = Arc::<Mutex<_>>::default();
         Self {
@@ -95,7 +97,7 @@ impl<T: Entry + Clone> Term<T> {
             is_slot_spoiled: AtomicBool::new(false),
             database,
             pool: postgres::pool(pool.options, pool.size, pool.wait, moved_at.clone()),
-            journal: Mutex::new(journal),
+            replay_buffer: Mutex::new(replay_buffer),
             appended: Notify::new(),
             trimmed: Notify::new(),
             progress: Mutex::new(Progress::new()),
@@ -160,18 +162,18 @@ impl<T: Entry + Clone> Term<T> {
         }
     }
 
-    pub(crate) async fn drop_slot(&self, slot: &Slot) -> Result<(), Trouble> {
+    pub(crate) async fn drop_slot(&self, slot: &Slot) -> Result<(), DatabaseError> {
         with_connection(&self.pool, async |connection| slot.drop(connection, self.epoch).await)
             .await
     }
 
     pub(crate) fn handle_open(&self, node: u64, position: Option<&proto::Position>) {
-        self.journal.lock().handle_open(node, position, Instant::now());
+        self.replay_buffer.lock().handle_open(node, position, Instant::now());
         self.trimmed.notify_one();
     }
 
     pub(crate) fn handle_ack(&self, node: u64, position: Option<&proto::Position>) {
-        self.journal.lock().handle_ack(node, position, Instant::now());
+        self.replay_buffer.lock().handle_ack(node, position, Instant::now());
         self.trimmed.notify_one();
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use belfry_postgres::Trouble;
+use belfry_postgres::DatabaseError;
 use belfry_proto::DatabaseFault as Fault;
 use tokio::time::Instant;
 
@@ -72,7 +72,7 @@ impl Stall {
     }
 }
 
-impl From<Stall> for Trouble {
+impl From<Stall> for DatabaseError {
     fn from(stall: Stall) -> Self {
         Self::new(Fault::Initializing, format!("{stall}; {}", stall.fix()))
     }

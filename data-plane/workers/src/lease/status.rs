@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use belfry_postgres::Trouble;
+use belfry_postgres::DatabaseError;
 use belfry_shared::tenant::TenantId;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -19,7 +19,7 @@ const LASTING: Duration = Duration::from_secs(6);
 pub(crate) enum Status {
     Starting,
     Working,
-    Failing(Trouble),
+    Failing(DatabaseError),
 }
 
 impl Status {
@@ -39,8 +39,8 @@ impl Status {
         }
     }
 
-    pub(crate) fn trouble(&self) -> Option<&Trouble> {
-        if let Self::Failing(trouble) = self { Some(trouble) } else { None }
+    pub(crate) fn error(&self) -> Option<&DatabaseError> {
+        if let Self::Failing(error) = self { Some(error) } else { None }
     }
 }
 

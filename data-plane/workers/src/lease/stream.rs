@@ -1,4 +1,4 @@
-//! Reads a worker's slot into its journal, and sees to it that the slot follows the tenant's database.
+//! Reads a worker's slot into its replay buffer, and sees to it that the slot follows the tenant's database.
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering;
@@ -9,7 +9,7 @@ use belfry_postgres::history::Origin;
 use belfry_postgres::replication::{Commit, Event, Position, Replication, System};
 use belfry_postgres::schema::PublicationVersion;
 use belfry_postgres::slot::Slot;
-use belfry_postgres::{Entry, Row, Survey, Trouble, answered, connect, options};
+use belfry_postgres::{DatabaseError, Entry, Row, Survey, answered, connect, options};
 use belfry_proto::{DatabaseFault as Fault, WorkerKind};
 use belfry_shared::tasks::failpoint;
 use parking_lot::Mutex;
@@ -18,15 +18,15 @@ use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
 
 use super::progress::{Progress, Stall};
 use super::status::Backoff;
-use super::{Status, Term};
+use super::{Lease, Status};
 
 /// Creating a slot waits for every write transaction that is open.
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// How often the slot is told of the followers' progress.
+/// How often the slot is told of the consumers' progress.
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Within a large transaction, the journal's readers are woken after this many rows.
+/// Within a large transaction, the replay buffer's readers are woken after this many rows.
 const ROWS_PER_WAKE: u64 = 256;
 
 /// A slot that is being read.
@@ -48,20 +48,20 @@ impl Drop for Attempt<'_> {
     }
 }
 
-impl<T: Entry + Clone> Term<T> {
+impl<T: Entry + Clone> Lease<T> {
     /// The reconnect loop of both workers. An attempt that is no longer wanted ends without an error.
-    pub(crate) async fn keep_streaming<F: Future<Output = Result<(), Trouble>>>(
+    pub(crate) async fn keep_streaming<F: Future<Output = Result<(), DatabaseError>>>(
         &self,
         attempt: impl Fn() -> F,
     ) -> Infallible {
         let mut backoff = Backoff::default();
         loop {
             let started_at = Instant::now();
-            let Err(trouble) = attempt().await else { continue };
-            if Slot::is_spoiled_by(&trouble) {
+            let Err(error) = attempt().await else { continue };
+            if Slot::is_spoiled_by(&error) {
                 self.spoil_slot();
             }
-            self.announce(Status::Failing(trouble));
+            self.announce(Status::Failing(error));
             sleep(backoff.after(started_at)).await;
         }
     }
@@ -80,7 +80,7 @@ impl<T: Entry + Clone> Term<T> {
         self.is_slot_spoiled.store(true, Ordering::Relaxed);
     }
 
-    pub(crate) async fn drop_slot_if_spoiled(&self) -> Result<(), Trouble> {
+    pub(crate) async fn drop_slot_if_spoiled(&self) -> Result<(), DatabaseError> {
         if self.is_slot_spoiled.load(Ordering::Relaxed) {
             let mut connection = connect(&options(&self.database)).await?;
             answered(self.slot.drop(&mut connection, self.epoch)).await?;
@@ -89,13 +89,13 @@ impl<T: Entry + Clone> Term<T> {
         Ok(())
     }
 
-    /// Acquires the slot, and begins a stream in the journal. `connection` must be new.
+    /// Acquires the slot, and begins a stream in the replay buffer. `connection` must be new.
     pub(crate) async fn open_stream(
         &self,
         mut connection: PgConnection,
         publication: &str,
         version: &PublicationVersion,
-    ) -> Result<Stream<'_>, Trouble> {
+    ) -> Result<Stream<'_>, DatabaseError> {
         let (slot, opened_at, attempt) = (&self.slot, Instant::now(), Attempt(&self.progress));
         let mode = self.database.slot_mode();
         let plan = answered(slot.prepare(&mut connection, mode, self.epoch)).await?;
@@ -119,45 +119,45 @@ impl<T: Entry + Clone> Term<T> {
         let start = answered(slot.confirmed(&mut connection)).await?;
         let _ = timeout(self.timings().heartbeat, connection.close()).await;
 
-        let lineage = format!("{}/{}/{}", system.id, system.timeline, version.id);
-        let lineage = digest::digest(&digest::SHA256, lineage.as_bytes());
-        let lineage = lineage.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes);
-        let origin = Origin { lineage, revision: version.revision, server: system.server };
+        let stream_id = format!("{}/{}/{}", system.id, system.timeline, version.id);
+        let stream_id = digest::digest(&digest::SHA256, stream_id.as_bytes());
+        let stream_id = stream_id.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes);
+        let origin = Origin { stream_id, revision: version.revision, server: system.server };
         self.begin(origin, Position::at(start), Position::at(system.wal_end));
         Ok(Stream { replication, opened_at, system, is_resumed: plan.exists, _attempt: attempt })
     }
 
     fn begin(&self, origin: Origin, start: Position, present: Position) {
-        let (mut journal, mut progress) = (self.journal.lock(), self.progress.lock());
-        let restarts = journal.restarts();
-        journal.begin(origin, start, present);
-        if journal.restarts() != restarts || start >= present {
+        let (mut replay_buffer, mut progress) = (self.replay_buffer.lock(), self.progress.lock());
+        let restarts = replay_buffer.restarts();
+        replay_buffer.begin(origin, start, present);
+        if replay_buffer.restarts() != restarts || start >= present {
             progress.note();
         }
     }
 
-    /// Reads the stream into the journal while that has room. `convert` gives `None` for a row to
+    /// Reads the stream into the replay buffer while that has room. `convert` gives `None` for a row to
     /// skip, and `report` hears at once, and then at each change, whether the stream advances.
     pub(crate) async fn pump(
         &self,
         stream: Stream<'_>,
         convert: impl Fn(Position, Commit, Row) -> Option<T>,
         report: impl Fn(bool),
-    ) -> Result<Infallible, Trouble> {
-        let Err(trouble) = self.read(stream, convert, report).await;
-        if !trouble.is_about_content() || Slot::is_spoiled_by(&trouble) {
-            return Err(trouble);
+    ) -> Result<Infallible, DatabaseError> {
+        let Err(error) = self.read(stream, convert, report).await;
+        if !error.is_about_content() || Slot::is_spoiled_by(&error) {
+            return Err(error);
         }
         // Postgres's own words can quote the row.
-        let code = trouble.sqlstate.as_deref().unwrap_or_default();
+        let code = error.sqlstate.as_deref().unwrap_or_default();
         let message = format!(
             "Postgres cannot send a change (SQLSTATE {code}), so the stream skips ahead; look at the publication's row filters, and at Postgres's log"
         );
-        let head = self.journal.lock().head();
+        let head = self.replay_buffer.lock().head();
         if self.failed_at.lock().replace(head) == Some(head) {
             self.spoil_slot();
         }
-        Err(Trouble::new(Fault::Unavailable, message))
+        Err(DatabaseError::new(Fault::Unavailable, message))
     }
 
     async fn read(
@@ -165,38 +165,43 @@ impl<T: Entry + Clone> Term<T> {
         mut stream: Stream<'_>,
         convert: impl Fn(Position, Commit, Row) -> Option<T>,
         report: impl Fn(bool),
-    ) -> Result<Infallible, Trouble> {
+    ) -> Result<Infallible, DatabaseError> {
         let mut ticks = tokio::time::interval(CONFIRM_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut quiet, mut reported) = (Duration::ZERO, Status::Starting);
         loop {
-            let has_room = !self.journal.lock().is_full();
+            let has_capacity = !self.replay_buffer.lock().is_full();
             tokio::select! {
                 biased;
                 _ = ticks.tick() => {
-                    quiet = if has_room { quiet + CONFIRM_INTERVAL } else { Duration::ZERO };
-                    let status = self.review(&stream, has_room, quiet)?;
+                    quiet = if has_capacity { quiet + CONFIRM_INTERVAL } else { Duration::ZERO };
+                    let status = self.review(&stream, has_capacity, quiet)?;
                     if status != reported {
                         reported = status.clone();
                         report(status == Status::Working);
                         self.announce(status);
                     }
                 }
-                event = stream.replication.next(), if has_room => {
+                event = stream.replication.next(), if has_capacity => {
                     quiet = Duration::ZERO;
                     self.handle_event(event?, &convert);
                 }
-                () = self.trimmed.notified(), if !has_room => {}
+                () = self.trimmed.notified(), if !has_capacity => {}
             }
         }
     }
 
     /// `quiet` is for how long the stream has been read without a word.
-    fn review(&self, stream: &Stream, has_room: bool, quiet: Duration) -> Result<Status, Trouble> {
+    fn review(
+        &self,
+        stream: &Stream,
+        has_capacity: bool,
+        quiet: Duration,
+    ) -> Result<Status, DatabaseError> {
         if self.has_moved_from(stream.system.server, stream.opened_at) {
             return Err(moved());
         }
-        if let Some(position) = self.journal.lock().confirmable() {
+        if let Some(position) = self.replay_buffer.lock().confirmable() {
             stream.replication.confirm(position);
         }
         // Postgres 15 is mute while it skips a rewrite, and another connection would begin that again.
@@ -204,7 +209,7 @@ impl<T: Entry + Clone> Term<T> {
         let is_busy = !is_doubted && self.survey.lock().is_some_and(|(it, _)| it.is_reader_busy);
         if quiet > self.timings().replication_silent && !is_busy {
             let cause = "the replication connection has fallen silent";
-            return Err(Trouble::new(Fault::Unavailable, cause));
+            return Err(DatabaseError::new(Fault::Unavailable, cause));
         }
         let mut progress = self.progress.lock();
         progress.stall = Some(match (is_doubted, is_busy) {
@@ -212,7 +217,7 @@ impl<T: Entry + Clone> Term<T> {
             (_, true) => Stall::Busy,
             _ => Stall::Stuck,
         });
-        if !has_room {
+        if !has_capacity {
             progress.note();
         }
         drop(progress);
@@ -220,25 +225,25 @@ impl<T: Entry + Clone> Term<T> {
     }
 
     fn handle_event(&self, event: Event, convert: impl Fn(Position, Commit, Row) -> Option<T>) {
-        let mut journal = self.journal.lock();
-        let head = journal.head();
+        let mut replay_buffer = self.replay_buffer.lock();
+        let head = replay_buffer.head();
         let should_wake = match event {
             Event::Row(position, commit, row) => {
                 failpoint("stream");
-                journal.append(position, commit, || convert(position, commit, row));
-                journal.is_full() || position.next().index.is_multiple_of(ROWS_PER_WAKE)
+                replay_buffer.append(position, commit, || convert(position, commit, row));
+                replay_buffer.is_full() || position.next().index.is_multiple_of(ROWS_PER_WAKE)
             }
             Event::Reached(position) => {
-                journal.advance(position);
+                replay_buffer.advance(position);
                 self.progress.lock().note_standing(position.lsn);
                 true
             }
             Event::Alive => false,
         };
-        if journal.head() > head {
+        if replay_buffer.head() > head {
             self.progress.lock().note();
         }
-        drop(journal);
+        drop(replay_buffer);
         if should_wake {
             self.appended.notify_waiters();
         }
@@ -250,7 +255,7 @@ impl<T: Entry + Clone> Term<T> {
     }
 
     /// How long the stream has made no progress, once Postgres's pings can no longer explain that,
-    /// and else zero. Followers count it toward `stream_silent`, or the two waits would add up.
+    /// and else zero. Consumers count it toward `stream_silent`, or the two waits would add up.
     pub(crate) fn silent_ms(&self) -> u64 {
         let silence = self.progress.lock().silence();
         let is_overdue = silence > self.timings().replication_silent * 3 / 5;
@@ -267,7 +272,7 @@ impl<T: Entry + Clone> Term<T> {
             match Survey::take(&self.database, &self.slot.name).await {
                 Ok(survey) => self.note_survey(survey, asked_at),
                 // A server that is full has most likely been so with this worker's connections.
-                Err(trouble) if trouble.fault == Fault::TooManyConnections => {}
+                Err(error) if error.fault == Fault::TooManyConnections => {}
                 Err(_) => {
                     self.progress.lock().doubted_since.get_or_insert(asked_at);
                     pause = pause.min(self.timings().heartbeat);
@@ -292,7 +297,7 @@ impl<T: Entry + Clone> Term<T> {
     }
 }
 
-pub(crate) fn moved() -> Trouble {
+pub(crate) fn moved() -> DatabaseError {
     let cause = "db_host has come to name another server; it must name the primary alone";
-    Trouble::new(Fault::Unavailable, cause)
+    DatabaseError::new(Fault::Unavailable, cause)
 }

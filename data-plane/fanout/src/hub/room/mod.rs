@@ -12,9 +12,9 @@ use bytes::Bytes;
 use indexmap::IndexMap;
 use tokio::time::Instant;
 
-use super::outlets::Outlets;
-use super::run::Run;
-use super::{Answer, Grant, Notice, ReaderId, Subscription};
+use super::batch::Batch;
+use super::write_set::WriteSet;
+use super::{Answer, ConnectionId, Grant, JoinedChannel, Notice};
 use presence::{Listening, RoomPresence};
 
 /// What may wait for a channel whose join is not answered yet. It fits in an outbox.
@@ -25,13 +25,13 @@ const REPLAY_ECHO: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub(super) struct Room {
-    pub(super) subscribers: IndexMap<ReaderId, Subscriber>,
+    pub(super) subscribers: IndexMap<ConnectionId, Subscriber>,
     /// Most rooms never use presence.
     pub(super) presence: Option<Box<RoomPresence>>,
 }
 
 pub(super) struct Subscriber {
-    pub(super) subscription: Subscription,
+    pub(super) subscription: JoinedChannel,
     /// A copy of the address's, so that fan-out follows one pointer less.
     pub(super) format: Format,
     pub(super) listening: Listening,
@@ -46,8 +46,8 @@ pub(super) struct Subscriber {
     reads_changes: bool,
     /// It has a gap, and is yet to be told.
     missed: Option<Interruption>,
-    /// How many broadcasts of the run being delivered it sent and does not want.
-    own_in_run: u32,
+    /// How many broadcasts of the batch being delivered it sent and does not want.
+    own_in_batch: u32,
 }
 
 /// Broadcasts wait one by one, so that a replay can drop those that it has sent.
@@ -66,21 +66,21 @@ struct Replayed {
     until: Instant,
 }
 
-/// What became of a run.
+/// What became of a batch.
 #[derive(Default)]
 pub(super) struct Delivered {
     pub(super) copies: usize,
     /// Copies of bytes for sockets whose format cannot carry them.
     pub(super) skipped: usize,
-    pub(super) receivers: Vec<ReaderId>,
+    pub(super) receivers: Vec<ConnectionId>,
 }
 
 impl Room {
-    pub(super) fn listen(&mut self, subscription: Subscription, counts_on_database: bool) {
-        let charge = Some(subscription.reader.budget().reserve(0));
+    pub(super) fn listen(&mut self, subscription: JoinedChannel, counts_on_database: bool) {
+        let charge = Some(subscription.connection.budget().reserve(0));
         let held = Held { broadcasts: Vec::new(), changes: Vec::new(), bytes: 0, charge };
         let subscriber = Subscriber {
-            format: subscription.address.format,
+            format: subscription.channel_id.format,
             subscription,
             listening: Listening::Denied,
             replayed: None,
@@ -90,13 +90,13 @@ impl Room {
             entry: None,
             held: Some(Box::new(held)),
             missed: None,
-            own_in_run: 0,
+            own_in_batch: 0,
         };
-        self.subscribers.insert(subscriber.subscription.reader.id, subscriber);
+        self.subscribers.insert(subscriber.subscription.connection.id, subscriber);
     }
 
     /// Sends the answer, then what was held, and then says so if the channel has missed anything.
-    pub(super) fn release(&mut self, id: ReaderId, answer: Answer, outlets: &mut Outlets) {
+    pub(super) fn release(&mut self, id: ConnectionId, answer: Answer, writes: &mut WriteSet) {
         let Some(subscriber) = self.subscribers.get_mut(&id) else { return };
         let Some(held) = subscriber.held.take() else { return };
         let Answer { mut frames, grant, replayed } = answer;
@@ -105,23 +105,27 @@ impl Room {
             (!replayed.is_empty()).then(|| Box::new(Replayed { metas: replayed, until }));
         subscriber.append_unseen(held.broadcasts.iter().filter(|_| grant.broadcasts), &mut frames);
         frames.extend(held.changes);
-        outlets.send(&subscriber.subscription.reader, frames);
+        writes.send(&subscriber.subscription.connection, frames);
         match subscriber.missed.or(held.charge.is_none().then_some(Interruption::HeldTooLong)) {
-            Some(cause) => self.interrupt(id, cause, outlets),
+            Some(cause) => self.interrupt(id, cause, writes),
             None => self.permit(id, grant),
         }
     }
 
-    pub(super) fn permit(&mut self, id: ReaderId, grant: Grant) {
+    pub(super) fn permit(&mut self, id: ConnectionId, grant: Grant) {
         let Some(subscriber) = self.subscribers.get_mut(&id) else { return };
         subscriber.reads_broadcasts = grant.broadcasts;
-        if let Some(wish) = grant.presence.filter(|_| subscriber.listening == Listening::Denied) {
-            self.listen_to_presence(id, wish);
+        if let Some(options) = grant.presence.filter(|_| subscriber.listening == Listening::Denied)
+        {
+            self.listen_to_presence(id, options);
         }
     }
 
     /// Marks the subscribers that `cause` concerns as having a gap, and names those that had none.
-    pub(super) fn mark_missed(&mut self, cause: Interruption) -> impl Iterator<Item = ReaderId> {
+    pub(super) fn mark_missed(
+        &mut self,
+        cause: Interruption,
+    ) -> impl Iterator<Item = ConnectionId> {
         self.subscribers.iter_mut().filter_map(move |(&id, subscriber)| {
             let is_concerned = subscriber.counts_on_database
                 || !matches!(cause, Interruption::StreamSilent | Interruption::StreamLate);
@@ -130,105 +134,115 @@ impl Room {
     }
 
     /// Marks one subscriber as having a gap. False if it has gone, or had one already.
-    pub(super) fn mark_one_missed(&mut self, of: &Subscription, cause: Interruption) -> bool {
+    pub(super) fn mark_one_missed(&mut self, of: &JoinedChannel, cause: Interruption) -> bool {
         self.subscriber(of).is_some_and(|subscriber| subscriber.missed.replace(cause).is_none())
     }
 
     /// The first frame may begin in `start`.
     pub(super) fn send_changes(
         &mut self,
-        to: &Subscription,
+        to: &JoinedChannel,
         start: Option<Bytes>,
         frames: Bytes,
-        outlets: &mut Outlets,
+        writes: &mut WriteSet,
     ) {
         let Some(subscriber) = self.subscriber(to) else { return };
         subscriber.reads_changes = true;
         match &mut subscriber.held {
             Some(held) => held.keep_changes(&start.unwrap_or_default(), &frames),
-            None => outlets.push_after(&to.reader, start, frames),
+            None => writes.push_after(&to.connection, start, frames),
         }
     }
 
     /// Whether anyone who follows Postgres Changes has read all that it was sent. Its next change may
     /// be anywhere behind those that wait.
-    pub(super) fn has_idle_changes_reader(&self) -> bool {
+    pub(super) fn has_idle_changes_connection(&self) -> bool {
         self.subscribers.values().any(|subscriber| {
-            subscriber.reads_changes && subscriber.subscription.reader.outbox.is_empty()
+            subscriber.reads_changes && subscriber.subscription.connection.outbox.is_empty()
         })
     }
 
     /// `None` also if a later join has taken its place.
-    fn subscriber(&mut self, of: &Subscription) -> Option<&mut Subscriber> {
-        let subscriber = self.subscribers.get_mut(&of.reader.id);
-        subscriber.filter(|subscriber| Arc::ptr_eq(&subscriber.subscription.address, &of.address))
+    fn subscriber(&mut self, of: &JoinedChannel) -> Option<&mut Subscriber> {
+        let subscriber = self.subscribers.get_mut(&of.connection.id);
+        subscriber
+            .filter(|subscriber| Arc::ptr_eq(&subscriber.subscription.channel_id, &of.channel_id))
     }
 
     /// Interrupts a subscriber if it is still the one that was marked, and its join is answered.
-    pub(super) fn tell_of_gap(&mut self, id: ReaderId, outlets: &mut Outlets) {
+    pub(super) fn tell_of_gap(&mut self, id: ConnectionId, writes: &mut WriteSet) {
         let answered = self.subscribers.get_mut(&id).filter(|subscriber| subscriber.held.is_none());
         let Some(subscriber) = answered else { return };
         let Some(cause) = subscriber.missed.take() else { return };
-        let Subscription { reader, address } = &subscriber.subscription;
+        let JoinedChannel { connection, channel_id } = &subscriber.subscription;
         let is_outage = matches!(cause, Interruption::StreamSilent | Interruption::ChangesSilent);
-        if is_outage && address.client.needs_database_to_rejoin() {
-            outlets.send(reader, address.warning(&cause.to_string()));
-            reader.notify(Notice::Stalled(address.clone(), cause));
+        if is_outage && channel_id.client.needs_database_to_rejoin() {
+            writes.send(connection, channel_id.warning(&cause.to_string()));
+            connection.notify(Notice::Stalled(channel_id.clone(), cause));
         } else {
-            self.interrupt(id, cause, outlets);
+            self.interrupt(id, cause, writes);
         }
     }
 
     /// Removes a subscriber and its presence entry.
-    pub(super) fn remove(&mut self, reader: ReaderId) -> Option<Subscription> {
-        self.track(reader, None);
-        Some(self.subscribers.swap_remove(&reader)?.subscription)
+    pub(super) fn remove(&mut self, connection: ConnectionId) -> Option<JoinedChannel> {
+        self.track(connection, None);
+        Some(self.subscribers.swap_remove(&connection)?.subscription)
     }
 
     /// The one place where a channel is told that it has missed, or will miss, messages.
-    pub(super) fn interrupt(&mut self, id: ReaderId, cause: Interruption, outlets: &mut Outlets) {
-        if let Some(Subscription { reader, address }) = self.remove(id) {
-            outlets.send(&reader, address.interrupt(&cause.to_string()));
-            reader.notify(Notice::Interrupted(address, cause));
+    pub(super) fn interrupt(
+        &mut self,
+        id: ConnectionId,
+        cause: Interruption,
+        writes: &mut WriteSet,
+    ) {
+        if let Some(JoinedChannel { connection, channel_id }) = self.remove(id) {
+            writes.send(&connection, channel_id.interrupt(&cause.to_string()));
+            connection.notify(Notice::Interrupted(channel_id, cause));
         }
     }
 
     /// Names those who got a copy only if `lists_receivers`.
     pub(super) fn deliver(
         &mut self,
-        mut run: Run,
+        mut batch: Batch,
         lists_receivers: bool,
-        outlets: &mut Outlets,
+        writes: &mut WriteSet,
     ) -> Delivered {
-        for sender in run.parcels.iter().filter_map(|parcel| parcel.except) {
+        for sender in batch.publications.iter().filter_map(|publication| publication.except) {
             if let Some(subscriber) = self.subscribers.get_mut(&sender) {
-                subscriber.own_in_run += 1;
+                subscriber.own_in_batch += 1;
             }
         }
         let mut delivered = Delivered::default();
         for (&id, subscriber) in &mut self.subscribers {
             subscriber.replayed.take_if(|replayed| replayed.until <= Instant::now());
-            let own = std::mem::take(&mut subscriber.own_in_run) as usize;
-            let (wanted, reader) = (run.parcels.len() - own, &subscriber.subscription.reader);
+            let own = std::mem::take(&mut subscriber.own_in_batch) as usize;
+            let (wanted, connection) =
+                (batch.publications.len() - own, &subscriber.subscription.connection);
             let skipped = if let Some(held) = &mut subscriber.held {
-                held.keep(&run, id);
+                held.keep(&batch, id);
                 continue;
             } else if !subscriber.reads_broadcasts {
                 continue;
-            } else if subscriber.replayed.as_ref().is_some_and(|replayed| replayed.has_any_of(&run))
+            } else if subscriber
+                .replayed
+                .as_ref()
+                .is_some_and(|replayed| replayed.has_any_of(&batch))
             {
                 let (wanted, mut frames) =
-                    (run.parcels.iter().filter(|sent| sent.except != Some(id)), Vec::new());
+                    (batch.publications.iter().filter(|sent| sent.except != Some(id)), Vec::new());
                 subscriber.append_unseen(wanted.map(|sent| &sent.broadcast), &mut frames);
-                outlets.send(reader, frames);
+                writes.send(connection, frames);
                 0
             } else if own == 0 {
-                let (frames, skipped) = run.frames(subscriber.format, outlets);
-                outlets.push(reader, frames);
+                let (frames, skipped) = batch.frames(subscriber.format, writes);
+                writes.push(connection, frames);
                 skipped
             } else if wanted > 0 {
-                let (slices, skipped) = run.frames_except(id, subscriber.format, outlets);
-                slices.into_iter().for_each(|frames| outlets.push(reader, frames));
+                let (slices, skipped) = batch.frames_except(id, subscriber.format, writes);
+                slices.into_iter().for_each(|frames| writes.push(connection, frames));
                 skipped
             } else {
                 0
@@ -243,11 +257,11 @@ impl Room {
     }
 
     /// Whether anyone but `sender` has read all that it was sent, and so would wait for more.
-    pub(super) fn has_idle_reader(&self, sender: Option<ReaderId>) -> bool {
+    pub(super) fn has_idle_connection(&self, sender: Option<ConnectionId>) -> bool {
         self.subscribers.iter().any(|(&id, subscriber)| {
             Some(id) != sender
                 && subscriber.reads_broadcasts
-                && subscriber.subscription.reader.outbox.is_empty()
+                && subscriber.subscription.connection.outbox.is_empty()
         })
     }
 }
@@ -261,7 +275,7 @@ impl Subscriber {
         for broadcast in broadcasts.filter(|broadcast| {
             !self.replayed.as_ref().is_some_and(|replayed| replayed.has(broadcast))
         }) {
-            broadcast.append(frames, self.format, &self.subscription.address.topic);
+            broadcast.append(frames, self.format, &self.subscription.channel_id.topic);
         }
     }
 }
@@ -271,13 +285,13 @@ impl Replayed {
         matches!(broadcast, Broadcast::Framed { meta, .. } if self.metas.contains(meta))
     }
 
-    fn has_any_of(&self, run: &Run) -> bool {
-        run.parcels.iter().any(|sent| self.has(&sent.broadcast))
+    fn has_any_of(&self, batch: &Batch) -> bool {
+        batch.publications.iter().any(|sent| self.has(&sent.broadcast))
     }
 }
 
 impl Held {
-    fn make_room(&mut self, bytes: usize) -> bool {
+    fn try_reserve(&mut self, bytes: usize) -> bool {
         self.bytes += bytes;
         let fits = self.bytes <= MAX_HELD_BYTES
             && self.charge.as_mut().is_some_and(|charge| charge.try_grow(bytes));
@@ -288,15 +302,16 @@ impl Held {
     }
 
     fn keep_changes(&mut self, start: &[u8], frames: &[u8]) {
-        if self.make_room(start.len() + frames.len()) {
+        if self.try_reserve(start.len() + frames.len()) {
             self.changes.extend(start.iter().chain(frames));
         }
     }
 
-    fn keep(&mut self, run: &Run, reader: ReaderId) {
-        for parcel in run.parcels.iter().filter(|sent| sent.except != Some(reader)) {
-            if self.make_room(parcel.cost()) {
-                self.broadcasts.push(parcel.broadcast.clone());
+    fn keep(&mut self, batch: &Batch, connection: ConnectionId) {
+        for publication in batch.publications.iter().filter(|sent| sent.except != Some(connection))
+        {
+            if self.try_reserve(publication.cost()) {
+                self.broadcasts.push(publication.broadcast.clone());
             }
         }
     }

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_protocol::presence::{Edition, Entry, Roster};
-use belfry_protocol::{Envelope, Format, PresenceWish, Topic};
+use belfry_protocol::{Envelope, Format, PresenceOption, Topic};
 use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::Room;
-use crate::hub::ReaderId;
-use crate::hub::outlets::Outlets;
+use crate::hub::ConnectionId;
+use crate::hub::write_set::WriteSet;
 
 /// A diff costs a write per member, so the pause after it grows with them: 100 ms for 1,000.
 const PAUSE_PER_MEMBER: Duration = Duration::from_micros(100);
@@ -45,22 +45,26 @@ pub(in crate::hub) enum Listening {
 }
 
 impl Room {
-    pub(in crate::hub) fn listen_to_presence(&mut self, reader: ReaderId, wish: PresenceWish) {
-        let Some(subscriber) = self.subscribers.get_mut(&reader) else { return };
-        subscriber.listening = match wish {
-            PresenceWish::Declined => Listening::No,
-            PresenceWish::Unstated => Listening::Since(
+    pub(in crate::hub) fn listen_to_presence(
+        &mut self,
+        connection: ConnectionId,
+        options: PresenceOption,
+    ) {
+        let Some(subscriber) = self.subscribers.get_mut(&connection) else { return };
+        subscriber.listening = match options {
+            PresenceOption::Declined => Listening::No,
+            PresenceOption::Unstated => Listening::Since(
                 self.presence.as_ref().map_or(Edition::FIRST, |presence| presence.roster.edition()),
             ),
-            PresenceWish::Enabled => {
+            PresenceOption::Enabled => {
                 self.presence.get_or_insert_default().has_news = true;
                 Listening::AwaitingState
             }
         };
     }
 
-    pub(in crate::hub) fn track(&mut self, reader: ReaderId, entry: Option<Arc<Entry>>) {
-        let Some(subscriber) = self.subscribers.get_mut(&reader) else { return };
+    pub(in crate::hub) fn track(&mut self, connection: ConnectionId, entry: Option<Arc<Entry>>) {
+        let Some(subscriber) = self.subscribers.get_mut(&connection) else { return };
         if subscriber.entry.is_none() && entry.is_none() {
             return;
         }
@@ -96,7 +100,7 @@ impl Room {
     }
 
     /// Returns how many subscribers were sent something.
-    pub(in crate::hub) fn send_presence(&mut self, topic: &Topic, outlets: &mut Outlets) -> usize {
+    pub(in crate::hub) fn send_presence(&mut self, topic: &Topic, writes: &mut WriteSet) -> usize {
         let Some(presence) = &mut self.presence else { return 0 };
         let diff = presence.roster.take_diff();
         let mut diffs: HashMap<(Format, usize), Bytes> = HashMap::new();
@@ -104,28 +108,28 @@ impl Room {
         let mut states: HashMap<Format, (usize, Bytes)> = HashMap::new();
         let mut told = 0;
         for subscriber in self.subscribers.values_mut() {
-            let (format, reader) = (subscriber.format, &subscriber.subscription.reader);
+            let (format, connection) = (subscriber.format, &subscriber.subscription.connection);
             match subscriber.listening {
                 Listening::Denied | Listening::No => {}
                 Listening::Since(since) => {
                     let leaves = diff.leaves_known(since);
                     let frames = diffs.entry((format, leaves)).or_insert_with(|| {
-                        outlets.share(with_diffs(Vec::new(), format, topic, &diff.payloads(leaves)))
+                        writes.share(with_diffs(Vec::new(), format, topic, &diff.payloads(leaves)))
                     });
                     told += usize::from(!frames.is_empty());
-                    outlets.push(reader, frames.clone());
+                    writes.push(connection, frames.clone());
                 }
                 Listening::AwaitingState => {
                     // Only the start of the frame, which has the join's ref, is this reader's own.
-                    let envelope = subscriber.subscription.address.push("presence_state");
+                    let envelope = subscriber.subscription.channel_id.push("presence_state");
                     let (rest_of_frame, frames) = states.entry(format).or_insert_with(|| {
                         let (first, more) = state.get_or_insert_with(|| presence.roster.state());
                         let rest = [first.as_bytes(), envelope.closing()].concat();
-                        (rest.len(), outlets.share(with_diffs(rest, format, topic, more)))
+                        (rest.len(), writes.share(with_diffs(rest, format, topic, more)))
                     });
                     let mut start = Vec::new();
                     envelope.append_start(&mut start, *rest_of_frame);
-                    outlets.push_after(reader, Some(outlets.share(start)), frames.clone());
+                    writes.push_after(connection, Some(writes.share(start)), frames.clone());
                     subscriber.listening = Listening::Since(Edition::FIRST);
                     told += 1;
                 }

@@ -48,7 +48,7 @@ impl LaneState {
         }
     }
 
-    pub(super) fn has_room(&self) -> bool {
+    pub(super) fn has_capacity(&self) -> bool {
         !self.worker.links.lock().iter().any(|link| link.is_full())
     }
 
@@ -63,7 +63,7 @@ impl LaneState {
             let requests = link.take_requests(self.lane);
             for subscription in requests.subscribe {
                 let id = SubscriptionId { link: link.id, key: subscription.key };
-                // Those that have a position hold the journal back until they are admitted.
+                // Those that have a position hold the replay buffer back until they are admitted.
                 if has_start(&subscription) {
                     self.queue.push_front(id)
                 } else {
@@ -80,13 +80,13 @@ impl LaneState {
         for gone in Vec::from_iter(gone) {
             let waiting = self.waiting.keys().copied().filter(|id| id.link == gone);
             let ended: Vec<_> = waiting.chain(self.registry.of_link(gone)).collect();
-            // Otherwise the journal keeps the node's place for a while.
+            // Otherwise the replay buffer keeps the node's place for a while.
             if let Some(link) = closed.iter().find(|link| link.id == gone)
                 && ended.is_empty()
                 && !link.has_slow_subscriptions()
                 && links.iter().all(|other| other.node != link.node)
             {
-                worker.term.journal.lock().forget(link.node);
+                worker.lease.replay_buffer.lock().forget(link.node);
             }
             ended.into_iter().for_each(|id| self.remove(id));
         }
@@ -97,7 +97,7 @@ impl LaneState {
 
     pub(super) fn remove(&mut self, id: SubscriptionId) {
         self.waiting.remove(&id);
-        self.registry.remove(id, &self.worker.listing);
+        self.registry.remove(id, &self.worker.subscription_table);
     }
 
     /// Sends what there is to tell, with `deliveries`, which are all those since `from`.
@@ -106,7 +106,7 @@ impl LaneState {
         outgoing.gaps.0.keys().for_each(|&id| self.remove(id));
         let mut batches =
             outgoing.into_batches(deliveries, [from, to], |position| self.cursor.name(position));
-        let is_filling = self.worker.term.journal.lock().is_filling();
+        let is_filling = self.worker.lease.replay_buffer.lock().is_filling();
         for link in self.worker.links.lock().iter() {
             let batches = batches.remove(&link.id).unwrap_or_default();
             match self.lane {

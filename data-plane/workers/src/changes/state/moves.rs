@@ -1,7 +1,7 @@
 //! Moves subscriptions between the lanes.
 //!
 //! A move is a subscription restated with its position, as after a worker's move. Its node keeps the
-//! journal back for it meanwhile, so it misses nothing and gets nothing twice.
+//! replay buffer back for it meanwhile, so it misses nothing and gets nothing twice.
 
 use std::collections::HashMap;
 
@@ -31,7 +31,7 @@ impl LaneState {
         // Whatever this lane has to tell them must come first.
         self.flush(&[], self.cursor.position());
         if self.lane == Lane::Fast {
-            let usage = &self.worker.term.tenant.usage;
+            let usage = &self.worker.lease.tenant.usage;
             usage.add(Count::SlowSubscriptions, ids.len());
             if usage.is_due_to_log("slow lane") {
                 tracing::info!(tenant = %usage.tenant, "subscriptions with a slow filter or policy are checked apart from the others");
@@ -53,18 +53,18 @@ impl LaneState {
 
     /// Those that have had their time in the slow lane. A passing stall may have brought them there.
     pub(in crate::changes) fn retry_in_fast_lane(&mut self) {
-        let stay = self.worker.term.timings().slow_lane;
-        let due = self.registry.subscribers.iter().filter(|(_, it)| it.since.elapsed() >= stay);
+        let stay = self.worker.lease.timings().slow_lane;
+        let due = self.registry.subscriptions.iter().filter(|(_, it)| it.since.elapsed() >= stay);
         self.move_out(due.map(|(&id, _)| id).collect());
     }
 
     /// Once the slow lane is so far behind that the stream would wait for it, it has a gap instead.
     pub(in crate::changes) fn end_slow_lane_if_in_the_way(&mut self) {
-        let mut journal = self.worker.term.journal.lock();
-        if !journal.is_held_by_lagging() || self.registry.served().next().is_none() {
+        let mut replay_buffer = self.worker.lease.replay_buffer.lock();
+        if !replay_buffer.is_held_by_lagging() || self.registry.served().next().is_none() {
             return;
         }
-        drop(journal);
+        drop(replay_buffer);
         for link in self.worker.links.lock().iter() {
             for key in link.slow_subscriptions() {
                 let id = SubscriptionId { link: link.id, key };
@@ -72,30 +72,33 @@ impl LaneState {
             }
         }
         self.flush(&[], self.cursor.position());
-        journal = self.worker.term.journal.lock();
-        journal.pin_lagging(Some(self.cursor.position()));
+        replay_buffer = self.worker.lease.replay_buffer.lock();
+        replay_buffer.pin_lagging(Some(self.cursor.position()));
     }
 
     fn restated(&self, id: SubscriptionId) -> Option<proto::Subscription> {
-        let subscriber = self.registry.subscribers.get(&id)?;
+        let served = self.registry.subscriptions.get(&id)?;
         let binding = |bound: &Bound| {
-            let start = bound.start.as_ref().filter(|_| !bound.targets.is_empty()).map(|start| {
-                let reached = if start.round == self.cursor.round {
-                    self.cursor.position()
-                } else {
-                    self.cursor.next
-                };
-                let start = Start { from: start.from.max(reached), ..start.clone() };
-                self.cursor
-                    .stated(&start, self.publication.fingerprint(bound.targets.keys().copied()))
-            });
+            let start =
+                bound.start.as_ref().filter(|_| !bound.subscribers.is_empty()).map(|start| {
+                    let reached = if start.round == self.cursor.round {
+                        self.cursor.position()
+                    } else {
+                        self.cursor.next
+                    };
+                    let start = Start { from: start.from.max(reached), ..start.clone() };
+                    self.cursor.stated(
+                        &start,
+                        self.publication.fingerprint(bound.subscribers.keys().copied()),
+                    )
+                });
             proto::Binding { id: bound.id, entry: bound.entry.clone(), start }
         };
         Some(proto::Subscription {
             key: id.key,
-            claims: subscriber.principal.claims.to_string(),
-            client: subscriber.client,
-            bindings: subscriber.bindings.iter().map(binding).collect(),
+            claims: served.principal.claims.to_string(),
+            client: served.client,
+            bindings: served.bindings.iter().map(binding).collect(),
         })
     }
 }

@@ -1,7 +1,7 @@
 //! What a change carries: its columns, and what a delete has of its row.
 
 use belfry_proto::{Action, StepStatus};
-use belfry_rls::court::Failure;
+use belfry_rls::executor::Failure;
 use belfry_rls::record::Writer;
 use belfry_rls::table::{Column, types};
 

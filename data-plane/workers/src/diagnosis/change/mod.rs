@@ -1,5 +1,5 @@
 //! `belfry explain` for a table: subscribes as the worker does, makes a change of a stored row, and
-//! has a `View` judge it. That alone decides. The other questions only put the outcome into words.
+//! has a `TableRole` judge it. That alone decides. The other queries only put the outcome into words.
 
 mod contents;
 mod policies;
@@ -10,15 +10,15 @@ mod trial;
 use std::sync::Arc;
 
 use belfry_postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
-use belfry_postgres::{self as postgres, Trouble};
+use belfry_postgres::{self as postgres, DatabaseError};
 use belfry_proto::{Action, ChangeQuestion, StepStatus};
 use belfry_protocol::action_name;
 use belfry_rls::binding::Binding;
-use belfry_rls::court::{Court, Failure};
+use belfry_rls::executor::{Failure, PolicyExecutor};
 use belfry_rls::filter::Filter;
 use belfry_rls::table::{Column, Table};
-use belfry_rls::view::check_role;
-use belfry_rls::{SnapshotTerms, connection_options};
+use belfry_rls::table_role::check_role;
+use belfry_rls::{SnapshotOptions, connection_options};
 
 use super::roles::Standing;
 use super::tables::TableFacts;
@@ -29,7 +29,7 @@ use trial::Outcome;
 
 /// One user's binding on one published table.
 struct Walk<'a> {
-    court: Court,
+    executor: PolicyExecutor,
     site: Site<'a>,
     user: &'a User,
     /// The user's, as SQL spells it.
@@ -48,18 +48,19 @@ pub(crate) async fn explain(
     site: Site<'_>,
     time_zone: Option<&str>,
     user: &User,
-    question: &ChangeQuestion,
+    query: &ChangeQuestion,
     steps: &mut Steps,
-) -> Result<(), Trouble> {
-    let Some(binding) = read_binding(&question.binding, steps) else { return Ok(()) };
+) -> Result<(), DatabaseError> {
+    let Some(binding) = read_binding(&query.binding, steps) else { return Ok(()) };
     let action = binding.action.unwrap_or(Action::Update);
-    let mut court = Court::open(site.database, site.timings.clone()).await?;
-    court.set_time_zone(time_zone.unwrap_or("UTC")).await?;
-    let found = publication::find(court.connection(), site, &binding, action, steps).await?;
+    let mut executor = PolicyExecutor::open(site.database, site.timings.clone()).await?;
+    executor.set_time_zone(time_zone.unwrap_or("UTC")).await?;
+    let found = publication::find(executor.connection(), site, &binding, action, steps).await?;
     let Some((id, publication, facts)) = found else { return Ok(()) };
 
-    let Standing { name: role, obstacle } = Standing::read(court.connection(), &user.role).await?;
-    match (check_role(&mut court, &user.role).await, obstacle) {
+    let Standing { name: role, obstacle } =
+        Standing::read(executor.connection(), &user.role).await?;
+    match (check_role(&mut executor, &user.role).await, obstacle) {
         (Ok(()), None) => steps.ok("role", format!("Rows are checked as {role}.")),
         (_, Some(obstacle)) => {
             steps.stops("role", obstacle.message, obstacle.fix);
@@ -67,12 +68,13 @@ pub(crate) async fn explain(
         }
         (Err(failure), None) => return Err(failure.into()),
     }
-    court.begin().await?;
-    let table = Table::read(&mut court, id, &user.role).await;
-    let table = court.end(table).await?;
+    executor.begin().await?;
+    let table = Table::read(&mut executor, id, &user.role).await;
+    let table = executor.end(table).await?;
     let binding = Arc::new(binding);
-    let walk = Walk { court, site, user, role, binding, action, publication, table, facts, steps };
-    Ok(walk.run(&serde_json::from_str(&question.row).unwrap_or_default()).await?)
+    let walk =
+        Walk { executor, site, user, role, binding, action, publication, table, facts, steps };
+    Ok(walk.run(&serde_json::from_str(&query.row).unwrap_or_default()).await?)
 }
 
 fn read_binding(entry: &str, steps: &mut Steps) -> Option<Binding> {
@@ -144,7 +146,7 @@ impl Walk<'_> {
 
     /// False if the subscription would be refused.
     async fn explain_acceptance(&mut self) -> Result<bool, Failure> {
-        let (view, place) = match self.subscribe().await {
+        let (table_role, place) = match self.subscribe().await {
             Err(Failure::Rejected { message, .. }) => {
                 let (step, fix) = self.remedy_for_refusal();
                 self.steps.stops(step, format!("The subscription is refused: {message}"), fix);
@@ -157,20 +159,21 @@ impl Walk<'_> {
                 "A row that an update takes out of the filter or the policies arrives as a DELETE.";
             self.steps.ok("leave", message);
         }
-        let Some(query) = view.snapshot_query(place).filter(|_| self.binding.wants_snapshot) else {
+        let Some(query) = table_role.snapshot_query(place).filter(|_| self.binding.wants_snapshot)
+        else {
             return Ok(true);
         };
         let database = self.site.database;
         let mut connection = postgres::connect(&connection_options(database)).await?;
-        let terms = SnapshotTerms {
+        let options = SnapshotOptions {
             database: database.clone().into(),
             budget: self.site.budget.for_tenant(),
-            time_zone: self.court.time_zone().into(),
-            search_path: self.court.search_path().into(),
+            time_zone: self.executor.time_zone().into(),
+            search_path: self.executor.search_path().into(),
             timeout: None,
             passed: Vec::new(),
         };
-        let (why, fix) = match query.take(&mut connection, &terms).await {
+        let (why, fix) = match query.take(&mut connection, &options).await {
             Ok(snapshot) => {
                 let (rows, limit) = (snapshot.rows.len(), database.snapshot_max_rows);
                 self.steps

@@ -3,14 +3,14 @@
 use belfry_postgres::Datum;
 use belfry_postgres::sqlstate::{UNDEFINED_COLUMN, UNDEFINED_FUNCTION};
 use belfry_proto::StepStatus;
-use belfry_rls::court::{Failure, is_denied};
+use belfry_rls::executor::{Failure, is_denied};
 use belfry_rls::policy::Policy;
+use belfry_rls::subscribers::{Ownership, Subscriber, Subscribers};
 use belfry_rls::table::qualify_names;
-use belfry_rls::targets::{Ownership, Target, Targets};
 
 use super::Walk;
 use super::row::Stored;
-use super::trial::{SEE_ERROR, SUBSCRIBER};
+use super::trial::{SEE_ERROR, SERVED};
 use crate::diagnosis::checking::{Checking, raises, select_nothing};
 use crate::diagnosis::{fix, listed};
 
@@ -51,15 +51,15 @@ impl Walk<'_> {
                 self.steps.note("policy", message, None);
                 continue;
             }
-            let verdict = match stored {
+            let decision = match stored {
                 Some(stored) => self.try_policy(&sql, stored).await?,
                 None => None,
             };
             has_permissive |= is_permissive;
-            may_admit |= is_permissive && verdict != Some(Ok(false));
-            is_vetoed |= !is_permissive && verdict == Some(Ok(false));
+            may_admit |= is_permissive && decision != Some(Ok(false));
+            is_vetoed |= !is_permissive && decision == Some(Ok(false));
             let sql = sql.split_whitespace().collect::<Vec<_>>().join(" ");
-            match verdict {
+            match decision {
                 Some(Ok(true)) => {
                     self.steps.ok("policy", format!("{policy} admits the row: {sql}"))
                 }
@@ -75,9 +75,9 @@ impl Walk<'_> {
                 None => self.steps.note("policy", format!("{policy} applies: {sql}"), None),
             }
         }
-        self.court.begin().await?;
-        let failure = select_nothing(&mut self.court, &self.table, &self.user.role).await;
-        let failure = self.court.end(failure).await?;
+        self.executor.begin().await?;
+        let failure = select_nothing(&mut self.executor, &self.table, &self.user.role).await;
+        let failure = self.executor.end(failure).await?;
         let ownership = if stored.is_none() { self.ownership().await? } else { None };
         let other_token = "Use the token of a user whom the policies admit, or change them.";
         let (message, fix) = if !has_permissive {
@@ -106,13 +106,13 @@ impl Walk<'_> {
     async fn read_policies(&mut self) -> Result<Vec<Listed>, Failure> {
         let query =
             sqlx::query_as(POLICIES).bind(i64::from(self.table.id)).bind(self.user.role.clone());
-        self.court.begin().await?;
-        let reading = self.court.aside(async |connection| {
+        self.executor.begin().await?;
+        let reading = self.executor.aside(async |connection| {
             qualify_names(connection).await?;
             query.fetch_all(connection).await
         });
         let policies = reading.await;
-        self.court.end(policies).await
+        self.executor.end(policies).await
     }
 
     /// `None` if it cannot be tried on its own. The error is an SQLSTATE.
@@ -139,10 +139,10 @@ impl Walk<'_> {
     }
 
     async fn read_policy(&mut self) -> Result<Policy, Failure> {
-        self.court.begin().await?;
+        self.executor.begin().await?;
         let role = &self.user.role;
-        let policy = Policy::read(&mut self.court, &self.table, role, role).await;
-        self.court.end(policy).await
+        let policy = Policy::read(&mut self.executor, &self.table, role, role).await;
+        self.executor.end(policy).await
     }
 
     pub(super) async fn checking(&mut self) -> Result<Checking, Failure> {
@@ -156,12 +156,17 @@ impl Walk<'_> {
         let Some(query) = policy.rule().and_then(|rule| rule.owners.as_ref()) else {
             return Ok(None);
         };
-        let (mut targets, principal) = (Targets::default(), self.principal());
-        let place =
-            targets.insert(Target::new(SUBSCRIBER, self.binding.clone(), &principal, None, None));
-        self.court.begin().await?;
-        let computed = targets.compute_owners(&mut self.court, &self.user.role, query).await;
-        self.court.end(computed).await?;
-        Ok(Some(targets[place].ownership.clone()))
+        let (mut subscribers, principal) = (Subscribers::default(), self.principal());
+        let place = subscribers.insert(Subscriber::new(
+            SERVED,
+            self.binding.clone(),
+            &principal,
+            None,
+            None,
+        ));
+        self.executor.begin().await?;
+        let computed = subscribers.compute_owners(&mut self.executor, &self.user.role, query).await;
+        self.executor.end(computed).await?;
+        Ok(Some(subscribers[place].ownership.clone()))
     }
 }

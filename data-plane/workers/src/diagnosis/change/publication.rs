@@ -1,6 +1,6 @@
 //! Whether a binding has a published table, and if not, why not.
 
-use belfry_postgres::Trouble;
+use belfry_postgres::DatabaseError;
 use belfry_proto::Action;
 use belfry_protocol::action_name;
 use belfry_rls::binding::Binding;
@@ -28,7 +28,7 @@ pub(super) async fn find(
     binding: &Binding,
     action: Action,
     steps: &mut Steps,
-) -> Result<Option<(u32, PublicationFacts, TableFacts)>, Trouble> {
+) -> Result<Option<(u32, PublicationFacts, TableFacts)>, DatabaseError> {
     let covered = covered_now(connection, &site.database.publication, binding).await?;
     let publication = PublicationFacts::read(connection, &site.database.publication).await?;
     let facts = TableFacts::read_all(connection, &covered, &site.database.publication).await?.pop();

@@ -7,7 +7,7 @@ use belfry_postgres::replication::{Commit, Position};
 use belfry_postgres::{Attribute, Datum, Relation, Row, Tuple};
 use belfry_proto::Action;
 use belfry_rls::Change;
-use belfry_rls::court::{Answer, Failure, OWN_ROLE, answered, is_denied};
+use belfry_rls::executor::{Answer, Failure, OWN_ROLE, answered, is_denied};
 use belfry_rls::image::Image;
 use belfry_rls::table::{Column, Table, text_of};
 
@@ -75,16 +75,16 @@ impl Walk<'_> {
     pub(super) async fn find_row(&mut self, lookup: &Lookup) -> Result<Option<Stored>, Failure> {
         let Some((role, leaf, image)) = self.read_row(lookup).await? else { return Ok(None) };
         let query = sqlx::query_as(PLACE).bind(leaf);
-        let (lineage, logging, identity, xid, at_micros): (
+        let (stream_id, logging, identity, xid, at_micros): (
             Vec<i64>,
             Vec<i64>,
             Vec<String>,
             i64,
             i64,
-        ) = answered(query.fetch_one(self.court.connection())).await?;
+        ) = answered(query.fetch_one(self.executor.connection())).await?;
         let publication = self.publication.name.clone();
         let streamed =
-            self.publication.streamed.iter().find(|table| lineage.contains(&table.id.into()));
+            self.publication.streamed.iter().find(|table| stream_id.contains(&table.id.into()));
         let Some(Streamed { id, name, row_filter, columns, .. }) = streamed else {
             let fix = format!("alter publication {publication} add table {};", self.facts.name);
             self.steps.stops("publication", "The row's partition is not published.", fix);

@@ -2,10 +2,12 @@
 
 use belfry_postgres::replication::Position;
 use belfry_proto::{Action, GapCause};
-use belfry_rls::court::{Answer, Failure, Question, Statement, key_of};
+use belfry_rls::executor::{Answer, Failure, Query, Statement, key_of};
 use belfry_rls::filter::Filter;
-use belfry_rls::predicate::{Inquiry, Predicate};
-use belfry_rls::{Batch, Gaps, Place, Principal, Recipient, Start, SubscriptionId, View};
+use belfry_rls::predicate::{FilterQuery, Predicate};
+use belfry_rls::{
+    Batch, Gaps, Principal, Recipient, Start, SubscriberId, SubscriptionId, TableRole,
+};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -13,7 +15,7 @@ use super::Walk;
 use super::row::Stored;
 use crate::diagnosis::checking::raises;
 
-pub(super) const SUBSCRIBER: Recipient =
+pub(super) const SERVED: Recipient =
     Recipient { subscription: SubscriptionId { link: 0, key: 0 }, binding: 0 };
 
 /// An error's text can quote data, so it is not repeated.
@@ -32,16 +34,16 @@ impl Walk<'_> {
         let (role, claims) = (self.user.role.as_str().into(), self.user.claims.as_str().into());
         Principal { role, claims, client: 0 }
     }
-    pub(super) async fn subscribe(&mut self) -> Result<(View, Place), Failure> {
-        let mut view = View::new(self.table.id, self.user.role.as_str().into());
-        view.refresh(&mut self.court, &mut Gaps::default()).await?;
-        let accepted = view.accept(&mut self.court, &self.binding).await?;
+    pub(super) async fn subscribe(&mut self) -> Result<(TableRole, SubscriberId), Failure> {
+        let mut table_role = TableRole::new(self.table.id, self.user.role.as_str().into());
+        table_role.refresh(&mut self.executor, &mut Gaps::default()).await?;
+        let accepted = table_role.accept(&mut self.executor, &self.binding).await?;
         let seen = Default::default();
         let start = Start { from: Position::default(), seen, seen_before: 0, round: 0 };
         let principal = self.principal();
         let place =
-            view.insert(SUBSCRIBER, self.binding.clone(), &principal, accepted, Some(start));
-        Ok((view, place))
+            table_role.insert(SERVED, self.binding.clone(), &principal, accepted, Some(start));
+        Ok((table_role, place))
     }
 
     pub(super) async fn try_change(
@@ -49,16 +51,16 @@ impl Walk<'_> {
         stored: &Stored,
         action: Action,
     ) -> Result<Outcome, Failure> {
-        let (mut view, _) = self.subscribe().await?;
+        let (mut table_role, _) = self.subscribe().await?;
         let (change, mut gaps) = (stored.change(action), Gaps::default());
-        view.layouts.insert(change.row.relation.clone(), &stored.numbers);
+        table_role.layouts.insert(change.row.relation.clone(), &stored.numbers);
         let batch = Batch {
             database: self.site.database,
             changes: &[&change],
             round: None,
             visible_by: Instant::now(),
         };
-        let delivery = view.judge(&mut self.court, &batch, &mut gaps).await?.pop();
+        let delivery = table_role.evaluate(&mut self.executor, &batch, &mut gaps).await?.pop();
         Ok(match (gaps.0.into_values().next(), delivery) {
             (Some(gap), _) => Outcome::Gap(match gap.cause() {
                 GapCause::Check => format!("its check {}", raises(&gap.sqlstate)),
@@ -80,12 +82,12 @@ impl Walk<'_> {
         filter: &Filter,
         stored: &Stored,
     ) -> Result<Result<bool, String>, Failure> {
-        let predicate = Predicate::resolve(&mut self.court, &self.table, filter).await?;
-        let mut inquiry = Inquiry::default();
-        inquiry.add(&predicate, &stored.image);
-        self.court.begin().await?;
-        let findings = inquiry.ask(&mut self.court).await;
-        let findings = self.court.end(findings).await?;
+        let predicate = Predicate::resolve(&mut self.executor, &self.table, filter).await?;
+        let mut filter_query = FilterQuery::default();
+        filter_query.add(&predicate, &stored.image);
+        self.executor.begin().await?;
+        let findings = filter_query.ask(&mut self.executor).await;
+        let findings = self.executor.end(findings).await?;
         Ok(predicate.passes(&stored.image, &findings).map_err(String::from))
     }
 
@@ -96,9 +98,9 @@ impl Walk<'_> {
         sql: String,
         input: String,
     ) -> Result<Answer, Failure> {
-        let question = Question { claims: &self.user.claims, asker: key_of(role), input };
-        self.court.begin().await?;
-        let answers = self.court.ask(role, &Statement::new(sql, role), &[question]).await;
-        Ok(self.court.end(answers).await?.remove(0))
+        let query = Query { claims: &self.user.claims, requester: key_of(role), input };
+        self.executor.begin().await?;
+        let answers = self.executor.ask(role, &Statement::new(sql, role), &[query]).await;
+        Ok(self.executor.end(answers).await?.remove(0))
     }
 }

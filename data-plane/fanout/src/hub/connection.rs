@@ -5,16 +5,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Context;
 
 use belfry_accounting::Budget;
-use belfry_protocol::{Address, Interruption};
+use belfry_protocol::{ChannelId, Interruption};
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 
 use crate::outbox::Outbox;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct ReaderId(u64);
+pub struct ConnectionId(u64);
 
-impl ReaderId {
+impl ConnectionId {
     /// Never 0.
     pub fn number(self) -> u64 {
         self.0
@@ -25,8 +25,8 @@ impl ReaderId {
     }
 }
 
-pub struct Reader {
-    pub id: ReaderId,
+pub struct Connection {
+    pub id: ConnectionId,
     pub outbox: Outbox,
     /// Stays short: the task takes all at every turn, whatever else it waits for.
     notices: Mutex<Vec<Notice>>,
@@ -36,9 +36,9 @@ pub struct Reader {
 #[derive(Clone)]
 pub enum Notice {
     /// The hub has dropped this channel and told its client.
-    Interrupted(Arc<Address>, Interruption),
+    Interrupted(Arc<ChannelId>, Interruption),
     /// The hub has warned this channel, which is to be interrupted once the database is back.
-    Stalled(Arc<Address>, Interruption),
+    Stalled(Arc<ChannelId>, Interruption),
     /// The hub has panicked, and lost what it was delivering.
     HubFailed,
     /// An operator's change concerns every socket of the tenant.
@@ -51,9 +51,9 @@ pub enum Notice {
     Restart,
 }
 
-impl Reader {
+impl Connection {
     pub fn new(outbox: Outbox) -> Arc<Self> {
-        let id = ReaderId::unique();
+        let id = ConnectionId::unique();
         Arc::new(Self { id, outbox, notices: Mutex::default(), task: AtomicWaker::new() })
     }
 

@@ -10,17 +10,17 @@ use slab::Slab;
 use tokio::time::Instant;
 
 use crate::binding::Binding;
-use crate::court::{Court, Failure, Question, key_of};
+use crate::column_path::ColumnPath;
+use crate::executor::{Failure, PolicyExecutor, Query, key_of};
 use crate::image::Image;
-use crate::index::{Index, Key, Place};
+use crate::index::{Index, Key, SubscriberId};
 use crate::policy::OwnerQuery;
 use crate::predicate::Predicate;
 use crate::ranges::{Range, Ranges};
-use crate::subject::Subject;
 use crate::{Change, Recipient};
 
 /// One binding, on one of its tables.
-pub struct Target {
+pub struct Subscriber {
     pub recipient: Recipient,
     pub binding: Arc<Binding>,
     pub claims: Arc<str>,
@@ -68,7 +68,7 @@ pub enum Ownership {
     Rows(Vec<Key>),
 }
 
-/// What a target's filter is indexed under.
+/// What a subscriber's filter is indexed under.
 enum Filing {
     /// `None` if any row may match.
     Keys(Option<Vec<Key>>),
@@ -76,8 +76,8 @@ enum Filing {
 }
 
 #[derive(Default)]
-pub struct Targets {
-    places: Slab<Target>,
+pub struct Subscribers {
+    places: Slab<Subscriber>,
     by_filter: Index,
     /// In place of `by_filter`, for filters that have a range and no keys.
     by_range: Ranges,
@@ -88,7 +88,7 @@ pub struct Targets {
     forms: HashMap<u64, usize>,
 }
 
-impl Target {
+impl Subscriber {
     pub fn new(
         recipient: Recipient,
         binding: Arc<Binding>,
@@ -131,8 +131,8 @@ impl Target {
         })
     }
 
-    pub fn question<Input>(&self, input: Input) -> Question<'_, Input> {
-        Question { claims: &self.claims, input, asker: self.user }
+    pub fn query<Input>(&self, input: Input) -> Query<'_, Input> {
+        Query { claims: &self.claims, input, requester: self.user }
     }
 
     fn filing(&self) -> Filing {
@@ -160,45 +160,45 @@ impl Ownership {
     }
 }
 
-impl std::ops::Index<Place> for Targets {
-    type Output = Target;
+impl std::ops::Index<SubscriberId> for Subscribers {
+    type Output = Subscriber;
 
-    fn index(&self, place: Place) -> &Target {
+    fn index(&self, place: SubscriberId) -> &Subscriber {
         &self.places[place as usize]
     }
 }
 
-impl std::ops::IndexMut<Place> for Targets {
-    fn index_mut(&mut self, place: Place) -> &mut Target {
+impl std::ops::IndexMut<SubscriberId> for Subscribers {
+    fn index_mut(&mut self, place: SubscriberId) -> &mut Subscriber {
         &mut self.places[place as usize]
     }
 }
 
-impl Targets {
-    pub fn insert(&mut self, target: Target) -> Place {
-        let place = self.places.vacant_key() as Place;
-        match target.filing() {
+impl Subscribers {
+    pub fn insert(&mut self, subscriber: Subscriber) -> SubscriberId {
+        let place = self.places.vacant_key() as SubscriberId;
+        match subscriber.filing() {
             Filing::Keys(keys) => self.by_filter.insert(place, keys.as_deref()),
             Filing::Range(range) => self.by_range.insert(place, range),
         }
         self.by_owner.insert(place, None);
         self.has_uncomputed = true;
-        self.leavers += usize::from(target.binding.wants_leaves);
-        *self.forms.entry(target.form).or_default() += 1;
-        self.places.insert(target);
+        self.leavers += usize::from(subscriber.binding.wants_leaves);
+        *self.forms.entry(subscriber.form).or_default() += 1;
+        self.places.insert(subscriber);
         place
     }
 
-    pub fn remove(&mut self, place: Place) {
-        let target = self.places.remove(place as usize);
-        match target.filing() {
+    pub fn remove(&mut self, place: SubscriberId) {
+        let subscriber = self.places.remove(place as usize);
+        match subscriber.filing() {
             Filing::Keys(keys) => self.by_filter.remove(place, keys.as_deref()),
             Filing::Range(range) => self.by_range.remove(place, range),
         }
-        self.by_owner.remove(place, target.ownership.keys());
-        self.leavers -= usize::from(target.binding.wants_leaves);
-        if let Some(others @ 1..) = self.forms.remove(&target.form).map(|count| count - 1) {
-            self.forms.insert(target.form, others);
+        self.by_owner.remove(place, subscriber.ownership.keys());
+        self.leavers -= usize::from(subscriber.binding.wants_leaves);
+        if let Some(others @ 1..) = self.forms.remove(&subscriber.form).map(|count| count - 1) {
+            self.forms.insert(subscriber.form, others);
         }
     }
 
@@ -214,13 +214,13 @@ impl Targets {
         self.leavers > 0
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Place, &Target)> {
-        self.places.iter().map(|(place, target)| (place as Place, target))
+    pub fn iter(&self) -> impl Iterator<Item = (SubscriberId, &Subscriber)> {
+        self.places.iter().map(|(place, subscriber)| (place as SubscriberId, subscriber))
     }
 
     /// Those in which the bindings started.
     pub fn snapshots(&self) -> impl Iterator<Item = &Visibility> {
-        self.places.iter().filter_map(|(_, target)| Some(&*target.start.as_ref()?.seen))
+        self.places.iter().filter_map(|(_, subscriber)| Some(&*subscriber.start.as_ref()?.seen))
     }
 
     /// About the most that one change can concern. A delete is not held to its owners.
@@ -230,9 +230,9 @@ impl Targets {
     }
 
     /// Those that the image may concern, in order, from whichever index leaves fewer.
-    pub fn find(&self, image: &Image, by_owner: bool) -> Vec<Place> {
+    pub fn find(&self, image: &Image, by_owner: bool) -> Vec<SubscriberId> {
         let owners =
-            (by_owner && self.by_owner.can_judge(image)).then(|| self.by_owner.find(image));
+            (by_owner && self.by_owner.can_evaluate(image)).then(|| self.by_owner.find(image));
         let (mut filters, in_range) = (self.by_filter.find(image), self.by_range.find(image));
         filters.extend((!in_range.is_empty()).then_some(&in_range[..]));
         let choices = [filters].into_iter().chain(owners);
@@ -250,30 +250,30 @@ impl Targets {
     /// For policies that have changed.
     pub(crate) fn forget_owners(&mut self) {
         (self.by_owner, self.has_uncomputed) = (Index::default(), true);
-        for (place, target) in &mut self.places {
-            target.ownership = Ownership::Uncomputed;
-            self.by_owner.insert(place as Place, None);
+        for (place, subscriber) in &mut self.places {
+            subscriber.ownership = Ownership::Uncomputed;
+            self.by_owner.insert(place as SubscriberId, None);
         }
     }
 
     pub async fn compute_owners(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         role: &str,
         query: &OwnerQuery,
     ) -> Result<(), Failure> {
         if !self.has_uncomputed {
             return Ok(());
         }
-        let mut identities: HashMap<u64, Vec<Place>> = HashMap::new();
-        for (place, target) in
-            self.iter().filter(|(_, target)| target.ownership == Ownership::Uncomputed)
+        let mut identities: HashMap<u64, Vec<SubscriberId>> = HashMap::new();
+        for (place, subscriber) in
+            self.iter().filter(|(_, subscriber)| subscriber.ownership == Ownership::Uncomputed)
         {
-            identities.entry(target.identity).or_default().push(place);
+            identities.entry(subscriber.identity).or_default().push(place);
         }
-        let questions = identities.values().map(|places| self[places[0]].question("null"));
-        let questions: Vec<_> = questions.collect();
-        let answers = court.ask(role, &query.statement, &questions).await?;
+        let queries = identities.values().map(|places| self[places[0]].query("null"));
+        let queries: Vec<_> = queries.collect();
+        let answers = executor.ask(role, &query.statement, &queries).await?;
         for (places, answer) in identities.into_values().zip(answers) {
             let values = answer.ok().filter(|values| values.len() == query.columns.len());
             let ownership = values.map_or(Ownership::Unknown, |values| ownership(query, values));
@@ -293,7 +293,9 @@ fn ownership(query: &OwnerQuery, values: Vec<Option<String>>) -> Ownership {
     for (column, value) in query.columns.iter().zip(values) {
         match (column, value) {
             (None, Some(truth)) if truth == "t" => return Ownership::AnyRow,
-            (&Some(column), Some(value)) => keys.push((Subject::of_column(column), value.into())),
+            (&Some(column), Some(value)) => {
+                keys.push((ColumnPath::of_column(column), value.into()))
+            }
             _ => {}
         }
     }

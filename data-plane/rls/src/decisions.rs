@@ -1,7 +1,7 @@
 //! Has the policies judge row versions, per identity and batch.
 //!
 //! The policies' own expressions are evaluated over the images. Where that cannot be trusted, *the
-//! probe* selects the live row as the subscriber, and counts only if it is still that version.
+//! recheck* selects the live row as the subscriber, and counts only if it is still that version.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -11,18 +11,19 @@ use belfry_proto::GapCause;
 use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
 
-use crate::court::{
-    Answer, Court, Failure, OWN_ROLE, Question, Statement, answered, has_read_rewritten, is_denied,
+use crate::executor::{
+    Answer, Failure, OWN_ROLE, PolicyExecutor, Query, Statement, answered, has_read_rewritten,
+    is_denied,
 };
 use crate::image::Image;
-use crate::index::Place;
+use crate::index::SubscriberId;
 use crate::policy::Rule;
+use crate::subscribers::{Subscriber, Subscribers};
 use crate::table::{Column, TUPLES, Table, text_of};
-use crate::targets::{Target, Targets};
 use crate::{Gaps, Recipient};
 
 /// An identity is asked about this many tuples at once, so that a slow policy still fits in its time.
-const TUPLES_PER_QUESTION: usize = 250;
+const TUPLES_PER_QUERY: usize = 250;
 
 /// Whether the policies have read the table `$1` itself, and whether any other.
 const TABLES_READ: &str = "
@@ -33,43 +34,43 @@ const TABLES_READ: &str = "
     ) as read (is_own)";
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum Decision {
     Admitted,
     Hidden,
-    /// Only the probe could tell, and it cannot see an old version.
+    /// Only the recheck could tell, and it cannot see an old version.
     Unsure,
 }
 
-/// A version, and the targets that are to be judged for it.
-pub(crate) struct Case<'a> {
+/// A version, and the subscribers that are to be judged for it.
+pub(crate) struct VersionCheck<'a> {
     pub image: &'a Image<'a>,
     pub is_new: bool,
     /// Other tables may have changed too much since its commit.
     pub(crate) is_stale: bool,
     /// By place.
-    pub(crate) verdicts: Vec<(Place, Verdict)>,
+    pub(crate) decisions: Vec<(SubscriberId, Decision)>,
 }
 
-pub(crate) struct Judge<'a> {
-    pub court: &'a mut Court,
+pub(crate) struct PolicyEvaluator<'a> {
+    pub executor: &'a mut PolicyExecutor,
     pub table: &'a Table,
     pub role: &'a str,
-    /// The guard's stamp.
+    /// The catalog check's catalog version.
     pub(crate) scope: &'a str,
-    pub targets: &'a Targets,
+    pub subscribers: &'a Subscribers,
     pub gaps: &'a mut Gaps,
 }
 
 /// The tuples that each identity is asked about, each once, and then what it answered.
 #[derive(Default)]
-struct Hearing<'a> {
+struct QueryBatch<'a> {
     tuples: IndexSet<String>,
-    askers: IndexMap<u64, Asker<'a>>,
+    requesters: IndexMap<u64, Requester<'a>>,
 }
 
-struct Asker<'a> {
+struct Requester<'a> {
     /// One of that identity. `None` is the connection itself.
-    target: Option<&'a Target>,
+    subscriber: Option<&'a Subscriber>,
     asked: Vec<usize>,
     /// Sorted. The error is an SQLSTATE.
     admitted: Result<Vec<usize>, String>,
@@ -88,15 +89,19 @@ impl fmt::Display for Tuples<'_> {
     }
 }
 
-impl<'a> Hearing<'a> {
+impl<'a> QueryBatch<'a> {
     fn number(&mut self, tuple: String) -> usize {
         self.tuples.insert_full(tuple).0
     }
 
-    fn add(&mut self, identity: u64, target: Option<&'a Target>, tuple: usize) {
-        self.askers
+    fn add(&mut self, identity: u64, subscriber: Option<&'a Subscriber>, tuple: usize) {
+        self.requesters
             .entry(identity)
-            .or_insert_with(|| Asker { target, asked: Vec::new(), admitted: Ok(Vec::new()) })
+            .or_insert_with(|| Requester {
+                subscriber,
+                asked: Vec::new(),
+                admitted: Ok(Vec::new()),
+            })
             .asked
             .push(tuple);
     }
@@ -104,42 +109,42 @@ impl<'a> Hearing<'a> {
     /// True if an answer was that the role lacks a privilege.
     async fn hold(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         role: &str,
         statement: &Statement,
     ) -> Result<bool, Failure> {
-        let mut questions = Vec::new();
-        for asker in self.askers.values_mut() {
-            asker.asked.sort_unstable();
-            asker.asked.dedup();
+        let mut queries = Vec::new();
+        for requester in self.requesters.values_mut() {
+            requester.asked.sort_unstable();
+            requester.asked.dedup();
         }
-        for asker in self.askers.values() {
-            for chunk in asker.asked.chunks(TUPLES_PER_QUESTION) {
+        for requester in self.requesters.values() {
+            for chunk in requester.asked.chunks(TUPLES_PER_QUERY) {
                 let input = Tuples { all: &self.tuples, chosen: chunk };
-                questions.push(match asker.target {
-                    Some(target) => target.question(input),
-                    None => Question { claims: "", input, asker: 0 },
+                queries.push(match requester.subscriber {
+                    Some(subscriber) => subscriber.query(input),
+                    None => Query { claims: "", input, requester: 0 },
                 });
             }
         }
-        let answers = court.ask(role, statement, &questions).await?;
+        let answers = executor.ask(role, statement, &queries).await?;
         let was_denied = answers.iter().any(is_denied);
         let mut answers = answers.into_iter();
-        for asker in self.askers.values_mut() {
-            let chunks: Vec<_> = asker
+        for requester in self.requesters.values_mut() {
+            let chunks: Vec<_> = requester
                 .asked
-                .chunks(TUPLES_PER_QUESTION)
+                .chunks(TUPLES_PER_QUERY)
                 .zip(&mut answers)
                 .map(admitted_of)
                 .collect();
-            asker.admitted =
+            requester.admitted =
                 chunks.into_iter().collect::<Result<Vec<_>, _>>().map(|chunks| chunks.concat());
         }
         Ok(was_denied)
     }
 
     fn admits(&self, identity: u64, tuple: usize) -> Result<bool, &str> {
-        let admitted = self.askers[&identity].admitted.as_ref().map_err(String::as_str)?;
+        let admitted = self.requesters[&identity].admitted.as_ref().map_err(String::as_str)?;
         Ok(admitted.binary_search(&tuple).is_ok())
     }
 }
@@ -151,12 +156,12 @@ fn admitted_of((asked, answer): (&[usize], Answer)) -> Result<Vec<usize>, String
     Ok(admitted)
 }
 
-impl Judge<'_> {
-    /// Every verdict comes in as unsure. Only those of old versions may stay so.
+impl PolicyEvaluator<'_> {
+    /// Every decision comes in as unsure. Only those of old versions may stay so.
     pub(crate) async fn decide(
         &mut self,
         rule: &Rule,
-        cases: &mut [Case<'_>],
+        cases: &mut [VersionCheck<'_>],
     ) -> Result<(), Failure> {
         self.consult_owners(rule, cases);
         if let Some(statement) = &rule.statement
@@ -166,16 +171,16 @@ impl Judge<'_> {
             self.refuse_rewritten().await?;
             self.doubt_what_read_tables(cases).await?;
         }
-        self.probe(cases).await
+        self.recheck(cases).await
     }
 
-    fn consult_owners(&self, rule: &Rule, cases: &mut [Case<'_>]) {
+    fn consult_owners(&self, rule: &Rule, cases: &mut [VersionCheck<'_>]) {
         let Some(owners) = &rule.owners else { return };
         for case in cases {
-            for (place, verdict) in &mut case.verdicts {
-                match self.targets[*place].ownership.covers(case.image) {
-                    Some(false) => *verdict = Verdict::Hidden,
-                    Some(true) if owners.is_exact => *verdict = Verdict::Admitted,
+            for (place, decision) in &mut case.decisions {
+                match self.subscribers[*place].ownership.covers(case.image) {
+                    Some(false) => *decision = Decision::Hidden,
+                    Some(true) if owners.is_exact => *decision = Decision::Admitted,
                     _ => {}
                 }
             }
@@ -187,46 +192,51 @@ impl Judge<'_> {
         &mut self,
         rule: &Rule,
         statement: &Statement,
-        cases: &mut [Case<'_>],
+        cases: &mut [VersionCheck<'_>],
     ) -> Result<bool, Failure> {
-        let identity =
-            |place: Place| if rule.depends_on_claims { self.targets[place].identity } else { 0 };
-        let (mut hearing, mut tuples) = (Hearing::default(), Vec::new());
+        let identity = |place: SubscriberId| {
+            if rule.depends_on_claims { self.subscribers[place].identity } else { 0 }
+        };
+        let (mut batch, mut tuples) = (QueryBatch::default(), Vec::new());
         for case in cases.iter() {
             let is_open = case.unsure().next().is_some();
             let tuple = is_open
                 .then(|| case.image.tuple(&rule.columns))
                 .flatten()
-                .map(|tuple| hearing.number(tuple));
+                .map(|tuple| batch.number(tuple));
             for (place, tuple) in case.unsure().zip(tuple.iter().cycle()) {
-                hearing.add(identity(place), Some(&self.targets[place]), *tuple);
+                batch.add(identity(place), Some(&self.subscribers[place]), *tuple);
             }
             tuples.push(tuple);
         }
         // The policy's text may name what the role cannot, although a `SELECT` works.
-        if hearing.askers.is_empty() || hearing.hold(self.court, self.role, statement).await? {
+        if batch.requesters.is_empty() || batch.hold(self.executor, self.role, statement).await? {
             return Ok(false);
         }
         for (case, tuple) in
             cases.iter_mut().zip(tuples).filter_map(|(case, tuple)| Some((case, tuple?)))
         {
-            for (place, verdict) in
-                case.verdicts.iter_mut().filter(|(_, verdict)| *verdict == Verdict::Unsure)
+            for (place, decision) in
+                case.decisions.iter_mut().filter(|(_, decision)| *decision == Decision::Unsure)
             {
                 let is_admitted =
-                    hearing.admits(identity(*place), tuple).unwrap_or_else(|sqlstate| {
-                        self.gaps.add(self.targets[*place].recipient, GapCause::Check, sqlstate);
+                    batch.admits(identity(*place), tuple).unwrap_or_else(|sqlstate| {
+                        self.gaps.add(
+                            self.subscribers[*place].recipient,
+                            GapCause::Check,
+                            sqlstate,
+                        );
                         false
                     });
-                *verdict = if is_admitted { Verdict::Admitted } else { Verdict::Hidden };
+                *decision = if is_admitted { Decision::Admitted } else { Decision::Hidden };
             }
         }
         Ok(true)
     }
 
-    /// The view then tries again, in a later snapshot.
+    /// The table-role then tries again, in a later snapshot.
     async fn refuse_rewritten(&mut self) -> Result<(), Failure> {
-        if has_read_rewritten(self.court.connection()).await? {
+        if has_read_rewritten(self.executor.connection()).await? {
             return Err(Failure::rejected(
                 sqlstate::SERIALIZATION_FAILURE,
                 "a table was rewritten",
@@ -236,22 +246,25 @@ impl Judge<'_> {
     }
 
     /// A policy reads other rows as they are now. Its own table's row is a later version, perhaps.
-    async fn doubt_what_read_tables(&mut self, cases: &mut [Case<'_>]) -> Result<(), Failure> {
+    async fn doubt_what_read_tables(
+        &mut self,
+        cases: &mut [VersionCheck<'_>],
+    ) -> Result<(), Failure> {
         let query = sqlx::query_as(TABLES_READ).bind(i64::from(self.table.id));
         let (has_read_own, has_read_other): (bool, bool) =
-            answered(query.fetch_one(self.court.connection())).await?;
+            answered(query.fetch_one(self.executor.connection())).await?;
         for case in cases.iter_mut().filter(|case| has_read_own || has_read_other && case.is_stale)
         {
-            for (_, verdict) in
-                case.verdicts.iter_mut().filter(|(_, verdict)| *verdict == Verdict::Admitted)
+            for (_, decision) in
+                case.decisions.iter_mut().filter(|(_, decision)| *decision == Decision::Admitted)
             {
-                *verdict = Verdict::Unsure;
+                *decision = Decision::Unsure;
             }
         }
         Ok(())
     }
 
-    async fn probe(&mut self, cases: &mut [Case<'_>]) -> Result<(), Failure> {
+    async fn recheck(&mut self, cases: &mut [VersionCheck<'_>]) -> Result<(), Failure> {
         let mut cases: Vec<_> =
             cases.iter_mut().filter(|case| case.is_new && case.unsure().next().is_some()).collect();
         if cases.is_empty() {
@@ -259,42 +272,48 @@ impl Judge<'_> {
         }
         let readable: Vec<_> =
             self.table.columns.iter().filter(|column| column.is_readable).collect();
-        let (mut as_subscriber, mut tuples) = (Hearing::default(), Vec::new());
+        let (mut as_served, mut tuples) = (QueryBatch::default(), Vec::new());
         for case in &cases {
-            let tuple = as_subscriber.number(probe_tuple(case.image, &readable));
+            let tuple = as_served.number(recheck_tuple(case.image, &readable));
             case.unsure().for_each(|place| {
-                as_subscriber.add(self.targets[place].identity, Some(&self.targets[place]), tuple)
+                as_served.add(
+                    self.subscribers[place].identity,
+                    Some(&self.subscribers[place]),
+                    tuple,
+                )
             });
             tuples.push(tuple);
         }
-        as_subscriber
-            .hold(self.court, self.role, &probe_statement(self.table, &readable, self.scope))
+        as_served
+            .hold(self.executor, self.role, &recheck_statement(self.table, &readable, self.scope))
             .await?;
 
         let mut missed: HashMap<usize, Vec<Recipient>> = HashMap::new();
         let (all, mut as_itself): (Vec<_>, _) =
-            (self.table.columns.iter().collect(), Hearing::default());
+            (self.table.columns.iter().collect(), QueryBatch::default());
         for (case, tuple) in cases.iter_mut().zip(tuples) {
             let mut missed_by = Vec::new();
-            for (place, verdict) in
-                case.verdicts.iter_mut().filter(|(_, verdict)| *verdict == Verdict::Unsure)
+            for (place, decision) in
+                case.decisions.iter_mut().filter(|(_, decision)| *decision == Decision::Unsure)
             {
-                let target = &self.targets[*place];
-                *verdict = Verdict::Hidden;
-                match as_subscriber.admits(target.identity, tuple) {
-                    Ok(true) => *verdict = Verdict::Admitted,
-                    Ok(false) => missed_by.push(target.recipient),
-                    Err(sqlstate) => self.gaps.add(target.recipient, GapCause::Check, sqlstate),
+                let subscriber = &self.subscribers[*place];
+                *decision = Decision::Hidden;
+                match as_served.admits(subscriber.identity, tuple) {
+                    Ok(true) => *decision = Decision::Admitted,
+                    Ok(false) => missed_by.push(subscriber.recipient),
+                    Err(sqlstate) => self.gaps.add(subscriber.recipient, GapCause::Check, sqlstate),
                 }
             }
             if !missed_by.is_empty() {
-                let tuple = as_itself.number(probe_tuple(case.image, &all));
+                let tuple = as_itself.number(recheck_tuple(case.image, &all));
                 as_itself.add(0, None, tuple);
                 missed.entry(tuple).or_default().extend(missed_by);
             }
         }
         // If the version is still there, it is merely hidden from those who missed it.
-        as_itself.hold(self.court, OWN_ROLE, &probe_statement(self.table, &all, OWN_ROLE)).await?;
+        as_itself
+            .hold(self.executor, OWN_ROLE, &recheck_statement(self.table, &all, OWN_ROLE))
+            .await?;
         self.refuse_rewritten().await?;
         for (tuple, recipients) in missed {
             let (cause, sqlstate) = match as_itself.admits(0, tuple) {
@@ -308,28 +327,28 @@ impl Judge<'_> {
     }
 }
 
-impl Case<'_> {
-    pub(crate) fn verdict(&self, place: Place) -> Verdict {
-        let found = self.verdicts.binary_search_by_key(&place, |&(own, _)| own);
-        found.map_or(Verdict::Hidden, |at| self.verdicts[at].1)
+impl VersionCheck<'_> {
+    pub(crate) fn decision(&self, place: SubscriberId) -> Decision {
+        let found = self.decisions.binary_search_by_key(&place, |&(own, _)| own);
+        found.map_or(Decision::Hidden, |at| self.decisions[at].1)
     }
 
-    pub(crate) fn hide_from(&mut self, place: Place) {
-        if let Ok(at) = self.verdicts.binary_search_by_key(&place, |&(own, _)| own) {
-            self.verdicts[at].1 = Verdict::Hidden;
+    pub(crate) fn hide_from(&mut self, place: SubscriberId) {
+        if let Ok(at) = self.decisions.binary_search_by_key(&place, |&(own, _)| own) {
+            self.decisions[at].1 = Decision::Hidden;
         }
     }
 
-    fn unsure(&self) -> impl Iterator<Item = Place> {
-        self.verdicts
+    fn unsure(&self) -> impl Iterator<Item = SubscriberId> {
+        self.decisions
             .iter()
-            .filter(|(_, verdict)| *verdict == Verdict::Unsure)
+            .filter(|(_, decision)| *decision == Decision::Unsure)
             .map(|&(place, _)| place)
     }
 }
 
 /// `false` stands for a value that the image lacks, and that is not compared.
-fn probe_tuple(image: &Image, columns: &[&Column]) -> String {
+fn recheck_tuple(image: &Image, columns: &[&Column]) -> String {
     let value = |column: &&Column| match image.get(column.number) {
         Datum::Absent => Value::Bool(false),
         value => value.text().into(),
@@ -337,7 +356,7 @@ fn probe_tuple(image: &Image, columns: &[&Column]) -> String {
     columns.iter().map(value).collect::<Value>().to_string()
 }
 
-fn probe_statement(table: &Table, columns: &[&Column], scope: &str) -> Statement {
+fn recheck_statement(table: &Table, columns: &[&Column], scope: &str) -> Statement {
     let conditions = columns.iter().enumerate().map(|(index, column)| {
         let (live, given) =
             (format!("belfry_live.{}", column.sql_name()), format!("belfry_v ->> {index}"));

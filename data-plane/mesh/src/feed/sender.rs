@@ -22,13 +22,13 @@ const REMINDER_INTERVAL: Duration = Duration::from_millis(200);
 pub(crate) struct Path {
     /// Its region, if that is not this node's.
     pub(crate) remote_region: Option<Arc<str>>,
-    /// All its lanes were heard a moment ago: its announcements are known, and it is worth waiting for.
+    /// All its streams were heard a moment ago: its announcements are known, and it is worth waiting for.
     pub(crate) is_heard: bool,
     /// The link also works toward it.
     pub(crate) is_live: bool,
 }
 
-pub(crate) struct Origin {
+pub(crate) struct FeedSender {
     node: PeerId,
     feed: u64,
     timings: Arc<Timings>,
@@ -67,7 +67,7 @@ struct Receiver {
     acked_version: u64,
     owes_state: bool,
     lost_below: u64,
-    lacks_room: bool,
+    lacks_capacity: bool,
     /// It holds nothing in the buffer, and is sent only states.
     is_dropped: bool,
     /// Since when it has owed an acknowledgement and sent none that helped.
@@ -77,7 +77,7 @@ struct Receiver {
     uncovered: Option<Instant>,
 }
 
-impl Origin {
+impl FeedSender {
     /// `published_at` is the latest that an earlier feed of the tenant may have published.
     pub(crate) fn new(
         node: PeerId,
@@ -183,7 +183,7 @@ impl Origin {
             open.wait_until.take_if(|until| version_is_known || now >= *until);
             open.wait_until.is_none()
         });
-        is_announced && self.bytes < window && present.all(|receiver| !receiver.lacks_room)
+        is_announced && self.bytes < window && present.all(|receiver| !receiver.lacks_capacity)
     }
 
     /// `message` is made only if someone is to get it.
@@ -209,7 +209,7 @@ impl Origin {
         receiver.acked = receiver.acked.max(next);
         receiver.sent = receiver.sent.max(next);
         receiver.acked_version = receiver.acked_version.max(ack.version);
-        receiver.lacks_room = !ack.has_room;
+        receiver.lacks_capacity = !ack.has_capacity;
         if next >= receiver.lost_below {
             receiver.lost_below = 0;
         }
@@ -266,7 +266,7 @@ impl Origin {
             start,
             lost_below,
             is_open: self.open.is_some(),
-            others_wait: self.others_wait && receiver.lacks_room,
+            others_wait: self.others_wait && receiver.lacks_capacity,
         })
     }
 
@@ -275,17 +275,17 @@ impl Origin {
         let Range { start, mut end } =
             Some(self.unsent(receiver)).filter(|unsent| !unsent.is_empty())?;
         let is_repair = start < receiver.sent;
-        let is_follower = |other: &Receiver| !is_repair && other.via == Some(peer);
-        // Stops where a follower that is ahead can fall in.
+        let is_consumer = |other: &Receiver| !is_repair && other.via == Some(peer);
+        // Stops where a consumer that is ahead can fall in.
         let ahead =
-            self.receivers.values().filter(|other| is_follower(other) && other.sent > start);
+            self.receivers.values().filter(|other| is_consumer(other) && other.sent > start);
         end = ahead.map(|other| other.sent).fold(end, u64::min);
 
         let mut bytes = 0;
         let fits = |message: &&Message| {
-            let had_room = bytes < MAX_DATA_BYTES;
+            let had_capacity = bytes < MAX_DATA_BYTES;
             bytes += message.cost();
-            had_room
+            had_capacity
         };
         let indices = (start - self.first) as usize..(end - self.first) as usize;
         let broadcasts = wire::encode(self.buffer.range(indices).take_while(fits));
@@ -295,7 +295,7 @@ impl Origin {
         for (&id, other) in &mut self.receivers {
             if id == peer && is_repair {
                 other.repair.start = end;
-            } else if id == peer || is_follower(other) && other.sent == start {
+            } else if id == peer || is_consumer(other) && other.sent == start {
                 other.sent = end;
                 relay_to.extend((id != peer).then_some(id.0));
             }
@@ -380,7 +380,7 @@ impl Receiver {
 
     fn owes_ack(&self, head: u64) -> bool {
         self.is_dropped
-            || self.lacks_room
+            || self.lacks_capacity
             || self.lost_below > 0
             || self.acked < head
             || self.acked_version < self.version
@@ -395,8 +395,10 @@ impl Receiver {
         let waiting_since = *self.waiting_since.get_or_insert(now);
         let since_retry = now - self.retried_at.unwrap_or(waiting_since);
         self.is_dropped |= now - waiting_since >= timings.feed_drop;
-        self.owes_state |=
-            others_wait && self.lacks_room && !self.is_dropped && since_retry >= REMINDER_INTERVAL;
+        self.owes_state |= others_wait
+            && self.lacks_capacity
+            && !self.is_dropped
+            && since_retry >= REMINDER_INTERVAL;
         if since_retry >= timings.feed_resend {
             (self.retried_at, self.owes_state) = (Some(now), true);
             if self.acked < head {

@@ -1,15 +1,15 @@
-//! The line for the pool. Whoever has the turn also asks for the read probes that wait behind it.
+//! The queue for the pool. Whoever has the turn also asks for the read probes that wait behind it.
 //!
-//! Groups grow with the line and no timer adds delay, so a crowd that reconnects costs a few round
+//! Groups grow with the queue and no timer adds delay, so a crowd that reconnects costs a few round
 //! trips for dozens of joins. A group has one role, since PL/pgSQL checks the right to call a
-//! function only once in a transaction. A client has one place in the line, so its slow calls keep
+//! function only once in a transaction. A client has one place in the queue, so its slow calls keep
 //! another waiting for one of them at most.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use belfry_postgres::{Trouble, sqlstate};
+use belfry_postgres::{DatabaseError, sqlstate};
 use belfry_proto::connect_call::Call;
 use belfry_proto::{ConnectReply, DatabaseFault as Fault, Probe};
 use parking_lot::Mutex;
@@ -23,19 +23,19 @@ use super::queries;
 const MAX_GROUP: usize = 64;
 
 /// After a turn on which a group answered nothing, as when the policies are too slow for groups.
-const REST: Duration = Duration::from_secs(2);
+const BACKOFF: Duration = Duration::from_secs(2);
 
-type Answer = Result<ConnectReply, Trouble>;
+type Answer = Result<ConnectReply, DatabaseError>;
 
 type Place = tokio::sync::Mutex<()>;
 
-pub(super) struct Line {
+pub(super) struct Batcher {
     turns: Semaphore,
     /// By client.
     places: Mutex<HashMap<u64, Weak<Place>>>,
     /// By role, and oldest first. Those that have stopped waiting go as they reach the front.
     reads: Mutex<HashMap<String, VecDeque<Waiting>>>,
-    rests_until: Mutex<Instant>,
+    backs_off_until: Mutex<Instant>,
 }
 
 struct Waiting {
@@ -48,13 +48,13 @@ pub(super) enum Waited<'a> {
     Answered(Answer),
 }
 
-impl Line {
+impl Batcher {
     pub(super) fn new(pool_size: u32) -> Self {
         Self {
             turns: Semaphore::new(pool_size.max(1) as usize),
             places: Mutex::default(),
             reads: Mutex::default(),
-            rests_until: Mutex::new(Instant::now()),
+            backs_off_until: Mutex::new(Instant::now()),
         }
     }
 
@@ -73,7 +73,7 @@ impl Line {
         }
         let queuing = async {
             let place = self.place_of(client);
-            let _in_line = place.lock().await;
+            let _in_batcher = place.lock().await;
             self.turns.acquire().await
         };
         tokio::select! {
@@ -102,7 +102,7 @@ impl Line {
         call: &Call,
     ) -> Option<Answer> {
         let is_alone = self.reads.lock().values().all(VecDeque::is_empty);
-        if is_alone || Instant::now() < *self.rests_until.lock() {
+        if is_alone || Instant::now() < *self.backs_off_until.lock() {
             return None;
         }
         let (role, own) = groupable(call)?;
@@ -117,7 +117,7 @@ impl Line {
             let _ = other.answer.send(answer);
         }
         if own_answer.is_none() {
-            *self.rests_until.lock() = Instant::now() + REST;
+            *self.backs_off_until.lock() = Instant::now() + BACKOFF;
         }
         let mut reads = self.reads.lock();
         let alike = reads.entry(role).or_default();
@@ -148,7 +148,8 @@ fn groupable(call: &Call) -> Option<(String, &Probe)> {
 
 /// Alone, a probe has more time, and a missing table or partition is made for it.
 fn is_final(answer: &Answer) -> bool {
-    answer.as_ref().err().is_none_or(|trouble| {
-        trouble.fault == Fault::Policy && !trouble.is(sqlstate::UNDEFINED_TABLE)
-    })
+    answer
+        .as_ref()
+        .err()
+        .is_none_or(|error| error.fault == Fault::Policy && !error.is(sqlstate::UNDEFINED_TABLE))
 }

@@ -1,6 +1,6 @@
 //! All that one tenant on this node has to do with its peers, as a state machine without I/O.
 //!
-//! It is told of messages, of its peers' health and of the time. Lanes pull what it has to send, and
+//! It is told of messages, of its peers' health and of the time. Streams pull what it has to send, and
 //! what must happen on this node comes out as [`Effect`]s.
 //!
 //! A node that holds the tenant's clients *announces* so, and joins wait for peers to *confirm*. A
@@ -25,7 +25,7 @@ use belfry_shared::timings::Timings;
 use tokio::time::Instant;
 
 use crate::PeerId;
-use crate::feed::{Cursor, Origin, Path, Received};
+use crate::feed::{FeedReceiver, FeedSender, Path, Received};
 use presence::{Mirror, NeedsSnapshot, OwnEntries, Sending};
 
 /// What this node knows of a peer, whatever the tenant.
@@ -35,7 +35,7 @@ pub(crate) struct PeerStatus {
     /// The control plane has it as up or draining.
     pub is_listed: bool,
     /// Any of them may be this tenant's.
-    pub(crate) silent_lanes: usize,
+    pub(crate) silent_streams: usize,
 }
 
 /// A peer holds the tenant's clients.
@@ -67,18 +67,18 @@ pub(crate) struct Conditions {
     pub(crate) is_finishing: bool,
 }
 
-pub(crate) struct Exchange {
+pub(crate) struct TenantRouter {
     timings: Arc<Timings>,
-    pub origin: Origin,
+    pub feed_sender: FeedSender,
     interest: Option<Interest>,
     /// The control plane's table. `None` while it is out of reach.
     routes: Option<BTreeSet<PeerId>>,
     entries: OwnEntries,
     last_entry: u64,
     next_presence_check: Instant,
-    has_room: bool,
+    has_capacity: bool,
     /// Boxed, since half of a map's places are empty and every tenant has one for every peer.
-    peers: BTreeMap<PeerId, Box<Side>>,
+    peers: BTreeMap<PeerId, Box<PeerState>>,
     pub(crate) effects: Vec<Effect>,
 }
 
@@ -93,7 +93,7 @@ struct Interest {
 }
 
 #[derive(Default)]
-struct Side {
+struct PeerState {
     status: PeerStatus,
     /// It is to be sent an announcement or a withdrawal, whichever is true by then.
     owes_interest: bool,
@@ -102,9 +102,9 @@ struct Side {
     owes_confirm: Option<Announcement>,
     /// While its announcement holds.
     sending: Option<Sending>,
-    cursor: Cursor,
+    feed_receiver: FeedReceiver,
     mirror: Mirror,
-    /// Its lane has been asked to pull.
+    /// Its stream has been asked to pull.
     is_scheduled: bool,
 }
 
@@ -119,17 +119,17 @@ impl Announcement {
     }
 }
 
-impl Exchange {
-    pub(crate) fn new(origin: Origin, timings: Arc<Timings>, now: Instant) -> Self {
+impl TenantRouter {
+    pub(crate) fn new(feed_sender: FeedSender, timings: Arc<Timings>, now: Instant) -> Self {
         Self {
             next_presence_check: now + timings.presence_sync,
             timings,
-            origin,
+            feed_sender,
             interest: None,
             routes: Some(BTreeSet::new()),
             entries: OwnEntries::new(),
             last_entry: 0,
-            has_room: true,
+            has_capacity: true,
             peers: BTreeMap::new(),
             effects: Vec::new(),
         }
@@ -139,21 +139,23 @@ impl Exchange {
         self.interest.as_ref().map(|interest| interest.id)
     }
 
-    pub(crate) fn has_room(&self) -> bool {
-        self.has_room
+    pub(crate) fn has_capacity(&self) -> bool {
+        self.has_capacity
     }
 
     /// Announces this node if need be, and says whether a join may be acknowledged now.
     pub(crate) fn is_reachable(&mut self, now: Instant) -> bool {
         let interest = self.interest.get_or_insert_with(|| {
-            for side in self.peers.values_mut() {
-                (side.owes_interest, side.confirmed) = (true, None);
+            for peer_state in self.peers.values_mut() {
+                (peer_state.owes_interest, peer_state.confirmed) = (true, None);
             }
             let wait_until = Some(now + self.timings.peer_wait);
             Interest { id: rand::random(), wanted_at: now, wait_until, earliest_join: None }
         });
         interest.wanted_at = now;
-        let is_heard_of = |side: &Side| side.confirmed.is_some() || !side.status.path.is_heard;
+        let is_heard_of = |peer_state: &PeerState| {
+            peer_state.confirmed.is_some() || !peer_state.status.path.is_heard
+        };
         interest.wait_until.take_if(|until| {
             now >= *until || self.peers.values().map(Box::as_ref).all(is_heard_of)
         });
@@ -172,7 +174,8 @@ impl Exchange {
 
     pub(crate) fn remove_entry(&mut self, number: u64) {
         let Some((_, entry)) = self.entries.remove(&number) else { return };
-        for sending in self.peers.values_mut().filter_map(|side| side.sending.as_mut()) {
+        for sending in self.peers.values_mut().filter_map(|peer_state| peer_state.sending.as_mut())
+        {
             sending.handle_leave(number, entry.phx_ref);
         }
     }
@@ -185,22 +188,22 @@ impl Exchange {
         }
     }
 
-    pub(crate) fn set_room(&mut self, has_room: bool) {
-        if std::mem::replace(&mut self.has_room, has_room) != has_room {
-            let cursors = self.peers.values_mut().map(|side| &mut side.cursor);
-            cursors.filter(|cursor| cursor.is_open()).for_each(Cursor::owe_ack);
+    pub(crate) fn set_capacity(&mut self, has_capacity: bool) {
+        if std::mem::replace(&mut self.has_capacity, has_capacity) != has_capacity {
+            let cursors = self.peers.values_mut().map(|peer_state| &mut peer_state.feed_receiver);
+            cursors.filter(|feed_receiver| feed_receiver.is_open()).for_each(FeedReceiver::owe_ack);
         }
     }
 
     pub(crate) fn set_peer(&mut self, peer: PeerId, status: PeerStatus) {
-        let side = self.peers.entry(peer).or_default();
-        let were_silent = std::mem::replace(&mut side.status, status).silent_lanes;
-        let are_silent = side.status.silent_lanes;
+        let peer_state = self.peers.entry(peer).or_default();
+        let were_silent = std::mem::replace(&mut peer_state.status, status).silent_streams;
+        let are_silent = peer_state.status.silent_streams;
         if are_silent > were_silent {
             self.lose_touch(peer);
         }
         if are_silent != were_silent {
-            // If the tenant's lane works, this brings back the peer's presence and its feed's state.
+            // If the tenant's stream works, this brings back the peer's presence and its feed's state.
             self.announce_again(peer);
         }
         self.route(peer);
@@ -219,32 +222,32 @@ impl Exchange {
 
     /// The peer's answers may have been lost, or its snapshot is needed.
     pub(crate) fn announce_again(&mut self, peer: PeerId) {
-        if let Some(side) = self.peers.get_mut(&peer) {
-            side.owes_interest |= self.interest.is_some();
+        if let Some(peer_state) = self.peers.get_mut(&peer) {
+            peer_state.owes_interest |= self.interest.is_some();
         }
     }
 
     /// A peer announces itself, or for `None` withdraws.
     pub(crate) fn set_announcement(&mut self, peer: PeerId, announcement: Option<Announcement>) {
-        let Some(side) = self.peers.get_mut(&peer) else { return };
-        (side.owes_confirm, side.sending) =
+        let Some(peer_state) = self.peers.get_mut(&peer) else { return };
+        (peer_state.owes_confirm, peer_state.sending) =
             (announcement, announcement.map(|_| Sending::default()));
         self.route(peer);
         if announcement.is_some() {
-            self.origin.restate(peer);
+            self.feed_sender.restate(peer);
         }
     }
 
-    /// Takes anything but an announcement or a withdrawal. For data, `peer` is its origin.
+    /// Takes anything but an announcement or a withdrawal. For data, `peer` is its sender.
     pub(crate) fn handle_item(&mut self, peer: PeerId, item: Item, now: Instant) {
-        let Some(side) = self.peers.get_mut(&peer) else { return };
+        let Some(peer_state) = self.peers.get_mut(&peer) else { return };
         let received = match (item, &self.interest) {
-            (Item::FeedAck(ack), _) => return self.origin.handle_ack(peer, ack),
+            (Item::FeedAck(ack), _) => return self.feed_sender.handle_ack(peer, ack),
             (Item::Announce(_) | Item::Withdraw(_), _) => return,
-            (_, None) => return side.owes_interest = true,
+            (_, None) => return peer_state.owes_interest = true,
             (Item::Confirm(confirm), Some(interest)) => {
                 let is_fresh = confirm.interest == interest.id
-                    && side.confirmed.replace(confirm.tenure) != Some(confirm.tenure);
+                    && peer_state.confirmed.replace(confirm.tenure) != Some(confirm.tenure);
                 // The time that it spent on its way makes the publish look later, which is safe.
                 let age = confirm.uncovered_age_ms.map(Duration::from_millis);
                 let has_missed = age
@@ -254,13 +257,13 @@ impl Exchange {
             }
             (Item::FeedState(state), _) => {
                 self.effects.extend(state.others_wait.then_some(Effect::OthersWait));
-                side.cursor.handle_state(state)
+                peer_state.feed_receiver.handle_state(state)
             }
-            (Item::FeedData(data), _) => side.cursor.handle_data(data),
+            (Item::FeedData(data), _) => peer_state.feed_receiver.handle_data(data),
             (Item::Presence(delta), _) => {
-                return match side.mirror.handle_delta(delta) {
+                return match peer_state.mirror.handle_delta(delta) {
                     Ok(changes) => self.effects.push(Effect::Presence(changes)),
-                    Err(NeedsSnapshot) => side.owes_interest = true,
+                    Err(NeedsSnapshot) => peer_state.owes_interest = true,
                 };
             }
         };
@@ -274,16 +277,16 @@ impl Exchange {
 
     pub(crate) fn handle_tick(&mut self, now: Instant, conditions: Conditions) {
         let Conditions { sockets, paused_sockets, paused_publishers, is_finishing } = conditions;
-        let has_other_readers = sockets > paused_sockets || self.origin.receivers().len() > 1;
-        self.origin.handle_tick(now, is_finishing, paused_publishers > 0 && has_other_readers);
+        let has_other_readers = sockets > paused_sockets || self.feed_sender.receivers().len() > 1;
+        self.feed_sender.handle_tick(now, is_finishing, paused_publishers > 0 && has_other_readers);
 
         let is_check_due = now >= self.next_presence_check;
         if is_check_due {
             self.next_presence_check = now + self.timings.presence_sync;
         }
-        for side in self.peers.values_mut() {
-            side.cursor.handle_tick();
-            side.sending.iter_mut().filter(|_| is_check_due).for_each(Sending::check);
+        for peer_state in self.peers.values_mut() {
+            peer_state.feed_receiver.handle_tick();
+            peer_state.sending.iter_mut().filter(|_| is_check_due).for_each(Sending::check);
         }
 
         match &mut self.interest {
@@ -297,13 +300,18 @@ impl Exchange {
 
     /// The peers that have come to have something to pull since they last pulled.
     pub(crate) fn schedule(&mut self, mut schedule: impl FnMut(PeerId)) {
-        for (&peer, side) in self.peers.iter_mut().filter(|(_, side)| !side.is_scheduled) {
-            side.is_scheduled = side.owes_interest
-                || side.owes_confirm.is_some()
-                || side.cursor.has_transmit()
-                || side.sending.as_ref().is_some_and(|sending| sending.has_transmit(&self.entries))
-                || self.origin.has_transmit(peer);
-            if side.is_scheduled {
+        for (&peer, peer_state) in
+            self.peers.iter_mut().filter(|(_, peer_state)| !peer_state.is_scheduled)
+        {
+            peer_state.is_scheduled = peer_state.owes_interest
+                || peer_state.owes_confirm.is_some()
+                || peer_state.feed_receiver.has_transmit()
+                || peer_state
+                    .sending
+                    .as_ref()
+                    .is_some_and(|sending| sending.has_transmit(&self.entries))
+                || self.feed_sender.has_transmit(peer);
+            if peer_state.is_scheduled {
                 schedule(peer);
             }
         }
@@ -313,22 +321,23 @@ impl Exchange {
     /// confirmation, the peer's feed and presence are known.
     pub(crate) fn poll_transmit(&mut self, peer: PeerId, now: Instant) -> Vec<Item> {
         let interest = self.interest();
-        let Some(side) = self.peers.get_mut(&peer) else { return Vec::new() };
-        side.is_scheduled = false;
+        let Some(peer_state) = self.peers.get_mut(&peer) else { return Vec::new() };
+        peer_state.is_scheduled = false;
         let announce = |interest| Item::Announce(Announce { interest });
         let items = [
-            std::mem::take(&mut side.owes_interest)
+            std::mem::take(&mut peer_state.owes_interest)
                 .then(|| interest.map_or(Item::Withdraw(Withdraw {}), announce)),
-            side.cursor.poll_ack(self.has_room).map(Item::FeedAck),
-            self.origin.poll_state(peer).map(Item::FeedState),
-            side.sending
+            peer_state.feed_receiver.poll_ack(self.has_capacity).map(Item::FeedAck),
+            self.feed_sender.poll_state(peer).map(Item::FeedState),
+            peer_state
+                .sending
                 .as_mut()
                 .and_then(|sending| sending.poll_delta(&self.entries))
                 .map(Item::Presence),
-            (side.owes_confirm)
-                .take_if(|_| !side.sending.as_ref().is_some_and(Sending::is_in_snapshot))
+            (peer_state.owes_confirm)
+                .take_if(|_| !peer_state.sending.as_ref().is_some_and(Sending::is_in_snapshot))
                 .map(|announcement| announcement.confirm(now)),
-            self.origin.poll_data(peer).map(Item::FeedData),
+            self.feed_sender.poll_data(peer).map(Item::FeedData),
         ];
         items.into_iter().flatten().collect()
     }
@@ -336,24 +345,26 @@ impl Exchange {
     /// Routes err only toward too many nodes. A peer's own word counts while its link is whole, and
     /// else the table too, or without a table the mere fact that it exists.
     fn route(&mut self, peer: PeerId) {
-        let is_route = |side: &&Side| {
-            let might_be =
-                self.routes.as_ref().map_or(side.status.is_listed, |routes| routes.contains(&peer));
-            side.sending.is_some() || !side.status.path.is_heard && might_be
+        let is_route = |peer_state: &&PeerState| {
+            let might_be = self
+                .routes
+                .as_ref()
+                .map_or(peer_state.status.is_listed, |routes| routes.contains(&peer));
+            peer_state.sending.is_some() || !peer_state.status.path.is_heard && might_be
         };
         let path = self
             .peers
             .get(&peer)
             .map(Box::as_ref)
             .filter(is_route)
-            .map(|side| side.status.path.clone());
-        self.origin.set_receiver(peer, path);
+            .map(|peer_state| peer_state.status.path.clone());
+        self.feed_sender.set_receiver(peer, path);
     }
 
     fn lose_touch(&mut self, peer: PeerId) {
-        let Some(side) = self.peers.get_mut(&peer) else { return };
-        self.effects.push(Effect::Presence(side.mirror.clear()));
-        if side.cursor.give_up() {
+        let Some(peer_state) = self.peers.get_mut(&peer) else { return };
+        self.effects.push(Effect::Presence(peer_state.mirror.clear()));
+        if peer_state.feed_receiver.give_up() {
             self.report_gap(Interruption::PeerSilent);
         }
     }
@@ -367,9 +378,9 @@ impl Exchange {
 
     fn withdraw(&mut self) {
         self.interest = None;
-        for side in self.peers.values_mut() {
-            (side.owes_interest, side.cursor) = (true, Cursor::default());
-            self.effects.push(Effect::Presence(side.mirror.clear()));
+        for peer_state in self.peers.values_mut() {
+            (peer_state.owes_interest, peer_state.feed_receiver) = (true, FeedReceiver::default());
+            self.effects.push(Effect::Presence(peer_state.mirror.clear()));
         }
     }
 }

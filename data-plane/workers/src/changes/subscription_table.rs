@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use belfry_postgres::{Entry, Trouble, with_connection};
+use belfry_postgres::{DatabaseError, Entry, with_connection};
 use belfry_proto::DatabaseFault as Fault;
 use belfry_rls::binding::Binding;
 use belfry_rls::filter::Tree;
@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
-use crate::lease::{Backoff, RETRY, Term};
+use crate::lease::{Backoff, Lease, RETRY};
 
 const ROWS_PER_STATEMENT: usize = 250;
 
@@ -33,7 +33,7 @@ const DELETE: &str = "
 type Key = (Uuid, u32);
 
 #[derive(Default)]
-pub(super) struct Listing {
+pub(super) struct SubscriptionTable {
     state: Mutex<State>,
     has_changed: Notify,
 }
@@ -48,7 +48,7 @@ struct State {
     is_unknown: bool,
 }
 
-impl Listing {
+impl SubscriptionTable {
     pub(super) fn insert(&self, id: Uuid, table: u32, binding: Arc<Binding>, claims: Arc<str>) {
         self.edit(|state| {
             state.rows.insert((id, table), (binding, claims));
@@ -78,24 +78,24 @@ impl Listing {
         self.has_changed.notify_one();
     }
 
-    pub(super) async fn keep_true<T: Entry + Clone>(&self, term: &Term<T>) -> Infallible {
+    pub(super) async fn keep_true<T: Entry + Clone>(&self, lease: &Lease<T>) -> Infallible {
         let (mut backoff, mut columns) = (Backoff::default(), String::new());
         loop {
             self.has_changed.notified().await;
             let tried_at = Instant::now();
-            let Err(trouble) = with_connection(&term.pool, async |connection| {
+            let Err(error) = with_connection(&lease.pool, async |connection| {
                 self.write_some(connection, &mut columns).await
             })
             .await
             else {
                 continue;
             };
-            if trouble.fault != Fault::Policy {
+            if error.fault != Fault::Policy {
                 self.rewrite();
                 sleep(backoff.after(tried_at)).await;
-            } else if term.tenant.usage.is_due_to_log("realtime.subscription") {
+            } else if lease.tenant.usage.is_due_to_log("realtime.subscription") {
                 // A trigger's own message can quote claims.
-                tracing::warn!(tenant = %term.tenant.id, sqlstate = trouble.sqlstate, "realtime.subscription refuses a write, and does not list all bindings");
+                tracing::warn!(tenant = %lease.tenant.id, sqlstate = error.sqlstate, "realtime.subscription refuses a write, and does not list all bindings");
             }
             sleep(RETRY).await;
         }
@@ -105,7 +105,7 @@ impl Listing {
         &self,
         connection: &mut PgConnection,
         columns: &mut String,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), DatabaseError> {
         if self.begin_rewrite() {
             *columns = sqlx::query_scalar::<_, Option<String>>(COLUMNS)
                 .fetch_one(&mut *connection)
@@ -129,8 +129,8 @@ impl Listing {
         let (mut groups, mut outcome) = (vec![&rows[..]], Ok(()));
         while let Some(rows) = groups.pop().filter(|rows| !rows.is_empty()) {
             let query = sqlx::query(AssertSqlSafe(sql.as_str())).bind(json!(rows).to_string());
-            match query.execute(&mut *connection).await.map_err(Trouble::from) {
-                Err(trouble) if trouble.fault != Fault::Policy => return Err(trouble),
+            match query.execute(&mut *connection).await.map_err(DatabaseError::from) {
+                Err(error) if error.fault != Fault::Policy => return Err(error),
                 Err(_) if rows.len() > 1 => groups.extend(rows.chunks(1)),
                 inserted => outcome = outcome.and(inserted.map(drop)),
             }

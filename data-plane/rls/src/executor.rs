@@ -1,8 +1,8 @@
 //! The engine's own SQL connection, on which Postgres is asked about rows.
 //!
-//! A question is a prepared statement that takes JSON and gives an array. It runs once per identity,
+//! A query is a prepared statement that takes JSON and gives an array. It runs once per identity,
 //! in a read-only transaction, and leaves nothing behind for the next. One that runs out of time is
-//! left to rest.
+//! not asked again for a while.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
@@ -11,7 +11,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use belfry_postgres::{
-    self as postgres, ANSWER_TIMEOUT, RecentSnapshots, Trouble, Visibility, sqlstate,
+    self as postgres, ANSWER_TIMEOUT, DatabaseError, RecentSnapshots, Visibility, sqlstate,
 };
 use belfry_proto::{Database, DatabaseFault as Fault};
 use belfry_shared::timings::Timings;
@@ -22,8 +22,8 @@ use tokio::time::{Instant, timeout};
 /// The role under which a statement runs as the connection itself.
 pub const OWN_ROLE: &str = "none";
 
-/// A call ends with the question that takes it past either of these.
-const MAX_CALL_QUESTIONS: usize = 1000;
+/// A call ends with the query that takes it past either of these.
+const MAX_CALL_QUERIES: usize = 1000;
 const MAX_CALL_BYTES: usize = 4 * 1024 * 1024;
 
 /// At this many, all are prepared afresh.
@@ -44,13 +44,13 @@ const HAS_READ_REWRITTEN: &str = "
         and (c.oid is null or c.relfilenode <> pg_relation_filenode(c.oid))
     )";
 
-/// A rest grows to this many times `policy_backoff`.
-const LONGEST_REST: u32 = 12;
+/// A backoff grows to this many times `policy_backoff`.
+const LONGEST_BACKOFF: u32 = 12;
 
-/// In place of a statement's key, for the rest of a client whose filters are slow.
+/// In place of a statement's key, for the backoff of a client whose filters are slow.
 const ANY_FILTER: u64 = 0;
 
-pub struct Court {
+pub struct PolicyExecutor {
     connection: PgConnection,
     timings: Arc<Timings>,
     pub opened_at: Instant,
@@ -60,15 +60,15 @@ pub struct Court {
     search_path: String,
     pub snapshots: RecentSnapshots,
     prepared: HashSet<u64>,
-    /// By statement, for one asker or for all.
-    rests: HashMap<(u64, Option<u64>), Rest>,
+    /// By statement, for one requester or for all.
+    backoffs: HashMap<(u64, Option<u64>), Backoff>,
     /// Checks get `quick_check` instead of `policy_check`, since there is a slow lane to repeat them.
     pub is_quick: bool,
     /// Within this transaction, each identity gets plans of its own.
     pub(crate) replans: bool,
 }
 
-struct Rest {
+struct Backoff {
     until: Instant,
     span: Duration,
     sqlstate: String,
@@ -80,7 +80,7 @@ pub enum Failure {
         sqlstate: String,
         message: String,
     },
-    Database(Trouble),
+    Database(DatabaseError),
 }
 
 /// A query for one array, whose parameter is `jsonb`.
@@ -90,7 +90,7 @@ pub struct Statement {
     pub cost: Cost,
 }
 
-/// What a statement's time goes to, and so who rests when it is slow.
+/// What a statement's time goes to, and so who backs off when it is slow.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cost {
     /// The tenant's own SQL, for every batch.
@@ -102,11 +102,11 @@ pub enum Cost {
 }
 
 /// The input is written out only for its call, since many may hold the same large row.
-pub struct Question<'a, Input = String> {
+pub struct Query<'a, Input = String> {
     pub claims: &'a str,
     pub input: Input,
-    /// Who rests if it runs out of time.
-    pub asker: u64,
+    /// Who backs off if it runs out of time.
+    pub requester: u64,
 }
 
 /// The array, or an SQLSTATE.
@@ -127,7 +127,7 @@ pub fn connection_options(database: &Database) -> PgConnectOptions {
 
 /// Gives up on a connection that has fallen silent.
 pub async fn answered<T>(query: impl Future<Output = sqlx::Result<T>>) -> Result<T, Failure> {
-    Ok(timeout(ANSWER_TIMEOUT, query).await.map_err(|_| Trouble::no_answer())??)
+    Ok(timeout(ANSWER_TIMEOUT, query).await.map_err(|_| DatabaseError::no_answer())??)
 }
 
 pub(crate) async fn has_read_rewritten(connection: &mut PgConnection) -> Result<bool, Failure> {
@@ -140,7 +140,7 @@ impl Statement {
         Self { key: key_of((&sql, scope)), sql, cost: Cost::PerBatch }
     }
 
-    fn rest_key(&self) -> u64 {
+    fn backoff_key(&self) -> u64 {
         if self.cost == Cost::PerClient { ANY_FILTER } else { self.key }
     }
 
@@ -153,18 +153,18 @@ fn name_of(key: u64) -> String {
     format!("belfry_judge_{key}")
 }
 
-impl Court {
-    pub async fn open(database: &Database, timings: Arc<Timings>) -> Result<Self, Trouble> {
+impl PolicyExecutor {
+    pub async fn open(database: &Database, timings: Arc<Timings>) -> Result<Self, DatabaseError> {
         let options = connection_options(database).options([
             ("plan_cache_mode", "force_generic_plan".into()),
             ("statement_timeout", timings.policy_check.as_millis().to_string()),
             ("lock_timeout", (timings.policy_check / 2).as_millis().max(1).to_string()),
         ]);
-        let (time_zone, prepared, rests) = Default::default();
+        let (time_zone, prepared, backoffs) = Default::default();
         let (opened_at, mut connection) = (Instant::now(), postgres::connect(&options).await?);
         let query = sqlx::query_as(include_str!("sql/search_paths.sql")).fetch_one(&mut connection);
         let (own_search_path, of_database): (_, Option<String>) = answered(query).await?;
-        let mut court = Self {
+        let mut executor = Self {
             connection,
             opened_at,
             snapshots: RecentSnapshots::default(),
@@ -173,12 +173,12 @@ impl Court {
             timings,
             time_zone,
             prepared,
-            rests,
+            backoffs,
             is_quick: false,
             replans: false,
         };
-        court.set_search_path(of_database.as_deref()).await?;
-        Ok(court)
+        executor.set_search_path(of_database.as_deref()).await?;
+        Ok(executor)
     }
 
     pub fn note_snapshot(&mut self, snapshot: &Visibility) {
@@ -292,19 +292,19 @@ impl Court {
         answered(self.connection.execute(AssertSqlSafe(sql))).await.map(drop)
     }
 
-    /// Within a transaction. Gives an answer for each question.
+    /// Within a transaction. Gives an answer for each query.
     pub async fn ask(
         &mut self,
         role: &str,
         statement: &Statement,
-        questions: &[Question<'_, impl Display>],
+        queries: &[Query<'_, impl Display>],
     ) -> Result<Vec<Answer>, Failure> {
         let was_prepared = self.prepared.contains(&statement.key);
-        let answers = self.ask_all(role, statement, questions).await?;
+        let answers = self.ask_all(role, statement, queries).await?;
         // After DDL, Postgres parses the statement again as whichever role executes it.
         if was_prepared && answers.iter().any(is_denied) {
             self.deallocate(vec![statement.key]).await?;
-            return self.ask_all(role, statement, questions).await;
+            return self.ask_all(role, statement, queries).await;
         }
         Ok(answers)
     }
@@ -313,30 +313,30 @@ impl Court {
         &mut self,
         role: &str,
         statement: &Statement,
-        questions: &[Question<'_, impl Display>],
+        queries: &[Query<'_, impl Display>],
     ) -> Result<Vec<Answer>, Failure> {
         let is_hurried = self.is_quick && statement.cost != Cost::OncePerToken;
-        let patience =
+        let time_limit =
             if is_hurried { self.timeout() } else { self.timings.policy_check * CALLS_PER_BATCH };
-        let mut deadline = Instant::now() + patience;
-        let (subject, mut spent) = (statement.rest_key(), HashMap::<u64, Duration>::new());
-        let mut answers = Vec::with_capacity(questions.len());
-        while let Some(next) = questions.get(answers.len()) {
+        let mut deadline = Instant::now() + time_limit;
+        let (subject, mut spent) = (statement.backoff_key(), HashMap::<u64, Duration>::new());
+        let mut answers = Vec::with_capacity(queries.len());
+        while let Some(next) = queries.get(answers.len()) {
             let is_overdue = (Instant::now() > deadline).then_some(sqlstate::QUERY_CANCELED);
-            if let Some(sqlstate) = self.resting(subject, next.asker).or(is_overdue) {
+            if let Some(sqlstate) = self.backing_off(subject, next.requester).or(is_overdue) {
                 answers.push(Err(sqlstate.to_owned()));
                 continue;
             }
             let (mut call, mut bytes) = (Vec::new(), 0);
-            for Question { claims, input, asker } in
-                questions[answers.len()..].iter().take(MAX_CALL_QUESTIONS)
+            for Query { claims, input, requester } in
+                queries[answers.len()..].iter().take(MAX_CALL_QUERIES)
             {
-                if bytes >= MAX_CALL_BYTES || self.resting(subject, *asker).is_some() {
+                if bytes >= MAX_CALL_BYTES || self.backing_off(subject, *requester).is_some() {
                     break;
                 }
                 let input = input.to_string();
                 bytes += claims.len() + input.len();
-                call.push(Question { claims, input, asker: *asker });
+                call.push(Query { claims, input, requester: *requester });
             }
             let called = match self.prepare(statement).await {
                 Ok(()) => self.call(role, statement, &call).await?,
@@ -345,19 +345,19 @@ impl Court {
                 }
                 Err(failure) => return Err(failure),
             };
-            let was_resting = self.has_rests(subject);
-            for (question, (answer, took)) in call.iter().zip(called) {
-                let total = spent.entry(question.asker).or_default();
+            let was_backing_off = self.has_backoffs(subject);
+            for (query, (answer, took)) in call.iter().zip(called) {
+                let total = spent.entry(query.requester).or_default();
                 *total += took;
                 let timed_out = answer.as_ref().err().filter(|code| sqlstate::is_timeout(code));
                 let is_greedy = statement.cost == Cost::PerClient && *total > self.timeout() / 2;
                 if (timed_out.is_some() || is_greedy)
-                    && self.resting(subject, question.asker).is_none()
+                    && self.backing_off(subject, query.requester).is_none()
                 {
-                    // The tenant's own statement is slow for all once it is for a second asker.
-                    let is_own_fault = statement.cost == Cost::PerClient || !was_resting;
+                    // The tenant's own statement is slow for all once it is for a second requester.
+                    let is_own_fault = statement.cost == Cost::PerClient || !was_backing_off;
                     let sqlstate = timed_out.map_or(sqlstate::QUERY_CANCELED, String::as_str);
-                    self.rest((subject, is_own_fault.then_some(question.asker)), sqlstate);
+                    self.backoff((subject, is_own_fault.then_some(query.requester)), sqlstate);
                     // The first that is found out takes no time from those behind it.
                     if spent.values().filter(|&&total| total > self.timeout() / 2).count() == 1 {
                         deadline = deadline.max(Instant::now() + self.timeout());
@@ -365,23 +365,23 @@ impl Court {
                 }
                 answers.push(answer);
             }
-            let is_unfinished = answers.len() < questions.len() && Instant::now() > deadline;
+            let is_unfinished = answers.len() < queries.len() && Instant::now() > deadline;
             if is_unfinished && statement.cost != Cost::PerClient {
-                self.rest((subject, None), sqlstate::QUERY_CANCELED);
+                self.backoff((subject, None), sqlstate::QUERY_CANCELED);
             }
         }
         Ok(answers)
     }
 
-    /// Answers the first of `questions`, and as many more as it has time for, each with its time.
+    /// Answers the first of `queries`, and as many more as it has time for, each with its time.
     async fn call(
         &mut self,
         role: &str,
         statement: &Statement,
-        questions: &[Question<'_>],
+        queries: &[Query<'_>],
     ) -> Result<Vec<(Answer, Duration)>, Failure> {
         let (claims, inputs): (Vec<_>, Vec<_>) =
-            questions.iter().map(|question| (question.claims, question.input.as_str())).unzip();
+            queries.iter().map(|query| (query.claims, query.input.as_str())).unzip();
         let query = sqlx::query_as(
             "select answer, failure, seconds from realtime.belfry_check($1, $2, $3, $4, $5) order by who",
         );
@@ -389,8 +389,8 @@ impl Court {
         let query = query.bind(role).bind(statement.name()).bind(replans).bind(claims).bind(inputs);
         let rows: Vec<(Option<Array>, Option<String>, f64)> =
             answered(query.fetch_all(&mut self.connection)).await?;
-        if !(1..=questions.len()).contains(&rows.len()) {
-            return Err(Trouble::new(
+        if !(1..=queries.len()).contains(&rows.len()) {
+            return Err(DatabaseError::new(
                 Fault::Unavailable,
                 "realtime.belfry_check is not Belfry's own",
             )
@@ -405,35 +405,42 @@ impl Court {
 
     /// Whether the client's filters have lately run out of time.
     pub fn is_slow_client(&self, client: u64) -> bool {
-        self.resting(ANY_FILTER, client).is_some()
+        self.backing_off(ANY_FILTER, client).is_some()
     }
 
     /// Whether any client's have. Anyone can open more sockets, so no new pattern is trusted then.
     pub fn has_slow_clients(&self) -> bool {
-        self.has_rests(ANY_FILTER)
+        self.has_backoffs(ANY_FILTER)
     }
 
     pub fn note_slow_client(&mut self, client: u64) {
-        self.rest((ANY_FILTER, Some(client)), sqlstate::QUERY_CANCELED);
+        self.backoff((ANY_FILTER, Some(client)), sqlstate::QUERY_CANCELED);
     }
 
-    fn has_rests(&self, statement: u64) -> bool {
-        self.rests.iter().any(|(who, rest)| who.0 == statement && rest.until > Instant::now())
+    fn has_backoffs(&self, statement: u64) -> bool {
+        self.backoffs
+            .iter()
+            .any(|(who, backoff)| who.0 == statement && backoff.until > Instant::now())
     }
 
-    /// Why the statement is not to be run now, for this asker.
-    fn resting(&self, statement: u64, asker: u64) -> Option<&str> {
-        let mut rests =
-            [None, Some(asker)].into_iter().filter_map(|who| self.rests.get(&(statement, who)));
-        rests.find(|rest| rest.until > Instant::now()).map(|rest| rest.sqlstate.as_str())
+    /// Why the statement is not to be run now, for this requester.
+    fn backing_off(&self, statement: u64, requester: u64) -> Option<&str> {
+        let mut backoffs = [None, Some(requester)]
+            .into_iter()
+            .filter_map(|who| self.backoffs.get(&(statement, who)));
+        backoffs
+            .find(|backoff| backoff.until > Instant::now())
+            .map(|backoff| backoff.sqlstate.as_str())
     }
 
-    fn rest(&mut self, who: (u64, Option<u64>), sqlstate: &str) {
+    fn backoff(&mut self, who: (u64, Option<u64>), sqlstate: &str) {
         let (now, first) = (Instant::now(), self.timings.policy_backoff);
-        self.rests.retain(|_, rest| now < rest.until + first * LONGEST_REST);
-        let span =
-            self.rests.get(&who).map_or(first, |last| (last.span * 2).min(first * LONGEST_REST));
-        self.rests.insert(who, Rest { until: now + span, span, sqlstate: sqlstate.into() });
+        self.backoffs.retain(|_, backoff| now < backoff.until + first * LONGEST_BACKOFF);
+        let span = self
+            .backoffs
+            .get(&who)
+            .map_or(first, |last| (last.span * 2).min(first * LONGEST_BACKOFF));
+        self.backoffs.insert(who, Backoff { until: now + span, span, sqlstate: sqlstate.into() });
     }
 }
 
@@ -452,17 +459,17 @@ impl Failure {
     }
 }
 
-impl From<Trouble> for Failure {
-    fn from(trouble: Trouble) -> Self {
-        Self::Database(trouble)
+impl From<DatabaseError> for Failure {
+    fn from(error: DatabaseError) -> Self {
+        Self::Database(error)
     }
 }
 
 /// For statements that are the worker's own, and nobody else's fault.
-impl From<Failure> for Trouble {
+impl From<Failure> for DatabaseError {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Database(trouble) => trouble,
+            Failure::Database(error) => error,
             Failure::Rejected { sqlstate, message } => Self::from_server(&sqlstate, &message, None),
         }
     }
@@ -475,15 +482,15 @@ impl From<sqlx::Error> for Failure {
         let message = said.map(|said| {
             [said.message()].into_iter().chain(said.detail()).collect::<Vec<_>>().join("\n\n")
         });
-        let trouble = Trouble::from(error);
+        let error = DatabaseError::from(error);
         // The schema `realtime` has been dropped. A new connection migrates again.
-        let lacks_schema = trouble.is("3F000")
-            || trouble.is("42883") && trouble.message.contains("realtime.belfry_");
-        match (trouble.fault, &trouble.sqlstate) {
+        let lacks_schema =
+            error.is("3F000") || error.is("42883") && error.message.contains("realtime.belfry_");
+        match (error.fault, &error.sqlstate) {
             (Fault::Policy | Fault::Canceled, Some(sqlstate)) if !lacks_schema => {
-                Self::rejected(sqlstate, message.as_ref().unwrap_or(&trouble.message))
+                Self::rejected(sqlstate, message.as_ref().unwrap_or(&error.message))
             }
-            _ => Self::Database(trouble),
+            _ => Self::Database(error),
         }
     }
 }

@@ -9,7 +9,7 @@ use belfry_proto::{PresenceDelta, PresenceEntry};
 use belfry_protocol::Topic;
 use belfry_protocol::presence::Entry;
 
-/// Of one delta, so that tenants on a lane take turns.
+/// Of one delta, so that tenants on a stream take turns.
 const MAX_DELTA_BYTES: usize = 256 * 1024;
 
 /// A peer for which more leaves wait is sent a snapshot instead.

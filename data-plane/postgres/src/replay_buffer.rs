@@ -1,4 +1,4 @@
-//! The events that a worker has read and some follower has not acknowledged. It does no I/O.
+//! The events that a worker has read and some consumer has not acknowledged. It does no I/O.
 //!
 //! Postgres is told only of its floor, so whatever is in here can be read again from a durable slot.
 
@@ -17,7 +17,7 @@ const WINDOW_BYTES: usize = 4 * 1024 * 1024;
 const WIDE_WINDOW_BYTES: usize = 32 * 1024 * 1024;
 const MAX_BATCH_BYTES: usize = 256 * 1024;
 
-/// What a journal keeps.
+/// What a replay buffer keeps.
 pub trait Entry {
     fn cost(&self) -> usize;
 }
@@ -29,13 +29,13 @@ impl<T: Entry> Entry for std::sync::Arc<T> {
 }
 
 /// All events from `from` up to `to`.
-pub struct Stretch<T> {
+pub struct EventRange<T> {
     pub from: proto::Position,
     pub to: proto::Position,
     pub events: Vec<T>,
 }
 
-pub struct Journal<T> {
+pub struct ReplayBuffer<T> {
     /// `None` until the slot has been read.
     history: Option<History>,
     /// How often a stream began that did not go on from the last.
@@ -48,14 +48,14 @@ pub struct Journal<T> {
     events: VecDeque<(Position, T)>,
     bytes: usize,
     /// By node.
-    followers: HashMap<u64, Follower>,
+    consumers: HashMap<u64, Consumer>,
     /// The worker itself needs all from here on.
     pinned: Option<Position>,
     /// The same for a second reader in the worker, which may lag.
     lagging: Option<Position>,
 }
 
-struct Follower {
+struct Consumer {
     acked: Position,
     /// When it last showed that it hears this worker.
     heard_at: Instant,
@@ -65,16 +65,16 @@ struct Follower {
     is_awaited: bool,
 }
 
-impl Follower {
+impl Consumer {
     fn new(acked: Position, now: Instant) -> Self {
         Self { acked, heard_at: now, opened_at: now, is_awaited: true }
     }
 }
 
-impl<T: Entry + Clone> Journal<T> {
+impl<T: Entry + Clone> ReplayBuffer<T> {
     /// Keeps everything for `routes` until they have had their chance to say where they stand.
     pub fn new(routes: &[u64], now: Instant) -> Self {
-        let awaited = |&node| (node, Follower::new(Position::default(), now));
+        let awaited = |&node| (node, Consumer::new(Position::default(), now));
         let (floor, head, present, events) = Default::default();
         Self {
             history: None,
@@ -86,7 +86,7 @@ impl<T: Entry + Clone> Journal<T> {
             present,
             events,
             bytes: 0,
-            followers: routes.iter().map(awaited).collect(),
+            consumers: routes.iter().map(awaited).collect(),
         }
     }
 
@@ -144,17 +144,18 @@ impl<T: Entry + Clone> Journal<T> {
 
     /// One that has been given up on is remembered, or its next stream would give it a new place.
     pub fn forget(&mut self, node: u64) {
-        self.followers.retain(|&other, follower| other != node || !follower.is_awaited);
+        self.consumers.retain(|&other, consumer| other != node || !consumer.is_awaited);
         self.trim();
     }
 
-    /// A stream begins at `start`. Unless it overlaps what is here, followers will see a gap. So they
+    /// A stream begins at `start`. Unless it overlaps what is here, consumers will see a gap. So they
     /// will if the WAL has gone back, as when a copy of the server was restored, or if the
     /// publication has had other options.
     pub fn begin(&mut self, origin: Origin, start: Position, present: Position) {
         self.present = present;
         let overlaps = start <= self.head && self.head <= present;
-        let known = self.history.as_mut().filter(|known| known.origin.lineage == origin.lineage);
+        let known =
+            self.history.as_mut().filter(|known| known.origin.stream_id == origin.stream_id);
         let from = match known.filter(|_| overlaps) {
             Some(known) if known.origin.revision == origin.revision => {
                 return known.resume(origin, start);
@@ -172,7 +173,7 @@ impl<T: Entry + Clone> Journal<T> {
         self.restarts += 1;
         self.pinned = self.pinned.and(Some(start));
         self.lagging = self.lagging.and(Some(start));
-        self.followers.values_mut().for_each(|follower| follower.acked = start);
+        self.consumers.values_mut().for_each(|consumer| consumer.acked = start);
     }
 
     fn end_replay_at(&mut self, reached: Position) {
@@ -220,19 +221,19 @@ impl<T: Entry + Clone> Journal<T> {
         node: u64,
         cursor: Option<&proto::Position>,
         now: Instant,
-    ) -> Option<Stretch<T>> {
+    ) -> Option<EventRange<T>> {
         let (origin, newest) = (self.origin()?, self.head.max(self.present));
         let from = match cursor {
             None => newest,
-            Some(cursor) => self.within_lineage(cursor).unwrap_or(self.floor).max(self.floor),
+            Some(cursor) => self.within_stream_id(cursor).unwrap_or(self.floor).max(self.floor),
         };
         let (events, to) = self.events_from(from, usize::MAX, MAX_BATCH_BYTES);
-        // A follower takes any other name than its own for a gap.
+        // A consumer takes any other name than its own for a gap.
         let unbroken = cursor.copied().filter(|cursor| self.own(cursor) == Some(from));
-        let stretch =
-            Stretch { from: unbroken.unwrap_or(origin.name(from)), to: origin.name(to), events };
-        self.followers.entry(node).or_insert(Follower::new(from, now));
-        Some(stretch)
+        let range =
+            EventRange { from: unbroken.unwrap_or(origin.name(from)), to: origin.name(to), events };
+        self.consumers.entry(node).or_insert(Consumer::new(from, now));
+        Some(range)
     }
 
     /// At most `count` events and about `max_bytes`, and the position that follows them.
@@ -244,9 +245,9 @@ impl<T: Entry + Clone> Journal<T> {
     ) -> (Vec<T>, Position) {
         let (first, mut bytes) = (self.events.partition_point(|&(position, _)| position < from), 0);
         let fits = |event: &&T| {
-            let had_room = bytes < max_bytes;
+            let had_capacity = bytes < max_bytes;
             bytes += event.cost();
-            had_room
+            had_capacity
         };
         let waiting = self.events.range(first..).map(|(_, event)| event);
         let events: Vec<_> = waiting.take(count).take_while(fits).cloned().collect();
@@ -270,8 +271,8 @@ impl<T: Entry + Clone> Journal<T> {
 
     /// Any later request, which shows that the node has heard an answer.
     pub fn handle_ack(&mut self, node: u64, position: Option<&proto::Position>, now: Instant) {
-        let follower = self.note_position(node, position, now);
-        (follower.heard_at, follower.is_awaited) = (now, true);
+        let consumer = self.note_position(node, position, now);
+        (consumer.heard_at, consumer.is_awaited) = (now, true);
         self.trim();
     }
 
@@ -280,28 +281,28 @@ impl<T: Entry + Clone> Journal<T> {
         node: u64,
         position: Option<&proto::Position>,
         now: Instant,
-    ) -> &mut Follower {
+    ) -> &mut Consumer {
         let acked = position.and_then(|position| self.own(position)).unwrap_or_default();
-        let follower = self.followers.entry(node).or_insert(Follower::new(acked, now));
-        follower.acked = acked.max(follower.acked);
-        follower
+        let consumer = self.consumers.entry(node).or_insert(Consumer::new(acked, now));
+        consumer.acked = acked.max(consumer.acked);
+        consumer
     }
 
-    /// Gives up on followers that have fallen silent. One that returns finds the floor above it.
+    /// Gives up on consumers that have fallen silent. One that returns finds the floor above it.
     ///
     /// While that holds up nobody, a route gets time enough for a successor to take over, so that a
     /// worker that was cut off and replaced does not confirm events that no node has.
     pub fn handle_tick(&mut self, now: Instant, routes: &[u64], timings: &Timings) {
         let is_full = self.is_full();
-        self.followers.retain(|node, follower| {
-            let patience = if routes.contains(node) && !is_full {
+        self.consumers.retain(|node, consumer| {
+            let time_limit = if routes.contains(node) && !is_full {
                 timings.peer_forgotten
             } else {
                 timings.feed_drop
             };
-            follower.is_awaited &= now - follower.heard_at < patience;
-            let is_deaf = follower.opened_at > follower.heard_at;
-            follower.is_awaited || is_deaf && now - follower.opened_at < timings.peer_forgotten
+            consumer.is_awaited &= now - consumer.heard_at < time_limit;
+            let is_deaf = consumer.opened_at > consumer.heard_at;
+            consumer.is_awaited || is_deaf && now - consumer.opened_at < timings.peer_forgotten
         });
         self.trim();
     }
@@ -309,22 +310,22 @@ impl<T: Entry + Clone> Journal<T> {
     /// `None` for a position that this stream may not go on from.
     pub fn own(&self, position: &proto::Position) -> Option<Position> {
         self.history.as_ref().filter(|history| history.has(position))?;
-        self.within_lineage(position)
+        self.within_stream_id(position)
     }
 
-    /// `None` for a position in another lineage, or in WAL that this server does not have.
-    fn within_lineage(&self, position: &proto::Position) -> Option<Position> {
+    /// `None` for a position in another stream id, or in WAL that this server does not have.
+    fn within_stream_id(&self, position: &proto::Position) -> Option<Position> {
         let own = Position { lsn: position.lsn, index: position.index };
-        (position.lineage == self.origin()?.lineage && own <= self.head.max(self.present))
+        (position.stream_id == self.origin()?.stream_id && own <= self.head.max(self.present))
             .then_some(own)
     }
 
-    fn awaited(&self) -> impl Iterator<Item = &Follower> {
-        self.followers.values().filter(|follower| follower.is_awaited)
+    fn awaited(&self) -> impl Iterator<Item = &Consumer> {
+        self.consumers.values().filter(|consumer| consumer.is_awaited)
     }
 
     fn trim(&mut self) {
-        let acked = self.awaited().map(|follower| follower.acked);
+        let acked = self.awaited().map(|consumer| consumer.acked);
         let needed = acked.chain(self.pinned).chain(self.lagging).fold(self.head, Position::min);
         self.floor = self.floor.max(needed);
         while let Some((_, message)) =
@@ -350,12 +351,12 @@ mod tests {
     }
 
     const ROWS: u64 = 3;
-    const ORIGIN: Origin = Origin { lineage: 7, revision: 1, server: 1 };
+    const ORIGIN: Origin = Origin { stream_id: 7, revision: 1, server: 1 };
 
     /// Transaction `n` commits at LSN `10n`, ends at `10n + 5`, and has three rows.
-    fn stream(journal: &mut Journal<u64>, next: &mut Position) {
+    fn stream(replay_buffer: &mut ReplayBuffer<u64>, next: &mut Position) {
         let (lsn, index) = (next.lsn.next_multiple_of(10), next.index);
-        journal
+        replay_buffer
             .append(Position { lsn, index }, Commit::default(), || Some(lsn / 10 * ROWS + index));
         *next = if index + 1 < ROWS {
             Position { lsn, index: index + 1 }
@@ -363,21 +364,21 @@ mod tests {
             Position::at(lsn + 5)
         };
         if next.index == 0 {
-            journal.advance(*next);
+            replay_buffer.advance(*next);
         }
     }
 
     #[test]
-    fn a_stream_that_starts_later_or_in_another_lineage_is_a_gap_and_history_is_not_for_newcomers()
-    {
-        let (now, at) = (Instant::now(), |lineage, lsn| {
-            Some(Origin { lineage, ..ORIGIN }.name(Position::at(lsn)))
+    fn a_stream_that_starts_later_or_in_another_stream_id_is_a_gap_and_history_is_not_for_newcomers()
+     {
+        let (now, at) = (Instant::now(), |stream_id, lsn| {
+            Some(Origin { stream_id, ..ORIGIN }.name(Position::at(lsn)))
         });
-        let mut journal = Journal::<u64>::new(&[], now);
-        assert!(journal.read(1, None, now).is_none());
-        journal.begin(ORIGIN, Position::at(50), Position::at(90));
+        let mut replay_buffer = ReplayBuffer::<u64>::new(&[], now);
+        assert!(replay_buffer.read(1, None, now).is_none());
+        replay_buffer.begin(ORIGIN, Position::at(50), Position::at(90));
         let mut from = |cursor: Option<proto::Position>| {
-            Some(journal.read(1, cursor.as_ref(), now).unwrap().from)
+            Some(replay_buffer.read(1, cursor.as_ref(), now).unwrap().from)
         };
         assert_eq!(
             [at(7, 60), at(7, 40), at(8, 60), None].map(&mut from),
@@ -388,15 +389,15 @@ mod tests {
     #[test]
     fn wal_that_has_gone_back_is_a_gap_and_its_new_rows_are_no_repeats() {
         let (now, mut next) = (Instant::now(), Position::at(100));
-        let mut journal = Journal::new(&[1], now);
-        journal.begin(ORIGIN, next, next);
-        stream(&mut journal, &mut next);
-        let cursor = journal.read(1, None, now).unwrap().to;
+        let mut replay_buffer = ReplayBuffer::new(&[1], now);
+        replay_buffer.begin(ORIGIN, next, next);
+        stream(&mut replay_buffer, &mut next);
+        let cursor = replay_buffer.read(1, None, now).unwrap().to;
 
         next = Position::at(20);
-        journal.begin(ORIGIN, next, next);
-        stream(&mut journal, &mut next);
-        let batch = journal.read(1, Some(&cursor), now).unwrap();
+        replay_buffer.begin(ORIGIN, next, next);
+        stream(&mut replay_buffer, &mut next);
+        let batch = replay_buffer.read(1, Some(&cursor), now).unwrap();
         assert_eq!((batch.from.lsn, batch.events.len()), (20, 1));
     }
 
@@ -404,18 +405,19 @@ mod tests {
     fn a_restarted_server_is_a_gap_unless_it_repeats_the_last_commit() {
         let (now, commit) = (Instant::now(), |xid| Commit { xid, at_micros: 0 });
         for (repeated, is_gap) in [(Some(1), false), (Some(2), true), (None, true)] {
-            let mut journal = Journal::<u64>::new(&[], now);
-            journal.begin(ORIGIN, Position::at(5), Position::at(5));
-            journal.append(Position::at(10), commit(1), || Some(1));
-            journal.advance(Position::at(15));
-            let cursor = journal.read(1, None, now).unwrap().to;
+            let mut replay_buffer = ReplayBuffer::<u64>::new(&[], now);
+            replay_buffer.begin(ORIGIN, Position::at(5), Position::at(5));
+            replay_buffer.append(Position::at(10), commit(1), || Some(1));
+            replay_buffer.advance(Position::at(15));
+            let cursor = replay_buffer.read(1, None, now).unwrap().to;
 
-            journal.begin(Origin { server: 2, ..ORIGIN }, Position::at(5), Position::at(90));
-            assert_eq!(journal.confirmable(), None);
-            repeated.inspect(|&xid| journal.append(Position::at(10), commit(xid), || Some(1)));
-            journal.append(Position::at(20), commit(3), || Some(3));
-            let stretch = journal.read(1, Some(&cursor), now).unwrap();
-            assert_eq!((stretch.from != cursor, stretch.events), (is_gap, vec![3]));
+            replay_buffer.begin(Origin { server: 2, ..ORIGIN }, Position::at(5), Position::at(90));
+            assert_eq!(replay_buffer.confirmable(), None);
+            repeated
+                .inspect(|&xid| replay_buffer.append(Position::at(10), commit(xid), || Some(1)));
+            replay_buffer.append(Position::at(20), commit(3), || Some(3));
+            let range = replay_buffer.read(1, Some(&cursor), now).unwrap();
+            assert_eq!((range.from != cursor, range.events), (is_gap, vec![3]));
         }
     }
 
@@ -423,42 +425,42 @@ mod tests {
     fn a_node_that_opens_streams_but_hears_nothing_is_given_up_on_until_it_acknowledges() {
         let (mut now, mut next, timings) =
             (Instant::now(), Position::default(), Timings::default());
-        let mut journal = Journal::new(&[1], now);
-        journal.begin(ORIGIN, next, next);
+        let mut replay_buffer = ReplayBuffer::new(&[1], now);
+        replay_buffer.begin(ORIGIN, next, next);
         let stuck = Some(ORIGIN.name(next));
         let given_up_at = now + timings.peer_forgotten;
         for _ in 0..3 * timings.peer_forgotten.as_secs() {
             now += timings.heartbeat;
-            journal.handle_open(1, stuck.as_ref(), now);
-            journal.read(1, stuck.as_ref(), now);
+            replay_buffer.handle_open(1, stuck.as_ref(), now);
+            replay_buffer.read(1, stuck.as_ref(), now);
             if next.lsn < 20 || now > given_up_at {
-                stream(&mut journal, &mut next);
+                stream(&mut replay_buffer, &mut next);
             }
-            journal.handle_tick(now, &[1], &timings);
-            assert_eq!(journal.floor() == journal.head, now >= given_up_at);
+            replay_buffer.handle_tick(now, &[1], &timings);
+            assert_eq!(replay_buffer.floor() == replay_buffer.head, now >= given_up_at);
         }
 
-        let floor = journal.floor();
-        journal.handle_ack(1, Some(&ORIGIN.name(floor)), now);
-        (0..ROWS).for_each(|_| stream(&mut journal, &mut next));
-        assert_eq!(journal.floor(), floor);
+        let floor = replay_buffer.floor();
+        replay_buffer.handle_ack(1, Some(&ORIGIN.name(floor)), now);
+        (0..ROWS).for_each(|_| stream(&mut replay_buffer, &mut next));
+        assert_eq!(replay_buffer.floor(), floor);
     }
 
     #[test]
     fn a_node_that_left_in_good_order_has_a_place_as_soon_as_it_returns() {
         let (mut now, mut next, timings) =
             (Instant::now(), Position::default(), Timings::default());
-        let mut journal = Journal::new(&[], now);
-        journal.begin(ORIGIN, next, next);
-        journal.handle_open(1, None, now);
-        journal.handle_ack(1, None, now + timings.heartbeat);
+        let mut replay_buffer = ReplayBuffer::new(&[], now);
+        replay_buffer.begin(ORIGIN, next, next);
+        replay_buffer.handle_open(1, None, now);
+        replay_buffer.handle_ack(1, None, now + timings.heartbeat);
         now += timings.heartbeat + timings.feed_drop;
-        journal.handle_tick(now, &[], &timings);
+        replay_buffer.handle_tick(now, &[], &timings);
 
-        journal.handle_open(1, None, now);
-        let cursor = journal.read(1, None, now).unwrap().to;
-        (0..ROWS).for_each(|_| stream(&mut journal, &mut next));
-        assert_eq!(journal.read(1, Some(&cursor), now).unwrap().from, cursor);
+        replay_buffer.handle_open(1, None, now);
+        let cursor = replay_buffer.read(1, None, now).unwrap().to;
+        (0..ROWS).for_each(|_| stream(&mut replay_buffer, &mut next));
+        assert_eq!(replay_buffer.read(1, Some(&cursor), now).unwrap().from, cursor);
     }
 
     proptest! {
@@ -468,23 +470,23 @@ mod tests {
         #[test]
         fn on_a_durable_slot_every_node_gets_every_row_once(steps in prop::collection::vec((0..12, 0..2_usize), 0..120)) {
             let now = Instant::now();
-            let (mut journal, mut confirmed, mut next) = (Journal::new(&[0, 1], now), 0, Position::default());
-            journal.begin(ORIGIN, next, Position::at(u64::MAX));
+            let (mut replay_buffer, mut confirmed, mut next) = (ReplayBuffer::new(&[0, 1], now), 0, Position::default());
+            replay_buffer.begin(ORIGIN, next, Position::at(u64::MAX));
             let mut nodes = [(ORIGIN.name(Position::default()), 0_u64); 2];
             for (action, node) in steps {
                 let (position, expected) = &mut nodes[node];
                 match action {
                     0 | 1 => {
                         if action == 0 {
-                            journal = Journal::new(&[0, 1], now);
+                            replay_buffer = ReplayBuffer::new(&[0, 1], now);
                         }
                         next = Position::at(confirmed);
-                        journal.begin(ORIGIN, next, Position::at(u64::MAX));
+                        replay_buffer.begin(ORIGIN, next, Position::at(u64::MAX));
                     }
-                    2 => confirmed = confirmed.max(journal.floor().lsn),
-                    3 | 4 => journal.handle_ack(node as u64, Some(position), now),
+                    2 => confirmed = confirmed.max(replay_buffer.floor().lsn),
+                    3 | 4 => replay_buffer.handle_ack(node as u64, Some(position), now),
                     5..=7 => {
-                        let batch = journal.read(node as u64, Some(position), now).unwrap();
+                        let batch = replay_buffer.read(node as u64, Some(position), now).unwrap();
                         prop_assert_eq!(batch.from, *position);
                         *position = batch.to;
                         for number in batch.events {
@@ -493,7 +495,7 @@ mod tests {
                         }
                         prop_assert_eq!(*expected, position.lsn.div_ceil(10) * ROWS + position.index);
                     }
-                    _ => stream(&mut journal, &mut next),
+                    _ => stream(&mut replay_buffer, &mut next),
                 }
             }
         }

@@ -7,7 +7,7 @@ use belfry_accounting::Budget;
 use bytes::Bytes;
 use tokio::task::JoinSet;
 
-use super::{Reader, ReaderId};
+use super::{Connection, ConnectionId};
 
 /// A write never blocks, so a loop of them must give other tasks their turn by hand.
 const WRITES_PER_TURN: usize = 64;
@@ -22,17 +22,17 @@ const INTAKES_PER_SWEEP: usize = 6;
 /// A round is cut short after this many pushes, which bounds its time and its queues' memory.
 const MAX_PUSHES_PER_ROUND: usize = 64 * 1024;
 
-pub(super) struct Outlets {
+pub(super) struct WriteSet {
     budget: Arc<Budget>,
-    unwritten: VecDeque<Arc<Reader>>,
+    unwritten: VecDeque<Arc<Connection>>,
     pushes: usize,
     /// Broadcasts wait while there is any.
-    pub(super) full: HashMap<ReaderId, Arc<Reader>>,
+    pub(super) full: HashMap<ConnectionId, Arc<Connection>>,
     /// Since it was last taken.
     pub(super) bytes_pushed: usize,
 }
 
-impl Outlets {
+impl WriteSet {
     pub(super) fn new(budget: Arc<Budget>) -> Self {
         Self {
             budget,
@@ -48,27 +48,32 @@ impl Outlets {
     }
 
     /// Queues frames that only this reader gets.
-    pub(super) fn send(&mut self, reader: &Arc<Reader>, frames: Vec<u8>) {
-        self.push(reader, self.share(frames));
+    pub(super) fn send(&mut self, connection: &Arc<Connection>, frames: Vec<u8>) {
+        self.push(connection, self.share(frames));
     }
 
-    pub(super) fn push(&mut self, reader: &Arc<Reader>, frames: Bytes) {
-        self.push_after(reader, None, frames);
+    pub(super) fn push(&mut self, connection: &Arc<Connection>, frames: Bytes) {
+        self.push_after(connection, None, frames);
     }
 
     /// Queues frames, of which the first begins in `start`.
-    pub(super) fn push_after(&mut self, reader: &Arc<Reader>, start: Option<Bytes>, frames: Bytes) {
+    pub(super) fn push_after(
+        &mut self,
+        connection: &Arc<Connection>,
+        start: Option<Bytes>,
+        frames: Bytes,
+    ) {
         if frames.is_empty() {
             return;
         }
         self.pushes += 1;
         self.bytes_pushed += start.as_ref().map_or(0, Bytes::len) + frames.len();
-        let pushed = reader.outbox.push(start, frames);
+        let pushed = connection.outbox.push(start, frames);
         if pushed.needs_flush {
-            self.unwritten.push_back(reader.clone());
+            self.unwritten.push_back(connection.clone());
         }
         if pushed.is_full {
-            self.full.insert(reader.id, reader.clone());
+            self.full.insert(connection.id, connection.clone());
         }
     }
 
@@ -86,30 +91,30 @@ impl Outlets {
     /// write, and the others queue up behind them, so one write carries all that is in flight.
     pub(super) async fn flush(&mut self, more_has_come: impl Fn() -> bool) {
         self.pushes = 0;
-        let (readers, mut helpers) = (&mut self.unwritten, None);
-        if readers.len() >= 2 * MIN_WRITES_PER_TASK {
+        let (connections, mut helpers) = (&mut self.unwritten, None);
+        if connections.len() >= 2 * MIN_WRITES_PER_TASK {
             let threads = tokio::runtime::Handle::current().metrics().num_workers();
-            let tasks = threads.min(readers.len() / MIN_WRITES_PER_TASK);
-            let share = readers.len() / tasks;
+            let tasks = threads.min(connections.len() / MIN_WRITES_PER_TASK);
+            let share = connections.len() / tasks;
             let shares = (1..tasks).map(|_| {
-                let mut readers = readers.split_off(readers.len() - share);
-                async move { write(&mut readers, || false).await }
+                let mut connections = connections.split_off(connections.len() - share);
+                async move { write(&mut connections, || false).await }
             });
             helpers = Some(shares.collect::<JoinSet<_>>());
         }
         let is_alone = helpers.is_none();
-        write(readers, || is_alone && more_has_come()).await;
+        write(connections, || is_alone && more_has_come()).await;
         if let Some(helpers) = helpers {
             helpers.join_all().await;
         }
-        self.full.retain(|_, reader| reader.outbox.is_full());
+        self.full.retain(|_, connection| connection.outbox.is_full());
     }
 }
 
-async fn write(readers: &mut VecDeque<Arc<Reader>>, should_stop: impl Fn() -> bool) {
-    let (mut written, at_least) = (0, readers.len() / INTAKES_PER_SWEEP);
-    while let Some(reader) = readers.pop_front() {
-        reader.outbox.flush();
+async fn write(connections: &mut VecDeque<Arc<Connection>>, should_stop: impl Fn() -> bool) {
+    let (mut written, at_least) = (0, connections.len() / INTAKES_PER_SWEEP);
+    while let Some(connection) = connections.pop_front() {
+        connection.outbox.flush();
         written += 1;
         if written % WRITES_PER_TURN == 0 {
             tokio::task::yield_now().await;

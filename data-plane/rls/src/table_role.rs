@@ -1,23 +1,23 @@
-//! One table under one role: what is known of it, who watches it, and the guard before each use.
+//! One table under one role: what is known of it, who watches it, and the catalog check before each use.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_postgres::{Access, Role, Row, Trouble, Visibility, sqlstate};
+use belfry_postgres::{Access, DatabaseError, Role, Row, Visibility, sqlstate};
 use belfry_proto::{Action, Database, GapCause};
 use tokio::time::{Instant, sleep};
 
-use crate::batch_check::Pass;
+use crate::batch_check::BatchCheck;
 use crate::binding::Binding;
-use crate::court::{Court, Failure, answered};
 use crate::derived::Generated;
-use crate::index::Place;
+use crate::executor::{Failure, PolicyExecutor, answered};
+use crate::index::SubscriberId;
 use crate::layout::{Layouts, Numbers, has_doubtful_label};
 use crate::policy::{Policy, may_fold_claims};
 use crate::predicate::Predicate;
 use crate::snapshot::SnapshotQuery;
-use crate::table::{Guard, Table};
-use crate::targets::{Principal, Start, Target, Targets};
+use crate::subscribers::{Principal, Start, Subscriber, Subscribers};
+use crate::table::{CatalogCheck, Table};
 use crate::{Change, Delivery, Gaps, Recipient, audiences, record};
 
 /// A binding hears this often at most that a table's changes cannot be sent, so that it cannot count
@@ -30,21 +30,21 @@ const VISIBILITY_RETRY: [Duration; 2] = [Duration::from_micros(500), Duration::f
 /// A candidate that a policy is asked about costs about this many that it is not.
 const COST_OF_ASKING: usize = 10;
 
-/// A question costs that again for each such part of its row, which it may carry.
-const BYTES_PER_QUESTION: usize = 2048;
+/// A query costs that again for each such part of its row, which it may carry.
+const BYTES_PER_QUERY: usize = 2048;
 
 /// Of JSON, written for each form.
 const BYTES_PER_COST: usize = 16;
 
-pub struct View {
+pub struct TableRole {
     table_id: u32,
     role: Arc<str>,
-    /// The table, and the guard's stamp when it was read.
+    /// The table, and the catalog check's catalog version when it was read.
     known: Option<(Arc<Table>, String)>,
     /// Read with the first change, since that waits for locks.
     rules: Option<(Policy, Vec<Generated>)>,
     pub layouts: Layouts,
-    targets: Targets,
+    subscribers: Subscribers,
 }
 
 /// A binding that suits the table.
@@ -55,15 +55,15 @@ pub struct Accepted(Option<Predicate>);
 pub struct Batch<'a> {
     pub database: &'a Database,
     pub changes: &'a [&'a Change],
-    /// Only the targets of this round are served.
+    /// Only the subscribers of this round are served.
     pub round: Option<u64>,
     /// For the commits to become visible.
     pub visible_by: Instant,
 }
 
 /// Refuses a role under which the policies would not be the token's own.
-pub async fn check_role(court: &mut Court, role: &str) -> Result<(), Failure> {
-    match answered(Role::read(court.connection(), role)).await?.access {
+pub async fn check_role(executor: &mut PolicyExecutor, role: &str) -> Result<(), Failure> {
+    match answered(Role::read(executor.connection(), role)).await?.access {
         Access::Usable => Ok(()),
         Access::Missing => Err(Failure::rejected(
             sqlstate::UNDEFINED_OBJECT,
@@ -79,7 +79,7 @@ pub async fn check_role(court: &mut Court, role: &str) -> Result<(), Failure> {
     }
 }
 
-impl View {
+impl TableRole {
     pub fn new(table_id: u32, role: Arc<str>) -> Self {
         Self {
             table_id,
@@ -87,42 +87,50 @@ impl View {
             known: None,
             rules: None,
             layouts: Layouts::default(),
-            targets: Targets::default(),
+            subscribers: Subscribers::default(),
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.targets.is_empty()
+        self.subscribers.is_empty()
     }
 
     /// About how much work and memory the change can take, in candidates.
     pub fn cost(&self, row: &Row) -> usize {
         let is_open = matches!(self.rules, Some((Policy::AdmitsAll | Policy::AdmitsNone, _)));
-        let asked = if is_open { 0 } else { self.targets.breadth(true) * COST_OF_ASKING };
-        let candidates = self.targets.breadth(row.action != Action::Delete);
-        let written = self.targets.forms().min(candidates) * row.size() / BYTES_PER_COST;
-        candidates + asked * (1 + row.size() / BYTES_PER_QUESTION) + written
+        let asked = if is_open { 0 } else { self.subscribers.breadth(true) * COST_OF_ASKING };
+        let candidates = self.subscribers.breadth(row.action != Action::Delete);
+        let written = self.subscribers.forms().min(candidates) * row.size() / BYTES_PER_COST;
+        candidates + asked * (1 + row.size() / BYTES_PER_QUERY) + written
     }
 
     /// Reads the table again if it has changed.
-    pub async fn refresh(&mut self, court: &mut Court, gaps: &mut Gaps) -> Result<(), Failure> {
-        court.begin().await?;
+    pub async fn refresh(
+        &mut self,
+        executor: &mut PolicyExecutor,
+        gaps: &mut Gaps,
+    ) -> Result<(), Failure> {
+        executor.begin().await?;
         let outcome = async {
-            let guard = self.guard(court).await?;
-            self.learn(court, &guard, gaps).await.map(drop)
+            let catalog_check = self.catalog_check(executor).await?;
+            self.learn(executor, &catalog_check, gaps).await.map(drop)
         };
         let outcome = outcome.await;
-        court.end(outcome).await
+        executor.end(outcome).await
     }
 
     /// After a [`Self::refresh`], if the binding needs columns.
-    pub async fn accept(&self, court: &mut Court, binding: &Binding) -> Result<Accepted, Failure> {
+    pub async fn accept(
+        &self,
+        executor: &mut PolicyExecutor,
+        binding: &Binding,
+    ) -> Result<Accepted, Failure> {
         let Some((table, _)) = self.known.as_ref().filter(|_| binding.needs_columns()) else {
             return Ok(Accepted(None));
         };
         check_needs(table, binding)?;
         let predicate = match &binding.filter {
-            Some(filter) => Some(Predicate::resolve(court, table, filter).await?),
+            Some(filter) => Some(Predicate::resolve(executor, table, filter).await?),
             None => None,
         };
         match binding.form.select.iter().flatten().find(|name| table.readable(name).is_none()) {
@@ -138,49 +146,52 @@ impl View {
         principal: &Principal,
         accepted: Accepted,
         start: Option<Start>,
-    ) -> Place {
-        self.targets.insert(Target::new(recipient, binding, principal, accepted.0, start))
+    ) -> SubscriberId {
+        self.subscribers.insert(Subscriber::new(recipient, binding, principal, accepted.0, start))
     }
 
-    pub fn remove(&mut self, place: Place) {
-        self.targets.remove(place);
+    pub fn remove(&mut self, place: SubscriberId) {
+        self.subscribers.remove(place);
     }
 
-    pub fn snapshot_query(&self, place: Place) -> Option<SnapshotQuery> {
+    pub fn snapshot_query(&self, place: SubscriberId) -> Option<SnapshotQuery> {
         Some(SnapshotQuery::new(
             self.known.as_ref()?.0.clone(),
             self.role.clone(),
-            &self.targets[place],
+            &self.subscribers[place],
         ))
     }
 
-    /// For a target that has had its snapshot.
-    pub fn set_start(&mut self, place: Place, start: Start) {
-        self.targets[place].start = Some(start);
+    /// For a subscriber that has had its snapshot.
+    pub fn set_start(&mut self, place: SubscriberId, start: Start) {
+        self.subscribers[place].start = Some(start);
     }
 
     pub fn end_all(&self, cause: GapCause, gaps: &mut Gaps) {
-        self.targets.iter().for_each(|(_, target)| gaps.add(target.recipient, cause, ""));
+        self.subscribers
+            .iter()
+            .for_each(|(_, subscriber)| gaps.add(subscriber.recipient, cause, ""));
     }
 
     /// For rows that have come or gone with no change to show for it.
     pub fn end_lists(&self, gaps: &mut Gaps) {
-        let lists = self.targets.iter().filter(|(_, target)| target.binding.keeps_list());
-        lists.for_each(|(_, target)| gaps.add(target.recipient, GapCause::Publication, ""));
+        let lists =
+            self.subscribers.iter().filter(|(_, subscriber)| subscriber.binding.keeps_list());
+        lists.for_each(|(_, subscriber)| gaps.add(subscriber.recipient, GapCause::Publication, ""));
     }
 
     /// What cannot be judged is a gap for those concerned. Only a lost database is an error.
-    pub async fn judge(
+    pub async fn evaluate(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         batch: &Batch<'_>,
         gaps: &mut Gaps,
-    ) -> Result<Vec<Delivery>, Trouble> {
+    ) -> Result<Vec<Delivery>, DatabaseError> {
         let [mut pause, longest] = VISIBILITY_RETRY;
         let (cause, sqlstate) = loop {
-            court.begin().await?;
-            let outcome = self.judge_if_visible(court, batch, gaps).await;
-            let outcome = match court.end(outcome).await {
+            executor.begin().await?;
+            let outcome = self.evaluate_if_visible(executor, batch, gaps).await;
+            let outcome = match executor.end(outcome).await {
                 Err(Failure::Rejected { sqlstate, .. })
                     if sqlstate == sqlstate::SERIALIZATION_FAILURE =>
                 {
@@ -198,34 +209,43 @@ impl View {
                     break (GapCause::Schema, sqlstate);
                 }
                 Err(Failure::Rejected { sqlstate, .. }) => break (GapCause::Check, sqlstate),
-                Err(Failure::Database(trouble)) => return Err(trouble),
+                Err(Failure::Database(error)) => return Err(error),
             }
             pause = longest.min(pause * 2);
         };
-        let awaits_any =
-            |target: &Target| batch.changes.iter().any(|change| target.awaits(change, batch.round));
-        for (_, target) in self.targets.iter().filter(|(_, target)| awaits_any(target)) {
-            gaps.add(target.recipient, cause, &sqlstate);
+        let awaits_any = |subscriber: &Subscriber| {
+            batch.changes.iter().any(|change| subscriber.awaits(change, batch.round))
+        };
+        for (_, subscriber) in
+            self.subscribers.iter().filter(|(_, subscriber)| awaits_any(subscriber))
+        {
+            gaps.add(subscriber.recipient, cause, &sqlstate);
         }
         Ok(Vec::new())
     }
 
-    async fn judge_if_visible(
+    async fn evaluate_if_visible(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         batch: &Batch<'_>,
         gaps: &mut Gaps,
     ) -> Result<Option<Vec<Delivery>>, Failure> {
-        let guard = self.guard(court).await?;
-        if !batch.changes.iter().all(|change| guard.visibility.sees(change.commit.xid)) {
+        let catalog_check = self.catalog_check(executor).await?;
+        if !batch.changes.iter().all(|change| catalog_check.visibility.sees(change.commit.xid)) {
             return Ok(None);
         }
-        let (table, scope) = self.learn(court, &guard, gaps).await?;
+        let (table, scope) = self.learn(executor, &catalog_check, gaps).await?;
         let changes = &self.without_truncations(batch, gaps);
         let (mut deliveries, changes) =
             self.refuse_unsendable(&table, &Batch { changes, ..*batch });
         let (changes, layouts) = self
-            .lay_out(court, &table, &Batch { changes: &changes, ..*batch }, &guard.visibility, gaps)
+            .lay_out(
+                executor,
+                &table,
+                &Batch { changes: &changes, ..*batch },
+                &catalog_check.visibility,
+                gaps,
+            )
             .await?;
         if changes.is_empty() {
             return Ok(Some(deliveries));
@@ -233,19 +253,19 @@ impl View {
         let (policy, generated) = match &mut self.rules {
             Some(rules) => rules,
             unread => unread.insert((
-                Policy::read(court, &table, &self.role, scope).await?,
-                Generated::read_all(court, &table, scope).await?,
+                Policy::read(executor, &table, &self.role, scope).await?,
+                Generated::read_all(executor, &table, scope).await?,
             )),
         };
         if let Some(rule) = policy.rule() {
             if let Some(query) = &rule.owners {
-                self.targets.compute_owners(court, &self.role, query).await?;
+                self.subscribers.compute_owners(executor, &self.role, query).await?;
             }
-            court.replans = !rule.is_pure && may_fold_claims(court, &table).await?;
+            executor.replans = !rule.is_pure && may_fold_claims(executor, &table).await?;
         }
-        let (Batch { database, round, .. }, now_micros) = (*batch, guard.now_micros);
-        let (role, targets) = (&*self.role, &self.targets);
-        let pass = Pass {
+        let (Batch { database, round, .. }, now_micros) = (*batch, catalog_check.now_micros);
+        let (role, subscribers) = (&*self.role, &self.subscribers);
+        let check = BatchCheck {
             database,
             table: &table,
             role,
@@ -253,18 +273,18 @@ impl View {
             policy,
             generated,
             layouts: &layouts,
-            targets,
+            subscribers,
             round,
             now_micros,
         };
-        deliveries.extend(pass.run(court, &changes, gaps).await?);
+        deliveries.extend(check.run(executor, &changes, gaps).await?);
         Ok(Some(deliveries))
     }
 
     /// Gives the changes whose values can be told apart, each with its layout. The others are gaps.
     async fn lay_out<'a>(
         &mut self,
-        court: &mut Court,
+        executor: &mut PolicyExecutor,
         table: &Table,
         batch: &Batch<'a>,
         now: &Visibility,
@@ -279,10 +299,10 @@ impl View {
             let mut numbers = self.layouts.known(&alike[0].row.relation);
             let mut horizon = 0;
             if numbers.is_none() || has_enums {
-                horizon = self.layouts.horizon(court, alike[0], self.targets.snapshots());
+                horizon = self.layouts.horizon(executor, alike[0], self.subscribers.snapshots());
             }
             if numbers.is_none() {
-                numbers = self.layouts.read(court, place, alike[0], now, horizon).await?;
+                numbers = self.layouts.read(executor, place, alike[0], now, horizon).await?;
             }
             let is_settled = |xmin| !now.is_between(horizon, xmin);
             for &change in alike {
@@ -295,51 +315,59 @@ impl View {
                         layouts.push(numbers.clone());
                     }
                     _ => {
-                        let missing =
-                            self.targets.iter().filter(|(_, it)| it.awaits(change, batch.round));
+                        let missing = self
+                            .subscribers
+                            .iter()
+                            .filter(|(_, it)| it.awaits(change, batch.round));
                         missing.for_each(|(_, it)| gaps.add(it.recipient, GapCause::Schema, ""));
                     }
                 }
             }
         }
         self.layouts.note_snapshot(now.clone());
-        court.note_snapshot(now);
+        executor.note_snapshot(now);
         Ok((changes, layouts))
     }
 
-    async fn guard(&self, court: &mut Court) -> Result<Guard, Failure> {
+    async fn catalog_check(&self, executor: &mut PolicyExecutor) -> Result<CatalogCheck, Failure> {
         let rule = self.rules.as_ref().and_then(|(policy, _)| policy.rule());
-        Guard::read(court, self.table_id, &self.role, rule.map_or(&[], |rule| &rule.helpers)).await
+        CatalogCheck::read(
+            executor,
+            self.table_id,
+            &self.role,
+            rule.map_or(&[], |rule| &rule.helpers),
+        )
+        .await
     }
 
-    /// Gives the table and its stamp. Forgets whatever the guard no longer vouches for.
+    /// Gives the table and its catalog version. Forgets whatever the catalog check no longer vouches for.
     async fn learn<'a>(
         &mut self,
-        court: &mut Court,
-        guard: &'a Guard,
+        executor: &mut PolicyExecutor,
+        catalog_check: &'a CatalogCheck,
         gaps: &mut Gaps,
     ) -> Result<(Arc<Table>, &'a str), Failure> {
-        let stamp = guard.stamp.as_deref().ok_or_else(|| {
+        let catalog_version = catalog_check.catalog_version.as_deref().ok_or_else(|| {
             Failure::rejected(sqlstate::UNDEFINED_TABLE, "the table or the role is gone")
         })?;
         let rule = self.rules.as_ref().and_then(|(policy, _)| policy.rule());
         if let Some((table, known)) = &self.known
-            && known == stamp
-            && rule.is_none_or(|rule| rule.helpers_stamp == guard.helpers_stamp)
+            && known == catalog_version
+            && rule.is_none_or(|rule| rule.helpers_version == catalog_check.helpers_version)
         {
-            return Ok((table.clone(), stamp));
+            return Ok((table.clone(), catalog_version));
         }
-        let table = Arc::new(Table::read(court, self.table_id, &self.role).await?);
-        for (_, target) in self.targets.iter() {
-            if target.predicate.as_ref().is_some_and(|predicate| !predicate.fits(&table))
-                || check_needs(&table, &target.binding).is_err()
+        let table = Arc::new(Table::read(executor, self.table_id, &self.role).await?);
+        for (_, subscriber) in self.subscribers.iter() {
+            if subscriber.predicate.as_ref().is_some_and(|predicate| !predicate.fits(&table))
+                || check_needs(&table, &subscriber.binding).is_err()
             {
-                gaps.add(target.recipient, GapCause::Schema, "");
+                gaps.add(subscriber.recipient, GapCause::Schema, "");
             }
         }
-        self.targets.forget_owners();
-        (self.known, self.rules) = (Some((table.clone(), stamp.into())), None);
-        Ok((table, stamp))
+        self.subscribers.forget_owners();
+        (self.known, self.rules) = (Some((table.clone(), catalog_version.into())), None);
+        Ok((table, catalog_version))
     }
 
     /// A truncation sends nothing. Bindings that keep a list of rows must fetch it again.
@@ -347,10 +375,12 @@ impl View {
         let (truncations, others): (Vec<&Change>, _) =
             batch.changes.iter().partition(|change| change.row.is_truncation());
         for truncation in truncations {
-            let outdated = self.targets.iter().filter(|(_, target)| {
-                target.binding.keeps_list() && target.awaits(truncation, batch.round)
+            let outdated = self.subscribers.iter().filter(|(_, subscriber)| {
+                subscriber.binding.keeps_list() && subscriber.awaits(truncation, batch.round)
             });
-            outdated.for_each(|(_, target)| gaps.add(target.recipient, GapCause::Truncated, ""));
+            outdated.for_each(|(_, subscriber)| {
+                gaps.add(subscriber.recipient, GapCause::Truncated, "")
+            });
         }
         others
     }
@@ -373,20 +403,20 @@ impl View {
             .iter()
             .filter_map(|&action| others.iter().rfind(|change| change.row.action == action))
         {
-            let is_due = |target: &Target| {
-                target.binding.wants(change.row.action)
-                    && target.awaits(change, batch.round)
-                    && target.refused_at.is_none_or(|at| at.elapsed() >= REFUSAL_INTERVAL)
+            let is_due = |subscriber: &Subscriber| {
+                subscriber.binding.wants(change.row.action)
+                    && subscriber.awaits(change, batch.round)
+                    && subscriber.refused_at.is_none_or(|at| at.elapsed() >= REFUSAL_INTERVAL)
             };
             let mut due: Vec<_> = self
-                .targets
+                .subscribers
                 .iter()
-                .filter(|(_, target)| is_due(target))
-                .map(|(place, target)| (target.recipient, place))
+                .filter(|(_, subscriber)| is_due(subscriber))
+                .map(|(place, subscriber)| (subscriber.recipient, place))
                 .collect();
             due.sort_unstable();
             due.iter()
-                .for_each(|&(_, place)| self.targets[place].refused_at = Some(Instant::now()));
+                .for_each(|&(_, place)| self.subscribers[place].refused_at = Some(Instant::now()));
             refusals.push(Delivery {
                 position: change.position,
                 change: record::refusal(table, change.row.action, error),

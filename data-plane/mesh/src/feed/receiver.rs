@@ -11,11 +11,11 @@ use super::WINDOW_BYTES;
 /// Less than this is acknowledged at the next tick, which saves a packet for each one received.
 const PROMPT_ACK_BYTES: usize = WINDOW_BYTES / 8;
 
-/// The origin's window, and one largest request beyond it. More is dropped, and sent again.
+/// The sender's window, and one largest request beyond it. More is dropped, and sent again.
 const MAX_EARLY_BYTES: usize = 3 * WINDOW_BYTES;
 
 #[derive(Default)]
-pub(crate) struct Cursor {
+pub(crate) struct FeedReceiver {
     feed: u64,
     version: u64,
     /// `None` until a state has said where to start.
@@ -35,13 +35,13 @@ pub(crate) struct Received {
     pub messages: Vec<Message>,
 }
 
-impl Cursor {
-    /// Whether the origin's silence would be a gap.
+impl FeedReceiver {
+    /// Whether the sender's silence would be a gap.
     pub(crate) fn is_open(&self) -> bool {
         self.is_open
     }
 
-    /// Counts the feed as closed until its origin says otherwise. Returns whether it was open.
+    /// Counts the feed as closed until its sender says otherwise. Returns whether it was open.
     pub(crate) fn give_up(&mut self) -> bool {
         std::mem::take(&mut self.is_open)
     }
@@ -86,7 +86,7 @@ impl Cursor {
         self.owes_ack |= self.unacked_bytes > 0;
     }
 
-    /// The origin is to hear at once of a change in this node's room.
+    /// The sender is to hear at once of a change in this node's room.
     pub(crate) fn owe_ack(&mut self) {
         self.owes_ack = true;
     }
@@ -95,12 +95,12 @@ impl Cursor {
         self.owes_ack
     }
 
-    pub(crate) fn poll_ack(&mut self, has_room: bool) -> Option<FeedAck> {
+    pub(crate) fn poll_ack(&mut self, has_capacity: bool) -> Option<FeedAck> {
         std::mem::take(&mut self.owes_ack).then(|| {
             self.unacked_bytes = 0;
             let (next, hole_end) =
                 (self.next.unwrap_or(0), self.early.keys().next().copied().unwrap_or(0));
-            FeedAck { feed: self.feed, version: self.version, next, hole_end, has_room }
+            FeedAck { feed: self.feed, version: self.version, next, hole_end, has_capacity }
         })
     }
 

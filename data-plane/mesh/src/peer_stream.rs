@@ -1,4 +1,4 @@
-//! One lane of a link: a gRPC stream to a peer, on a TCP connection of its own.
+//! One gRPC stream of a link to a peer, on a TCP connection of its own.
 //!
 //! It keeps no tenant's state. When the connection can take more, it asks the tenants that have
 //! something, each in turn, so batches grow with load and a slow link queues nothing.
@@ -18,16 +18,16 @@ use prost::Message;
 use tokio::time::Instant;
 use tonic::Status;
 
-use crate::{Mesh, PeerId, Port};
+use crate::{Mesh, PeerId, TenantMesh};
 
 const MAX_BATCH_BYTES: usize = 256 * 1024;
 
-/// What may wait to be relayed. More is dropped, and its origin sends it again.
+/// What may wait to be relayed. More is dropped, and its sender sends it again.
 const MAX_RELAYED_BYTES: usize = 32 * 1024 * 1024;
 
 const REDIAL: Duration = Duration::from_millis(250);
 
-pub(crate) struct Lane {
+pub(crate) struct PeerStream {
     peer: PeerId,
     index: usize,
     /// Broadcasts sent to the peer's region.
@@ -38,7 +38,7 @@ pub(crate) struct Lane {
 #[derive(Default)]
 struct State {
     /// Tenants that have something to send.
-    turns: VecDeque<Weak<Port>>,
+    turns: VecDeque<Weak<TenantMesh>>,
     /// What belongs to no tenant of this node: relayed data, and answers about the others.
     items: VecDeque<Item>,
     item_bytes: usize,
@@ -50,7 +50,7 @@ struct State {
     stream: Option<Waker>,
 }
 
-impl Lane {
+impl PeerStream {
     pub(crate) fn new(peer: PeerId, index: usize, sent: Counter) -> Arc<Self> {
         Arc::new(Self { peer, index, sent, state: Mutex::default() })
     }
@@ -63,11 +63,11 @@ impl Lane {
         self.state.lock().item_bytes
     }
 
-    pub(crate) fn schedule(&self, port: &Arc<Port>) {
-        self.change(|state| state.turns.push_back(Arc::downgrade(port)));
+    pub(crate) fn schedule(&self, tenant_mesh: &Arc<TenantMesh>) {
+        self.change(|state| state.turns.push_back(Arc::downgrade(tenant_mesh)));
     }
 
-    /// Drops the item if the lane is closed: the peer asks again once it opens.
+    /// Drops the item if the stream is closed: the peer asks again once it opens.
     pub(crate) fn send(&self, item: Item) {
         let is_relayed = matches!(item.message, Some(item::Message::FeedData(_)));
         self.change(|state| {
@@ -78,7 +78,7 @@ impl Lane {
         });
     }
 
-    /// One that still waits could be overtaken by the announcement of the tenant's new port.
+    /// One that still waits could be overtaken by the announcement of the tenant's new tenant mesh.
     pub(crate) fn cancel_withdrawal(&self, tenant: &str) {
         let State { items, item_bytes, .. } = &mut *self.state.lock();
         items.retain(|item| {
@@ -98,7 +98,7 @@ impl Lane {
         self.change(|state| state.is_leaving = true);
     }
 
-    /// Keeps the lane open for as long as it is polled.
+    /// Keeps the stream open for as long as it is polled.
     pub(crate) async fn run(self: Arc<Self>, mesh: Arc<Mesh>, name: String, address: String) {
         let mut last_fault = String::new();
         while !self.state.lock().is_leaving {
@@ -124,14 +124,14 @@ impl Lane {
             let (mesh, peer, index) = (mesh.clone(), self.peer, self.index);
             async move { Batch { hello: Some(mesh.hello(peer, index)), ..Batch::default() } }
         };
-        let lane = self.clone();
+        let stream = self.clone();
         let batches =
-            stream::once(hello).chain(stream::poll_fn(move |cx| lane.poll_batch(cx, dial)));
+            stream::once(hello).chain(stream::poll_fn(move |cx| stream.poll_batch(cx, dial)));
         let mut client = PeerClient::new(mesh.trust.connect(address)?);
         let opening = tokio::time::timeout(mesh.timings.peer_unheard, client.lane(batches)).await;
         let mut ending = opening.map_err(|_| Status::deadline_exceeded("no answer"))??.into_inner();
         self.set_open(true);
-        mesh.handle_lane_open(self.peer, self.index);
+        mesh.handle_stream_open(self.peer, self.index);
         ending.message().await.map(drop)
     }
 
@@ -168,16 +168,18 @@ impl Lane {
             }
             let (queued, turn) = (state.items.pop_front(), state.turns.pop_front());
             state.item_bytes -= queued.as_ref().map_or(0, Item::encoded_len);
-            // A port that has more to send schedules itself again, which takes this lock.
+            // A tenant mesh that has more to send schedules itself again, which takes this lock.
             drop(state);
-            let pulled = turn.and_then(|port| port.upgrade()).into_iter().flat_map(|port| {
-                let messages =
-                    port.update(|exchange| exchange.poll_transmit(self.peer, Instant::now()));
-                messages.into_iter().map(move |message| Item {
-                    tenant: port.tenant.to_string(),
-                    message: Some(message),
-                })
-            });
+            let pulled = turn.and_then(|tenant_mesh| tenant_mesh.upgrade()).into_iter().flat_map(
+                |tenant_mesh| {
+                    let messages = tenant_mesh
+                        .update(|router| router.poll_transmit(self.peer, Instant::now()));
+                    messages.into_iter().map(move |message| Item {
+                        tenant: tenant_mesh.tenant.to_string(),
+                        message: Some(message),
+                    })
+                },
+            );
             for item in queued.into_iter().chain(pulled) {
                 if let Some(item::Message::FeedData(data)) = &item.message {
                     self.sent.inc_by(data.broadcasts.len() as u64);

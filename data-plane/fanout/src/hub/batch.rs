@@ -1,4 +1,4 @@
-//! A run: neighbouring broadcasts of one topic, encoded once for each format that anyone reads.
+//! A batch: neighbouring broadcasts of one topic, encoded once for each format that anyone reads.
 //!
 //! Only neighbours are joined, which keeps the order across topics.
 
@@ -7,17 +7,17 @@ use std::collections::VecDeque;
 use belfry_protocol::Format;
 use bytes::Bytes;
 
-use super::outlets::Outlets;
-use super::{Parcel, ReaderId};
+use super::write_set::WriteSet;
+use super::{ConnectionId, Publication};
 
 /// A heartbeat's reply cannot overtake a chunk that has begun, so chunks stay about this small.
-pub(super) const MAX_RUN_BYTES: usize = 64 * 1024;
+pub(super) const MAX_BATCH_BYTES: usize = 64 * 1024;
 
 /// An estimate of what a frame adds to its broadcast and topic.
 const FRAME_OVERHEAD: usize = 40;
 
-pub(super) struct Run<'a> {
-    pub(super) parcels: &'a [Parcel],
+pub(super) struct Batch<'a> {
+    pub(super) publications: &'a [Publication],
     encoded: [Option<Encoded>; 2],
 }
 
@@ -30,42 +30,42 @@ struct Encoded {
 }
 
 struct Own {
-    sender: ReaderId,
+    sender: ConnectionId,
     start: usize,
     end: usize,
     is_skipped: bool,
 }
 
-impl<'a> Run<'a> {
-    /// How many parcels at the front of `backlog` make one run.
-    pub(super) fn length(backlog: &VecDeque<Parcel>) -> usize {
+impl<'a> Batch<'a> {
+    /// How many publications at the front of `backlog` make one batch.
+    pub(super) fn length(backlog: &VecDeque<Publication>) -> usize {
         let mut bytes = 0;
-        let joins = |parcel: &&Parcel| {
-            let had_room = bytes < MAX_RUN_BYTES;
-            bytes += estimated_size(parcel);
-            had_room && parcel.topic == backlog[0].topic
+        let joins = |publication: &&Publication| {
+            let had_capacity = bytes < MAX_BATCH_BYTES;
+            bytes += estimated_size(publication);
+            had_capacity && publication.topic == backlog[0].topic
         };
         backlog.iter().take_while(joins).count()
     }
 
-    pub(super) fn new(parcels: &'a [Parcel]) -> Self {
-        Self { parcels, encoded: [None, None] }
+    pub(super) fn new(publications: &'a [Publication]) -> Self {
+        Self { publications, encoded: [None, None] }
     }
 
-    /// All of the run's frames, and how many broadcasts they lack.
-    pub(super) fn frames(&mut self, format: Format, outlets: &Outlets) -> (Bytes, usize) {
-        let encoded = self.encoded(format, outlets);
+    /// All of the batch's frames, and how many broadcasts they lack.
+    pub(super) fn frames(&mut self, format: Format, writes: &WriteSet) -> (Bytes, usize) {
+        let encoded = self.encoded(format, writes);
         (encoded.frames.clone(), encoded.skipped)
     }
 
     /// The slices around a sender's own frames, and how many broadcasts they lack beside its own.
     pub(super) fn frames_except(
         &mut self,
-        sender: ReaderId,
+        sender: ConnectionId,
         format: Format,
-        outlets: &Outlets,
+        writes: &WriteSet,
     ) -> (Vec<Bytes>, usize) {
-        let Encoded { frames, skipped, unwanted } = self.encoded(format, outlets);
+        let Encoded { frames, skipped, unwanted } = self.encoded(format, writes);
         let (mut slices, mut from, mut skipped) = (Vec::new(), 0, *skipped);
         for &Own { start, end, is_skipped, .. } in
             unwanted.iter().filter(|own| own.sender == sender)
@@ -78,11 +78,11 @@ impl<'a> Run<'a> {
         (slices, skipped)
     }
 
-    fn encoded(&mut self, format: Format, outlets: &Outlets) -> &Encoded {
+    fn encoded(&mut self, format: Format, writes: &WriteSet) -> &Encoded {
         self.encoded[format as usize].get_or_insert_with(|| {
-            let mut frames = Vec::with_capacity(self.parcels.iter().map(estimated_size).sum());
+            let mut frames = Vec::with_capacity(self.publications.iter().map(estimated_size).sum());
             let (mut skipped, mut unwanted) = (0, Vec::new());
-            for Parcel { topic, broadcast, except, .. } in self.parcels {
+            for Publication { topic, broadcast, except, .. } in self.publications {
                 let start = frames.len();
                 let is_skipped = !broadcast.append(&mut frames, format, topic);
                 skipped += usize::from(is_skipped);
@@ -93,11 +93,11 @@ impl<'a> Run<'a> {
                     is_skipped,
                 }));
             }
-            Encoded { frames: outlets.share(frames), skipped, unwanted }
+            Encoded { frames: writes.share(frames), skipped, unwanted }
         })
     }
 }
 
-fn estimated_size(parcel: &Parcel) -> usize {
-    parcel.topic.path.len() + parcel.broadcast.size() + FRAME_OVERHEAD
+fn estimated_size(publication: &Publication) -> usize {
+    publication.topic.path.len() + publication.broadcast.size() + FRAME_OVERHEAD
 }

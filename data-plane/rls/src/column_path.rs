@@ -6,14 +6,14 @@ use belfry_postgres::Datum;
 use belfry_protocol::json;
 use serde_json::value::RawValue;
 
-use crate::court::Failure;
+use crate::executor::Failure;
 use crate::image::Image;
 use crate::table::{Column, Table, types};
 
 const MAX_PATH_STEPS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Subject {
+pub struct ColumnPath {
     pub column: usize,
     path: Vec<Step>,
     /// The path's last arrow is `->>`.
@@ -26,7 +26,7 @@ enum Step {
     Index(i32),
 }
 
-impl Subject {
+impl ColumnPath {
     pub(crate) fn of_column(column: usize) -> Self {
         Self { column, path: Vec::new(), ends_in_text: false }
     }

@@ -1,4 +1,4 @@
--- What a check of table $1 for role $2 rests on, in one snapshot. The stamp differs whenever the
+-- What a check of table $1 for role $2 rests on, in one snapshot. The catalog version differs whenever the
 -- table's columns, the role's rights or the policies may have changed. It is null if the table or
 -- the role has gone, or the role may no longer be used.
 select
@@ -43,6 +43,6 @@ select
     )
     from pg_class c, pg_roles r
     where c.oid = $1::int8::oid and r.rolname = $2::text::name and not r.rolsuper and r.rolname <> session_user
-  ) as stamp,
+  ) as catalog_version,
   -- Of the functions $3, which others may have inlined.
-  (select coalesce(sum(xmin::text::int8), 0)::int8 from pg_proc where oid = any($3::int8[]::oid[])) as helpers_stamp
+  (select coalesce(sum(xmin::text::int8), 0)::int8 from pg_proc where oid = any($3::int8[]::oid[])) as helpers_version

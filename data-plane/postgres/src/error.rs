@@ -6,7 +6,7 @@ use sqlx::postgres::PgDatabaseError;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
-pub struct Trouble {
+pub struct DatabaseError {
     pub fault: Fault,
     pub sqlstate: Option<String>,
     pub message: String,
@@ -61,7 +61,7 @@ const GRANTED: [&str; 9] = [
     "to set role",
 ];
 
-impl Trouble {
+impl DatabaseError {
     pub fn new(fault: Fault, message: impl Into<String>) -> Self {
         Self { fault, sqlstate: None, message: message.into() }
     }
@@ -81,11 +81,11 @@ impl Trouble {
 
     /// Whatever keeps a connection from opening is no policy's doing.
     pub(crate) fn while_connecting(error: impl Into<Self>) -> Self {
-        let mut trouble = error.into();
-        if trouble.fault == Fault::Policy {
-            trouble.fault = Fault::Unavailable;
+        let mut error = error.into();
+        if error.fault == Fault::Policy {
+            error.fault = Fault::Unavailable;
         }
-        trouble
+        error
     }
 
     /// The statement names something that is not there, so it has decided nothing.
@@ -164,7 +164,7 @@ impl Trouble {
     }
 }
 
-impl From<sqlx::Error> for Trouble {
+impl From<sqlx::Error> for DatabaseError {
     fn from(error: sqlx::Error) -> Self {
         match error {
             sqlx::Error::Database(error) => {
@@ -201,7 +201,7 @@ impl From<sqlx::Error> for Trouble {
     }
 }
 
-impl From<PgWireError> for Trouble {
+impl From<PgWireError> for DatabaseError {
     fn from(error: PgWireError) -> Self {
         let text = error.to_string();
         let from_server = text.trim_start_matches("server error: ").rsplit_once(" (SQLSTATE ");
@@ -225,7 +225,7 @@ mod tests {
     #[test]
     fn a_policys_own_refusal_is_no_missing_grant() {
         let is_missing =
-            |code, message| Trouble::from_server(code, message, None).is_missing_grant();
+            |code, message| DatabaseError::from_server(code, message, None).is_missing_grant();
         assert!(is_missing("42501", "permission denied for table members"));
         assert!(!is_missing("42501", "permission denied for ann@example.com"));
         assert!(!is_missing("P0001", "permission denied for table 7 of ann@example.com"));

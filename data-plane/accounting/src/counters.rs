@@ -51,7 +51,7 @@ pub enum Timed {
 
 /// A histogram takes memory and series only once it has a value, since most tenants need few.
 #[derive(Default)]
-pub struct Tally {
+pub struct Counters {
     counts: [AtomicU64; Count::ALL],
     pub errors: Mutex<BTreeMap<&'static str, u64>>,
     pub payloads: [OnceLock<Histogram>; 2],
@@ -67,7 +67,7 @@ impl Timed {
     const ALL: usize = Self::ChangesCheck as usize + 1;
 }
 
-impl Tally {
+impl Counters {
     pub fn add(&self, count: Count, amount: usize) {
         self.counts[count as usize].fetch_add(amount as u64, Ordering::Relaxed);
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use belfry_accounting::Count;
-use belfry_fanout::{Parcel, Source};
+use belfry_fanout::{Publication, Source};
 use belfry_proto::connect_client::ConnectClient;
 use belfry_proto::{self as proto, EventBatch, FollowRequest, Position};
 use belfry_protocol::{Interruption, wire};
@@ -26,7 +26,7 @@ use super::early_joins::tell_early_public_joins;
 use super::{Connect, StreamState};
 use crate::database_client::locator::{ended, silent};
 
-struct Follower {
+struct Consumer {
     connect: Arc<Connect>,
     /// All before it has gone to the hub. `None` until the first batch.
     position: Option<Position>,
@@ -38,11 +38,11 @@ pub(super) async fn follow(connect: &Arc<Connect>) {
     let mut demand = connect.demand.subscribe();
     while demand.wait_for(|&demand| demand).await.is_ok() {
         let heard_at = watch::Sender::default();
-        let mut follower =
-            Follower { connect: connect.clone(), position: None, heard_at: heard_at.clone() };
+        let mut consumer =
+            Consumer { connect: connect.clone(), position: None, heard_at: heard_at.clone() };
         tokio::select! {
             _ = demand.wait_for(|&demand| !demand) => {}
-            _ = guard(follower.run()) => connect.hub.report_gap(Interruption::MissedFromDatabase),
+            _ = guard(consumer.run()) => connect.hub.report_gap(Interruption::MissedFromDatabase),
             () = report_silences(connect, heard_at) => {}
             () = tell_early_public_joins(connect) => {}
         }
@@ -90,7 +90,7 @@ async fn open(
     Ok(client.follow(each_change(requests)).await?.into_inner().boxed())
 }
 
-impl Follower {
+impl Consumer {
     async fn run(&mut self) {
         let mut placement = self.connect.locator.placement();
         while let Some(worker) =
@@ -113,11 +113,11 @@ impl Follower {
     async fn read(&mut self, worker: proto::Worker) -> Result<Infallible, Status> {
         let connect = self.connect.clone();
         let (tenant, timings) = (&connect.tenant, &connect.tenant.host.timings);
-        let follower = tenant.host.incarnation;
+        let consumer = tenant.host.incarnation;
         let request = FollowRequest {
             tenant: tenant.id.to_string(),
             epoch: worker.epoch,
-            follower,
+            consumer,
             position: self.position,
         };
         let (acks, requests) = watch::channel(request);
@@ -169,7 +169,7 @@ impl Follower {
                 tenant.usage.add(Count::Events, batch.broadcasts.len());
                 connect.hub.publish_all(
                     wire::decode(batch.broadcasts)
-                        .map(|message| Parcel::of(message, Source::Database)),
+                        .map(|message| Publication::of(message, Source::Database)),
                 );
             }
             self.position = batch.to;

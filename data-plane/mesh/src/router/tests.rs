@@ -11,7 +11,7 @@ const B: PeerId = PeerId(1);
 
 /// One tenant on two nodes: A publishes and tracks, and B has the clients who listen.
 struct Pair {
-    nodes: [Exchange; 2],
+    nodes: [TenantRouter; 2],
     now: Instant,
     delivered: usize,
     gaps: Vec<Interruption>,
@@ -20,18 +20,19 @@ struct Pair {
 
 fn linked() -> PeerStatus {
     let path = Path { remote_region: None, is_heard: true, is_live: true };
-    PeerStatus { path, is_listed: true, silent_lanes: 0 }
+    PeerStatus { path, is_listed: true, silent_streams: 0 }
 }
 
 fn unlinked(is_silent: bool) -> PeerStatus {
-    PeerStatus { is_listed: true, silent_lanes: is_silent.into(), ..PeerStatus::default() }
+    PeerStatus { is_listed: true, silent_streams: is_silent.into(), ..PeerStatus::default() }
 }
 
 impl Pair {
     fn new(status: PeerStatus) -> Self {
         let now = Instant::now();
-        let nodes = [A, B]
-            .map(|id| Exchange::new(Origin::new(id, 1, None, Arc::default()), Arc::default(), now));
+        let nodes = [A, B].map(|id| {
+            TenantRouter::new(FeedSender::new(id, 1, None, Arc::default()), Arc::default(), now)
+        });
         let mut pair =
             Self { nodes, now, delivered: 0, gaps: Vec::new(), mirrored: HashSet::new() };
         pair.set_link(&status);
@@ -46,7 +47,7 @@ impl Pair {
     fn publish(&mut self) {
         self.now += Duration::from_millis(5);
         let message = || Message::new(Topic::named("t", false), Broadcast::Text("{}".into()));
-        self.nodes[0].origin.publish(self.now, message);
+        self.nodes[0].feed_sender.publish(self.now, message);
         self.now += Duration::from_millis(5);
     }
 
@@ -79,7 +80,7 @@ impl Pair {
             Item::Announce(Announce { interest }) => {
                 node.set_announcement(
                     from,
-                    Some(Announcement::new(interest, node.origin.uncovered(from))),
+                    Some(Announcement::new(interest, node.feed_sender.uncovered(from))),
                 );
             }
             Item::Withdraw(_) => node.set_announcement(from, None),
@@ -131,7 +132,7 @@ fn a_peer_whose_word_is_not_known_is_sent_to_by_the_table_or_else_flooded() {
     let receivers = |status, routes: Option<&[PeerId]>| {
         let mut pair = Pair::new(status);
         pair.nodes[0].set_routes(routes.map(|routes| routes.iter().copied().collect()));
-        pair.nodes[0].origin.receivers().len()
+        pair.nodes[0].feed_sender.receivers().len()
     };
     assert_eq!(receivers(unlinked(false), Some(&[])), 0);
     assert_eq!(receivers(unlinked(false), Some(&[B])), 1);
@@ -159,7 +160,7 @@ fn silence_is_a_gap_only_while_the_feed_is_open() {
 }
 
 #[test]
-fn a_peer_that_dies_with_one_lane_already_silent_leaves_no_ghost_and_is_reported() {
+fn a_peer_that_dies_with_one_stream_already_silent_leaves_no_ghost_and_is_reported() {
     let mut pair = Pair::new(linked());
     pair.join();
     pair.set_link(&unlinked(true));
@@ -171,7 +172,7 @@ fn a_peer_that_dies_with_one_lane_already_silent_leaves_no_ghost_and_is_reported
     pair.publish();
     pair.talk();
     assert_eq!((pair.mirrored.len(), pair.gaps.len()), (1, 0));
-    pair.set_link(&PeerStatus { silent_lanes: 2, ..unlinked(true) });
+    pair.set_link(&PeerStatus { silent_streams: 2, ..unlinked(true) });
     pair.nodes[1].remove_peer(A);
     pair.talk();
     assert_eq!((pair.mirrored.len(), pair.gaps), (0, vec![Interruption::PeerSilent]));
@@ -193,7 +194,7 @@ fn a_node_stops_being_a_route_after_the_cooldown() {
     for (millis, receivers) in [(9_000, 1), (1_000, 0)] {
         pair.tick(millis, 0);
         pair.talk();
-        assert_eq!(pair.nodes[0].origin.receivers().len(), receivers);
+        assert_eq!(pair.nodes[0].feed_sender.receivers().len(), receivers);
     }
 }
 

@@ -21,7 +21,7 @@ use tonic::Status;
 use super::Changes;
 use crate::database_client::locator::{ended, silent};
 
-struct Follower<'a> {
+struct Consumer<'a> {
     changes: &'a Changes,
     /// When the last watermark came.
     heard_at: Mutex<Instant>,
@@ -30,17 +30,17 @@ struct Follower<'a> {
 pub(super) async fn follow(changes: Arc<Changes>) {
     let mut demand = changes.demand.subscribe();
     while demand.wait_for(|&demand| demand).await.is_ok() {
-        let follower = Follower { changes: &changes, heard_at: Mutex::new(Instant::now()) };
+        let consumer = Consumer { changes: &changes, heard_at: Mutex::new(Instant::now()) };
         let cooldown = changes.tenant.host.timings.route_cooldown;
         tokio::select! {
             () = until_steady(&changes.demand, cooldown, |demand| !demand) => {}
-            _ = guard(follower.run()) => follower.end_subscriptions(),
-            () = follower.report_silences() => {}
+            _ = guard(consumer.run()) => consumer.end_subscriptions(),
+            () = consumer.report_silences() => {}
         }
     }
 }
 
-impl Follower<'_> {
+impl Consumer<'_> {
     async fn report_silences(&self) {
         let timings = &self.changes.tenant.host.timings;
         let due = || *self.heard_at.lock() + timings.stream_silent;
@@ -91,7 +91,7 @@ impl Follower<'_> {
         let first = ChangesRequest {
             tenant: tenant.id.to_string(),
             epoch: worker.epoch,
-            follower: tenant.host.incarnation,
+            consumer: tenant.host.incarnation,
             has_lanes: true,
             ..changes.edit(|subscriptions| {
                 subscriptions.restate();
