@@ -35,6 +35,17 @@ test("every relative link of the manual leads to a file, and to its heading", ()
   }
 });
 
+test("the files and folders that the architecture page names exist", () => {
+  const bases = [".", "data-plane", "control-plane/src"];
+  const named = captures(prose("docs/architecture.md"), /`([\w./-]+(?:\/|\.rs|\.sql))`/g);
+  const exists = (path) => bases.some((base) => existsSync(join(ROOT, base, path)));
+  assert.ok(named.length > 0);
+  assert.deepEqual(
+    named.filter((path) => !exists(path)),
+    [],
+  );
+});
+
 test("the README links to every page", () => {
   const linked = linksIn("README.md");
   assert.deepEqual(
