@@ -46,7 +46,7 @@ pub struct PeerConfig {
     /// Where other nodes reach `listener`.
     pub advertised: Address,
     /// TCP connections to each peer.
-    pub lanes: usize,
+    pub connections: usize,
 }
 
 /// The control plane will not have this node.
@@ -84,7 +84,7 @@ impl DataPlane {
         let timings = settings.timings.clone();
         let mesh = Mesh::new(
             own,
-            peers.as_ref().map_or(1, |peers| peers.lanes),
+            peers.as_ref().map_or(1, |peers| peers.connections),
             trust.clone(),
             timings.clone(),
         );

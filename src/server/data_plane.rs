@@ -67,7 +67,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
         peers: Some(PeerConfig {
             listener: peer_listener,
             advertised,
-            lanes: flags.peer_connections.into(),
+            connections: flags.peer_connections.into(),
         }),
         control_plane: flags.control_plane,
         trust,

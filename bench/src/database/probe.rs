@@ -16,8 +16,8 @@ const POOL_SETTINGS: &str = "-c plan_cache_mode=force_custom_plan -c jit=off";
 
 const INSERT_PROBE_ROWS: &str =
     include_str!("../../../data-plane/workers/src/connect/sql/insert_probe_rows.sql");
-const BECOME_ASKER: &str =
-    include_str!("../../../data-plane/workers/src/connect/sql/become_asker.sql");
+const BECOME_PRINCIPAL: &str =
+    include_str!("../../../data-plane/workers/src/connect/sql/become_principal.sql");
 const SELECT_PROBE_ROWS: &str =
     include_str!("../../../data-plane/workers/src/connect/sql/select_probe_rows.sql");
 
@@ -53,7 +53,7 @@ fn script() -> String {
         format!(r"\set id random({FIRST}, 9 * {FIRST})"),
         "begin;".to_owned(),
         bind(INSERT_PROBE_ROWS, &[&room, &ids, "'{broadcast}'"]) + ";",
-        bind(BECOME_ASKER, &[claims, "'{}'", &room]) + r" \gset",
+        bind(BECOME_PRINCIPAL, &[claims, "'{}'", &room]) + r" \gset",
         bind(SELECT_PROBE_ROWS, &[&ids]) + r" \gset",
         "rollback;".to_owned(),
     ]

@@ -1,5 +1,6 @@
 //! The memory that clients can make a node hold: frames waiting to be written, input that is half
-//! read or deferred, channels with their bindings, snapshots, presence entries and unacknowledged feeds.
+//! read or deferred, channels with their bindings, snapshots,
+//! presence entries and unacknowledged feeds.
 //!
 //! It is one sum for the node. When that is used up, only the tenants that hold much of it are
 //! *under pressure*, and get small limits until it falls. One socket can have only a share of it.
@@ -86,7 +87,8 @@ impl Budget {
         Bytes::from_owner(ChargedFrames { _charge: self.reserve(frames.capacity()), frames })
     }
 
-    /// What sockets hold for long may fill half of the budget. The rest is for messages on their way.
+    /// What sockets hold for long may fill half of the budget.
+    /// The rest is for messages on their way.
     fn is_half_used(&self) -> bool {
         let (used, limit) = (self.node.used(), self.node.limit);
         let tenant = self.tenant.as_deref().unwrap_or(self);

@@ -153,7 +153,8 @@ impl Shares {
         self.quotas = None;
     }
 
-    /// Splits `allowance` between the senders here and the other nodes, which have used `elsewhere`.
+    /// Splits `allowance` between the senders here and the other nodes,
+    /// which have used `elsewhere`.
     pub(crate) fn split(&mut self, allowance: f64, elsewhere: impl Iterator<Item = f64>) {
         let (mut named, mut anonymous) = (Vec::from_iter(elsewhere), Vec::new());
         for (sender, counts) in &self.senders {

@@ -1,6 +1,6 @@
 //! Fuzz targets for the parsers that Belfry has of its own. Each panics if a property fails.
 //!
-//! `fuzz/run` drives them with libFuzzer.
+//! `data-plane/fuzz/run` drives them with libFuzzer.
 
 mod filters;
 mod frames;

@@ -1,10 +1,10 @@
 //! The way between nodes: who the peers are, and the links to them.
 //!
-//! A link is a few `stream`s each way. What travels on them is decided per tenant, without I/O, by its
-//! `router` and `feed`, behind its [`TenantMesh`]. The control plane only says which nodes exist: links
-//! carry on without it.
+//! A link is a few gRPC streams each way, each a `peer_stream`. What travels on them is decided per
+//! tenant, without I/O, by its `router` and `feed`, behind its [`TenantMesh`]. The control plane
+//! only says which nodes exist: links carry on without it.
 //!
-//! Locks are taken in this order: the registry, a tenant mesh, the links, a stream.
+//! Locks are taken in this order: the registry, a `TenantMesh`, the links, a `PeerStream`.
 
 mod feed;
 mod peer;
@@ -60,7 +60,7 @@ pub struct Mesh {
     streams: usize,
     stream_hasher: RandomState,
     registry: Mutex<Registry>,
-    /// Apart from the registry, so that a tenant mesh can reach them.
+    /// Apart from the registry, so that a `TenantMesh` can reach them.
     links: RwLock<HashMap<PeerId, Arc<[Arc<PeerStream>]>>>,
     /// Broadcasts, and those sent by the receiving node's region.
     pub received: Counter,
@@ -202,7 +202,8 @@ impl Mesh {
         .await;
     }
 
-    /// Keeps the mesh's time. A tenant at rest has only slow timers, and gets a tick with each heartbeat.
+    /// Keeps the mesh's time. A tenant at rest has only slow timers,
+    /// and gets a tick with each heartbeat.
     pub async fn run(self: Arc<Self>) {
         let (mut ticks, mut next_heartbeat) = (tokio::time::interval(TICK), Instant::now());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);

@@ -78,7 +78,8 @@ impl PeerStream {
         });
     }
 
-    /// One that still waits could be overtaken by the announcement of the tenant's new tenant mesh.
+    /// One that still waits could be overtaken by the announcement of the tenant's new
+    /// `TenantMesh`.
     pub(crate) fn cancel_withdrawal(&self, tenant: &str) {
         let State { items, item_bytes, .. } = &mut *self.state.lock();
         items.retain(|item| {
@@ -168,7 +169,7 @@ impl PeerStream {
             }
             let (queued, turn) = (state.items.pop_front(), state.turns.pop_front());
             state.item_bytes -= queued.as_ref().map_or(0, Item::encoded_len);
-            // A tenant mesh that has more to send schedules itself again, which takes this lock.
+            // A tenant that has more to send schedules itself again, which takes this lock.
             drop(state);
             let pulled = turn.and_then(|tenant_mesh| tenant_mesh.upgrade()).into_iter().flat_map(
                 |tenant_mesh| {

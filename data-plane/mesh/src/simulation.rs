@@ -269,7 +269,8 @@ fn announcements(workload: &mut Workload) -> Traffic {
         let mut star = Star::new(tenant % workload.nodes, &routes[tenant], workload.nodes);
         star.join();
         star.leave();
-        // To and from each peer: announce, confirm and withdraw. Those with clients add their presence.
+        // To and from each peer: announce, confirm and withdraw.
+        // Those with clients add their presence.
         assert_eq!(star.traffic.items as usize, 3 * (star.nodes - 1) + star.routers.len() - 1);
         let count: f64 = new_routes[like_it].iter().sum();
         traffic.add(star.traffic, count / (SECONDS * workload.nodes) as f64);

@@ -190,7 +190,7 @@ impl TenantMesh {
                 router.set_capacity(false);
                 let tenant_mesh = self.clone();
                 self.mesh.spawn(async move {
-                    tenant_mesh.hub.room(Source::Peer).await;
+                    tenant_mesh.hub.capacity(Source::Peer).await;
                     tenant_mesh.update(|router| router.set_capacity(true));
                 });
             }

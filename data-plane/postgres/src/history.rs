@@ -1,7 +1,7 @@
 //! Whether a stream that is opened again goes on with what the last one brought. It does no I/O.
 //!
-//! A server that has restarted looks like a copy of it that was restored: both have the same id, the
-//! same timeline and the slot. They differ in the commits that the slot repeats.
+//! A server that has restarted looks like a copy of it that was restored: both have the same id,
+//! the same timeline and the slot. They differ in the commits that the slot repeats.
 
 use belfry_proto as proto;
 

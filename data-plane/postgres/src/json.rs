@@ -72,7 +72,8 @@ fn write_items(
     Some(())
 }
 
-/// The text in the double quotes that `text` begins with, without its backslashes, and what follows.
+/// The text in the double quotes that `text` begins with, without its backslashes,
+/// and what follows.
 pub fn unquote(text: &str) -> Option<(String, &str)> {
     let (mut characters, mut inside) = (text.strip_prefix('"')?.chars(), String::new());
     loop {

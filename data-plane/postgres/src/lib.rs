@@ -1,4 +1,4 @@
-//! A tenant's Postgres: connections, the `realtime` schema, slots and the replication stream.
+//! A tenant's Postgres: connections, the `realtime` schema, slots, replication and its buffer.
 //!
 //! Topics, claims and payloads reach SQL only as parameters. Nothing here needs a superuser.
 
@@ -40,7 +40,8 @@ const STATEMENT_TIMEOUT: &str = "5s";
 /// For a statement whose answer never comes, as when the network has gone.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// A connection is pinged when it is given back, so one that is taken again this soon needs no ping.
+/// A connection is pinged when it is given back,
+/// so one that is taken again this soon needs no ping.
 const TRUSTED_IDLE: Duration = Duration::from_millis(50);
 
 /// Values travel as text, so every connection must write and read them alike.
@@ -68,7 +69,8 @@ pub fn options(database: &Database) -> PgConnectOptions {
         .options([
             ("statement_timeout", STATEMENT_TIMEOUT),
             ("idle_in_transaction_session_timeout", "15s"),
-            // A policy's function that is wrongly IMMUTABLE would keep one user's answer in a generic plan.
+            // A policy's function that is wrongly IMMUTABLE would keep one user's answer in a
+            // generic plan.
             ("plan_cache_mode", "force_custom_plan"),
             ("jit", "off"),
         ])

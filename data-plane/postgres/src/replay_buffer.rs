@@ -1,6 +1,7 @@
 //! The events that a worker has read and some consumer has not acknowledged. It does no I/O.
 //!
-//! Postgres is told only of its floor, so whatever is in here can be read again from a durable slot.
+//! Postgres is told only of its floor,
+//! so whatever is in here can be read again from a durable slot.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -148,8 +149,8 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
         self.trim();
     }
 
-    /// A stream begins at `start`. Unless it overlaps what is here, consumers will see a gap. So they
-    /// will if the WAL has gone back, as when a copy of the server was restored, or if the
+    /// A stream begins at `start`. Unless it overlaps what is here, consumers will see a gap. So
+    /// they will if the WAL has gone back, as when a copy of the server was restored, or if the
     /// publication has had other options.
     pub fn begin(&mut self, origin: Origin, start: Position, present: Position) {
         self.present = present;
@@ -260,7 +261,7 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
         self.is_full() && self.awaited().count() > 1
     }
 
-    /// A stream's first request. It earns no patience, except while there is nothing to hear yet.
+    /// A stream's first request. It renews no timeout, except while there is nothing to hear yet.
     pub fn handle_open(&mut self, node: u64, position: Option<&proto::Position>, now: Instant) {
         if self.history.is_none() {
             self.handle_ack(node, position, now);
@@ -313,7 +314,7 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
         self.within_stream_id(position)
     }
 
-    /// `None` for a position in another stream id, or in WAL that this server does not have.
+    /// `None` for a position under another stream id, or in WAL that this server does not have.
     fn within_stream_id(&self, position: &proto::Position) -> Option<Position> {
         let own = Position { lsn: position.lsn, index: position.index };
         (position.stream_id == self.origin()?.stream_id && own <= self.head.max(self.present))
@@ -466,7 +467,8 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { cases: 64, ..seeded() })]
 
-        /// Streams restart and workers die at any moment, and two nodes read and acknowledge at theirs.
+        /// Streams restart and workers die at any moment,
+        /// and two nodes read and acknowledge at theirs.
         #[test]
         fn on_a_durable_slot_every_node_gets_every_row_once(steps in prop::collection::vec((0..12, 0..2_usize), 0..120)) {
             let now = Instant::now();

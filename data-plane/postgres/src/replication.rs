@@ -1,4 +1,5 @@
-//! A logical replication stream, as rows with positions. The one module that knows the client crate.
+//! A logical replication stream, as rows with positions.
+//! The one module that knows the client crate.
 
 use std::io::Write;
 use std::time::Duration;
@@ -160,7 +161,8 @@ impl Replication {
         Ok(String::from_utf8_lossy(&value).into())
     }
 
-    /// Waits for write transactions that are open. A temporary slot lasts as long as this connection.
+    /// Waits for write transactions that are open.
+    /// A temporary slot lasts as long as this connection.
     pub async fn create_slot(&mut self, slot: &str, is_durable: bool) -> Result<(), DatabaseError> {
         let life = if is_durable { "" } else { "TEMPORARY" };
         let command =

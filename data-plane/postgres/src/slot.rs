@@ -27,7 +27,8 @@ pub struct Wal {
 }
 
 impl Slot {
-    /// Names are shared by all of a server's databases, and take fewer characters than a tenant's id.
+    /// Names are shared by all of a server's databases,
+    /// and take fewer characters than a tenant's id.
     pub fn of(kind: WorkerKind, tenant: &str, database: &Database) -> Self {
         let kind = if kind == WorkerKind::Connect { "connect" } else { "changes" };
         let hash =

@@ -106,7 +106,8 @@ impl Broadcast {
         format!(r#"{{"id":{}}}"#, json::quoted(id)).into()
     }
 
-    /// Appends a stored broadcast for one join: JSON as text with the join's ref, bytes as they are.
+    /// Appends a stored broadcast for one join: JSON as text with the join's ref,
+    /// bytes as they are.
     pub fn append_replayed(stored: StoredMessage, out: &mut Vec<u8>, to: &ChannelId) {
         let StoredMessage { id, event, is_json, payload } = stored;
         let meta = format!(r#"{{"replayed":true,"id":{}}}"#, json::quoted(&id));
@@ -131,7 +132,8 @@ impl Broadcast {
         }
     }
 
-    /// Appends the frame. Where the format cannot carry bytes, it appends word of that and is false.
+    /// Appends the frame. Where the format cannot carry bytes,
+    /// it appends word of that and is false.
     pub fn append(&self, out: &mut Vec<u8>, format: Format, topic: &Topic) -> bool {
         let envelope = Envelope::shared(format, &topic.path, "broadcast");
         let (event, meta, encoding, payload) = match self {

@@ -1,5 +1,7 @@
 //! What travels on a client's socket: Phoenix messages in two formats, inside WebSocket frames.
 //!
+//! It also has the payloads of joins and of presence, and the texts of errors.
+//!
 //! Nothing here does I/O. Payloads are validated and then passed on as the bytes they came as.
 
 mod bindings;

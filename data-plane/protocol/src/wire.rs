@@ -44,7 +44,7 @@ pub fn encode<'a>(messages: impl Iterator<Item = &'a Message>) -> Vec<proto::Bro
     messages.map(encode).collect()
 }
 
-/// Payloads are not validated again: their origin did that, and peers are trusted.
+/// Payloads are not validated again: the sending node did that, and peers are trusted.
 pub fn decode(broadcasts: Vec<proto::Broadcast>) -> impl Iterator<Item = Message> {
     let mut last_topic: Option<Topic> = None;
     broadcasts.into_iter().map_while(

@@ -107,7 +107,8 @@ impl ColumnPath {
             .collect()
     }
 
-    /// `column` is the SQL for the column's value, and `keys` that for a JSON array of [`Self::keys`].
+    /// `column` is the SQL for the column's value,
+    /// and `keys` that for a JSON array of [`Self::keys`].
     pub fn sql(&self, column: &str, keys: &str) -> String {
         let steps = self.path.iter().enumerate().map(|(at, step)| {
             let arrow = if self.ends_in_text && at + 1 == self.path.len() { "->>" } else { "->" };

@@ -155,14 +155,14 @@ impl Comparison {
         Some(holds != self.is_negated)
     }
 
-    /// The values of which its subject must have one, if it comes down to that.
+    /// The values of which its column path must have one, if it comes down to that.
     pub(crate) fn required_values(&self) -> Option<impl Iterator<Item = &str>> {
         let asks_equality = matches!(self.operator, Operator::Eq | Operator::In) != self.is_negated;
         let is_indexed = matches!(self.way, Way::Equality) && asks_equality;
         is_indexed.then(|| self.values.iter().flatten().map(String::as_str))
     }
 
-    /// A range outside of which its subject fails, if it comes down to that.
+    /// A range outside of which its column path fails, if it comes down to that.
     pub(crate) fn required_range(&self) -> Option<RangeInclusive<i64>> {
         let Way::Order(bound) = self.way else { return None };
         let asks_less = matches!(self.operator, Operator::Lt | Operator::Lte) != self.is_negated;

@@ -1,4 +1,4 @@
-//! Has the policies judge row versions, per identity and batch.
+//! Evaluates the policies on row versions, per identity and batch.
 //!
 //! The policies' own expressions are evaluated over the images. Where that cannot be trusted, *the
 //! recheck* selects the live row as the subscriber, and counts only if it is still that version.
@@ -22,7 +22,8 @@ use crate::subscribers::{Subscriber, Subscribers};
 use crate::table::{Column, TUPLES, Table, text_of};
 use crate::{Gaps, Recipient};
 
-/// An identity is asked about this many tuples at once, so that a slow policy still fits in its time.
+/// An identity is asked about this many tuples at once,
+/// so that a slow policy still fits in its time.
 const TUPLES_PER_QUERY: usize = 250;
 
 /// Whether the policies have read the table `$1` itself, and whether any other.
@@ -41,7 +42,7 @@ pub(crate) enum Decision {
     Unsure,
 }
 
-/// A version, and the subscribers that are to be judged for it.
+/// A version, and the subscribers for whom it is to be checked.
 pub(crate) struct VersionCheck<'a> {
     pub image: &'a Image<'a>,
     pub is_new: bool,
@@ -55,7 +56,7 @@ pub(crate) struct PolicyEvaluator<'a> {
     pub executor: &'a mut PolicyExecutor,
     pub table: &'a Table,
     pub role: &'a str,
-    /// The catalog check's catalog version.
+    /// The catalog version that the catalog check found.
     pub(crate) scope: &'a str,
     pub subscribers: &'a Subscribers,
     pub gaps: &'a mut Gaps,

@@ -1,4 +1,4 @@
-//! The engine's own SQL connection, on which Postgres is asked about rows.
+//! The policy executor: an engine's own SQL connection, on which Postgres is asked about rows.
 //!
 //! A query is a prepared statement that takes JSON and gives an array. It runs once per identity,
 //! in a read-only transaction, and leaves nothing behind for the next. One that runs out of time is
@@ -62,7 +62,8 @@ pub struct PolicyExecutor {
     prepared: HashSet<u64>,
     /// By statement, for one requester or for all.
     backoffs: HashMap<(u64, Option<u64>), Backoff>,
-    /// Checks get `quick_check` instead of `policy_check`, since there is a slow lane to repeat them.
+    /// Checks get `quick_check` instead of `policy_check`,
+    /// since there is a slow lane to repeat them.
     pub is_quick: bool,
     /// Within this transaction, each identity gets plans of its own.
     pub(crate) replans: bool,
@@ -135,7 +136,8 @@ pub(crate) async fn has_read_rewritten(connection: &mut PgConnection) -> Result<
 }
 
 impl Statement {
-    /// Statements of different `scope`s share no plan. A plan can skip a check of its role's rights.
+    /// Statements of different `scope`s share no plan.
+    /// A plan can skip a check of its role's rights.
     pub fn new(sql: String, scope: impl Hash) -> Self {
         Self { key: key_of((&sql, scope)), sql, cost: Cost::PerBatch }
     }

@@ -25,9 +25,7 @@ impl Extent {
         } else {
             ("pg_publication_namespace", "pg_get_expr(r.prqual, r.prrelid)")
         };
-        let sql = include_str!("sql/extent.sql")
-            .replace("/* schemas */", schemas)
-            .replace("/* filter */", filter);
+        let sql = format!(include_str!("sql/extent.sql"), schemas = schemas, filter = filter);
         let query = sqlx::query_as(AssertSqlSafe(sql)).bind(i64::from(table.id)).bind(publication);
         let parts: Vec<(i64, bool, Option<String>, Vec<String>)> =
             query.fetch_all(connection).await?;

@@ -1,4 +1,4 @@
-//! The grammar of a binding's `filter`. What it means for a table is decided in `check`.
+//! The grammar of a binding's `filter`. What it means for a table is decided in `condition`.
 //!
 //! A filter is conditions joined by commas, as `column=not.operator.value`. `or=(…)` and `and=(…)`
 //! hold more of them in PostgREST's spelling, as `column.operator.value` or `and(…)`.

@@ -31,7 +31,8 @@ pub(crate) struct Versions<'a> {
     pub(crate) is_old_revealing: bool,
 }
 
-/// Where each of the table's columns is in a relation's tuples. A partition has an order of its own.
+/// Where each of the table's columns is in a relation's tuples.
+/// A partition has an order of its own.
 pub(crate) struct Layout<'a> {
     relation: &'a Relation,
     sources: Vec<Option<usize>>,
@@ -45,7 +46,8 @@ impl<'a> Layout<'a> {
     }
 
     pub(crate) fn versions(&self, table: &Table, row: &'a Row) -> Versions<'a> {
-        // A partitioned table's changes claim its own replica identity, whatever the partition logged.
+        // A partitioned table's changes claim its own replica identity,
+        // whatever the partition logged.
         let is_claim_false =
             table.is_partitioned && row.relation.id == table.id && !table.logs_old_rows;
         let old = match (&row.old, &row.new) {

@@ -35,7 +35,8 @@ struct Attribute {
 }
 
 impl Layouts {
-    /// Transactions before this had ended when `change` was written. `snapshots` are any earlier ones.
+    /// Transactions before this had ended when `change` was written.
+    /// `snapshots` are any earlier ones.
     pub(crate) fn horizon<'a>(
         &'a self,
         executor: &'a PolicyExecutor,

@@ -1,9 +1,10 @@
 //! Decides who may see which change: no more than a `SELECT` by that role and those claims.
 //!
-//! A [`TableRole`] is one table under one role. For each batch its *catalog check* makes sure that the commits are
-//! visible and that nothing it knows of the table has changed. Then a `batch_check` finds the candidates in
-//! its indexes, applies their filters, has Postgres evaluate the policies over the row versions in
-//! the WAL, and writes what each may have. When in doubt, it delivers nothing and reports a gap.
+//! A [`TableRole`] is one table under one role. For each batch, its *catalog check* makes sure that
+//! the commits are visible and that nothing it knows of the table has changed. Then `batch_check`
+//! finds the candidates in the indexes, applies their filters, has Postgres evaluate the policies
+//! over the row versions in the WAL, and writes what each may have. When in doubt, it delivers
+//! nothing and reports a gap.
 
 mod batch_check;
 pub mod binding;

@@ -1,4 +1,4 @@
-//! A table's policies for one role, as one statement over row images, and the shortcuts that it allows.
+//! A table's policies for one role, as one statement over row images, and their shortcuts.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -46,7 +46,8 @@ pub struct Rule {
 /// Computes, once per token, the values that an identity's rows have.
 pub struct OwnerQuery {
     pub statement: Statement,
-    /// For each value, the column that must have it. With none, the value says whether any row may do.
+    /// For each value, the column that must have it.
+    /// With none, the value says whether any row may do.
     pub columns: Vec<Option<usize>>,
     /// The policy says no more than this, so Postgres has already decided.
     pub is_exact: bool,
@@ -160,7 +161,8 @@ impl Rule {
         }
 
         let mut functions = read_functions(executor, clauses).await?;
-        // What looks like a constant in an inlined body may be an immutable function's first result.
+        // What looks like a constant in an inlined body may be an immutable function's first
+        // result.
         if may_fold_claims(executor, table).await? {
             functions.values_mut().for_each(|function| function.is_claims_only = false);
         }
@@ -220,7 +222,8 @@ impl OwnerQuery {
     }
 }
 
-/// Whether a plan for the table's policies could keep something of the identity that it was made for.
+/// Whether a plan for the table's policies could keep something of the identity that it was made
+/// for.
 pub(crate) async fn may_fold_claims(
     executor: &mut PolicyExecutor,
     table: &Table,

@@ -24,7 +24,7 @@ pub struct Predicate {
     pub(crate) needs_postgres: bool,
     /// A pattern can be made to fail on chosen values, so it must never see a hidden row.
     pub has_pattern: bool,
-    /// Who rests if it runs out of time.
+    /// Who backs off if it runs out of time.
     requester: u64,
 }
 

@@ -15,7 +15,7 @@ pub(crate) type Range = (ColumnPath, RangeInclusive<i64>);
 /// By start, each with its end.
 type Alike = BTreeMap<(i64, SubscriberId), i64>;
 
-/// By subject, and by the most that an end lies past its start.
+/// By column path, and by the most that an end lies past its start.
 #[derive(Default)]
 pub(crate) struct Ranges(HashMap<(ColumnPath, u64), Alike>);
 

@@ -1,4 +1,4 @@
-//! The bindings on one table under one role, indexed by their filters and by whose rows they may see.
+//! The subscribers of one table-role, indexed by their filters and by whose rows they may see.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -108,7 +108,7 @@ impl CatalogCheck {
     }
 }
 
-/// From here to the end of an [`PolicyExecutor::aside`], Postgres writes every name with its schema.
+/// From here to the end of a [`PolicyExecutor::aside`], Postgres writes every name with its schema.
 pub async fn qualify_names(connection: &mut PgConnection) -> sqlx::Result<()> {
     connection.execute("set local search_path = ''").await.map(drop)
 }
@@ -186,7 +186,8 @@ impl Column {
         text_of(&format!("({value})::{}", self.full_type))
     }
 
-    /// The SQL for an operator on its values. Off the `search_path`, a bare `=` on `citext` is `text`'s.
+    /// The SQL for an operator on its values.
+    /// Off the `search_path`, a bare `=` on `citext` is `text`'s.
     pub fn operator(&self, name: &str) -> String {
         let is_own = self.own_operators.iter().any(|own| own == name);
         if is_own { format!("operator({}.{name})", self.type_schema) } else { name.into() }
@@ -197,7 +198,8 @@ impl Column {
         format!("(({text})::{to}{})", collation.unwrap_or_default())
     }
 
-    /// Whether a filter that was checked against `before` means the same here, and may still be used.
+    /// Whether a filter that was checked against `before` means the same here,
+    /// and may still be used.
     pub(crate) fn compares_like(&self, before: &Self) -> bool {
         self.is_readable
             && (&self.name, &self.base_type, &self.collation)

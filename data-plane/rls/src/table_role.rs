@@ -1,4 +1,4 @@
-//! One table under one role: what is known of it, who watches it, and the catalog check before each use.
+//! One table under one role: what is known of it, its subscribers, and its catalog check.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,8 +20,8 @@ use crate::subscribers::{Principal, Start, Subscriber, Subscribers};
 use crate::table::{CatalogCheck, Table};
 use crate::{Change, Delivery, Gaps, Recipient, audiences, record};
 
-/// A binding hears this often at most that a table's changes cannot be sent, so that it cannot count
-/// the writes.
+/// A binding hears this often at most that a table's changes cannot be sent,
+/// so that it cannot count the writes.
 const REFUSAL_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The wait for a commit to become visible doubles from the first to the second.
@@ -39,7 +39,7 @@ const BYTES_PER_COST: usize = 16;
 pub struct TableRole {
     table_id: u32,
     role: Arc<str>,
-    /// The table, and the catalog check's catalog version when it was read.
+    /// The table, and the catalog version at which it was read.
     known: Option<(Arc<Table>, String)>,
     /// Read with the first change, since that waits for locks.
     rules: Option<(Policy, Vec<Generated>)>,
@@ -180,7 +180,7 @@ impl TableRole {
         lists.for_each(|(_, subscriber)| gaps.add(subscriber.recipient, GapCause::Publication, ""));
     }
 
-    /// What cannot be judged is a gap for those concerned. Only a lost database is an error.
+    /// What cannot be checked is a gap for those concerned. Only a lost database is an error.
     pub async fn evaluate(
         &mut self,
         executor: &mut PolicyExecutor,
@@ -340,7 +340,8 @@ impl TableRole {
         .await
     }
 
-    /// Gives the table and its catalog version. Forgets whatever the catalog check no longer vouches for.
+    /// Gives the table and its catalog version.
+    /// Forgets whatever the catalog check no longer vouches for.
     async fn learn<'a>(
         &mut self,
         executor: &mut PolicyExecutor,
@@ -385,7 +386,8 @@ impl TableRole {
         others
     }
 
-    /// Answers inserts and updates that nobody of this role can be sent, and gives the other changes.
+    /// Answers inserts and updates that nobody of this role can be sent,
+    /// and gives the other changes.
     fn refuse_unsendable<'a>(
         &mut self,
         table: &Table,

@@ -1,4 +1,4 @@
-//! Short jobs on a tenant's database, which the leader hands to a node since it never connects itself.
+//! Short jobs on a tenant's database, which the leader hands to a node instead of connecting.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,6 +1,7 @@
 //! Which member a node asks next for a session. It does no I/O.
 //!
-//! A member that hangs costs a whole `control_call`, and a new leader's grace has room for only one.
+//! A member that hangs costs a whole `control_call`,
+//! and a new leader's grace has room for only one.
 
 use std::collections::VecDeque;
 

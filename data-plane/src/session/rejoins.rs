@@ -58,8 +58,8 @@ impl Rejoins {
         }
     }
 
-    /// The client sent a join or a leave. Returns why the channel was interrupted, if it was, and what
-    /// was kept for it.
+    /// The client sent a join or a leave. Returns why the channel was interrupted, if it was, and
+    /// what was kept for it.
     pub(super) fn handle_answer(&mut self, topic: &str) -> (Option<Interruption>, Kept) {
         let Some(rejoin) = self.0.get_mut(topic) else { return Default::default() };
         rejoin.deadline = None;
@@ -74,5 +74,26 @@ impl Rejoins {
 
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.0.values().filter_map(|rejoin| rejoin.deadline).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_leave_lifts_the_deadline_and_the_next_join_still_finds_the_last_check() {
+        let (mut rejoins, deadline) = (Rejoins::default(), Instant::now());
+        let reads = Some(("token".into(), Reads { broadcast: true, presence: None }));
+        rejoins.expect("a".into(), Interruption::Unmuted, deadline);
+        rejoins.keep("a", Kept { watch: None, reads: reads.clone() });
+        assert_eq!(rejoins.deadline(), Some(deadline));
+
+        rejoins.handle_answer("a");
+        let (cause, kept) = rejoins.handle_answer("a");
+        assert!(cause == Some(Interruption::Unmuted) && kept.reads == reads);
+        assert_eq!(rejoins.deadline(), None);
+        rejoins.handle_joined("a");
+        assert_eq!(rejoins.handle_answer("a").0, None);
     }
 }

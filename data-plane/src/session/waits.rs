@@ -1,6 +1,7 @@
 //! What a socket's topics wait for, such as a join or a policy's answer.
 //!
-//! A wait runs beside the socket's other traffic. Only its own topic's later messages are kept back.
+//! A wait runs beside the socket's other traffic.
+//! Only its own topic's later messages are kept back.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,17 +12,17 @@ use belfry_protocol::{Bindings, ChannelId};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::Session;
-
 /// The socket is not read while this much is kept back.
 const MAX_DEFERRED_BYTES: usize = 1024 * 1024;
 
 /// What a deferred message costs beside its bytes.
 const DEFERRED_OVERHEAD: usize = 64;
 
-#[derive(Default)]
-pub(super) struct Waits {
-    pending: Vec<Wait>,
+/// `S` is what a wait's continuation is given.
+pub(super) struct Waits<S> {
+    pending: Vec<Wait<S>>,
+    /// The whole socket is not read until this is done.
+    pub(super) pause: Option<BoxFuture<'static, ()>>,
     /// Messages whose wait is over, to be handled before any new one.
     released: VecDeque<Deferred>,
     deferred_bytes: usize,
@@ -41,12 +42,12 @@ pub(super) enum Purpose {
     Notice,
 }
 
-type Continuation = Box<dyn FnOnce(&mut Session) + Send>;
+type Continuation<S> = Box<dyn FnOnce(&mut S) + Send>;
 
-struct Wait {
+struct Wait<S> {
     topic: Arc<str>,
     purpose: Purpose,
-    future: BoxFuture<'static, Continuation>,
+    future: BoxFuture<'static, Continuation<S>>,
     deferred: Vec<Deferred>,
 }
 
@@ -55,45 +56,42 @@ pub(super) enum Deferred {
     Binary(Box<[u8]>),
 }
 
-impl Session {
-    /// Runs `continuation` on what `future` gives, and only then handles what was kept back.
-    pub(super) fn wait<T: Send + 'static>(
+impl<S> Default for Waits<S> {
+    fn default() -> Self {
+        Self { pending: Vec::new(), pause: None, released: VecDeque::new(), deferred_bytes: 0 }
+    }
+}
+
+impl<S: 'static> Waits<S> {
+    /// `continuation` is to run on what `future` gives, before what was kept back is handled.
+    pub(super) fn add<T: Send + 'static>(
         &mut self,
         topic: &Arc<str>,
         purpose: Purpose,
         future: impl Future<Output = T> + Send + 'static,
-        continuation: impl FnOnce(&mut Self, T) + Send + 'static,
+        continuation: impl FnOnce(&mut S, T) + Send + 'static,
     ) {
         let future = future.map(|outcome| {
-            Box::new(|session: &mut Self| continuation(session, outcome)) as Continuation
+            Box::new(|state: &mut S| continuation(state, outcome)) as Continuation<S>
         });
-        self.waits.pending.push(Wait {
-            topic: topic.clone(),
-            purpose,
-            future: future.boxed(),
-            deferred: Vec::new(),
-        });
+        let (topic, future) = (topic.clone(), future.boxed());
+        self.pending.push(Wait { topic, purpose, future, deferred: Vec::new() });
     }
 
-    pub(super) fn poll_waits(&mut self, cx: &mut Context<'_>) {
-        let mut index = 0;
-        while let Some(wait) = self.waits.pending.get_mut(index) {
-            let Poll::Ready(continuation) = wait.future.poll_unpin(cx) else {
-                index += 1;
-                continue;
-            };
-            let Wait { deferred, .. } = self.waits.pending.remove(index);
-            self.waits.pending.shrink_to(2 * self.waits.pending.len());
-            // They came before any released message that has not been handled yet.
-            deferred.into_iter().rev().for_each(|message| self.waits.released.push_front(message));
-            continuation(self);
-            // The continuation may have added waits, or cancelled some.
-            index = 0;
+    /// The continuation of the first wait that is over.
+    pub(super) fn poll_finished(&mut self, cx: &mut Context<'_>) -> Option<Continuation<S>> {
+        for index in 0..self.pending.len() {
+            if let Poll::Ready(continuation) = self.pending[index].future.poll_unpin(cx) {
+                let Wait { deferred, .. } = self.pending.remove(index);
+                self.pending.shrink_to(2 * self.pending.len());
+                // They came before any released message that has not been handled yet.
+                deferred.into_iter().rev().for_each(|message| self.released.push_front(message));
+                return Some(continuation);
+            }
         }
+        None
     }
-}
 
-impl Waits {
     pub(super) fn joins(&self) -> impl Iterator<Item = &PendingJoin> {
         self.pending.iter().filter_map(|wait| match &wait.purpose {
             Purpose::Join(join) => Some(join),
@@ -117,7 +115,7 @@ impl Waits {
     /// Keeps the message for later if its topic waits, and says whether it did.
     pub(super) fn defer(&mut self, topic: &str, message: Message) -> bool {
         let keeps_back =
-            |wait: &&mut Wait| !matches!(wait.purpose, Purpose::Notice) && *wait.topic == *topic;
+            |wait: &&mut Wait<S>| !matches!(wait.purpose, Purpose::Notice) && *wait.topic == *topic;
         let Some(wait) = self.pending.iter_mut().find(keeps_back) else { return false };
         let deferred = match message {
             Message::Text(text) => Deferred::Text(text.into()),
@@ -149,5 +147,35 @@ impl Deferred {
                 Self::Text(text) => text.len(),
                 Self::Binary(bytes) => bytes.len(),
             }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use tokio::sync::oneshot;
+
+    use super::*;
+
+    #[test]
+    fn only_a_waiting_topics_messages_are_kept_back_and_they_follow_its_continuation() {
+        let (mut waits, mut log) = (Waits::<Vec<u8>>::default(), Vec::new());
+        let (answer, answered) = oneshot::channel();
+        waits.add(&"a".into(), Purpose::Answer, answered, |log, answer| log.extend(answer));
+        waits.add(&"b".into(), Purpose::Notice, std::future::pending(), |_, ()| {});
+        let kept =
+            [("a", "1"), ("b", "2"), ("a", "3")].map(|(on, it)| waits.defer(on, Message::Text(it)));
+        let cx = &mut Context::from_waker(Waker::noop());
+        assert_eq!(kept, [true, false, true]);
+        assert!(waits.poll_finished(cx).is_none() && waits.next_deferred().is_none());
+
+        answer.send(7).unwrap();
+        waits.poll_finished(cx).unwrap()(&mut log);
+        assert_eq!(log, [7]);
+        for text in ["1", "3"] {
+            assert_eq!(waits.next_deferred().unwrap().as_message(), Message::Text(text));
+        }
+        assert_eq!(waits.deferred_bytes(), 0);
     }
 }

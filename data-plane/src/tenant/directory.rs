@@ -249,7 +249,8 @@ impl Directory {
             now - known.used_at >= timings.idle_tenant && known.tenant.tenant_mesh.is_settled()
         };
         for (id, known) in known.extract_if(|_, known| is_idle(known)) {
-            // A handshake that has outlasted all that time must not join what nobody else can reach.
+            // A handshake that has outlasted all that time must not join what nobody else can
+            // reach.
             known.tenant.update(None);
             changed.insert(id);
         }

@@ -1,4 +1,4 @@
-//! A tenant as one node serves it: its settings, sockets, hub, usage and tenant mesh on the mesh.
+//! A tenant as one node serves it: its settings, sockets, hub, usage and part of the mesh.
 //!
 //! No topic, presence key or counter exists outside one of these, which keeps tenants apart.
 
@@ -185,7 +185,8 @@ impl Tenant {
         None
     }
 
-    /// Waits until this node and its peers have room, and publishes all. Cancelled, it publishes none.
+    /// Waits until this node and its peers have room, and publishes all.
+    /// Cancelled, it publishes none.
     pub(crate) async fn publish(&self, publications: Vec<Publication>) {
         let Some(first) = publications.first() else { return };
         let _turn = self.hub.turn(first.source, &publications).await;

@@ -1,8 +1,8 @@
 //! The keys that a tenant's issuer publishes at its `jwt_jwks_url`.
 //!
 //! They are fetched when the node loads the tenant, on a timer, and for a token that names an
-//! unknown key. A rest follows every fetch, since anyone can make a key's id up. A fetch that fails
-//! leaves the keys as they were.
+//! unknown key. A backoff follows every fetch, since anyone can make a key's id up. A fetch that
+//! fails leaves the keys as they were.
 
 use std::error::Error;
 use std::sync::{Arc, LazyLock};
@@ -62,7 +62,7 @@ impl PublishedKeys {
         self.state.borrow().keyring.clone()
     }
 
-    /// The end of the fetch that is under way, or of a new one. `None` during the rest.
+    /// The end of the fetch that is under way, or of a new one. `None` during the backoff.
     pub(super) fn fetch(&self) -> Option<impl Future<Output = ()> + Send + use<>> {
         self.state.send_if_modified(|state| {
             let is_ready = state.phase == Phase::Ready;

@@ -1,4 +1,4 @@
-//! Starts those of a tenant's workers that the control plane places on this node, and sees them end.
+//! Starts a tenant's workers when the control plane places them on this node, and sees them end.
 
 use std::sync::Arc;
 
@@ -25,8 +25,8 @@ impl Supervisor {
         Self { tenant, connect, changes }
     }
 
-    /// Takes the control plane's word. `database` is `None` for a tenant that has none, or is deleted.
-    /// A worker that is replaced sees the placement, and stops by itself.
+    /// Takes the control plane's word. `database` is `None` for a tenant that has none, or is
+    /// deleted. A worker that is replaced sees the placement, and stops by itself.
     pub fn update(&self, database: Option<&Arc<Database>>, state: &proto::TenantState) {
         if let Some((epoch, database)) = self.place(WorkerKind::Connect, database, state)
             && self.connect.at(epoch).is_none()

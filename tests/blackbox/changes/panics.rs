@@ -70,7 +70,7 @@ async fn a_follower_or_a_snapshot_that_panics_is_a_gap() {
     let stage = start().await;
     let tenant = &stage.project.tenant;
     let mut subscriber = stage.watch(anon(), "notes").await;
-    stage.project.arm("changes_follower");
+    stage.project.arm("changes_consumer");
     stage.run("insert into notes values (1)").await;
     assert!(matches!(subscriber.next().await, Event::Interrupted(_)));
 
@@ -82,7 +82,7 @@ async fn a_follower_or_a_snapshot_that_panics_is_a_gap() {
     assert_eq!(list.try_snapshot().await.unwrap().len(), 1);
 
     let mut listener = Listener::join(tenant).await;
-    stage.project.arm("connect_follower");
+    stage.project.arm("connect_consumer");
     stage.send(1).await;
     assert_eq!(listener.0.interrupted("room").await, MISSED);
     until_delivered(tenant, &stage).await;

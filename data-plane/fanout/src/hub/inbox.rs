@@ -157,7 +157,7 @@ impl Inbox {
         self.waiters.lock().insert(number, Waiter { since: Instant::now(), audiences });
         let mut turn = Turn { inbox: self, source, number, _inside: None };
         turn._inside = Some(account.turnstile.lock().await);
-        self.room(source).await;
+        self.capacity(source).await;
         turn
     }
 
@@ -172,7 +172,7 @@ impl Inbox {
         self.accounts[source as usize].used.load(Ordering::SeqCst) < CREDIT_BYTES
     }
 
-    pub(super) async fn room(&self, source: Source) {
+    pub(super) async fn capacity(&self, source: Source) {
         let regained = self.accounts[source as usize].regained_capacity.notified();
         if !self.has_capacity(source) {
             regained.await;

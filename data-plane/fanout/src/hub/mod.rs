@@ -93,7 +93,8 @@ pub struct Mirrored {
     pub leaves: Vec<(u64, Topic)>,
 }
 
-/// The way to a tenant's hub. Nothing is refused, so callers whose work could pile up wait for room.
+/// The way to a tenant's hub.
+/// Nothing is refused, so callers whose work could pile up wait for room.
 #[derive(Clone)]
 pub struct Hub(Arc<Inbox>);
 
@@ -111,8 +112,8 @@ impl Hub {
         self.0.has_capacity(source)
     }
 
-    pub async fn room(&self, source: Source) {
-        self.0.room(source).await;
+    pub async fn capacity(&self, source: Source) {
+        self.0.capacity(source).await;
     }
 
     /// How many publishers are waiting for their turn, or in it.

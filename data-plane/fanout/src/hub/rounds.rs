@@ -106,7 +106,7 @@ impl Rounds {
 
     /// Waits for a command, for something to be due, or for the full outboxes to have room.
     async fn wait_for_work(&mut self) {
-        // A busy hub never waits below, and must still let other tenants' tasks batch.
+        // A busy hub never waits below, and must still let other tenants' tasks run.
         tokio::task::coop::consume_budget().await;
         if self.writes.has_unwritten() {
             return;
@@ -262,8 +262,8 @@ impl Rounds {
         }
     }
 
-    /// A leave or a close overtakes a backlog. Its broadcasts are accepted and will be delivered, and
-    /// the sender must hear so while it still listens.
+    /// A leave or a close overtakes a backlog. Its broadcasts are accepted and will be delivered,
+    /// and the sender must hear so while it still listens.
     fn send_early_acks(&mut self, sender: &Arc<Connection>, topic: Option<&Topic>) {
         for sent in
             self.backlog.iter_mut().filter(|sent| topic.is_none_or(|topic| sent.topic == *topic))

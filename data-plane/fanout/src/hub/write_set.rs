@@ -87,8 +87,8 @@ impl WriteSet {
 
     /// Writes each socket once, on several threads if there are very many.
     ///
-    /// Stops partway if `more_has_come`. The sockets not yet written then get that too with the same
-    /// write, and the others queue up behind them, so one write carries all that is in flight.
+    /// Stops partway if `more_has_come`. The sockets not yet written then get that too with the
+    /// same write, and the others queue up behind them, so one write carries all that is in flight.
     pub(super) async fn flush(&mut self, more_has_come: impl Fn() -> bool) {
         self.pushes = 0;
         let (connections, mut helpers) = (&mut self.unwritten, None);

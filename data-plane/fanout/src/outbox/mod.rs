@@ -258,7 +258,8 @@ impl Outbox {
         }
         state.end = Some(End::Closed(close));
         state.queue.push(close.frame().into(), true);
-        // Nothing has to overtake any more, and the kernel can hold the reason for a stalled reader.
+        // Nothing has to overtake any more,
+        // and the kernel can hold the reason for a stalled reader.
         if state.is_blocked {
             self.limit_kernel_queue(i32::MAX.cast_unsigned());
         }

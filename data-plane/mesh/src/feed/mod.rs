@@ -1,8 +1,9 @@
 //! Feeds: one tenant's broadcasts from one node, numbered end to end. Nothing here does I/O.
 //!
-//! Numbers on a link could not see a dead sender's tail or a relay's loss. So the [`FeedSender`] keeps
-//! each message until every receiver has acknowledged it, and each receiver's [`FeedReceiver`] delivers
-//! in order and once, or says that there is a gap. Messages may be lost, repeated and reordered.
+//! Numbers on a link could not see a dead sender's tail or a relay's loss. So the [`FeedSender`]
+//! keeps each message until every receiver has acknowledged it, and each receiver's
+//! [`FeedReceiver`] delivers in order and once, or says that there is a gap. Messages may be lost,
+//! repeated and reordered.
 
 mod receiver;
 mod sender;

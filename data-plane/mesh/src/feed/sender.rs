@@ -22,7 +22,8 @@ const REMINDER_INTERVAL: Duration = Duration::from_millis(200);
 pub(crate) struct Path {
     /// Its region, if that is not this node's.
     pub(crate) remote_region: Option<Arc<str>>,
-    /// All its streams were heard a moment ago: its announcements are known, and it is worth waiting for.
+    /// All its streams were heard a moment ago: its announcements are known,
+    /// and it is worth waiting for.
     pub(crate) is_heard: bool,
     /// The link also works toward it.
     pub(crate) is_live: bool,

@@ -1,11 +1,11 @@
 //! All that one tenant on this node has to do with its peers, as a state machine without I/O.
 //!
-//! It is told of messages, of its peers' health and of the time. Streams pull what it has to send, and
-//! what must happen on this node comes out as [`Effect`]s.
+//! It is told of messages, of its peers' health and of the time. Streams pull what it has to send,
+//! and what must happen on this node comes out as [`Effect`]s.
 //!
 //! A node that holds the tenant's clients *announces* so, and joins wait for peers to *confirm*. A
-//! confirmation says when the peer last published without this node, which shows whether a join that
-//! could not wait has missed anything.
+//! confirmation says when the peer last published without this node, which shows whether a join
+//! that could not wait has missed anything.
 
 mod presence;
 #[cfg(test)]
@@ -203,7 +203,8 @@ impl TenantRouter {
             self.lose_touch(peer);
         }
         if are_silent != were_silent {
-            // If the tenant's stream works, this brings back the peer's presence and its feed's state.
+            // If the tenant's stream works,
+            // this brings back the peer's presence and its feed's state.
             self.announce_again(peer);
         }
         self.route(peer);

@@ -25,7 +25,7 @@ pub(crate) struct BatchCheck<'a> {
     pub database: &'a Database,
     pub table: &'a Table,
     pub role: &'a str,
-    /// The catalog check's catalog version.
+    /// The catalog version that the catalog check found.
     pub(crate) scope: &'a str,
     pub policy: &'a Policy,
     pub generated: &'a [Generated],
@@ -91,8 +91,8 @@ impl BatchCheck<'_> {
         Ok(self.write(changes, &versions, &projections, gaps))
     }
 
-    /// Numbers the changes so that neighbours share a number if they must reach the same subscribers: when
-    /// no policy, filter or start can tell them apart. One then stands for all.
+    /// Numbers the changes so that neighbours share a number if they must reach the same
+    /// subscribers: when no policy, filter or start can tell them apart. One then stands for all.
     fn kinds(&self, changes: &[&Change]) -> Vec<usize> {
         let takes_all = |subscriber: &Subscriber| {
             subscriber.predicate.is_none()
@@ -398,7 +398,8 @@ impl BatchCheck<'_> {
                     place,
                     if action == Action::Delete { deleted } else { Projection::Left },
                 )),
-                // These count on query batch of every row that they could see. Others know that they may not.
+                // These count on hearing of every row that they could see.
+                // Others know that they may not.
                 Decision::Unsure
                     if subscriber.binding.wants_leaves
                         || self.database.deletes_respect_policies =>

@@ -1,4 +1,4 @@
-//! Turns a batch check's decisions into deliveries: one JSON text for each group that is told the same.
+//! Turns decisions into deliveries: one JSON text for each group that is sent the same.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -12,13 +12,14 @@ use crate::index::SubscriberId;
 use crate::record::Writer;
 use crate::{Audiences, Change, Delivery, Gaps, audiences};
 
-/// All the forms of one change. It takes many different `select` lists on a large row to reach this.
+/// All the forms of one change.
+/// It takes many different `select` lists on a large row to reach this.
 const MAX_CHANGE_BYTES: usize = 16 * 1024 * 1024;
 
 /// What a subscriber is sent of a change.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Projection {
-    /// A delete, for a row that has left the subscriber's table-role. It precedes the row's new key.
+    /// A delete, for a row that the subscriber no longer sees. It precedes the row's new key.
     Left,
     Whole,
     OldKeyAlone,

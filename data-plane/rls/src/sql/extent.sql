@@ -11,9 +11,9 @@ tree (oid) as (
 entries as (
   select leaf.oid as leaf, up.oid, up.height, r.prrelid is not null as is_named, to_jsonb(r) as entry,
          p.puballtables or exists (
-           select from pg_class c, /* schemas */ n where c.oid = up.oid and (n.pnpubid, n.pnnspid) = (p.oid, c.relnamespace)
+           select from pg_class c, {schemas} n where c.oid = up.oid and (n.pnpubid, n.pnnspid) = (p.oid, c.relnamespace)
          ) as is_whole,
-         p.pubviaroot, /* filter */ as filter
+         p.pubviaroot, {filter} as filter
   from publication p
   cross join tree join pg_class leaf on leaf.oid = tree.oid and leaf.relkind <> 'p'
   cross join lateral (
@@ -25,7 +25,7 @@ entries as (
 select leaf::int8, is_published, case when decides then filter end, case when decides then array(
   select attname::text from pg_attribute
   where attrelid = chosen.oid and attnum::text in (select jsonb_array_elements_text(nullif(entry -> 'prattrs', 'null')))
-) else '{}' end
+) else array[]::text[] end
 from (
   select distinct on (leaf) *, is_named or is_whole as is_published,
          is_named and not is_whole and (pubviaroot or height = 1) as decides

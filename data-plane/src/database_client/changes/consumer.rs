@@ -109,7 +109,7 @@ impl Consumer<'_> {
             // holds back is `handled`, and the worker's window does the rest.
             tokio::select! {
                 biased;
-                () = hub.room(Source::Changes), if handled < received => (handled, is_owed) = (received, true),
+                () = hub.capacity(Source::Changes), if handled < received => (handled, is_owed) = (received, true),
                 permit = requests.reserve(), if has_news => {
                     let permit = permit.map_err(|_| ended())?;
                     permit.send(ChangesRequest { handled, ..changes.subscriptions.lock().next_request() });
@@ -147,7 +147,7 @@ impl Consumer<'_> {
             *self.heard_at.lock() = now.checked_sub(silence).unwrap_or(now);
         }
         if !batch.deliveries.is_empty() {
-            failpoint("changes_follower");
+            failpoint("changes_consumer");
         }
         let hub = &self.changes.hub;
         if batch.others_wait {

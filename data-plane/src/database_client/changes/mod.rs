@@ -110,13 +110,13 @@ impl Changes {
 }
 
 impl Watch {
-    /// No change that this node has not had yet is judged under the old claims.
+    /// No change that this node has not had yet is checked under the old claims.
     pub(crate) fn renew(&mut self, claims: String) {
         self.key = self.changes.edit(|subscriptions| subscriptions.renew(self.key, claims));
     }
 
-    /// For a join that is answered early: its channel is sent nothing of what is served, since it is
-    /// about to be interrupted. False if the report has come after all.
+    /// For a join that is answered early: its channel is sent nothing of what is served, since it
+    /// is about to be interrupted. False if the report has come after all.
     pub(crate) fn hold_for_rejoin(&self) -> bool {
         self.changes.subscriptions.lock().hold(self.key)
     }

@@ -110,8 +110,8 @@ impl Subscriptions {
         )
     }
 
-    /// Gives the subscription a new key, so that what is on its way under the old one is dropped. The
-    /// worker judges that again, since this node has not acknowledged it.
+    /// Gives the subscription a new key, so that what is on its way under the old one is dropped.
+    /// The worker checks that again, since this node has not acknowledged it.
     pub(super) fn renew(&mut self, key: u64, claims: String) -> u64 {
         self.settle(key);
         let Some(mut entry) = self.take(key) else { return key };

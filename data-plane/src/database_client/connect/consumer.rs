@@ -131,7 +131,7 @@ impl Consumer {
             // holds back is the acknowledgement, and the worker's window does the rest.
             tokio::select! {
                 biased;
-                () = connect.hub.room(Source::Database), if is_owed => {
+                () = connect.hub.capacity(Source::Database), if is_owed => {
                     acks.send_modify(|ack| ack.position = self.position);
                     is_owed = false;
                 }
@@ -165,7 +165,7 @@ impl Consumer {
                 connect.hub.note_others_wait();
             }
             if !batch.broadcasts.is_empty() {
-                failpoint("connect_follower");
+                failpoint("connect_consumer");
                 tenant.usage.add(Count::Events, batch.broadcasts.len());
                 connect.hub.publish_all(
                     wire::decode(batch.broadcasts)

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Connect, StreamState};
 
-/// At listing the topics once the stream runs. After that, every channel is told.
+/// Attempts to list the topics once the stream runs. After that, every channel is told.
 const TRIES: usize = 3;
 
 pub(super) async fn tell_early_public_joins(connect: &Connect) {

@@ -1,7 +1,7 @@
 //! This node's side of the Connect worker.
 //!
-//! It claims the worker when it is needed, makes `calls` to it, and has a `consumer` on its stream of
-//! `realtime.messages`. Public broadcast and presence need none of this.
+//! It claims the worker when it is needed, makes `calls` to it, and has a `consumer` on its stream
+//! of `realtime.messages`. Public broadcast and presence need none of this.
 
 mod calls;
 mod consumer;
@@ -103,7 +103,8 @@ impl Connect {
         self.tenant.has_database()
     }
 
-    /// Gives the stream until `time_limit` after it was first wanted to start, unless it is known to fail.
+    /// Gives the stream until `time_limit` after it was first wanted to start,
+    /// unless it is known to fail.
     pub(crate) async fn stream_started(&self, time_limit: Duration) {
         if !self.has_database() {
             return;
@@ -123,8 +124,8 @@ impl Connect {
         }
     }
 
-    /// For a channel that will not be told when the stream starts. If it has not yet, the channel is
-    /// interrupted then, if it may have missed something.
+    /// For a channel that will not be told when the stream starts. If it has not yet, the channel
+    /// is interrupted then, if it may have missed something.
     pub(crate) fn note_trusting_join(&self, is_private: bool) {
         if self.has_database() && !self.is_stream_live() {
             self.early_joins[usize::from(is_private)].store(true, Ordering::Relaxed);

@@ -1,7 +1,7 @@
 //! A client's WebSocket: the handshake, and the one task that reads it and keeps its time.
 //!
-//! The task sleeps through deliveries, which the hub writes. It wakes for what the client sends, for
-//! a write that the kernel put off, for a notice, and for its one timer.
+//! The task sleeps through deliveries, which the hub writes. It wakes for what the client sends,
+//! for a write that the kernel put off, for a notice, and for its one timer.
 
 mod handshake;
 
@@ -52,7 +52,8 @@ struct Socket {
     /// How its client has ended it, while messages that it sent before still wait for their topic.
     parting: Option<End>,
     input_charge: Charge,
-    /// While its writes are blocked: when to look again, and how much it had written if it was full.
+    /// While its writes are blocked: when to look again,
+    /// and how much it had written if it was full.
     stall_check: Option<(Instant, Option<u64>)>,
 }
 
@@ -88,7 +89,8 @@ impl Socket {
         .await;
 
         self.session.answer_pending_joins();
-        let (tenant, connection) = (self.session.tenant.clone(), self.session.connection.clone());
+        let (tenant, connection) =
+            (self.session.tenant().clone(), self.session.connection().clone());
         let mut stream = self.into_stream();
         if let End::Closed(close) = end {
             tenant.usage.add(Count::SlowReaders, usize::from(close == Close::TooSlow));
@@ -110,12 +112,12 @@ impl Socket {
 
     /// Does all that can be done now, and arranges to be woken for the rest.
     fn serve(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Result<(), End> {
-        match self.session.connection.outbox.poll_drain(cx) {
+        match self.session.connection().outbox.poll_drain(cx) {
             Some(End::Broken) => self.parting = Some(End::Broken),
             Some(end) => return Err(end),
             None => {}
         }
-        for notice in self.session.connection.take_notices(cx) {
+        for notice in self.session.connection().take_notices(cx) {
             self.session.handle_notice(notice)?;
         }
         self.read_until_parted(cx)?;
@@ -153,7 +155,10 @@ impl Socket {
             match self.decoder.next_incoming()? {
                 Some(Incoming::Message(message)) => self.session.handle_message(message)?,
                 Some(Incoming::Ping(data)) => {
-                    self.session.connection.outbox.send_urgent(frame::single(frame::PONG, &[data]));
+                    self.session
+                        .connection()
+                        .outbox
+                        .send_urgent(frame::single(frame::PONG, &[data]));
                 }
                 Some(Incoming::Pong) => {}
                 None if reads == READS_PER_TURN => {
@@ -163,7 +168,7 @@ impl Socket {
                 None => {
                     let fed = poll_read(cx, &mut self.stream, |bytes| self.decoder.feed(bytes));
                     let Poll::Ready(bytes) = fed else { break };
-                    self.session.tenant.usage.add(Count::InputBytes, bytes.ok_or(End::Broken)?);
+                    self.session.tenant().usage.add(Count::InputBytes, bytes.ok_or(End::Broken)?);
                     (self.heard_at, self.is_pinged) = (Instant::now(), false);
                     reads += 1;
                 }
@@ -181,22 +186,22 @@ impl Socket {
     /// The hub looks only at outboxes that it pushes to. One can also become full by standing still
     /// while its tenant runs short of memory.
     fn watch_for_stall(&mut self) {
-        let outbox = &self.session.connection.outbox;
+        let outbox = &self.session.connection().outbox;
         if self.stall_check.is_none() && outbox.is_blocked() {
-            let due = Instant::now() + self.session.tenant.node.settings.timings.stalled_reader;
+            let due = Instant::now() + self.session.tenant().node.settings.timings.stalled_reader;
             self.stall_check = Some((due, outbox.is_full().then(|| outbox.written())));
         }
     }
 
     fn wake_at(&self) -> Instant {
-        let timings = &self.session.tenant.node.settings.timings;
+        let timings = &self.session.tenant().node.settings.timings;
         let time_limit = if self.is_pinged { timings.silence } else { timings.ping_after };
         let wake_at = self.session.wake_at().min(self.heard_at + time_limit);
         self.stall_check.map_or(wake_at, |(due, _)| wake_at.min(due))
     }
 
     fn handle_timeout(&mut self, now: Instant) -> Result<(), Close> {
-        let outbox = &self.session.connection.outbox;
+        let outbox = &self.session.connection().outbox;
         if let Some((_, written)) = self.stall_check.take_if(|(due, _)| *due <= now)
             && written == Some(outbox.written())
             && outbox.is_full()
@@ -207,11 +212,11 @@ impl Socket {
         if self.session.is_paused() {
             (self.heard_at, self.is_pinged) = (now, false);
         }
-        let timings = &self.session.tenant.node.settings.timings;
+        let timings = &self.session.tenant().node.settings.timings;
         if now >= self.heard_at + timings.silence {
             return Err(Close::Silent);
         } else if now >= self.heard_at + timings.ping_after && !self.is_pinged {
-            self.session.connection.outbox.send_urgent(frame::single(frame::PING, &[]));
+            self.session.connection().outbox.send_urgent(frame::single(frame::PING, &[]));
             self.is_pinged = true;
         }
         self.session.handle_timeout(now)

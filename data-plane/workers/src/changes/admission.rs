@@ -1,4 +1,4 @@
-//! Turns a node's subscriptions into subscribers, and keeps them on the tables that their bindings cover.
+//! Turns a node's subscriptions into subscribers of the tables that their bindings cover.
 //!
 //! All that needs the database comes first, so that losing it halfway leaves nothing half done.
 

@@ -1,7 +1,8 @@
-//! Has the next stretch of the replay buffer checked, and sends what comes of it.
+//! Has the replay buffer's next changes checked, and sends what comes of them.
 //!
 //! A batch is whatever has arrived during the last one, so batches grow with the load and no timer
-//! adds delay. Subscriptions that start behind the cursor are served alone until they have caught up.
+//! adds delay. Subscriptions that start behind the cursor are served alone until they have caught
+//! up.
 
 use std::sync::Arc;
 

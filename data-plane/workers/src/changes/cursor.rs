@@ -50,8 +50,8 @@ impl Cursor {
         self.unseen.retain(|&(_, xid)| !seen.sees(xid));
     }
 
-    /// Where a new binding starts. An app's first fetch misses the commits that are not visible yet,
-    /// also those that the stream has passed.
+    /// Where a new binding starts. An app's first fetch misses the commits that are not visible
+    /// yet, also those that the stream has passed.
     pub(super) fn first_unseen(&self) -> Position {
         self.unseen.first().map_or(self.next, |&(position, _)| position)
     }

@@ -1,5 +1,4 @@
-//! One lane's loop of decisions: it takes in subscriptions, and has the replay buffer checked for them
-//! in batches, in commit order.
+//! One lane's loop: it takes in subscriptions, and has changes checked for them in commit order.
 //!
 //! A turn has up to four steps, each in a file of its own: the `poller`'s, `admission`,
 //! `snapshots`, and one `batch`.
@@ -33,7 +32,8 @@ pub(super) struct Engine {
     streamed: Option<Streamed>,
     /// The publication whose changes the replay buffer has.
     last_streamed: Option<Version>,
-    /// Whether the replay buffer still keeps everything, for nodes that have yet to find this worker.
+    /// Whether the replay buffer still keeps everything,
+    /// for nodes that have yet to find this worker.
     awaits_nodes: bool,
 }
 
@@ -75,7 +75,8 @@ impl Engine {
         loop {
             let tried_at = Instant::now();
             let Err(error) = self.work().await else { continue };
-            // Postgres does not finish shutting down while a reader has not confirmed all that it sent.
+            // Postgres does not finish shutting down while a reader has not confirmed all that it
+            // sent.
             if error.is(sqlstate::CANNOT_CONNECT_NOW) {
                 worker.wanted.send_if_modified(|wanted| wanted.take().is_some());
             }
@@ -202,7 +203,8 @@ impl Engine {
         })
     }
 
-    /// No subscription is reported before its changes can flow. Without a publication all are refused.
+    /// No subscription is reported before its changes can flow.
+    /// Without a publication all are refused.
     fn can_admit(&self) -> bool {
         let streamed = self.streamed.as_ref().map(|streamed| streamed.publication);
         self.state.cursor.behind.is_none()

@@ -45,8 +45,8 @@ struct State {
     heard_at: Instant,
 }
 
-/// A key is subscribed before it is unsubscribed, and never again. So these are bounded by the node's
-/// channels, as long as they are taken.
+/// A key is subscribed before it is unsubscribed, and never again. So these are bounded by the
+/// node's channels, as long as they are taken.
 #[derive(Default)]
 pub(super) struct Requests {
     pub(super) subscribe: Vec<proto::Subscription>,

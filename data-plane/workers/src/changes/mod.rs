@@ -1,9 +1,12 @@
 //! The Changes worker: the one reader of a tenant's publication in the whole cluster.
 //!
-//! Its `stream` reads the slot into a replay buffer. Its `engine` takes the nodes' subscriptions from their
-//! `link`s, has each batch of the replay buffer checked, and sends the outcome back over them. A change
-//! stays in the replay buffer, and unconfirmed, until every node has acknowledged it, so a subscription
-//! that comes back with an earlier position is served from there. So is one that changes its `lane`.
+//! Its `stream` reads the slot into a replay buffer. Its `engine` takes the nodes' subscriptions
+//! from their `link`s, has the buffered changes checked in batches,
+//! and sends the outcome back over the links.
+//!
+//! A change stays in the buffer, and unconfirmed, until every node has acknowledged it. So a
+//! subscription that comes back with an earlier position, or moves to the other `lane`,
+//! is served from there.
 
 mod admission;
 mod batch;
@@ -55,7 +58,8 @@ pub struct Worker {
     /// When the fast lane's turn began, while it lasts.
     busy_since: Mutex<Option<Instant>>,
     engine_status: watch::Sender<Status>,
-    /// What the engine has found there is to stream. `None` until it has looked, and while Postgres stops.
+    /// What the engine has found there is to stream.
+    /// `None` until it has looked, and while Postgres stops.
     wanted: watch::Sender<Option<Wanted>>,
     /// What is being streamed.
     streamed: watch::Sender<Option<Streamed>>,
@@ -104,7 +108,7 @@ impl Worker {
 
     pub async fn run(self: Arc<Self>) {
         let work = async {
-            // Tasks of their own, so that reading, checking and listing go on side by side.
+            // Tasks of their own, so that reading, checking and reporting go on side by side.
             let (mut parts, [reader, lister]) = (JoinSet::new(), [self.clone(), self.clone()]);
             parts.spawn(Engine::new(self.clone(), Lane::Fast).run());
             parts.spawn(self.clone().keep_slow_lane());
@@ -120,8 +124,8 @@ impl Worker {
         self.lease.serve(work).await;
     }
 
-    /// Also keeps the time of the links and the replay buffer. While the control plane is away, nobody
-    /// could start another worker.
+    /// Also keeps the time of the links and the replay buffer. While the control plane is away,
+    /// nobody could start another worker.
     async fn until_idle(&self) {
         let (Lease { tenant, replay_buffer, trimmed, .. }, timings) =
             (&self.lease, self.lease.timings());

@@ -1,7 +1,7 @@
 -- All that the worker watches, in one statement so that an idle one costs little: the publication $1
 -- with its tables, unless their digest is still $2, and the slot $3. It locks no table, as the view
 -- pg_publication_tables would.
-with recursive /* before 15 */
+with recursive {before_15}
 publication as (select *, xmin::text::int8 as revision from pg_publication where pubname = $1::text::name),
 named (oid, entry) as (
   select r.prrelid, r.oid from pg_publication_rel r join publication p on p.oid = r.prpubid

@@ -85,8 +85,8 @@ impl Publication {
         slot: &str,
     ) -> Result<PublicationPoll, DatabaseError> {
         let is_old = connection.server_version_num().is_some_and(|version| version < 150_000);
-        let sql = include_str!("poll.sql")
-            .replace("/* before 15 */", if is_old { BEFORE_15 } else { "" });
+        let sql =
+            format!(include_str!("poll.sql"), before_15 = if is_old { BEFORE_15 } else { "" });
         let query = sqlx::query_scalar(AssertSqlSafe(sql)).bind(name).bind(&self.digest).bind(slot);
         let json: String = answered(query.fetch_one(connection)).await?;
         Ok(serde_json::from_str(&json).map_err(|error| sqlx::Error::Decode(error.into()))?)

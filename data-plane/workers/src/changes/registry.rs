@@ -1,4 +1,4 @@
-//! The subscriptions that the worker serves, and the table-roles that their bindings are subscribers of.
+//! The subscriptions that the worker serves, and the table-roles that their bindings subscribe to.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};

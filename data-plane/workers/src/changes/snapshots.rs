@@ -1,7 +1,7 @@
 //! Takes bindings' snapshots in turn, on a connection beside the stream.
 //!
-//! The replay buffer is held from before a snapshot begins. Its binding then starts there, and skips the
-//! commits that the snapshot has seen, which leaves no gap and no overlap.
+//! The replay buffer is held from before a snapshot begins. Its binding then starts there, and
+//! skips the commits that the snapshot has seen, which leaves no gap and no overlap.
 
 use std::sync::Arc;
 use std::time::Duration;

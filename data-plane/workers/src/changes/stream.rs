@@ -1,4 +1,4 @@
-//! Reads the tenant's publication from the slot into the replay buffer, for as long as there is one.
+//! Reads the tenant's publication, while it exists, from the slot into the replay buffer.
 
 use std::convert::Infallible;
 use std::sync::Arc;

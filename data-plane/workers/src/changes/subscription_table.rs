@@ -160,7 +160,8 @@ impl SubscriptionTable {
     }
 }
 
-/// The table has no words for `or`, or for the operators on collections, so it lists the other conditions.
+/// The table has no words for `or`, or for the operators on collections,
+/// so it lists the other conditions.
 fn row((id, table): Key, binding: &Binding, claims: &str) -> Value {
     let parts =
         if let Some(Tree::Group { parts, .. }) = &binding.filter { &parts[..] } else { &[] };

@@ -1,8 +1,8 @@
 //! The Connect worker: the one owner of a tenant's database in the whole cluster.
 //!
-//! It migrates, keeps partitions, answers calls from one small pool, and streams `realtime.messages`.
-//! It never gives up on a database, and runs until the control plane names another, its tenant has
-//! been idle, or its node drains.
+//! It migrates, keeps partitions, answers calls from one small pool, and streams
+//! `realtime.messages`. It never gives up on a database, and runs until the control plane names
+//! another, its tenant has been idle, or its node drains.
 
 mod batcher;
 mod queries;
@@ -108,7 +108,8 @@ impl Worker {
         match shared.filter(|shared| !shared.same_channel(&answered)) {
             Some(shared) => answered = shared,
             None => {
-                // In a task of its own, since a query that is dropped halfway spoils its connection.
+                // In a task of its own, since a query that is dropped halfway spoils its
+                // connection.
                 let worker = self.clone();
                 let span = step_span!(
                     "query",
@@ -226,8 +227,8 @@ impl Worker {
         self.lease.serve(work).await;
     }
 
-    /// A Changes worker that dies without subscribers gets no successor, and its slot would hold WAL
-    /// for as long as the tenant has other clients.
+    /// A Changes worker that dies without subscribers gets no successor, and its slot would hold
+    /// WAL for as long as the tenant has other clients.
     async fn keep_changes_slot_tidy(&self) -> Infallible {
         let Lease { tenant, database, .. } = &self.lease;
         let slot = Slot::of(WorkerKind::Changes, tenant.id.as_str(), database);
@@ -239,7 +240,8 @@ impl Worker {
         }
     }
 
-    /// Also keeps the replay buffer's time. While the control plane is away, nobody can tell idleness.
+    /// Also keeps the replay buffer's time.
+    /// While the control plane is away, nobody can tell idleness.
     async fn until_idle(&self) {
         loop {
             sleep(self.timings().heartbeat).await;

@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 /// Sets nothing for a superuser, for the connection's own role, or for a name that is no role: as
 /// `none` would, they would leave the statements running above every policy.
-const BECOME_PRINCIPAL: &str = include_str!("sql/become_asker.sql");
+const BECOME_PRINCIPAL: &str = include_str!("sql/become_principal.sql");
 
 /// A plan keeps what an immutable function gave for the principal before.
 const BEGIN_AFRESH: &str = "begin; discard plans";
@@ -26,24 +26,26 @@ const INSERT_PROBE_ROWS: &str = include_str!("sql/insert_probe_rows.sql");
 
 const SELECT_PROBE_ROWS: &str = include_str!("sql/select_probe_rows.sql");
 
-/// Those three steps for several principals, in one statement. It takes no parameters, so its input and
-/// output pass through settings.
+/// Those three steps for several principals, in one statement. It takes no parameters, so its input
+/// and output pass through settings.
 static PROBE_READS: LazyLock<String> = LazyLock::new(|| {
     let step = |sql: &str, fields: &[&str]| {
         let bind = |sql: String, (number, field)| {
-            sql.replace(&format!("${number}"), &format!("asker.{field}"))
+            sql.replace(&format!("${number}"), &format!("principal.{field}"))
         };
         (1..).zip(fields).fold(sql.replace("now() at time zone 'utc'", "utc_now"), bind)
     };
-    include_str!("sql/probe_reads.sql")
-        .replace("{insert_probe_rows}", &step(INSERT_PROBE_ROWS, &["topic", "ids", "extensions"]))
-        .replace("{become_principal}", &step(BECOME_PRINCIPAL, &["claims", "headers", "topic"]))
-        .replace("{select_probe_rows}", &step(SELECT_PROBE_ROWS, &["ids"]))
+    format!(
+        include_str!("sql/probe_reads.sql"),
+        insert_probe_rows = step(INSERT_PROBE_ROWS, &["topic", "ids", "extensions"]),
+        become_principal = step(BECOME_PRINCIPAL, &["claims", "headers", "topic"]),
+        select_probe_rows = step(SELECT_PROBE_ROWS, &["ids"]),
+    )
 });
 
 /// A policy that hangs must not keep the answers before it.
 const PREPARE_READS: &str = "
-    select set_config('belfry.askers', $1, true) is null, set_config('statement_timeout', '250ms', true)";
+    select set_config('belfry.principals', $1, true) is null, set_config('statement_timeout', '250ms', true)";
 
 /// What that statement says of one principal.
 #[derive(Deserialize)]
@@ -110,7 +112,8 @@ pub async fn answer(
             } else {
                 may_read(&mut transaction, probe).await
             }?;
-            // Its rollback travels with the ping that the pool sends anyway, which saves a round trip.
+            // Its rollback travels with the ping that the pool sends anyway,
+            // which saves a round trip.
             drop(transaction);
         }
         Call::Replay(replay) => {

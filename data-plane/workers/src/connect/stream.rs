@@ -173,7 +173,8 @@ impl Worker {
                     () = worker.lease.stopped.cancelled() => return None,
                 }
             };
-            // A consumer that is behind is always sent something, and its acknowledgements count too.
+            // A consumer that is behind is always sent something,
+            // and its acknowledgements count too.
             while let Some(ack) = futures_util::FutureExt::now_or_never(acks.next()) {
                 worker.lease.handle_ack(node, ack?.position.as_ref());
             }

@@ -15,7 +15,7 @@ pub(crate) struct Checking {
     pub(crate) needs_live_row: bool,
     /// No shortcut narrows down whom to ask.
     pub(crate) asks_everyone: bool,
-    /// A delete can be judged only with more of the row than the WAL has.
+    /// A delete can be checked only with more of the row than the WAL has.
     pub(crate) needs_old_rows: bool,
     /// How the policies fail whatever the row, and the fix.
     pub failure: Option<(String, String)>,

@@ -1,4 +1,4 @@
-//! Answers "why is nothing arriving?": `doctor` for a tenant's database, and `explain` for one user.
+//! Answers "why is nothing arriving?": `doctor` for a database, and `explain` for one user.
 //!
 //! Both work on connections of their own, and commit nothing but migrations that are due. What they
 //! say holds no password, no token, no value of a row, and no text that a policy has raised.

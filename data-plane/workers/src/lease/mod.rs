@@ -37,7 +37,8 @@ pub const RETRY: Duration = Duration::from_millis(100);
 /// For each of the things that a stopping worker tidies up.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A second panic within this time may come from a change that the slot would bring again and again.
+/// A second panic within this time may come from a change that the slot would bring again and
+/// again.
 const PANIC_MEMORY: Duration = Duration::from_secs(60);
 
 pub(crate) struct Lease<T> {
@@ -119,8 +120,8 @@ impl<T: Entry + Clone> Lease<T> {
         &self.tenant.host.timings
     }
 
-    /// Does `work` until the control plane names another worker, the node drains, or `work` panics or
-    /// ends because the tenant is idle. Then gives up the lease.
+    /// Does `work` until the control plane names another worker, the node drains, or `work` panics
+    /// or ends because the tenant is idle. Then gives up the lease.
     pub(crate) async fn serve(&self, work: impl Future<Output = ()>) {
         let (node, epoch) = (&self.tenant.host, self.epoch);
         tracing::debug!(tenant = %self.tenant.id, epoch, kind = ?self.kind, "a worker starts");

@@ -1,4 +1,4 @@
-//! Reads a worker's slot into its replay buffer, and sees to it that the slot follows the tenant's database.
+//! Reads a worker's slot into its replay buffer, and makes the slot follow the tenant's database.
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering;
@@ -49,7 +49,8 @@ impl Drop for Attempt<'_> {
 }
 
 impl<T: Entry + Clone> Lease<T> {
-    /// The reconnect loop of both workers. An attempt that is no longer wanted ends without an error.
+    /// The reconnect loop of both workers.
+    /// An attempt that is no longer wanted ends without an error.
     pub(crate) async fn keep_streaming<F: Future<Output = Result<(), DatabaseError>>>(
         &self,
         attempt: impl Fn() -> F,
@@ -115,7 +116,8 @@ impl<T: Entry + Clone> Lease<T> {
             replication.start().await
         });
         starting.await.map_err(|_| Stall::Starting)??;
-        // Read only now that the slot is ours: Postgres would silently start there, whatever is asked.
+        // Read only now that the slot is ours: Postgres would silently start there,
+        // whatever is asked.
         let start = answered(slot.confirmed(&mut connection)).await?;
         let _ = timeout(self.timings().heartbeat, connection.close()).await;
 
@@ -136,8 +138,9 @@ impl<T: Entry + Clone> Lease<T> {
         }
     }
 
-    /// Reads the stream into the replay buffer while that has room. `convert` gives `None` for a row to
-    /// skip, and `report` hears at once, and then at each change, whether the stream advances.
+    /// Reads the stream into the replay buffer while that has room. `convert` gives `None` for a
+    /// row to skip, and `report` hears at once, and then at each change,
+    /// whether the stream advances.
     pub(crate) async fn pump(
         &self,
         stream: Stream<'_>,
@@ -204,7 +207,8 @@ impl<T: Entry + Clone> Lease<T> {
         if let Some(position) = self.replay_buffer.lock().confirmable() {
             stream.replication.confirm(position);
         }
-        // Postgres 15 is mute while it skips a rewrite, and another connection would begin that again.
+        // Postgres 15 is mute while it skips a rewrite,
+        // and another connection would begin that again.
         let is_doubted = self.progress.lock().doubted_since.is_some();
         let is_busy = !is_doubted && self.survey.lock().is_some_and(|(it, _)| it.is_reader_busy);
         if quiet > self.timings().replication_silent && !is_busy {

@@ -154,8 +154,8 @@ impl Room {
         }
     }
 
-    /// Whether anyone who follows Postgres Changes has read all that it was sent. Its next change may
-    /// be anywhere behind those that wait.
+    /// Whether anyone who follows Postgres Changes has read all that it was sent. Its next change
+    /// may be anywhere behind those that wait.
     pub(super) fn has_idle_changes_connection(&self) -> bool {
         self.subscribers.values().any(|subscriber| {
             subscriber.reads_changes && subscriber.subscription.connection.outbox.is_empty()

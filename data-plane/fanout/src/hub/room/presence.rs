@@ -18,7 +18,8 @@ use crate::hub::write_set::WriteSet;
 
 /// A diff costs a write per member, so the pause after it grows with them: 100 ms for 1,000.
 const PAUSE_PER_MEMBER: Duration = Duration::from_micros(100);
-/// It also grows with what had to be encoded, or joins to a room with large entries could fill a core.
+/// It also grows with what had to be encoded,
+/// or joins to a room with large entries could fill a core.
 const PAUSE_PER_KILOBYTE: Duration = Duration::from_micros(10);
 /// A shorter pause is not worth a timer.
 const MIN_PAUSE: Duration = Duration::from_millis(2);

@@ -1,7 +1,7 @@
 //! Moves subscriptions between the lanes.
 //!
-//! A move is a subscription restated with its position, as after a worker's move. Its node keeps the
-//! replay buffer back for it meanwhile, so it misses nothing and gets nothing twice.
+//! A move is a subscription restated with its position, as after a worker's move. Its node keeps
+//! the replay buffer back for it meanwhile, so it misses nothing and gets nothing twice.
 
 use std::collections::HashMap;
 
@@ -51,7 +51,8 @@ impl LaneState {
         self.worker.wake_engines();
     }
 
-    /// Those that have had their time in the slow lane. A passing stall may have brought them there.
+    /// Those that have had their time in the slow lane.
+    /// A passing stall may have brought them there.
     pub(in crate::changes) fn retry_in_fast_lane(&mut self) {
         let stay = self.worker.lease.timings().slow_lane;
         let due = self.registry.subscriptions.iter().filter(|(_, it)| it.since.elapsed() >= stay);

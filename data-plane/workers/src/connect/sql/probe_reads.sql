@@ -1,25 +1,25 @@
 do $$
 declare
-  askers constant jsonb := current_setting('belfry.askers');
+  principals constant jsonb := current_setting('belfry.principals');
   -- As a variable, it lets the planner skip every other partition.
   utc_now constant timestamp := now() at time zone 'utc';
   -- The rest are left for later, so that the first need not wait for them.
   ends_at constant timestamptz := clock_timestamp() + interval '50 ms';
-  asker record;
+  principal record;
   answer jsonb;
   answers jsonb := '[]';
 begin
-  perform set_config('belfry.askers', '', true);
-  for asker in
-    select * from jsonb_to_recordset(askers)
+  perform set_config('belfry.principals', '', true);
+  for principal in
+    select * from jsonb_to_recordset(principals)
       as given (topic text, claims text, headers text, ids text[], extensions text[])
   loop
     answer := null;
     begin
-      -- A plan keeps what an immutable function gave for the asker before.
+      -- A plan keeps what an immutable function gave for the principal before.
       discard plans;
       {insert_probe_rows};
-      perform from ({become_asker}) as became;
+      perform from ({become_principal}) as became;
       answer := case when found then jsonb_build_object('seen', array({select_probe_rows}))
                      else '"no_role"' end;
       -- Undoes the rows, the role, the claims, and whatever the policies have done.

@@ -1,5 +1,6 @@
 //! `belfry explain` for a table: subscribes as the worker does, makes a change of a stored row, and
-//! has a `TableRole` judge it. That alone decides. The other queries only put the outcome into words.
+//! has a `TableRole` check it. That alone decides.
+//! The other queries only put the outcome into words.
 
 mod contents;
 mod policies;

@@ -15,8 +15,8 @@ use super::{Walk, names};
 use crate::diagnosis::checking::raises;
 use crate::diagnosis::{Streamed, fix};
 
-/// For a row in the table `$1`: that table and those above it, those of them that log whole old rows,
-/// the columns of its replica identity otherwise, and a commit that everyone sees.
+/// For a row in the table `$1`: that table and those above it, those of them that log whole old
+/// rows, the columns of its replica identity otherwise, and a commit that everyone sees.
 const PLACE: &str = "
     with lineage (oid) as (select $1::int8::oid union select relid::oid from pg_partition_ancestors($1::int8::oid))
     select array(select oid::int8 from lineage),

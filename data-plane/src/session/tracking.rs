@@ -1,4 +1,4 @@
-//! A client's `track` and `untrack`, and their limits.
+//! A channel's own presence entry, and the limits on it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,10 +7,9 @@ use belfry_accounting::{Budget, Charge, Count, MessageType, Rate, Sender};
 use belfry_mesh::Shared;
 use belfry_protocol::json::Members;
 use belfry_protocol::presence::Entry;
-use belfry_protocol::{Inbound, Interruption, Reply, Topic, json};
+use belfry_protocol::{Interruption, Reply, Topic, json};
 use serde_json::value::RawValue;
 
-use super::Session;
 use super::rate::FixedWindow;
 use crate::tenant::Tenant;
 
@@ -18,11 +17,11 @@ use crate::tenant::Tenant;
 const SMALL_ENTRY_BYTES: usize = 4096;
 
 /// The channel that a presence event comes from.
-struct Origin<'a> {
-    tenant: &'a Tenant,
-    topic: &'a Topic,
-    sender: Sender,
-    budget: &'a Arc<Budget>,
+pub(super) struct Origin<'a> {
+    pub(super) tenant: &'a Tenant,
+    pub(super) topic: &'a Topic,
+    pub(super) sender: Sender,
+    pub(super) budget: &'a Arc<Budget>,
 }
 
 /// A channel's side of presence.
@@ -39,7 +38,7 @@ struct Tracked {
     _charge: Charge,
 }
 
-enum Outcome {
+pub(super) enum Outcome {
     Unchanged,
     Changed(Option<Arc<Entry>>),
     Refused(Reply<'static>),
@@ -47,48 +46,17 @@ enum Outcome {
     TooLarge,
 }
 
-pub(super) fn is_track(payload: &RawValue) -> bool {
-    let event = json::members(payload).and_then(|members| json::text(members.get("event")?));
-    event.is_some_and(|event| event.eq_ignore_ascii_case("track"))
-}
-
-impl Session {
-    pub(super) fn handle_presence(&mut self, inbound: &Inbound, payload: &RawValue) {
-        if self.is_over_own_rate() {
-            return self.interrupt(&inbound.topic, Interruption::ClientEventRate);
-        }
-        let sender = self.sender(self.channels.get(&*inbound.topic).map(|channel| &channel.token));
-        let Some(channel) = self.channels.get_mut(&*inbound.topic) else { return };
-        let members = json::members(payload).unwrap_or_default();
-        let writes = channel.writes();
-        let may_track = writes.is_ok_and(|writes| writes.presence);
-        let (topic, budget) = (&channel.channel_id.topic, self.connection.budget());
-        let origin = Origin { tenant: &self.tenant, topic, sender, budget };
-        let outcome = channel.tracking.handle(&members, may_track, &origin);
-        let channel_id = channel.channel_id.clone();
-        let reply = |reply| channel_id.reply(&inbound.reference.to_ref(), reply);
-        match outcome {
-            Outcome::Unchanged => self.send(reply(Reply::Ok)),
-            Outcome::Changed(entry) => {
-                self.send(reply(Reply::Ok));
-                self.tenant.hub.track(self.subscription(&channel_id), entry, sender);
-            }
-            Outcome::Refused(_) if writes.is_err() && self.client.freezes_on_error() => {}
-            Outcome::Refused(refusal) => self.send(reply(refusal)),
-            Outcome::Interrupted(cause) => self.interrupt(&inbound.topic, cause),
-            Outcome::TooLarge => {
-                self.end(&inbound.topic, "PayloadSizeExceeded", "Track message size exceeded");
-            }
-        }
-    }
-}
-
 impl Tracking {
     pub(super) fn new(key: Option<&str>) -> Self {
         Self { key: key.map(Arc::from), tracked: None, events: FixedWindow::default() }
     }
 
-    fn handle(&mut self, message: &Members, may_track: bool, origin: &Origin) -> Outcome {
+    pub(super) fn handle(
+        &mut self,
+        message: &Members,
+        may_track: bool,
+        origin: &Origin,
+    ) -> Outcome {
         let Some(event) = message.get("event") else { return Outcome::Unchanged };
         if self.is_over_own_limit(origin.tenant) {
             return Outcome::Interrupted(Interruption::ClientPresenceRate);

@@ -1,7 +1,8 @@
 //! A channel's Postgres Changes: the join's wait for them, and what a new token means for them.
 //!
 //! Apps refetch when a join is answered. If the answer came before the changes flowed, the channel
-//! is interrupted once they do, and its subscription is kept so that the rejoin need not wait again.
+//! is interrupted once they do,
+//! and its subscription is kept so that the rejoin need not wait again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,10 +16,10 @@ use belfry_shared::jwt::claims_json;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Session;
-use super::rejoins::Kept;
-use super::waits::Purpose;
 use crate::database_client::{Progress, Watch};
+use crate::session::channels::Channels;
+use crate::session::rejoins::Kept;
+use crate::session::waits::Purpose;
 use crate::tenant::Tenant;
 
 /// What a join asks of Postgres Changes.
@@ -59,52 +60,49 @@ impl ChangesOptions {
     }
 }
 
-impl Session {
-    /// For a join that was answered early: says so if there is a fault, and then awaits the report.
-    pub(super) fn await_late_changes(
-        &mut self,
-        channel_id: Arc<ChannelId>,
-        progress: watch::Receiver<Progress>,
-    ) {
-        let topic = channel_id.topic.path.clone();
-        let has_news = until(progress.clone(), |progress| *progress != Progress::Waiting);
-        let news = timeout(self.tenant.node.settings.timings.stream_silent, has_news);
-        self.wait(&topic.clone(), Purpose::Notice, news, move |session, news| {
-            if let Some(Progress::Failing(fault)) =
-                news.unwrap_or(Some(Progress::Failing(DatabaseFault::Initializing)))
-            {
-                session.send(match channel_id.client {
-                    Client::Kotlin | Client::CSharp => channel_id.warning(&retry_words(fault)),
-                    _ => channel_id.changes_notice(Err(&retry_words(fault))),
-                });
-            }
-            session.wait(
-                &topic.clone(),
-                Purpose::Notice,
-                until(progress, is_reported),
-                move |session, report| {
-                    if let Some(Progress::Reported { serves_any: true, .. }) = report {
-                        let Some(channel) = session.channel_at(&channel_id) else { return };
-                        let kept = Kept { watch: channel.changes.take(), reads: channel.reads() };
-                        session.interrupt(&topic, Interruption::ChangesLate);
-                        session.rejoins.keep(&topic, kept);
-                    }
-                },
-            );
-        });
-    }
-
-    /// After the channel's token has replaced `old`.
-    pub(super) fn renew_changes(&mut self, topic: &str, old: &str) {
-        let Some(channel) = self.channels.get_mut(topic) else { return };
-        let Some(watch) = &mut channel.changes else { return };
-        let [old, new] =
-            [old, &channel.token.text].map(|token| claims_json(token).unwrap_or_default());
-        if watch.bindings.has_snapshot() && lasting_claims(&old) != lasting_claims(&new) {
-            self.interrupt(topic, Interruption::SnapshotOutdated);
-        } else {
-            watch.renew(new);
+/// For a join that was answered early: says so if there is a fault, and then awaits the report.
+pub(super) fn await_late_changes(
+    channels: &mut Channels,
+    channel_id: Arc<ChannelId>,
+    progress: watch::Receiver<Progress>,
+) {
+    let topic = channel_id.topic.path.clone();
+    let has_news = until(progress.clone(), |progress| *progress != Progress::Waiting);
+    let news = timeout(channels.caller.tenant.node.settings.timings.stream_silent, has_news);
+    channels.waits.add(&topic.clone(), Purpose::Notice, news, move |channels, news| {
+        if let Some(Progress::Failing(fault)) =
+            news.unwrap_or(Some(Progress::Failing(DatabaseFault::Initializing)))
+        {
+            channels.caller.send(match channel_id.client {
+                Client::Kotlin | Client::CSharp => channel_id.warning(&retry_words(fault)),
+                _ => channel_id.changes_notice(Err(&retry_words(fault))),
+            });
         }
+        channels.waits.add(
+            &topic.clone(),
+            Purpose::Notice,
+            until(progress, is_reported),
+            move |channels, report| {
+                if let Some(Progress::Reported { serves_any: true, .. }) = report {
+                    let Some(channel) = channels.at(&channel_id) else { return };
+                    let kept = Kept { watch: channel.changes.take(), reads: channel.reads() };
+                    channels.interrupt(&topic, Interruption::ChangesLate);
+                    channels.rejoins.keep(&topic, kept);
+                }
+            },
+        );
+    });
+}
+
+/// After the channel's token has replaced `old`.
+pub(super) fn renew_changes(channels: &mut Channels, topic: &str, old: &str) {
+    let Some(channel) = channels.by_topic.get_mut(topic) else { return };
+    let Some(watch) = &mut channel.changes else { return };
+    let [old, new] = [old, &channel.token.text].map(|token| claims_json(token).unwrap_or_default());
+    if watch.bindings.has_snapshot() && lasting_claims(&old) != lasting_claims(&new) {
+        channels.interrupt(topic, Interruption::SnapshotOutdated);
+    } else {
+        watch.renew(new);
     }
 }
 

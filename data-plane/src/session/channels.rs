@@ -1,0 +1,165 @@
+//! The channels of one socket, and the ways in which one comes and goes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::task::Context;
+
+use belfry_accounting::Charge;
+use belfry_proto::DatabaseFault;
+use belfry_protocol::{ChannelId, Interruption};
+use tokio::time::Instant;
+
+use super::access::Access;
+use super::caller::Caller;
+use super::rejoins::Rejoins;
+use super::token::Token;
+use super::tracking::Tracking;
+use super::waits::Waits;
+use crate::database_client::{Principal, Reads, Watch, Writes};
+
+pub(super) struct Channels {
+    pub(super) caller: Caller,
+    pub(super) by_topic: HashMap<Arc<str>, Box<Channel>>,
+    pub(super) waits: Waits<Self>,
+    pub(super) rejoins: Rejoins,
+    /// When the last channel went, or the socket opened.
+    pub(super) empty_since: Instant,
+    /// No timeout comes before this.
+    pub(super) wake_at: Instant,
+}
+
+pub(super) struct Channel {
+    pub(super) channel_id: Arc<ChannelId>,
+    pub(super) token: Token,
+    pub(super) hears_self: bool,
+    pub(super) wants_acks: bool,
+    pub(super) has_broadcast: bool,
+    /// For its name, its token and its bindings.
+    pub(super) charge: Charge,
+    pub(super) tracking: Tracking,
+    /// `None` on a public channel, and on a muted one.
+    pub(super) access: Option<Access>,
+    /// Why a private channel's access is not known. It then gets nothing, and sends nothing.
+    pub(super) muted_by: Option<DatabaseFault>,
+    pub(super) changes: Option<Watch>,
+}
+
+impl Channel {
+    /// With the token that they are for.
+    pub(super) fn reads(&self) -> Option<(Arc<str>, Reads)> {
+        Some((self.token.text.clone(), self.access.as_ref()?.reads))
+    }
+    /// For a message that the write check has let through.
+    pub(super) fn writes(&mut self) -> Result<Writes, DatabaseFault> {
+        let Some(access) = &mut self.access else {
+            return Ok(Writes { broadcast: true, presence: true });
+        };
+        access.failure.take().map_or(access.writes.ok_or(DatabaseFault::Unavailable), Err)
+    }
+}
+
+impl Channels {
+    pub(super) fn new(caller: Caller) -> Self {
+        let now = Instant::now();
+        Self {
+            wake_at: now + caller.tenant.node.settings.timings.no_channel,
+            caller,
+            by_topic: HashMap::new(),
+            waits: Waits::default(),
+            rejoins: Rejoins::default(),
+            empty_since: now,
+        }
+    }
+
+    /// Goes on with whatever has finished waiting.
+    pub(super) fn poll_waits(&mut self, cx: &mut Context<'_>) {
+        while let Some(continuation) = self.waits.poll_finished(cx) {
+            continuation(self);
+        }
+    }
+
+    pub(super) fn principal(&self, channel: &Channel) -> Principal {
+        self.caller.principal(&channel.channel_id, &channel.token)
+    }
+
+    pub(super) fn wake_by(&mut self, deadline: Instant) {
+        self.wake_at = self.wake_at.min(deadline);
+    }
+
+    /// The channel at `channel_id`, unless it has gone or been replaced since.
+    pub(super) fn at(&mut self, channel_id: &Arc<ChannelId>) -> Option<&mut Channel> {
+        self.by_topic
+            .get_mut(&channel_id.topic.path)
+            .map(Box::as_mut)
+            .filter(|channel| Arc::ptr_eq(&channel.channel_id, channel_id))
+    }
+
+    pub(super) fn forget(&mut self, topic: &str) -> Option<Arc<ChannelId>> {
+        let channel = self.by_topic.remove(topic)?;
+        self.waits.cancel_notices(topic);
+        self.empty_since = Instant::now();
+        Some(channel.channel_id)
+    }
+
+    /// Drops a channel without a word.
+    pub(super) fn leave(&mut self, topic: &str) -> Option<Arc<ChannelId>> {
+        let channel_id = self.forget(topic)?;
+        self.caller.tenant.hub.leave(self.caller.joined(&channel_id));
+        Some(channel_id)
+    }
+
+    /// Drops a channel for a cause that will not pass. Its client gives it up.
+    pub(super) fn end(&mut self, topic: &str, code: &'static str, message: &str) {
+        if let Some(channel_id) = self.leave(topic) {
+            self.caller.tenant.usage.add_error(code);
+            self.caller.send(channel_id.end(message));
+        }
+    }
+
+    /// Drops a channel for a cause that can pass. Its client rejoins.
+    pub(super) fn interrupt(&mut self, topic: &str, cause: Interruption) {
+        if let Some(channel_id) = self.forget_interrupted(topic, cause) {
+            self.caller.tenant.hub.interrupt(self.caller.joined(&channel_id), cause);
+        }
+    }
+
+    pub(super) fn forget_interrupted(
+        &mut self,
+        topic: &str,
+        cause: Interruption,
+    ) -> Option<Arc<ChannelId>> {
+        let channel_id = self.forget(topic)?;
+        let deadline = Instant::now() + self.caller.tenant.node.settings.timings.rejoin;
+        self.caller.tenant.usage.add_error(cause.code());
+        if cause.is_lateness() && !self.caller.client.rejoins_on_error() {
+            *self.caller.tenant.joined_late_at.lock() = Some(Instant::now());
+        }
+        self.rejoins.expect(channel_id.topic.path.clone(), cause, deadline);
+        self.wake_by(deadline);
+        Some(channel_id)
+    }
+
+    pub(super) fn insert(&mut self, channel: Box<Channel>) {
+        self.rejoins.handle_joined(&channel.channel_id.topic.path);
+        self.wake_by(channel.token.recheck_at);
+        self.by_topic.insert(channel.channel_id.topic.path.clone(), channel);
+    }
+
+    pub(super) fn is_user(&self, sub: &str) -> bool {
+        let tokens =
+            self.by_topic.values().map(|channel| &channel.token).chain([&self.caller.token]);
+        tokens
+            .map(|token| token.sub.as_deref())
+            .chain(self.waits.joins().map(|join| join.sub.as_deref()))
+            .any(|found| found == Some(sub))
+    }
+}
+
+impl Drop for Channels {
+    fn drop(&mut self) {
+        for channel in self.by_topic.values() {
+            self.caller.tenant.hub.leave(self.caller.joined(&channel.channel_id));
+        }
+        self.caller.tenant.remove_socket(self.caller.connection.id);
+    }
+}

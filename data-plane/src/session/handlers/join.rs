@@ -1,0 +1,374 @@
+//! The one join path: admit, open, and reply under one deadline.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use belfry_accounting::{Charge, Count, Rate, Sender};
+use belfry_fanout::{Answer, Grant};
+use belfry_proto::DatabaseFault;
+use belfry_protocol::{
+    Bindings, Broadcast, ChannelId, Client, Close, Inbound, Interruption, JoinRequest,
+    PresenceOption, Refusal, Reply, Topic,
+};
+use belfry_shared::jwt::claims_json;
+use serde_json::value::RawValue;
+use tokio::time::{Instant, timeout};
+use tracing::{Instrument, Span};
+
+use super::changes::ChangesOptions;
+use super::opening::{Opened, Opening};
+use super::{changes, muted, private};
+use crate::database_client::{Progress, Watch};
+use crate::session::Flow;
+use crate::session::access::Access;
+use crate::session::channels::{Channel, Channels};
+use crate::session::rejoins::Kept;
+use crate::session::token::Token;
+use crate::session::tracking::Tracking;
+use crate::session::waits::{PendingJoin, Purpose};
+
+/// For how long a late join shows that the tenant's joins are slow.
+const LATENESS_MEMORY: Duration = Duration::from_secs(30);
+
+pub(in crate::session) fn handle_join(
+    channels: &mut Channels,
+    inbound: &Inbound,
+    payload: &RawValue,
+) -> Flow {
+    let span =
+        tracing::info_span!("join", otel.kind = "server", tenant = %channels.caller.tenant.id);
+    let _joining = span.clone().entered();
+    // No `phx_close` for a replaced channel, since Python and Kotlin would drop the new one. After
+    // a binding's error that is wanted: Python would rejoin on each repeat of it.
+    let has_error = |watch: &Watch| {
+        matches!(*watch.progress.borrow(), Progress::Reported { first_error: Some(_), .. })
+    };
+    let had_error = channels
+        .by_topic
+        .get(&*inbound.topic)
+        .is_some_and(|old| old.changes.as_ref().is_some_and(has_error));
+    let to_close = channels.leave(&inbound.topic).filter(|_| had_error);
+    let (interrupted_by, kept) = channels.rejoins.handle_answer(&inbound.topic);
+    let (join_ref, reference) = (inbound.join_ref.to_ref(), inbound.reference.to_ref());
+    let admitted = JoinRequest::parse(&inbound.topic, payload).and_then(|request| {
+        if channels.caller.client == Client::Unknown {
+            channels.caller.client = Client::of_join(request.version.as_deref(), &join_ref);
+        }
+        Ok((admit(channels, &inbound.topic, &request, interrupted_by)?, request))
+    });
+    let ((token, charge), mut request) = match admitted {
+        Ok(admitted) => admitted,
+        Err(Refusal::UnmatchedTopic) => {
+            channels.caller.refuse_unmatched(inbound);
+            return Ok(());
+        }
+        Err(refusal) => {
+            channels.caller.refuse(&refusal, |reply| {
+                reply.frame(channels.caller.format, [&join_ref, &reference], &inbound.topic)
+            });
+            return if refusal == Refusal::TooManyJoins {
+                Err(Close::TooManyJoins)
+            } else {
+                Ok(())
+            };
+        }
+    };
+
+    let topic = Topic { path: Arc::from(&*inbound.topic), is_private: request.is_private };
+    let channel = Box::new(Channel {
+        channel_id: Arc::new(ChannelId {
+            client: channels.caller.client,
+            format: channels.caller.format,
+            topic,
+            join_ref,
+            reference,
+        }),
+        token,
+        hears_self: request.hears_self,
+        wants_acks: request.wants_acks,
+        has_broadcast: false,
+        charge,
+        tracking: Tracking::new(request.presence_key.as_deref()),
+        access: None,
+        muted_by: None,
+        changes: None,
+    });
+    if channels.caller.tenant.config().settings.presence_enabled {
+        request.presence = PresenceOption::Enabled;
+    }
+    open(channels, channel, request, kept, to_close, span);
+    Ok(())
+}
+
+pub(in crate::session) fn handle_leave(channels: &mut Channels, inbound: &Inbound) {
+    channels.rejoins.handle_answer(&inbound.topic);
+    let (join_ref, reference) = (inbound.join_ref.to_ref(), inbound.reference.to_ref());
+    let Some(Channel { channel_id, .. }) = channels.by_topic.get(&*inbound.topic).map(Box::as_ref)
+    else {
+        return channels.caller.send(Reply::Ok.frame(
+            channels.caller.format,
+            [&join_ref, &reference],
+            &inbound.topic,
+        ));
+    };
+    // A leave that names another join is a late one for a channel that was replaced.
+    if join_ref.is_null() || channel_id.join_ref.is_null() || join_ref == channel_id.join_ref {
+        let farewell = [channel_id.reply(&reference, Reply::Ok), channel_id.close()].concat();
+        channels.leave(&inbound.topic);
+        channels.caller.send(farewell);
+    }
+}
+
+fn open(
+    channels: &mut Channels,
+    channel: Box<Channel>,
+    mut request: JoinRequest,
+    kept: Kept,
+    to_close: Option<Arc<ChannelId>>,
+    span: Span,
+) {
+    let (now, timings) = (Instant::now(), &channels.caller.tenant.node.settings.timings);
+    let (presence, wants_ready) = (request.presence, request.wants_replication_ready);
+    let time_limit = timings.join + request.wait.unwrap_or_default();
+    let is_patient = is_patient(channels, &request);
+    let answer_by = now + if is_patient { time_limit } else { impatient_wait(channels) };
+    let bindings = Some(std::mem::take(&mut request.bindings))
+        .filter(|bindings| !bindings.is_empty())
+        .map(Arc::new);
+    let options = bindings.clone().map(|bindings| {
+        Box::new(ChangesOptions {
+            bindings,
+            claims: claims_json(&channel.token.text).unwrap_or_default(),
+            wait: request.wait,
+            deadline: answer_by.min(now + request.wait.unwrap_or(timings.subscribe_wait)),
+            kept: kept.watch,
+        })
+    });
+    let known = kept.reads.filter(|(token, _)| *token == channel.token.text);
+    let opening = Opening {
+        tenant: channels.caller.tenant.clone(),
+        subscription: channels.caller.joined(&channel.channel_id),
+        principal: request.is_private.then(|| channels.principal(&channel)),
+        known_reads: known.map(|(_, reads)| reads),
+        request,
+        options,
+        answer_by,
+    };
+    let opening = timeout(time_limit, opening.run()).instrument(span.clone());
+    let (sub, channel_id) = (channel.token.sub.clone(), channel.channel_id.clone());
+    let topic = channel_id.topic.path.clone();
+    let purpose = Purpose::Join(PendingJoin { sub, channel_id, bindings: bindings.clone() });
+    channels.waits.add(&topic, purpose, opening, move |channels, opened| {
+        let _joining = span.entered();
+        let may_mute = !is_patient && channels.caller.tenant.connect.has_database();
+        match opened.unwrap_or(Err(Refusal::TimedOut)) {
+            Ok(opened) => accept(channels, channel, opened, presence, wants_ready),
+            Err(refusal) => match passing_fault(&refusal).filter(|_| may_mute) {
+                Some(fault) => {
+                    let (bindings, with_presence) =
+                        (bindings.unwrap_or_default(), presence == PresenceOption::Enabled);
+                    muted::accept_muted(channels, channel, &bindings, with_presence, fault);
+                }
+                None => refuse_opened(channels, &channel.channel_id, refusal),
+            },
+        }
+        to_close.inspect(|old| channels.caller.send(old.close()));
+    });
+}
+
+/// A snapshot is taken anew for each join, so an early answer would never be followed by one.
+fn is_patient(channels: &Channels, request: &JoinRequest) -> bool {
+    channels.caller.client.is_patient() || request.wait.is_some() || request.bindings.has_snapshot()
+}
+
+/// A client that rejoins on a new socket brings nothing along. Where joins are slow, each of its
+/// tries would be late again.
+fn impatient_wait(channels: &Channels) -> Duration {
+    let timings = &channels.caller.tenant.node.settings.timings;
+    let late_at = *channels.caller.tenant.joined_late_at.lock();
+    let is_slow = late_at.is_some_and(|at| at.elapsed() < LATENESS_MEMORY);
+    if is_slow && !channels.caller.client.rejoins_on_error() {
+        timings.subscribe_wait
+    } else {
+        timings.quick_join
+    }
+}
+
+/// Before the socket closes. Dart never gets over a join that is cut off without an answer.
+pub(in crate::session) fn answer_pending_joins(channels: &Channels) {
+    if matches!(channels.caller.client, Client::Dart | Client::Unknown) {
+        for PendingJoin { channel_id, bindings, .. } in channels.waits.joins() {
+            channels
+                .caller
+                .send(channel_id.join_reply(Reply::Joined(&bindings.clone().unwrap_or_default())));
+        }
+    }
+}
+
+/// The checks that need no waiting, in the order that clients know from Supabase Realtime.
+fn admit(
+    channels: &mut Channels,
+    path: &str,
+    request: &JoinRequest,
+    interrupted_by: Option<Interruption>,
+) -> Result<(Token, Charge), Refusal> {
+    let (config, usage) = (channels.caller.tenant.config(), &channels.caller.tenant.usage);
+    let token = channels.caller.verify(request.token.as_deref());
+    let sender = channels.caller.sender(token.as_ref().ok());
+    let is_over_join_rate = usage.is_over(Rate::Joins, sender);
+    usage.add(Count::Joins, 1);
+    usage.attribute(Rate::Joins, sender, 1);
+    // The others would not try again. Their sockets are closed within the drain.
+    if channels.caller.tenant.node.draining.is_cancelled() && is_patient(channels, request) {
+        return Err(Refusal::Restarting);
+    } else if config.settings.private_only && !request.is_private {
+        return Err(Refusal::PrivateOnly);
+    }
+    if channels.caller.permit.is_none() {
+        channels.caller.permit =
+            Some(usage.take_permit(&config.settings).ok_or(Refusal::TooManyUsers)?);
+    }
+    if is_over_join_rate {
+        return Err(Refusal::TooManyJoins);
+    }
+    let count = (channels.by_topic.len() + channels.waits.joins().count()) as u64;
+    let is_at_limit = count >= config.settings.max_channels_per_client;
+    if usage.note_limit_if(is_at_limit, "max_channels_per_client") {
+        return Err(Refusal::TooManyChannels);
+    }
+    let token = token.map_err(Refusal::Token)?;
+    // A refused client backs off. An accepted one would be interrupted again at once.
+    let is_still_limited = |cause: &Interruption| match cause {
+        Interruption::EventRate => {
+            let topic = Topic { path: path.into(), is_private: request.is_private };
+            usage.is_over(Rate::Events, sender)
+                || usage.stays_over(Rate::Events, Sender::named(topic))
+        }
+        Interruption::PresenceRate => usage.is_over(Rate::PresenceEvents, sender),
+        _ => false,
+    };
+    if let Some(cause) = interrupted_by.filter(is_still_limited) {
+        return Err(Refusal::StillLimited(cause));
+    }
+    let key = request.presence_key.as_ref().map_or(0, String::len);
+    let bytes = path.len() + key + token.text.len() + request.bindings.weight();
+    let charge =
+        channels.caller.connection.budget().try_reserve(bytes).ok_or(Refusal::ShortOfMemory)?;
+    Ok((token, charge))
+}
+
+fn accept(
+    channels: &mut Channels,
+    mut channel: Box<Channel>,
+    opened: Opened,
+    presence: PresenceOption,
+    wants_ready: bool,
+) {
+    let (
+        Opened { listening, reads, is_unconfirmed, replayed, changes, is_unannounced },
+        channel_id,
+    ) = (opened, channel.channel_id.clone());
+    channel.access = reads.map(|reads| Access::new(reads, presence));
+    let mut grant = channel
+        .access
+        .as_ref()
+        .map_or(Grant { broadcasts: true, presence: Some(presence) }, Access::grant);
+    let mut is_interrupted = false;
+    if grant.presence == Some(PresenceOption::Enabled) {
+        let (usage, sender) =
+            (&channels.caller.tenant.usage, channels.caller.sender(Some(&channel.token)));
+        if usage.is_over(Rate::PresenceEvents, sender) {
+            (is_interrupted, grant.presence) = (true, None);
+        } else {
+            usage.attribute(Rate::PresenceEvents, sender, 1);
+        }
+    }
+    let late =
+        changes.as_ref().filter(|changes| changes.is_late).map(|late| late.watch.progress.clone());
+    channel.changes = changes.map(|changes| changes.watch);
+    let bindings = channel.changes.as_ref().map(|watch| &*watch.bindings);
+    let mut frames = channel_id.join_reply(Reply::Joined(bindings.unwrap_or(&Bindings::default())));
+    let metas = replayed.iter().map(|stored| Broadcast::live_meta(&stored.id)).collect();
+    replayed
+        .into_iter()
+        .for_each(|stored| Broadcast::append_replayed(stored, &mut frames, &channel_id));
+    listening.answer(Answer { frames, grant, replayed: metas });
+
+    channels.insert(channel);
+    if is_interrupted {
+        return channels.interrupt(&channel_id.topic.path, Interruption::PresenceRate);
+    }
+    if let Some(progress) = late {
+        changes::await_late_changes(channels, channel_id.clone(), progress);
+    }
+    if is_unconfirmed {
+        private::reauthorize(channels, &channel_id.topic.path);
+    }
+    if is_unannounced {
+        await_late_peers(channels, channel_id.clone());
+    }
+    if wants_ready {
+        report_replication_ready(channels, channel_id);
+    } else if channel_id.topic.is_private && !channels.caller.tenant.connect.is_stream_live() {
+        warn_unless_stream_starts(channels, channel_id);
+    }
+}
+
+fn await_late_peers(channels: &mut Channels, channel_id: Arc<ChannelId>) {
+    let (tenant_mesh, topic) =
+        (channels.caller.tenant.tenant_mesh.clone(), channel_id.topic.path.clone());
+    let announced = async move { tenant_mesh.reachable().await };
+    channels.waits.add(&topic.clone(), Purpose::Notice, announced, move |channels, ()| {
+        channels.interrupt(&topic, Interruption::PeerLate);
+    });
+}
+
+fn warn_unless_stream_starts(channels: &mut Channels, channel_id: Arc<ChannelId>) {
+    let tenant = channels.caller.tenant.clone();
+    let live = async move {
+        timeout(tenant.node.settings.timings.stream_silent, tenant.connect.stream_live()).await
+    };
+    channels.waits.add(
+        &channel_id.topic.path.clone(),
+        Purpose::Notice,
+        live,
+        move |channels, live| {
+            if live.is_err() {
+                channels.caller.send(channel_id.warning(&Interruption::StreamSilent.to_string()));
+            }
+        },
+    );
+}
+
+fn report_replication_ready(channels: &mut Channels, channel_id: Arc<ChannelId>) {
+    let tenant = channels.caller.tenant.clone();
+    let live = async move {
+        timeout(tenant.node.settings.timings.replication_ready, tenant.connect.stream_live()).await
+    };
+    channels.waits.add(
+        &channel_id.topic.path.clone(),
+        Purpose::Notice,
+        live,
+        move |channels, live| match live {
+            Ok(()) => channels.caller.send(channel_id.notice("Replication connection established")),
+            Err(_) => channels.interrupt(&channel_id.topic.path, Interruption::ReplicationLate),
+        },
+    );
+}
+
+fn refuse_opened(channels: &Channels, channel_id: &ChannelId, mut refusal: Refusal) {
+    if refusal == Refusal::Database(DatabaseFault::BrokenPolicy) {
+        refusal = Refusal::Unauthorized(channel_id.topic.name().into());
+    }
+    channels.caller.refuse(&refusal, |reply| channel_id.join_reply(reply));
+}
+
+fn passing_fault(refusal: &Refusal) -> Option<DatabaseFault> {
+    match refusal {
+        Refusal::Database(fault) => Some(*fault),
+        Refusal::TimedOut => Some(DatabaseFault::NodeTimeout),
+        Refusal::ReplayFailed(DatabaseFault::Policy | DatabaseFault::BrokenPolicy) => None,
+        Refusal::ReplayFailed(fault) => Some(*fault),
+        _ => None,
+    }
+}
