@@ -24,16 +24,23 @@ enum Action {
     /// Show the members and the nodes. Fails if there is no leader
     Status,
     /// Make a node shed its sockets and take no more, until it restarts
-    Drain { node: String },
+    Drain {
+        /// Its name, as `belfry cluster status` shows it
+        node: String,
+    },
     /// Give a seat to a member that is running, with the others in its --peers
     AddMember {
+        /// The member's number, as in its --peers
         seat: u64,
         /// Its gRPC address
         #[arg(value_name = "HOST:PORT")]
         address: Address,
     },
     /// Remove a seat. Its member can then be stopped
-    RemoveMember { seat: u64 },
+    RemoveMember {
+        /// The member's number, as `belfry cluster status` shows it
+        seat: u64,
+    },
     /// Save all tenants to a file, with their secrets still encrypted
     Backup { file: PathBuf },
     /// Load a backup into a new cluster that has the same BELFRY_ENCRYPTION_KEY

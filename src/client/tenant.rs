@@ -188,10 +188,11 @@ fn read_fields(path: &Path) -> anyhow::Result<Map<String, Value>> {
     Ok(fields.remove("tenant").map(serde_json::from_value).transpose()?.unwrap_or(fields))
 }
 
-/// The API ignores a field that it does not know, which would hide a typing mistake.
+/// The API ignores a field that resembles none of its own, which would hide a typing mistake.
 fn field(text: &str) -> anyhow::Result<(String, Value)> {
     let (name, value) = text.split_once('=').context("it must be FIELD=VALUE")?;
-    let name = name.trim().to_ascii_lowercase().replace('-', "_");
+    let typed = name.trim();
+    let name = typed.to_ascii_lowercase().replace('-', "_");
     let value = match name.as_str() {
         "name" => value.into(),
         "jwt_secret" => value.trim().into(),
@@ -200,7 +201,7 @@ fn field(text: &str) -> anyhow::Result<(String, Value)> {
             serde_json::from_str(value).map_err(|error| anyhow!("{name} is not JSON: {error}"))?
         }
         _ if json!(TenantSettings::default()).get(&name).is_none() => {
-            bail!("a tenant has no field {name}")
+            bail!("a tenant has no field {typed}; `belfry tenant get` shows its fields")
         }
         _ if value.trim() == "null" => Value::Null,
         _ => value.into(),

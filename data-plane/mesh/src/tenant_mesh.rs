@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use belfry_accounting::{Budget, Charge, Usage};
-use belfry_fanout::{Hub, Publication, Source};
+use belfry_fanout::{Hub, OutgoingBroadcast, Source};
 use belfry_proto as proto;
 use belfry_protocol::Topic;
 use belfry_protocol::presence::Entry;
@@ -79,7 +79,7 @@ impl TenantMesh {
     /// Sends a broadcast to peers. Unless `has_waited`, only if the feed is ready for it.
     pub fn publish(
         self: &Arc<Self>,
-        publication: &Publication,
+        outgoing: &OutgoingBroadcast,
         has_waited: bool,
         trace: Option<TraceParent>,
     ) -> bool {
@@ -87,7 +87,7 @@ impl TenantMesh {
         self.update(|TenantRouter { feed_sender, .. }| {
             let is_ready = has_waited || feed_sender.is_ready(now, self.window());
             if is_ready {
-                let Publication { topic, broadcast, .. } = publication;
+                let OutgoingBroadcast { topic, broadcast, .. } = outgoing;
                 feed_sender.publish(now, || Message {
                     topic: topic.clone(),
                     broadcast: broadcast.clone(),
@@ -209,13 +209,13 @@ impl TenantMesh {
         }
     }
 
-    fn receive(&self, message: Message) -> Publication {
+    fn receive(&self, message: Message) -> OutgoingBroadcast {
         if let Some(trace) = &message.trace {
             trace.adopt(
                 tracing::info_span!("receive", otel.kind = "consumer", tenant = %self.tenant),
             );
         }
-        Publication::of(message, Source::Peer)
+        OutgoingBroadcast::of(message, Source::Peer)
     }
 
     /// Each tick wakes it too, which is how its conditions' deadlines pass.

@@ -55,7 +55,7 @@ impl Client {
     }
 
     /// It waits 10 s for a join's reply, and tries again after any refusal.
-    pub fn is_patient(self) -> bool {
+    pub fn waits_for_full_join(self) -> bool {
         matches!(self, Self::JavaScript | Self::Python)
     }
 

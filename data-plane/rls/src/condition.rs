@@ -30,10 +30,10 @@ pub(crate) struct Comparison {
     compared_as: String,
     /// In the form that the stream writes them in, where the worker compares them.
     values: Vec<Option<String>>,
-    pub way: Way,
+    pub evaluation: Evaluation,
 }
 
-pub(crate) enum Way {
+pub(crate) enum Evaluation {
     /// With the text that `is` asks for. `None` is null.
     Is(Option<&'static str>),
     Equality,
@@ -71,10 +71,10 @@ impl Comparison {
             is_negated,
             compared_as,
             values,
-            way: Way::Equality,
+            evaluation: Evaluation::Equality,
         };
         if operator == Operator::Is {
-            comparison.way = Way::Is(comparison.wanted_by_is(value)?);
+            comparison.evaluation = Evaluation::Is(comparison.wanted_by_is(value)?);
             return Ok(comparison);
         } else if operator == Operator::In {
             comparison.values = items(executor, value).await?;
@@ -98,7 +98,7 @@ impl Comparison {
             comparison.normalize_values(executor).await?;
         } else if is_order && column.is_integer() {
             comparison.normalize_values(executor).await?;
-            comparison.way = Way::Order(
+            comparison.evaluation = Evaluation::Order(
                 comparison
                     .values
                     .iter()
@@ -112,8 +112,10 @@ impl Comparison {
             let values = "jsonb_array_elements_text($1 -> 1) with ordinality as belfry_in (belfry_v, belfry_n)";
             let sql = format!("select array_agg({test}::text order by belfry_n) from {values}");
             let statement = Statement { cost: Cost::PerClient, ..Statement::new(sql, ()) };
-            comparison.way =
-                Way::Postgres { key: key_of((statement.key, comparison.operands())), statement };
+            comparison.evaluation = Evaluation::Postgres {
+                key: key_of((statement.key, comparison.operands())),
+                statement,
+            };
         }
         Ok(comparison)
     }
@@ -124,22 +126,22 @@ impl Comparison {
         image: &Image,
         ask: impl FnOnce(u64, Option<&str>) -> Option<bool>,
     ) -> Option<bool> {
-        let holds = match (&self.way, self.operator) {
-            (&Way::Postgres { key, .. }, _) => {
+        let holds = match (&self.evaluation, self.operator) {
+            (&Evaluation::Postgres { key, .. }, _) => {
                 return ask(
                     key,
                     ColumnPath::of_column(self.column.number).value(image)?.as_deref(),
                 );
             }
-            (Way::Is(wanted), _) => self.subject.value(image)?.as_deref() == *wanted,
-            (Way::Order(bound), operator) => {
+            (Evaluation::Is(wanted), _) => self.subject.value(image)?.as_deref() == *wanted,
+            (Evaluation::Order(bound), operator) => {
                 match self.subject.value(image)??.parse::<i64>().ok()?.cmp(bound) {
                     Ordering::Less => matches!(operator, Operator::Lt | Operator::Lte),
                     Ordering::Equal => matches!(operator, Operator::Lte | Operator::Gte),
                     Ordering::Greater => matches!(operator, Operator::Gt | Operator::Gte),
                 }
             }
-            (Way::Equality, operator) => {
+            (Evaluation::Equality, operator) => {
                 let value = self.subject.value(image)?;
                 let is_among = value.is_some()
                     && self.values.iter().any(|own| own.as_deref() == value.as_deref());
@@ -158,13 +160,13 @@ impl Comparison {
     /// The values of which its column path must have one, if it comes down to that.
     pub(crate) fn required_values(&self) -> Option<impl Iterator<Item = &str>> {
         let asks_equality = matches!(self.operator, Operator::Eq | Operator::In) != self.is_negated;
-        let is_indexed = matches!(self.way, Way::Equality) && asks_equality;
+        let is_indexed = matches!(self.evaluation, Evaluation::Equality) && asks_equality;
         is_indexed.then(|| self.values.iter().flatten().map(String::as_str))
     }
 
     /// A range outside of which its column path fails, if it comes down to that.
     pub(crate) fn required_range(&self) -> Option<RangeInclusive<i64>> {
-        let Way::Order(bound) = self.way else { return None };
+        let Evaluation::Order(bound) = self.evaluation else { return None };
         let asks_less = matches!(self.operator, Operator::Lt | Operator::Lte) != self.is_negated;
         Some(if asks_less { i64::MIN..=bound } else { bound..=i64::MAX })
     }
@@ -190,9 +192,9 @@ impl Comparison {
             self.column.operator(self.operator.sql()),
             format!("(select ({operands} -> 0 ->> 0)::{read_as})"),
         );
-        let test = match (&self.way, self.operator) {
-            (Way::Is(None), _) => format!("num_nulls({subject}) = 1"),
-            (Way::Is(Some(wanted)), _) => format!("{subject} is {}", *wanted == "t"),
+        let test = match (&self.evaluation, self.operator) {
+            (Evaluation::Is(None), _) => format!("num_nulls({subject}) = 1"),
+            (Evaluation::Is(Some(wanted)), _) => format!("{subject} is {}", *wanted == "t"),
             (_, Operator::In) => format!(
                 "{subject} {operator} any (select item::{read_as} from jsonb_array_elements_text({operands} -> 0) item)"
             ),

@@ -64,7 +64,7 @@ pub struct PolicyExecutor {
     backoffs: HashMap<(u64, Option<u64>), Backoff>,
     /// Checks get `quick_check` instead of `policy_check`,
     /// since there is a slow lane to repeat them.
-    pub is_quick: bool,
+    pub has_short_timeout: bool,
     /// Within this transaction, each identity gets plans of its own.
     pub(crate) replans: bool,
 }
@@ -176,7 +176,7 @@ impl PolicyExecutor {
             time_zone,
             prepared,
             backoffs,
-            is_quick: false,
+            has_short_timeout: false,
             replans: false,
         };
         executor.set_search_path(of_database.as_deref()).await?;
@@ -227,7 +227,7 @@ impl PolicyExecutor {
 
     /// For one statement.
     pub fn timeout(&self) -> Duration {
-        if self.is_quick {
+        if self.has_short_timeout {
             self.timings.quick_check.min(self.timings.policy_check)
         } else {
             self.timings.policy_check
@@ -317,7 +317,7 @@ impl PolicyExecutor {
         statement: &Statement,
         queries: &[Query<'_, impl Display>],
     ) -> Result<Vec<Answer>, Failure> {
-        let is_hurried = self.is_quick && statement.cost != Cost::OncePerToken;
+        let is_hurried = self.has_short_timeout && statement.cost != Cost::OncePerToken;
         let time_limit =
             if is_hurried { self.timeout() } else { self.timings.policy_check * CALLS_PER_BATCH };
         let mut deadline = Instant::now() + time_limit;

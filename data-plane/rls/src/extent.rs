@@ -3,20 +3,20 @@
 
 use sqlx::{AssertSqlSafe, PgConnection};
 
-use crate::executor::Failure;
-use crate::table::{Column, Table};
+use crate::executor::{Failure, answered};
+use crate::table::Column;
 
-pub(crate) struct Extent {
+pub struct Extent {
     /// The SQL that picks the rows, unless it is all.
-    pub condition: Option<String>,
+    pub(crate) condition: Option<String>,
     /// The column lists of the tables that hold the rows.
     lists: Vec<Vec<String>>,
 }
 
 impl Extent {
-    pub(crate) async fn read(
+    pub async fn read(
         connection: &mut PgConnection,
-        table: &Table,
+        table: u32,
         publication: &str,
     ) -> Result<Self, Failure> {
         let is_old = connection.server_version_num().is_some_and(|version| version < 150_000);
@@ -26,9 +26,9 @@ impl Extent {
             ("pg_publication_namespace", "pg_get_expr(r.prqual, r.prrelid)")
         };
         let sql = format!(include_str!("sql/extent.sql"), schemas = schemas, filter = filter);
-        let query = sqlx::query_as(AssertSqlSafe(sql)).bind(i64::from(table.id)).bind(publication);
+        let query = sqlx::query_as(AssertSqlSafe(sql)).bind(i64::from(table)).bind(publication);
         let parts: Vec<(i64, bool, Option<String>, Vec<String>)> =
-            query.fetch_all(connection).await?;
+            answered(query.fetch_all(connection)).await?;
 
         let filter_of = |(_, is_published, filter, _): &(_, bool, Option<String>, _)| {
             if *is_published { filter.clone() } else { Some("false".into()) }

@@ -37,6 +37,7 @@ use belfry_postgres::{Row, sqlstate};
 use belfry_proto::{self as proto, GapCause};
 
 pub use executor::{Failure, PolicyExecutor, answered, connection_options, key_of};
+pub use extent::Extent;
 pub use index::SubscriberId;
 pub use snapshot::{Snapshot, SnapshotOptions, SnapshotQuery};
 pub use subscribers::{Principal, Start};

@@ -67,7 +67,7 @@ impl Policy {
         role: &str,
         scope: &str,
     ) -> Result<Self, Failure> {
-        if !table.is_judged {
+        if !table.policies_apply {
             return Ok(Self::AdmitsAll);
         }
         let mut rows: Vec<(bool, String, String, bool)> = executor

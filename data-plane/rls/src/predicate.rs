@@ -7,7 +7,7 @@ use belfry_postgres::Datum;
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
-use crate::condition::{Comparison, Way};
+use crate::condition::{Comparison, Evaluation};
 use crate::executor::{Failure, OWN_ROLE, PolicyExecutor, Query, Statement, key_of};
 use crate::filter::{Filter, Tree};
 use crate::image::Image;
@@ -47,7 +47,7 @@ impl fmt::Display for Wanted<'_> {
 }
 
 /// By comparison, the truth for each value. The error is an SQLSTATE.
-pub struct Findings<'a>(HashMap<u64, Result<Truths<'a>, String>>);
+pub struct FilterResults<'a>(HashMap<u64, Result<Truths<'a>, String>>);
 
 type Truths<'a> = HashMap<Option<&'a str>, Option<bool>>;
 
@@ -67,7 +67,7 @@ impl Predicate {
             key: key_of(format!("{filter:?}")),
             needs_postgres: comparisons
                 .iter()
-                .any(|comparison| matches!(comparison.way, Way::Postgres { .. })),
+                .any(|comparison| matches!(comparison.evaluation, Evaluation::Postgres { .. })),
             has_pattern: comparisons.iter().any(|comparison| comparison.operator.is_pattern()),
             requester: 0,
             comparisons,
@@ -86,7 +86,7 @@ impl Predicate {
     }
 
     /// The error is the SQLSTATE with which Postgres failed to evaluate it.
-    pub fn passes<'a>(&self, image: &Image, findings: &'a Findings) -> Result<bool, &'a str> {
+    pub fn passes<'a>(&self, image: &Image, findings: &'a FilterResults) -> Result<bool, &'a str> {
         let mut failure = None;
         let truth = evaluate(&self.tree, &mut |index| {
             self.comparisons[index].evaluate(image, |key, value| {
@@ -198,7 +198,7 @@ impl<'a> FilterQuery<'a> {
     pub fn add(&mut self, predicate: &'a Predicate, image: &'a Image) {
         for comparison in &predicate.comparisons {
             let value = image.get(comparison.column.number);
-            if let Way::Postgres { statement, key } = &comparison.way
+            if let Evaluation::Postgres { statement, key } = &comparison.evaluation
                 && value != Datum::Absent
             {
                 let (requester, values) = (predicate.requester, IndexSet::new());
@@ -218,7 +218,10 @@ impl<'a> FilterQuery<'a> {
     }
 
     /// One call serves all the comparisons that differ only in their operands.
-    pub async fn ask(mut self, executor: &mut PolicyExecutor) -> Result<Findings<'a>, Failure> {
+    pub async fn ask(
+        mut self,
+        executor: &mut PolicyExecutor,
+    ) -> Result<FilterResults<'a>, Failure> {
         self.0.sort_by_cached_key(|_, wanted| wanted.statement.key);
         let (wanted, mut findings): (Vec<_>, _) = (self.0.into_iter().collect(), HashMap::new());
         for alike in
@@ -238,6 +241,6 @@ impl<'a> FilterQuery<'a> {
                 );
             }
         }
-        Ok(Findings(findings))
+        Ok(FilterResults(findings))
     }
 }

@@ -98,7 +98,7 @@ impl SnapshotQuery {
             let seen = Visibility::read(&snapshot)?;
             if options.passed.iter().all(|&xid| seen.sees(xid)) {
                 let publication = &options.database.publication;
-                let extent = Extent::read(&mut transaction, &self.table, publication).await?;
+                let extent = Extent::read(&mut transaction, self.table.id, publication).await?;
                 let rows = match self.select(&mut transaction, options, &extent, now_micros).await {
                     Err(Failure::Rejected { sqlstate, .. })
                         if sqlstate == INSUFFICIENT_PRIVILEGE && extent.condition.is_some() =>

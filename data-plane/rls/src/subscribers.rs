@@ -69,7 +69,7 @@ pub enum Ownership {
 }
 
 /// What a subscriber's filter is indexed under.
-enum Filing {
+enum IndexKey {
     /// `None` if any row may match.
     Keys(Option<Vec<Key>>),
     Range(Range),
@@ -135,11 +135,11 @@ impl Subscriber {
         Query { claims: &self.claims, input, requester: self.user }
     }
 
-    fn filing(&self) -> Filing {
-        let Some(predicate) = &self.predicate else { return Filing::Keys(None) };
+    fn filing(&self) -> IndexKey {
+        let Some(predicate) = &self.predicate else { return IndexKey::Keys(None) };
         match predicate.keys() {
-            None => predicate.range().map_or(Filing::Keys(None), Filing::Range),
-            keys => Filing::Keys(keys),
+            None => predicate.range().map_or(IndexKey::Keys(None), IndexKey::Range),
+            keys => IndexKey::Keys(keys),
         }
     }
 }
@@ -178,8 +178,8 @@ impl Subscribers {
     pub fn insert(&mut self, subscriber: Subscriber) -> SubscriberId {
         let place = self.places.vacant_key() as SubscriberId;
         match subscriber.filing() {
-            Filing::Keys(keys) => self.by_filter.insert(place, keys.as_deref()),
-            Filing::Range(range) => self.by_range.insert(place, range),
+            IndexKey::Keys(keys) => self.by_filter.insert(place, keys.as_deref()),
+            IndexKey::Range(range) => self.by_range.insert(place, range),
         }
         self.by_owner.insert(place, None);
         self.has_uncomputed = true;
@@ -192,8 +192,8 @@ impl Subscribers {
     pub fn remove(&mut self, place: SubscriberId) {
         let subscriber = self.places.remove(place as usize);
         match subscriber.filing() {
-            Filing::Keys(keys) => self.by_filter.remove(place, keys.as_deref()),
-            Filing::Range(range) => self.by_range.remove(place, range),
+            IndexKey::Keys(keys) => self.by_filter.remove(place, keys.as_deref()),
+            IndexKey::Range(range) => self.by_range.remove(place, range),
         }
         self.by_owner.remove(place, subscriber.ownership.keys());
         self.leavers -= usize::from(subscriber.binding.wants_leaves);

@@ -37,7 +37,7 @@ pub struct Table {
     pub is_partitioned: bool,
     pub has_row_security: bool,
     /// Its policies apply to the role.
-    pub is_judged: bool,
+    pub policies_apply: bool,
     /// It has `REPLICA IDENTITY FULL`, and so do all its partitions.
     pub logs_old_rows: bool,
     pub columns: Vec<Column>,

@@ -9,8 +9,11 @@ use tokio::time::{Instant, sleep};
 
 use crate::batch_check::BatchCheck;
 use crate::binding::Binding;
+use crate::column_path::ColumnPath;
 use crate::derived::Generated;
 use crate::executor::{Failure, PolicyExecutor, answered};
+use crate::extent::Extent;
+use crate::filter::Filter;
 use crate::index::SubscriberId;
 use crate::layout::{Layouts, Numbers, has_doubtful_label};
 use crate::policy::{Policy, may_fold_claims};
@@ -137,6 +140,21 @@ impl TableRole {
             Some(name) => Err(Failure::invalid(format!("invalid column for select {name}"))),
             None => Ok(Accepted(predicate)),
         }
+    }
+
+    /// Refuses a filter on a column that no change carries, since it would never match.
+    pub fn check_published(&self, filter: &Filter, extent: &Extent) -> Result<(), Failure> {
+        let Some((table, _)) = &self.known else { return Ok(()) };
+        for condition in filter.leaves() {
+            let (_, column) = ColumnPath::find(table, &condition.column)?;
+            if !column.is_generated && !extent.has(column) {
+                return Err(Failure::invalid(format!(
+                    "invalid column for filter {}: the publication's column list leaves it out",
+                    column.name
+                )));
+            }
+        }
+        Ok(())
     }
 
     pub fn insert(

@@ -24,12 +24,12 @@ struct Rejoin {
     since: Instant,
     /// `None` once the client has shown that it noticed.
     deadline: Option<Instant>,
-    kept: Kept,
+    kept: RejoinState,
 }
 
 /// What an interrupted channel had waited for, so that its rejoin need not be late again.
 #[derive(Default)]
-pub(super) struct Kept {
+pub(super) struct RejoinState {
     pub(super) watch: Option<Watch>,
     /// What the policies have just said of this token.
     pub(super) reads: Option<(Arc<str>, Reads)>,
@@ -46,13 +46,13 @@ impl Rejoins {
                 cause,
                 since: Instant::now(),
                 deadline: Some(deadline),
-                kept: Kept::default(),
+                kept: RejoinState::default(),
             },
         );
     }
 
     /// Until the client answers.
-    pub(super) fn keep(&mut self, topic: &str, kept: Kept) {
+    pub(super) fn keep(&mut self, topic: &str, kept: RejoinState) {
         if let Some(rejoin) = self.0.get_mut(topic) {
             rejoin.kept = kept;
         }
@@ -60,12 +60,12 @@ impl Rejoins {
 
     /// The client sent a join or a leave. Returns why the channel was interrupted, if it was, and
     /// what was kept for it.
-    pub(super) fn handle_answer(&mut self, topic: &str) -> (Option<Interruption>, Kept) {
+    pub(super) fn handle_answer(&mut self, topic: &str) -> (Option<Interruption>, RejoinState) {
         let Some(rejoin) = self.0.get_mut(topic) else { return Default::default() };
         rejoin.deadline = None;
         // An app may leave the channel before it joins again.
         let reads = rejoin.kept.reads.clone().filter(|_| rejoin.since.elapsed() < READS_LIFE);
-        (Some(rejoin.cause), Kept { watch: rejoin.kept.watch.take(), reads })
+        (Some(rejoin.cause), RejoinState { watch: rejoin.kept.watch.take(), reads })
     }
 
     pub(super) fn handle_joined(&mut self, topic: &str) {
@@ -86,7 +86,7 @@ mod tests {
         let (mut rejoins, deadline) = (Rejoins::default(), Instant::now());
         let reads = Some(("token".into(), Reads { broadcast: true, presence: None }));
         rejoins.expect("a".into(), Interruption::Unmuted, deadline);
-        rejoins.keep("a", Kept { watch: None, reads: reads.clone() });
+        rejoins.keep("a", RejoinState { watch: None, reads: reads.clone() });
         assert_eq!(rejoins.deadline(), Some(deadline));
 
         rejoins.handle_answer("a");

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use belfry_accounting::{Budget, Count, MessageType, Rate, Usage};
-use belfry_fanout::{Connection, ConnectionId, Hub, Notice, Publication};
+use belfry_fanout::{Connection, ConnectionId, Hub, Notice, OutgoingBroadcast};
 use belfry_mesh::TenantMesh;
 use belfry_proto as proto;
 use belfry_shared::jwt::{Claims, Keyring, TokenError, unix_now};
@@ -170,42 +170,42 @@ impl Tenant {
         }
     }
 
-    /// Publishes here and to peers, or gives the publication back if that would have to wait.
+    /// Publishes here and to peers, or gives the broadcast back if that would have to wait.
     pub(crate) fn try_publish(
         &self,
-        publication: Publication,
+        outgoing: OutgoingBroadcast,
         trace: Option<TraceParent>,
-    ) -> Option<Publication> {
+    ) -> Option<OutgoingBroadcast> {
         let has_turn =
-            self.hub.has_capacity(publication.source) && self.hub.waiting(publication.source) == 0;
-        if !has_turn || !self.tenant_mesh.publish(&publication, false, trace) {
-            return Some(publication);
+            self.hub.has_capacity(outgoing.source) && self.hub.waiting(outgoing.source) == 0;
+        if !has_turn || !self.tenant_mesh.publish(&outgoing, false, trace) {
+            return Some(outgoing);
         }
-        self.publish_here(publication);
+        self.publish_here(outgoing);
         None
     }
 
     /// Waits until this node and its peers have room, and publishes all.
     /// Cancelled, it publishes none.
-    pub(crate) async fn publish(&self, publications: Vec<Publication>) {
-        let Some(first) = publications.first() else { return };
-        let _turn = self.hub.turn(first.source, &publications).await;
+    pub(crate) async fn publish(&self, broadcasts: Vec<OutgoingBroadcast>) {
+        let Some(first) = broadcasts.first() else { return };
+        let _turn = self.hub.turn(first.source, &broadcasts).await;
         self.tenant_mesh.credit().await;
         // The first stands for all, so that a batch of any size has one span on each node.
         let mut trace = TraceParent::current();
-        for publication in publications {
-            self.tenant_mesh.publish(&publication, true, trace.take());
-            self.publish_here(publication);
+        for outgoing in broadcasts {
+            self.tenant_mesh.publish(&outgoing, true, trace.take());
+            self.publish_here(outgoing);
         }
     }
 
-    fn publish_here(&self, publication: Publication) {
+    fn publish_here(&self, outgoing: OutgoingBroadcast) {
         self.usage.add(Count::Events, 1);
-        self.usage.attribute(Rate::Events, publication.charged_to(), 1);
-        self.usage.observe_payload(MessageType::Broadcast, publication.broadcast.size());
+        self.usage.attribute(Rate::Events, outgoing.charged_to(), 1);
+        self.usage.observe_payload(MessageType::Broadcast, outgoing.broadcast.size());
         // A socket has its permit before it listens, so without any the hub need not be woken.
         if self.usage.connections() > 0 {
-            self.hub.publish_all([publication]);
+            self.hub.publish_all([outgoing]);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use belfry_test_support::cases;
 use belfry_test_support::changes::{ANN, Stage, all_of, anon, user};
+use belfry_test_support::connect::Listener;
 use serde_json::{Value, json};
 
 fn listed(table: &str) -> Value {
@@ -23,6 +24,23 @@ cases! {
     of_partitions_that_are_published_apart,
     of_a_table_that_others_inherit_from,
     and_its_end_names_its_binding,
+    and_fails_for_good_where_the_row_filter_raises,
+}
+
+async fn and_fails_for_good_where_the_row_filter_raises(stage: &Stage) {
+    let filter = if has_filters(stage).await { "where (10 / id > 0)" } else { "" };
+    stage
+        .run(&format!(
+            "create table sums (id int primary key); insert into sums values (0);
+             grant select on sums to anon;
+             alter publication supabase_realtime add table sums {filter}"
+        ))
+        .await;
+    let rows = stage.client(anon(), &[listed("sums")]).await.try_snapshot().await;
+    match rows {
+        Ok(rows) => assert_eq!((filter, rows.len()), ("", 1)),
+        Err(error) => assert!(error.contains("row filter"), "{error}"),
+    }
 }
 
 async fn under_a_row_filter_and_a_column_list(stage: &Stage) {
@@ -40,6 +58,15 @@ async fn under_a_row_filter_and_a_column_list(stage: &Stage) {
         ))
         .await;
     assert_eq!(records(stage, "goods").await, expected);
+
+    let mut filtered = all_of("goods");
+    filtered["filter"] = "note=eq.0".into();
+    if has_filters(stage).await {
+        let error = stage.error_of(anon(), filtered).await;
+        assert!(error.ends_with("note: the publication's column list leaves it out"), "{error}");
+    } else {
+        stage.subscribe(anon(), &[filtered]).await;
+    }
 }
 
 async fn of_partitions_that_are_published_apart(stage: &Stage) {
@@ -97,4 +124,22 @@ async fn a_policys_helper_finds_names_by_the_databases_search_path() {
     ann.expect_rows(&[1]).await;
     let rows = stage.client(user(ANN), &[listed("notes")]).await.try_snapshot().await;
     assert_eq!(rows.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn a_private_channels_policy_finds_names_by_the_databases_search_path() {
+    let stage = Stage::start().await;
+    stage
+        .run(
+            "create schema app; grant usage on schema app to public;
+             create function app.is_open() returns boolean language sql stable return true;
+             create function may_read() returns boolean language plpgsql stable
+               as $$ begin return is_open(); end $$;
+             create policy readers on realtime.messages for select using (may_read())",
+        )
+        .await;
+    let tenant = &stage.project.tenant;
+    assert!(Listener::try_join(tenant).await.is_err());
+    stage.run("alter database postgres set search_path = public, app").await;
+    assert!(Listener::try_join(tenant).await.is_ok());
 }

@@ -64,3 +64,22 @@ async fn an_earlier_copy_whose_wal_has_grown_past_the_old_end_is_a_gap_and_a_res
     subscriber.recover().await;
     until_delivered(&tenant, &stage).await;
 }
+
+#[tokio::test]
+async fn a_stream_is_not_trusted_while_the_address_refuses_new_connections() {
+    let (stage, relay) = Stage::relayed("stream_silent=15000").await;
+    stage.table("notes", "id int primary key").await;
+    let mut subscriber = stage.watch(anon(), "notes").await;
+    let mut gone = stage.postgres.standby().await;
+    gone.stop().await;
+
+    relay.lead_to(gone.address);
+    assert!(matches!(subscriber.next().await, Event::Interrupted(_)));
+    let health = stage.project.read("health").await;
+    assert_eq!(health["healthy"], false, "{health}");
+
+    relay.lead_to(stage.postgres.address);
+    subscriber.recover().await;
+    stage.run("insert into notes values (1)").await;
+    subscriber.expect_rows(&[1]).await;
+}

@@ -1,6 +1,6 @@
 //! A stream that looks alive is not trusted: it advances, or its subscribers and its operator hear.
 
-use belfry_test_support::changes::{Event, Stage, anon};
+use belfry_test_support::changes::{Event, Stage, all_of, anon};
 use belfry_test_support::connect::{Listener, MISSED, Postgres, until_delivered};
 use belfry_test_support::{Ask, eventually};
 use serde_json::json;
@@ -233,4 +233,25 @@ async fn a_password_that_needs_saslprep_opens_replication_too() {
         if codes.is_empty() { Ok(()) } else { Err(codes) }
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_table_that_was_unlogged_for_a_moment_is_a_gap() {
+    let stage = Stage::start().await;
+    stage
+        .run(
+            "drop publication supabase_realtime; create publication supabase_realtime for all tables;
+             create table drafts (id int primary key); grant select on drafts to anon",
+        )
+        .await;
+    let mut subscriber = stage.client(anon(), &[all_of("drafts")]).await;
+    subscriber.recover().await;
+    stage
+        .unseen(&[
+            "alter table drafts set unlogged",
+            "insert into drafts values (1)",
+            "alter table drafts set logged",
+        ])
+        .await;
+    assert!(matches!(subscriber.next().await, Event::Interrupted(_)));
 }

@@ -8,7 +8,7 @@ use belfry_protocol::Format;
 use bytes::Bytes;
 
 use super::write_set::WriteSet;
-use super::{ConnectionId, Publication};
+use super::{ConnectionId, OutgoingBroadcast};
 
 /// A heartbeat's reply cannot overtake a chunk that has begun, so chunks stay about this small.
 pub(super) const MAX_BATCH_BYTES: usize = 64 * 1024;
@@ -17,7 +17,7 @@ pub(super) const MAX_BATCH_BYTES: usize = 64 * 1024;
 const FRAME_OVERHEAD: usize = 40;
 
 pub(super) struct Batch<'a> {
-    pub(super) publications: &'a [Publication],
+    pub(super) broadcasts: &'a [OutgoingBroadcast],
     encoded: [Option<Encoded>; 2],
 }
 
@@ -37,19 +37,19 @@ struct Own {
 }
 
 impl<'a> Batch<'a> {
-    /// How many publications at the front of `backlog` make one batch.
-    pub(super) fn length(backlog: &VecDeque<Publication>) -> usize {
+    /// How many broadcasts at the front of `backlog` make one batch.
+    pub(super) fn length(backlog: &VecDeque<OutgoingBroadcast>) -> usize {
         let mut bytes = 0;
-        let joins = |publication: &&Publication| {
+        let joins = |outgoing: &&OutgoingBroadcast| {
             let had_capacity = bytes < MAX_BATCH_BYTES;
-            bytes += estimated_size(publication);
-            had_capacity && publication.topic == backlog[0].topic
+            bytes += estimated_size(outgoing);
+            had_capacity && outgoing.topic == backlog[0].topic
         };
         backlog.iter().take_while(joins).count()
     }
 
-    pub(super) fn new(publications: &'a [Publication]) -> Self {
-        Self { publications, encoded: [None, None] }
+    pub(super) fn new(broadcasts: &'a [OutgoingBroadcast]) -> Self {
+        Self { broadcasts, encoded: [None, None] }
     }
 
     /// All of the batch's frames, and how many broadcasts they lack.
@@ -80,9 +80,9 @@ impl<'a> Batch<'a> {
 
     fn encoded(&mut self, format: Format, writes: &WriteSet) -> &Encoded {
         self.encoded[format as usize].get_or_insert_with(|| {
-            let mut frames = Vec::with_capacity(self.publications.iter().map(estimated_size).sum());
+            let mut frames = Vec::with_capacity(self.broadcasts.iter().map(estimated_size).sum());
             let (mut skipped, mut unwanted) = (0, Vec::new());
-            for Publication { topic, broadcast, except, .. } in self.publications {
+            for OutgoingBroadcast { topic, broadcast, except, .. } in self.broadcasts {
                 let start = frames.len();
                 let is_skipped = !broadcast.append(&mut frames, format, topic);
                 skipped += usize::from(is_skipped);
@@ -98,6 +98,6 @@ impl<'a> Batch<'a> {
     }
 }
 
-fn estimated_size(publication: &Publication) -> usize {
-    publication.topic.path.len() + publication.broadcast.size() + FRAME_OVERHEAD
+fn estimated_size(outgoing: &OutgoingBroadcast) -> usize {
+    outgoing.topic.path.len() + outgoing.broadcast.size() + FRAME_OVERHEAD
 }

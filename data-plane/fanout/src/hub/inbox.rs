@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::{
-    Answer, Connection, ConnectionId, Dispatch, Grant, JoinedChannel, Mirrored, Publication,
+    Answer, Connection, ConnectionId, Dispatch, Grant, JoinedChannel, Mirrored, OutgoingBroadcast,
 };
 
 /// What each source may have waiting. A round of this size already fills every write.
@@ -46,7 +46,7 @@ pub(super) type Credit = [usize; SOURCES];
 const SOURCES: usize = 6;
 
 pub(super) enum Command {
-    Publish(Publication),
+    Publish(OutgoingBroadcast),
     Dispatch(Dispatch),
     Listen { subscription: JoinedChannel, counts_on_database: bool },
     Release { subscription: JoinedChannel, answer: Answer },
@@ -62,7 +62,7 @@ pub(super) enum Command {
     Stop,
 }
 
-impl Publication {
+impl OutgoingBroadcast {
     pub(super) fn cost(&self) -> usize {
         COMMAND_BYTES + self.topic.path.len() + self.broadcast.size()
     }
@@ -71,7 +71,7 @@ impl Publication {
 impl Command {
     pub(super) fn cost(&self) -> (Source, usize) {
         let carried = match self {
-            Self::Publish(publication) => return (publication.source, publication.cost()),
+            Self::Publish(outgoing) => return (outgoing.source, outgoing.cost()),
             Self::Dispatch(dispatch) => return (Source::Changes, dispatch.cost()),
             Self::Release { answer: Answer { frames, .. }, .. } | Self::Send { frames, .. } => {
                 frames.len()

@@ -34,7 +34,7 @@ pub use connection::{Connection, ConnectionId, Notice};
 pub use inbox::Source;
 
 /// A broadcast on its way to a topic.
-pub struct Publication {
+pub struct OutgoingBroadcast {
     pub topic: Topic,
     pub broadcast: Broadcast,
     pub source: Source,
@@ -46,7 +46,7 @@ pub struct Publication {
     pub ack: Option<(Arc<Connection>, Vec<u8>)>,
 }
 
-impl Publication {
+impl OutgoingBroadcast {
     pub fn charged_to(&self) -> Sender {
         self.sender.unwrap_or_else(|| Sender::named(&self.topic))
     }
@@ -104,8 +104,8 @@ impl Hub {
         (Self(inbox.clone()), Rounds::new(inbox, usage, budget, timings))
     }
 
-    pub fn publish_all(&self, publications: impl IntoIterator<Item = Publication>) {
-        self.0.push_all(publications.into_iter().map(Command::Publish));
+    pub fn publish_all(&self, broadcasts: impl IntoIterator<Item = OutgoingBroadcast>) {
+        self.0.push_all(broadcasts.into_iter().map(Command::Publish));
     }
 
     pub fn has_capacity(&self, source: Source) -> bool {
@@ -122,9 +122,9 @@ impl Hub {
     }
 
     /// Waits behind earlier publishers, and then for room.
-    pub async fn turn(&self, source: Source, publications: &[Publication]) -> Turn<'_> {
+    pub async fn turn(&self, source: Source, broadcasts: &[OutgoingBroadcast]) -> Turn<'_> {
         let mut audiences: Vec<_> =
-            publications.iter().map(|sent| (sent.topic.clone(), sent.except)).collect();
+            broadcasts.iter().map(|sent| (sent.topic.clone(), sent.except)).collect();
         audiences.dedup();
         self.0.turn(source, audiences).await
     }

@@ -19,7 +19,7 @@ use super::inbox::{Command, Credit, Inbox, Source};
 use super::room::Room;
 use super::stalls::Stalls;
 use super::write_set::WriteSet;
-use super::{Connection, ConnectionId, Dispatch, JoinedChannel, Mirrored, Publication};
+use super::{Connection, ConnectionId, Dispatch, JoinedChannel, Mirrored, OutgoingBroadcast};
 
 /// An idle hub's buffers keep room for this many commands at most.
 const IDLE_CAPACITY: usize = 1024;
@@ -38,11 +38,11 @@ pub struct Rounds {
     /// Taken from the inbox, and not yet handled.
     commands: VecDeque<Command>,
     /// Broadcasts not yet delivered. It outlasts a round only while an outbox is full.
-    backlog: VecDeque<Publication>,
+    backlog: VecDeque<OutgoingBroadcast>,
     /// The same for Postgres Changes, which take turns with them.
     dispatches: VecDeque<Dispatch>,
     /// The batch being delivered, kept for its buffer.
-    batch: Vec<Publication>,
+    batch: Vec<OutgoingBroadcast>,
     /// Rooms whose presence waits out a pause, and subscribers yet to be told of a gap.
     due: BTreeSet<(Instant, Topic, Option<ConnectionId>)>,
     writes: WriteSet,
@@ -135,7 +135,7 @@ impl Rounds {
 
     fn handle(&mut self, command: Command) -> ControlFlow<()> {
         match command {
-            Command::Publish(publication) => self.backlog.push_back(publication),
+            Command::Publish(outgoing) => self.backlog.push_back(outgoing),
             Command::Dispatch(dispatch) => self.dispatches.push_back(dispatch),
             Command::Listen { subscription, counts_on_database } => {
                 let topic = subscription.channel_id.topic.clone();
@@ -302,7 +302,7 @@ impl Rounds {
 
     fn deliver_batch(&mut self) {
         self.batch.extend(self.backlog.drain(..Batch::length(&self.backlog)));
-        if let Some(first @ Publication { topic, .. }) = self.batch.first()
+        if let Some(first @ OutgoingBroadcast { topic, .. }) = self.batch.first()
             && let Some(room) = self.rooms.get_mut(topic)
         {
             // A sender on this node is refused itself. Others can be stopped only at their readers.
@@ -323,9 +323,9 @@ impl Rounds {
                 self.settle(&topic.clone());
             }
         }
-        for publication in self.batch.drain(..) {
-            self.credit[publication.source as usize] += publication.cost();
-            if let Some((sender, ack)) = publication.ack {
+        for outgoing in self.batch.drain(..) {
+            self.credit[outgoing.source as usize] += outgoing.cost();
+            if let Some((sender, ack)) = outgoing.ack {
                 self.writes.send(&sender, ack);
             }
         }

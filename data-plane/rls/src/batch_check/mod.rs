@@ -15,7 +15,7 @@ use crate::image::{Image, Layout, Versions};
 use crate::index::SubscriberId;
 use crate::layout::Numbers;
 use crate::policy::Policy;
-use crate::predicate::{FilterQuery, Findings};
+use crate::predicate::{FilterQuery, FilterResults};
 use crate::subscribers::{Subscriber, Subscribers};
 use crate::table::Table;
 use crate::{Change, Delivery, Gaps, derived};
@@ -39,7 +39,7 @@ pub(crate) struct BatchCheck<'a> {
 
 /// The subscribers that each version of a change may concern, by their filters.
 #[derive(Default)]
-struct Concerned {
+struct Candidates {
     new: Vec<SubscriberId>,
     old: Vec<SubscriberId>,
     /// Those that get a delete whatever the policies say, since they learn only its key.
@@ -135,7 +135,7 @@ impl BatchCheck<'_> {
         let mut cases = Vec::new();
         for ((change, each), concerned) in changes.iter().zip(versions).zip(&mut concerned) {
             self.apply_filters(each, concerned, &findings, gaps);
-            self.open_cases(change, each, concerned, &mut cases);
+            self.add_version_checks(change, each, concerned, &mut cases);
         }
         if let Some(rule) = self.policy.rule() {
             let Self { table, role, scope, subscribers, .. } = *self;
@@ -166,14 +166,14 @@ impl BatchCheck<'_> {
     }
 
     fn tells_deletes_by_key(&self) -> bool {
-        self.table.is_judged && !self.database.deletes_respect_policies
+        self.table.policies_apply && !self.database.deletes_respect_policies
     }
 
     /// The filters that have a pattern, on only what their subscribers have been admitted to.
     async fn apply_patterns(
         &self,
         executor: &mut PolicyExecutor,
-        concerned: &mut [Concerned],
+        concerned: &mut [Candidates],
         cases: &mut [[Option<VersionCheck<'_>>; 2]],
         gaps: &mut Gaps,
     ) -> Result<(), Failure> {
@@ -240,7 +240,7 @@ impl BatchCheck<'_> {
         each: &'a Versions,
         filter_query: &mut FilterQuery<'a>,
         gaps: &mut Gaps,
-    ) -> Concerned {
+    ) -> Candidates {
         let action = change.row.action;
         let mut find =
             |image: Option<&'a Image>, by_owner: bool, wants: &dyn Fn(&Subscriber) -> bool| {
@@ -282,14 +282,14 @@ impl BatchCheck<'_> {
             });
             blind.for_each(|(_, subscriber)| gaps.add(subscriber.recipient, GapCause::Schema, ""));
         }
-        Concerned { new, old, by_key: Vec::new() }
+        Candidates { new, old, by_key: Vec::new() }
     }
 
     fn apply_filters(
         &self,
         each: &Versions,
-        concerned: &mut Concerned,
-        findings: &Findings,
+        concerned: &mut Candidates,
+        findings: &FilterResults,
         gaps: &mut Gaps,
     ) {
         let mut keep_passing = |places: &mut Vec<SubscriberId>, image: &Image, if_pattern: bool| {
@@ -323,11 +323,11 @@ impl BatchCheck<'_> {
     }
 
     /// One for each version that the change has.
-    fn open_cases<'a>(
+    fn add_version_checks<'a>(
         &self,
         change: &Change,
         each: &'a Versions,
-        concerned: &Concerned,
+        concerned: &Candidates,
         cases: &mut Vec<VersionCheck<'a>>,
     ) {
         let first = match self.policy {
@@ -360,7 +360,7 @@ impl BatchCheck<'_> {
         &self,
         action: Action,
         each: &Versions,
-        concerned: &Concerned,
+        concerned: &Candidates,
         [new, old]: [Option<&VersionCheck>; 2],
         gaps: &mut Gaps,
     ) -> Projections {

@@ -6,7 +6,7 @@ select json_build_object(
   'name', c.relname,
   'is_partitioned', c.relkind = 'p',
   'has_row_security', c.relrowsecurity,
-  'is_judged', coalesce(realtime.belfry_row_security($2, c.oid), true),
+  'policies_apply', coalesce(realtime.belfry_row_security($2, c.oid), true),
   'logs_old_rows', (
     with recursive tree (oid) as (
       select c.oid union all select inhrelid from tree join pg_inherits on inhparent = tree.oid and c.relkind = 'p'

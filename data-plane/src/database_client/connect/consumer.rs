@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use belfry_accounting::Count;
-use belfry_fanout::{Publication, Source};
+use belfry_fanout::{OutgoingBroadcast, Source};
 use belfry_proto::connect_client::ConnectClient;
 use belfry_proto::{self as proto, EventBatch, FollowRequest, Position};
 use belfry_protocol::{Interruption, wire};
@@ -169,7 +169,7 @@ impl Consumer {
                 tenant.usage.add(Count::Events, batch.broadcasts.len());
                 connect.hub.publish_all(
                     wire::decode(batch.broadcasts)
-                        .map(|message| Publication::of(message, Source::Database)),
+                        .map(|message| OutgoingBroadcast::of(message, Source::Database)),
                 );
             }
             self.position = batch.to;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use belfry_accounting::{Count, Rate};
-use belfry_fanout::{Publication, Source};
+use belfry_fanout::{OutgoingBroadcast, Source};
 use belfry_protocol::{
     Broadcast, BroadcastFault, ChannelId, Inbound, Interruption, Push, Ref, Reply,
 };
@@ -51,7 +51,7 @@ pub(in crate::session) fn handle_broadcast(channels: &mut Channels, inbound: &In
         }
     };
     let ack = reference.as_ref().filter(|_| ttl.is_none());
-    let publication = Publication {
+    let outgoing = OutgoingBroadcast {
         topic: channel_id.topic.clone(),
         broadcast,
         source: Source::Socket,
@@ -62,13 +62,13 @@ pub(in crate::session) fn handle_broadcast(channels: &mut Channels, inbound: &In
     match ttl.and_then(|ttl| Some((ttl, channels.by_topic.get(&*inbound.topic)?))) {
         Some((ttl, channel)) => publish_and_store(
             channels,
-            publication,
+            outgoing,
             ttl,
             channels.principal(channel),
             channel.channel_id.clone(),
             reference,
         ),
-        None => publish(channels, publication),
+        None => publish(channels, outgoing),
     }
 }
 
@@ -93,12 +93,12 @@ fn drop_broadcast(channels: &mut Channels, topic: &str, cause: Interruption) {
 }
 
 /// A burst slows its publisher: the socket is not read while a broadcast waits for room.
-fn publish(channels: &mut Channels, publication: Publication) {
-    if let Some(publication) = channels.caller.tenant.try_publish(publication, None) {
+fn publish(channels: &mut Channels, outgoing: OutgoingBroadcast) {
+    if let Some(outgoing) = channels.caller.tenant.try_publish(outgoing, None) {
         let tenant = channels.caller.tenant.clone();
-        let charge = channels.caller.connection.budget().reserve(publication.broadcast.size());
+        let charge = channels.caller.connection.budget().reserve(outgoing.broadcast.size());
         let publishing = async move {
-            tenant.publish(vec![publication]).await;
+            tenant.publish(vec![outgoing]).await;
             drop(charge);
         };
         channels.waits.pause = Some(publishing.boxed());
@@ -108,24 +108,23 @@ fn publish(channels: &mut Channels, publication: Publication) {
 /// The ack waits for the store. The live copy has the row's id, so that a replay cannot double it.
 fn publish_and_store(
     channels: &mut Channels,
-    mut publication: Publication,
+    mut outgoing: OutgoingBroadcast,
     ttl: i64,
     principal: Principal,
     channel_id: Arc<ChannelId>,
     ack_to: Option<Ref>,
 ) {
-    let Some(charge) =
-        channels.caller.connection.budget().try_reserve(publication.broadcast.size())
+    let Some(charge) = channels.caller.connection.budget().try_reserve(outgoing.broadcast.size())
     else {
         return drop_broadcast(channels, &channel_id.topic.path, Interruption::ShortOfMemory);
     };
     let id = uuid::Uuid::new_v4().to_string();
-    publication.broadcast = publication.broadcast.with_id(&id);
+    outgoing.broadcast = outgoing.broadcast.with_id(&id);
     let tenant = channels.caller.tenant.clone();
     // In a task, so that a client that closes at once still has its message stored.
     let storing = channels.caller.tenant.node.tasks.spawn(async move {
-        let (broadcast, _charge) = (publication.broadcast.clone(), charge);
-        tenant.publish(vec![publication]).await;
+        let (broadcast, _charge) = (outgoing.broadcast.clone(), charge);
+        tenant.publish(vec![outgoing]).await;
         principal.store(&id, broadcast, ttl).await.map(|is_stored| is_stored.then_some(id))
     });
     channels.waits.add(

@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::database_client::{Progress, Watch};
 use crate::session::channels::Channels;
-use crate::session::rejoins::Kept;
+use crate::session::rejoins::RejoinState;
 use crate::session::waits::Purpose;
 use crate::tenant::Tenant;
 
@@ -85,7 +85,8 @@ pub(super) fn await_late_changes(
             move |channels, report| {
                 if let Some(Progress::Reported { serves_any: true, .. }) = report {
                     let Some(channel) = channels.at(&channel_id) else { return };
-                    let kept = Kept { watch: channel.changes.take(), reads: channel.reads() };
+                    let kept =
+                        RejoinState { watch: channel.changes.take(), reads: channel.reads() };
                     channels.interrupt(&topic, Interruption::ChangesLate);
                     channels.rejoins.keep(&topic, kept);
                 }

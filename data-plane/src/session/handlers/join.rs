@@ -22,7 +22,7 @@ use crate::database_client::{Progress, Watch};
 use crate::session::Flow;
 use crate::session::access::Access;
 use crate::session::channels::{Channel, Channels};
-use crate::session::rejoins::Kept;
+use crate::session::rejoins::RejoinState;
 use crate::session::token::Token;
 use crate::session::tracking::Tracking;
 use crate::session::waits::{PendingJoin, Purpose};
@@ -123,15 +123,15 @@ fn open(
     channels: &mut Channels,
     channel: Box<Channel>,
     mut request: JoinRequest,
-    kept: Kept,
+    kept: RejoinState,
     to_close: Option<Arc<ChannelId>>,
     span: Span,
 ) {
     let (now, timings) = (Instant::now(), &channels.caller.tenant.node.settings.timings);
     let (presence, wants_ready) = (request.presence, request.wants_replication_ready);
     let time_limit = timings.join + request.wait.unwrap_or_default();
-    let is_patient = is_patient(channels, &request);
-    let answer_by = now + if is_patient { time_limit } else { impatient_wait(channels) };
+    let waits_for_full_join = waits_for_full_join(channels, &request);
+    let answer_by = now + if waits_for_full_join { time_limit } else { impatient_wait(channels) };
     let bindings = Some(std::mem::take(&mut request.bindings))
         .filter(|bindings| !bindings.is_empty())
         .map(Arc::new);
@@ -160,10 +160,10 @@ fn open(
     let purpose = Purpose::Join(PendingJoin { sub, channel_id, bindings: bindings.clone() });
     channels.waits.add(&topic, purpose, opening, move |channels, opened| {
         let _joining = span.entered();
-        let may_mute = !is_patient && channels.caller.tenant.connect.has_database();
+        let may_mute = !waits_for_full_join && channels.caller.tenant.connect.has_database();
         match opened.unwrap_or(Err(Refusal::TimedOut)) {
             Ok(opened) => accept(channels, channel, opened, presence, wants_ready),
-            Err(refusal) => match passing_fault(&refusal).filter(|_| may_mute) {
+            Err(refusal) => match transient_fault(&refusal).filter(|_| may_mute) {
                 Some(fault) => {
                     let (bindings, with_presence) =
                         (bindings.unwrap_or_default(), presence == PresenceOption::Enabled);
@@ -177,8 +177,10 @@ fn open(
 }
 
 /// A snapshot is taken anew for each join, so an early answer would never be followed by one.
-fn is_patient(channels: &Channels, request: &JoinRequest) -> bool {
-    channels.caller.client.is_patient() || request.wait.is_some() || request.bindings.has_snapshot()
+fn waits_for_full_join(channels: &Channels, request: &JoinRequest) -> bool {
+    channels.caller.client.waits_for_full_join()
+        || request.wait.is_some()
+        || request.bindings.has_snapshot()
 }
 
 /// A client that rejoins on a new socket brings nothing along. Where joins are slow, each of its
@@ -219,7 +221,8 @@ fn admit(
     usage.add(Count::Joins, 1);
     usage.attribute(Rate::Joins, sender, 1);
     // The others would not try again. Their sockets are closed within the drain.
-    if channels.caller.tenant.node.draining.is_cancelled() && is_patient(channels, request) {
+    if channels.caller.tenant.node.draining.is_cancelled() && waits_for_full_join(channels, request)
+    {
         return Err(Refusal::Restarting);
     } else if config.settings.private_only && !request.is_private {
         return Err(Refusal::PrivateOnly);
@@ -363,7 +366,7 @@ fn refuse_opened(channels: &Channels, channel_id: &ChannelId, mut refusal: Refus
     channels.caller.refuse(&refusal, |reply| channel_id.join_reply(reply));
 }
 
-fn passing_fault(refusal: &Refusal) -> Option<DatabaseFault> {
+fn transient_fault(refusal: &Refusal) -> Option<DatabaseFault> {
     match refusal {
         Refusal::Database(fault) => Some(*fault),
         Refusal::TimedOut => Some(DatabaseFault::NodeTimeout),

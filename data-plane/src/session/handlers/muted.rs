@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::private;
 use crate::database_client::{Principal, Reads};
 use crate::session::channels::{Channel, Channels};
-use crate::session::rejoins::Kept;
+use crate::session::rejoins::RejoinState;
 use crate::session::waits::Purpose;
 
 /// Between two checks, on average. One that ran out of time is followed by as long a pause.
@@ -65,7 +65,9 @@ fn check_muted(channels: &mut Channels, channel_id: Arc<ChannelId>, with_presenc
             _ if channel.token.text != token => check_muted(channels, channel_id, with_presence),
             Some(reads) => {
                 channels.interrupt(&topic, Interruption::Unmuted);
-                channels.rejoins.keep(&topic, Kept { watch: None, reads: Some((token, reads)) });
+                channels
+                    .rejoins
+                    .keep(&topic, RejoinState { watch: None, reads: Some((token, reads)) });
             }
             None => private::end_unauthorized(channels, &channel_id, "You do not have permissions"),
         }

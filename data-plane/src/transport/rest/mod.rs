@@ -13,7 +13,7 @@ use axum::body::{Body, Bytes};
 use axum::http::{Method, StatusCode};
 use axum::routing::{get, post};
 use belfry_accounting::{Charge, Sender};
-use belfry_fanout::{Publication, Source};
+use belfry_fanout::{OutgoingBroadcast, Source};
 use belfry_protocol::wire::Message;
 use belfry_protocol::{Broadcast, Topic};
 use belfry_shared::http::{Failure, MAX_BODY_BYTES, read_body_while};
@@ -72,20 +72,20 @@ async fn publish(
     sender: Sender,
     broadcasts: Vec<(Topic, Broadcast)>,
 ) -> Result<StatusCode, Failure> {
-    let publication = |(topic, broadcast)| Publication {
+    let outgoing = |(topic, broadcast)| OutgoingBroadcast {
         sender: Some(sender),
-        ..Publication::of(Message::new(topic, broadcast), Source::Http)
+        ..OutgoingBroadcast::of(Message::new(topic, broadcast), Source::Http)
     };
     let span = step_span!("publish", broadcasts = broadcasts.len());
     let is_alone = broadcasts.len() == 1;
-    let mut publications: Vec<_> = broadcasts.into_iter().map(publication).collect();
-    if let Some(only) = publications.pop_if(|_| is_alone) {
-        publications.extend(span.in_scope(|| tenant.try_publish(only, TraceParent::current())));
+    let mut broadcasts: Vec<_> = broadcasts.into_iter().map(outgoing).collect();
+    if let Some(only) = broadcasts.pop_if(|_| is_alone) {
+        broadcasts.extend(span.in_scope(|| tenant.try_publish(only, TraceParent::current())));
     }
-    if !publications.is_empty() {
+    if !broadcasts.is_empty() {
         let time_limit = tenant.node.settings.timings.http_credit;
         // Boxed, so that the usual request's future stays small.
-        let waiting = Box::pin(timeout(time_limit, tenant.publish(publications)).instrument(span));
+        let waiting = Box::pin(timeout(time_limit, tenant.publish(broadcasts)).instrument(span));
         waiting
             .await
             .map_err(|_| too_many("Subscribers are not keeping up with these broadcasts"))?;

@@ -2,6 +2,7 @@
 //!
 //! All that needs the database comes first, so that losing it halfway leaves nothing half done.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,8 +12,8 @@ use belfry_postgres::{DatabaseError, Visibility, sqlstate};
 use belfry_proto::{self as proto, GapCause, Outcome};
 use belfry_rls::binding::Binding;
 use belfry_rls::{
-    Accepted, Failure, PolicyExecutor, Principal, Recipient, Start, SubscriptionId, check_role,
-    key_of,
+    Accepted, Extent, Failure, PolicyExecutor, Principal, Recipient, Start, SubscriptionId,
+    check_role, key_of,
 };
 use serde_json::Value;
 use tokio::time::Instant;
@@ -38,6 +39,7 @@ struct Turn {
     /// With the SQLSTATE and the message of a refusal.
     roles: HashMap<Arc<str>, Option<(String, String)>>,
     table_roles: HashSet<(u32, Arc<str>)>,
+    extents: HashMap<u32, Extent>,
 }
 
 /// The tables that a binding is to have, and its acceptance by those that are new to it.
@@ -95,7 +97,7 @@ impl Admission<'_> {
             claims: subscription.claims.into(),
             client: key_of((id.link, socket)),
         };
-        if executor.is_quick && executor.is_slow_client(principal.client) {
+        if executor.has_short_timeout && executor.is_slow_client(principal.client) {
             self.state.move_out(vec![id]);
             return Ok(());
         }
@@ -111,7 +113,7 @@ impl Admission<'_> {
                     continue;
                 }
             };
-            if executor.is_quick
+            if executor.has_short_timeout
                 && stated.is_none()
                 && binding.has_pattern()
                 && executor.has_slow_clients()
@@ -279,7 +281,7 @@ impl Admission<'_> {
             match outcome {
                 Ok(acceptance) => accepted.push((table, acceptance)),
                 Err(Failure::Rejected { sqlstate, .. })
-                    if executor.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                    if executor.has_short_timeout && sqlstate::is_timeout(&sqlstate) =>
                 {
                     return Ok(Err(Refused::TooSlow));
                 }
@@ -322,7 +324,7 @@ impl Admission<'_> {
         if binding.needs_columns() && !turn.table_roles.contains(&(table, role.clone())) {
             match table_role.refresh(executor, &mut self.state.outgoing.gaps).await {
                 Err(Failure::Rejected { sqlstate, message })
-                    if !executor.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                    if !executor.has_short_timeout && sqlstate::is_timeout(&sqlstate) =>
                 {
                     return Err(DatabaseError::from_server(&sqlstate, &message, None).into());
                 }
@@ -330,7 +332,15 @@ impl Admission<'_> {
             }
             turn.table_roles.insert((table, role.clone()));
         }
-        table_role.accept(executor, binding).await
+        let accepted = table_role.accept(executor, binding).await?;
+        if let Some(filter) = &binding.filter {
+            if let Entry::Vacant(entry) = turn.extents.entry(table) {
+                let publication = &self.state.worker.lease.database.publication;
+                entry.insert(Extent::read(executor.connection(), table, publication).await?);
+            }
+            table_role.check_published(filter, &turn.extents[&table])?;
+        }
+        Ok(accepted)
     }
 
     fn apply(

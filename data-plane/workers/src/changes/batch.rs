@@ -41,13 +41,13 @@ pub(super) async fn check_batch(
     } else if poller.meet_new_relations(state, executor, &changes).await? {
         return Ok(true);
     }
-    let (changes, rest) = changes.split_at(affordable(state, &changes));
+    let (changes, rest) = changes.split_at(batch_len(state, &changes));
     let to = rest.first().map_or(to, |next| next.position);
     if !changes.is_empty() {
         failpoint("engine");
     }
     let deliveries = evaluate(state, executor, changes).await?;
-    if executor.is_quick {
+    if executor.has_short_timeout {
         // Their nodes drop what this batch has for them, and the slow lane checks it again.
         let too_slow = state.outgoing.gaps.take_timed_out();
         state.move_out(too_slow);
@@ -60,7 +60,7 @@ pub(super) async fn check_batch(
 }
 
 /// How many of `changes` make a batch.
-fn affordable(state: &mut LaneState, changes: &[Arc<Change>]) -> usize {
+fn batch_len(state: &mut LaneState, changes: &[Arc<Change>]) -> usize {
     let mut cost = 0;
     let fits = |change: &&Arc<Change>| {
         let had_capacity = cost < MAX_BATCH_COST;

@@ -148,7 +148,7 @@ impl Engine {
     async fn take_turn(&mut self, executor: &mut PolicyExecutor) -> Result<Instant, DatabaseError> {
         self.state.take_requests();
         self.follow_restart();
-        executor.is_quick = self.state.has_slow_lane();
+        executor.has_short_timeout = self.state.has_slow_lane();
         if let Some(streamed) = &self.streamed {
             executor.set_time_zone(&streamed.time_zone).await?;
         }

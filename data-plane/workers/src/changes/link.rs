@@ -134,7 +134,7 @@ impl State {
 }
 
 /// The task's side of a link, which closes it when dropped.
-struct Conversation {
+struct LinkTask {
     worker: Arc<Worker>,
     link: Arc<Link>,
     requests: BoxStream<'static, ChangesRequest>,
@@ -173,7 +173,7 @@ impl Worker {
         links.iter().filter(|old| old.node == link.node).for_each(|old| old.closed.cancel());
         links.push(link.clone());
         drop(links);
-        let conversation = Conversation {
+        let conversation = LinkTask {
             worker: self,
             link,
             requests,
@@ -182,14 +182,14 @@ impl Worker {
         };
         conversation.worker.lease.handle_open(first.consumer, first.position.as_ref());
         conversation.note_request(first);
-        let next = |mut conversation: Conversation| async {
+        let next = |mut conversation: LinkTask| async {
             Some((conversation.next_batch().await?, conversation))
         };
         stream::unfold(conversation, next).boxed()
     }
 }
 
-impl Conversation {
+impl LinkTask {
     async fn next_batch(&mut self) -> Option<ChangeBatch> {
         loop {
             // A node that is behind is always sent something, and its requests count too.

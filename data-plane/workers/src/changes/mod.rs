@@ -113,7 +113,7 @@ impl Worker {
             parts.spawn(Engine::new(self.clone(), Lane::Fast).run());
             parts.spawn(self.clone().keep_slow_lane());
             parts.spawn(async move { reader.keep_streaming().await });
-            parts.spawn(async move { lister.subscription_table.keep_true(&lister.lease).await });
+            parts.spawn(async move { lister.subscription_table.keep_in_sync(&lister.lease).await });
             tokio::select! {
                 () = self.until_idle() => {}
                 // No part ends by itself.

@@ -82,7 +82,7 @@ impl Snapshots {
                         state.snapshot_queue.push_front(recipient);
                     }
                     Some(Err(Failure::Rejected { sqlstate, .. }))
-                        if executor.is_quick && sqlstate::is_timeout(&sqlstate) =>
+                        if executor.has_short_timeout && sqlstate::is_timeout(&sqlstate) =>
                     {
                         too_slow.push(recipient.subscription);
                     }
@@ -121,7 +121,9 @@ impl Snapshots {
                 database: lease.database.clone(),
                 budget: lease.tenant.budget.clone(),
                 time_zone: executor.time_zone().into(),
-                timeout: executor.is_quick.then(|| executor.timeout() * CHECKS_PER_SNAPSHOT),
+                timeout: executor
+                    .has_short_timeout
+                    .then(|| executor.timeout() * CHECKS_PER_SNAPSHOT),
                 search_path: executor.search_path().into(),
                 passed: state.cursor.unseen.iter().map(|&(_, xid)| xid).collect(),
             };

@@ -78,7 +78,7 @@ impl SubscriptionTable {
         self.has_changed.notify_one();
     }
 
-    pub(super) async fn keep_true<T: Entry + Clone>(&self, lease: &Lease<T>) -> Infallible {
+    pub(super) async fn keep_in_sync<T: Entry + Clone>(&self, lease: &Lease<T>) -> Infallible {
         let (mut backoff, mut columns) = (Backoff::default(), String::new());
         loop {
             self.has_changed.notified().await;
@@ -160,7 +160,7 @@ impl SubscriptionTable {
     }
 }
 
-/// The table has no words for `or`, or for the operators on collections,
+/// The table cannot represent `or`, or the operators on collections,
 /// so it lists the other conditions.
 fn row((id, table): Key, binding: &Binding, claims: &str) -> Value {
     let parts =

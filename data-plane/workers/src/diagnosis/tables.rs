@@ -55,13 +55,13 @@ pub(crate) struct TableFacts {
 struct Connection {
     role: String,
     name: String,
-    is_judged: bool,
+    policies_apply: bool,
     has_policy: bool,
 }
 
 impl Connection {
     fn is_shut_out(&self) -> bool {
-        self.is_judged && !self.has_policy
+        self.policies_apply && !self.has_policy
     }
 }
 
@@ -179,7 +179,7 @@ impl TableFacts {
             "{name} has row-level security, and no policy admits {}, whose subscribers get {deletes}.",
             listed(&roles)
         );
-        if self.readers.iter().any(|reader| reader.is_judged && reader.has_policy) {
+        if self.readers.iter().any(|reader| reader.policies_apply && reader.has_policy) {
             let fix = format!("revoke select on {name} from {};", roles.join(", "));
             let message = format!("{message} Add a policy, or take the grant away.");
             findings.advice("role_not_admitted", message, fix);
@@ -228,7 +228,8 @@ pub(super) async fn check_policies(
 ) -> Result<(), DatabaseError> {
     let mut judged = Vec::new();
     for table in tables {
-        let readers = table.readers.iter().filter(|reader| reader.is_judged && reader.has_policy);
+        let readers =
+            table.readers.iter().filter(|reader| reader.policies_apply && reader.has_policy);
         judged.extend(readers.map(|reader| (table, reader)));
     }
     let asked: Vec<_> = judged.iter().map(|(table, reader)| (table.id, &*reader.role)).collect();

@@ -210,7 +210,7 @@ impl Room {
         lists_receivers: bool,
         writes: &mut WriteSet,
     ) -> Delivered {
-        for sender in batch.publications.iter().filter_map(|publication| publication.except) {
+        for sender in batch.broadcasts.iter().filter_map(|outgoing| outgoing.except) {
             if let Some(subscriber) = self.subscribers.get_mut(&sender) {
                 subscriber.own_in_batch += 1;
             }
@@ -220,7 +220,7 @@ impl Room {
             subscriber.replayed.take_if(|replayed| replayed.until <= Instant::now());
             let own = std::mem::take(&mut subscriber.own_in_batch) as usize;
             let (wanted, connection) =
-                (batch.publications.len() - own, &subscriber.subscription.connection);
+                (batch.broadcasts.len() - own, &subscriber.subscription.connection);
             let skipped = if let Some(held) = &mut subscriber.held {
                 held.keep(&batch, id);
                 continue;
@@ -232,7 +232,7 @@ impl Room {
                 .is_some_and(|replayed| replayed.has_any_of(&batch))
             {
                 let (wanted, mut frames) =
-                    (batch.publications.iter().filter(|sent| sent.except != Some(id)), Vec::new());
+                    (batch.broadcasts.iter().filter(|sent| sent.except != Some(id)), Vec::new());
                 subscriber.append_unseen(wanted.map(|sent| &sent.broadcast), &mut frames);
                 writes.send(connection, frames);
                 0
@@ -286,7 +286,7 @@ impl Replayed {
     }
 
     fn has_any_of(&self, batch: &Batch) -> bool {
-        batch.publications.iter().any(|sent| self.has(&sent.broadcast))
+        batch.broadcasts.iter().any(|sent| self.has(&sent.broadcast))
     }
 }
 
@@ -308,10 +308,9 @@ impl Held {
     }
 
     fn keep(&mut self, batch: &Batch, connection: ConnectionId) {
-        for publication in batch.publications.iter().filter(|sent| sent.except != Some(connection))
-        {
-            if self.try_reserve(publication.cost()) {
-                self.broadcasts.push(publication.broadcast.clone());
+        for outgoing in batch.broadcasts.iter().filter(|sent| sent.except != Some(connection)) {
+            if self.try_reserve(outgoing.cost()) {
+                self.broadcasts.push(outgoing.broadcast.clone());
             }
         }
     }

@@ -33,7 +33,7 @@ impl Walk<'_> {
         refusal: StepStatus,
     ) -> Result<bool, Failure> {
         let (name, role) = (self.facts.name.clone(), self.role.clone());
-        if !self.table.is_judged {
+        if !self.table.policies_apply {
             let message = if self.table.has_row_security {
                 format!("{role} bypasses row-level security, and may see every row.")
             } else {

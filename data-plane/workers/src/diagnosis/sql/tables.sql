@@ -37,7 +37,7 @@ select coalesce(json_agg(json_build_object(
     select json_build_object(
       'role', r.rolname,
       'name', quote_ident(r.rolname),
-      'is_judged', c.relrowsecurity and not r.rolbypassrls
+      'policies_apply', c.relrowsecurity and not r.rolbypassrls
         and (c.relforcerowsecurity or not pg_has_role(r.oid, c.relowner, 'usage')),
       'has_policy', exists (
         select from pg_policy p
