@@ -201,7 +201,7 @@ fn field(text: &str) -> anyhow::Result<(String, Value)> {
             serde_json::from_str(value).map_err(|error| anyhow!("{name} is not JSON: {error}"))?
         }
         _ if json!(TenantSettings::default()).get(&name).is_none() => {
-            bail!("a tenant has no field {typed}; `belfry tenant get` shows its fields")
+            bail!("a tenant has no field {typed}; `belfry tenant show` lists its fields")
         }
         _ if value.trim() == "null" => Value::Null,
         _ => value.into(),
