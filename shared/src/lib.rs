@@ -6,6 +6,7 @@ pub mod file;
 pub mod grpc;
 pub mod http;
 pub mod jwt;
+pub mod revocation;
 pub mod tasks;
 pub mod telemetry;
 pub mod tenant;

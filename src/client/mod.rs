@@ -5,6 +5,7 @@ pub(crate) mod completions;
 pub(crate) mod diagnosis;
 mod import;
 pub(crate) mod listen;
+mod revocation;
 pub(crate) mod send;
 mod target;
 pub(crate) mod tenant;

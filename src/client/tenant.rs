@@ -9,7 +9,7 @@ use secrecy::ExposeSecret;
 use serde_json::{Map, Value, json};
 
 use super::target::{AdminFlags, Refusal, Target};
-use super::{cell, import, print, print_table};
+use super::{cell, import, print, print_table, revocation};
 use crate::secrets;
 use crate::text::without_byte_order_mark;
 
@@ -41,6 +41,23 @@ enum Action {
     },
     /// Delete a tenant, and close its sockets
     Delete { tenant: TenantId },
+    /// Close a user's sockets, and refuse the tokens that it was issued until now
+    Revoke {
+        tenant: TenantId,
+        /// The `sub` claim of the user's tokens
+        sub: String,
+        /// When the revocation ends, such as 2030-01-02T03:04:05Z [default: never]
+        #[arg(long, value_name = "TIME")]
+        until: Option<String>,
+    },
+    /// End a user's revocation
+    Unrevoke {
+        tenant: TenantId,
+        /// The `sub` claim of the user's tokens
+        sub: String,
+    },
+    /// List a tenant's revoked users
+    Revocations { tenant: TenantId },
     /// Copy tenants from Supabase Realtime's metadata database. Needs its DB_ENC_KEY or DB_ENC_KEY_GCM
     Import(import::Flags),
 }
@@ -65,6 +82,18 @@ pub(crate) async fn run(Flags { action, admin }: Flags) -> anyhow::Result<()> {
             return list(target.api(Method::GET, &["tenants"], None).await?, admin.json);
         }
         Action::Import(flags) => return import::run(&flags, &target, admin.json).await,
+        Action::Revoke { tenant: id, sub, until } => {
+            require(&target, &id).await?;
+            return revocation::revoke(&target, &id, &sub, until, admin.json).await;
+        }
+        Action::Unrevoke { tenant: id, sub } => {
+            require(&target, &id).await?;
+            return revocation::unrevoke(&target, &id, &sub, admin.json).await;
+        }
+        Action::Revocations { tenant: id } => {
+            require(&target, &id).await?;
+            return revocation::list(&target, &id, admin.json).await;
+        }
         Action::Show { tenant: id } => {
             let mut tenant = require(&target, &id).await?;
             tenant["placement"] =

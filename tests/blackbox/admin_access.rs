@@ -23,6 +23,9 @@ async fn assert_shut_out(admin: &Admin, token: Option<&str>) {
         (Method::DELETE, "/api/tenants/dev"),
         (Method::POST, "/api/tenants/dev/reload"),
         (Method::POST, "/api/tenants/dev/disconnect"),
+        (Method::GET, "/api/tenants/dev/revoke"),
+        (Method::POST, "/api/tenants/dev/revoke"),
+        (Method::DELETE, "/api/tenants/dev/revoke"),
     ] {
         let body = json!({"tenant": {"external_id": "dev", "suspend": true}, "sub": "ann"});
         let mut request = admin.anonymous(method, path).json(&body);

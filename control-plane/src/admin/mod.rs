@@ -15,6 +15,7 @@ mod router;
 mod search;
 mod tenants;
 mod token;
+mod users;
 mod view;
 
 pub(crate) use forward::answer_forwarded;

@@ -72,9 +72,18 @@ struct ExtensionFields {
 }
 
 #[derive(ToSchema)]
-pub(super) struct DisconnectRequest {
+pub(super) struct UserRequest {
     /// The `sub` claim of the user's tokens.
     sub: String,
+}
+
+#[derive(ToSchema)]
+pub(super) struct RevokeRequest {
+    /// The `sub` claim of the user's tokens.
+    sub: String,
+    /// When the revocation ends, also as a number of seconds since the Unix epoch. Never, by default.
+    #[schema(format = DateTime)]
+    until: Option<String>,
 }
 
 #[derive(ToSchema)]

@@ -12,7 +12,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use super::{
     access, activity, backup, cluster, console, database, diagnosis, forward, openapi, relay,
-    search, tenants, token,
+    search, tenants, token, users,
 };
 use crate::member::Member;
 
@@ -30,6 +30,7 @@ pub(crate) fn routers(
 ) -> Routers {
     let (routes, document) = OpenApiRouter::with_openapi(openapi::base())
         .merge(tenants::routes())
+        .merge(users::routes())
         .merge(database::routes())
         .merge(diagnosis::routes())
         .merge(cluster::routes())

@@ -13,20 +13,16 @@ use serde_json::{Map, Value, json};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::openapi::{DisconnectRequest, Errors, ImportRequest, Message, TenantRequest};
+use super::openapi::{Errors, ImportRequest, Message, TenantRequest};
 use super::request::{Answer, confirm_leadership, find_tenant, invalid, read_json};
 use super::view::{Data, Imported, Tenant};
 use crate::consensus::WriteError;
-use crate::mailboxes::disconnect_user;
 use crate::member::Member;
-use crate::tenant::{BLANK, FieldError, INVALID, TOO_LARGE, misnamed_fields};
+use crate::tenant::{BLANK, FieldError, INVALID, misnamed_fields};
 use crate::tenant_store::ImportMode;
 
 /// Tenants per piece of the list's body, so that 100,000 of them need no buffer for all.
 const LIST_PIECE: usize = 256;
-
-/// Above the 255 characters that OpenID Connect allows.
-const MAX_SUB_BYTES: usize = 1024;
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
     OpenApiRouter::new()
@@ -34,7 +30,6 @@ pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
         .routes(routes!(show, put, patch, delete))
         .routes(routes!(import))
         .routes(routes!(reload))
-        .routes(routes!(disconnect))
 }
 
 /// List all tenants.
@@ -151,36 +146,6 @@ async fn reload(State(member): State<Arc<Member>>, Path(id): Path<String>) -> An
         Ok(tenant)
     });
     reloaded.await?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
-/// Close one user's sockets on every node.
-#[utoipa::path(post, path = "/api/tenants/{id}/disconnect", request_body = DisconnectRequest,
-    responses(
-        (status = NO_CONTENT),
-        (status = NOT_FOUND, body = Message),
-        (status = UNPROCESSABLE_ENTITY, body = Errors),
-    )
-)]
-async fn disconnect(
-    State(member): State<Arc<Member>>,
-    Path(id): Path<String>,
-    body: Body,
-) -> Answer<StatusCode> {
-    let id = find_tenant(&member, &id).await?.id.clone();
-    let body = read_json(&member, body).await?;
-    let sub = non_blank(&body["sub"]).map_err(|error| invalid("sub", error))?;
-    if sub.len() > MAX_SUB_BYTES {
-        return Err(invalid("sub", TOO_LARGE));
-    }
-    disconnect_user(
-        &member.mailboxes,
-        &member.consensus.replica,
-        &member.settings.timings,
-        &id,
-        sub,
-    )
-    .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -33,7 +33,9 @@ impl From<WriteError> for Status {
     fn from(error: WriteError) -> Self {
         match error {
             WriteError::NotFound => Self::not_found(error.to_string()),
-            WriteError::NoQuorum => Self::unavailable(error.to_string()),
+            WriteError::NoQuorum | WriteError::Unconfirmed(_) => {
+                Self::unavailable(error.to_string())
+            }
             _ => Self::failed_precondition(error.to_string()),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use belfry_proto::{DisconnectUser, Job, JobResult};
 use belfry_shared::jwt::SecretDigest;
@@ -16,6 +16,8 @@ pub(crate) struct Mailbox {
     pub(crate) node: NodeId,
     /// Of the node's `/metrics`. It is told whether a tenant has the same.
     pub(crate) metrics_secret: Option<SecretDigest>,
+    /// The node is of a release that would admit a revoked token.
+    pub(crate) ignores_revocations: AtomicBool,
     pub(crate) followed: Mutex<HashSet<TenantId>>,
     pub(crate) pending: Mutex<Pending>,
     pub(crate) stale: Mutex<Stale>,
@@ -56,6 +58,7 @@ impl Mailbox {
         Self {
             metrics_secret,
             node,
+            ignores_revocations: AtomicBool::new(false),
             followed: Mutex::default(),
             pending: Mutex::default(),
             stale: Mutex::default(),

@@ -1,6 +1,7 @@
 //! The mailboxes of all open sessions, and what each change puts in them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use belfry_proto::{Job, JobResult};
@@ -41,6 +42,13 @@ impl Mailboxes {
     /// Its latest session's.
     pub(super) fn of_node(&self, node: &NodeId) -> Option<Arc<Mailbox>> {
         self.mailboxes.lock().iter().rfind(|mailbox| mailbox.node == *node).cloned()
+    }
+
+    /// The name of one that would admit a revoked token.
+    pub(crate) fn node_without_revocations(&self) -> Option<String> {
+        let mailboxes = self.mailboxes.lock();
+        let found = mailboxes.iter().find(|it| it.ignores_revocations.load(Ordering::Relaxed));
+        found.map(|mailbox| mailbox.node.name.clone())
     }
 
     /// `None` if the node has no session, has too many jobs, or loses its session meanwhile.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use belfry_proto::{self as proto, FromNode, ToNode, WorkerChanged, WorkerClaim, WorkerEpoch};
-use belfry_proto::{control_server, from_node};
+use belfry_proto::{RevocationChange, RevocationChanged, control_server, from_node};
 use belfry_shared::tenant::TenantId;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -60,6 +60,21 @@ impl control_server::Control for ControlService {
         let release = |tenant, kind, epoch| Command::ReleaseWorker { tenant, kind, epoch };
         self.change_worker(request, release).await
     }
+
+    async fn change_revocation(
+        &self,
+        request: Request<RevocationChange>,
+    ) -> Reply<RevocationChanged> {
+        self.member.leadership.local_or_redirect()?;
+        let RevocationChange { tenant, sub, until, is_removal } = request.into_inner();
+        let (tenants, id) = (&self.member.tenants, tenant_id(&tenant)?);
+        if is_removal {
+            tenants.unrevoke(&id, &sub).await?;
+        } else {
+            tenants.revoke(&id, &sub, until).await?;
+        }
+        Ok(Response::new(RevocationChanged {}))
+    }
 }
 
 impl ControlService {
@@ -84,5 +99,9 @@ fn which_worker(tenant: &str, kind: i32) -> Result<(TenantId, WorkerKind), Statu
         Ok(proto::WorkerKind::Changes) => WorkerKind::Changes,
         Err(_) => return Err(Status::invalid_argument("unknown kind of worker")),
     };
-    Ok((tenant.parse().map_err(|_| Status::invalid_argument("not a tenant's id"))?, kind))
+    Ok((tenant_id(tenant)?, kind))
+}
+
+fn tenant_id(text: &str) -> Result<TenantId, Status> {
+    text.parse().map_err(|_| Status::invalid_argument("not a tenant's id"))
 }

@@ -1,6 +1,7 @@
 //! How a node's session starts and ends.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use belfry_proto::{self as proto, FromNode};
 use belfry_shared::jwt::SecretDigest;
@@ -64,6 +65,7 @@ impl Session {
         leader.health.lock().set_client_address(&node, client_address);
         let session =
             Self::new(id, member.mailboxes.open(node.clone(), metrics_secret), member, leader);
+        session.mailbox.ignores_revocations.store(!hello.knows_revocations, Ordering::Relaxed);
         member.mailboxes.consumers.lock().handle_usage(&fallen, &session.mailbox);
         if member.consensus.replica.state().node(&node).is_none() {
             if !address.is_empty() {

@@ -1,6 +1,7 @@
 //! How each command changes the state. A step that returns `None` has met a conflict.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use belfry_shared::tenant::TenantId;
 
@@ -8,6 +9,7 @@ use super::cluster::ClusterState;
 use super::command::{Change, Command, Outcome};
 use super::nodes::{NodeId, NodeRecord, NodeState};
 use super::workers::{Worker, WorkerKind};
+use crate::tenant::{Revocations, TenantRecord};
 
 impl ClusterState {
     pub(crate) fn apply(&mut self, command: Command, changes: &mut Vec<Change>) -> Outcome {
@@ -19,18 +21,15 @@ impl ClusterState {
             Command::Barrier => {}
             Command::RaiseFormat { to } => self.raised_format = Some(self.format().max(to)),
             Command::PutTenant { record, replaces } => {
-                if self.tenants.get(&record.id).map(|known| known.revision) != replaces {
-                    return None;
-                }
-                changes.push(Change::Tenant(record.id.clone()));
-                self.deleted.remove(&record.id);
-                let generation = record.workers_generation;
-                let replaced = self.tenants.insert(record.id.clone(), record);
-                if let Some(replaced) =
-                    replaced.filter(|replaced| replaced.workers_generation != generation)
-                {
-                    self.workers.remove(&replaced.id);
-                }
+                self.put_tenant(record, replaces, changes)?
+            }
+            Command::Revoke { tenant, sub, revocation } => {
+                self.revocations(&tenant)?.try_insert(sub, revocation).then_some(())?;
+                changes.push(Change::Tenant(tenant));
+            }
+            Command::Unrevoke { tenant, sub } => {
+                self.revocations(&tenant)?.remove(&sub);
+                changes.push(Change::Tenant(tenant));
             }
             Command::DeleteTenant { id } => self.delete_tenant(id, changes),
             Command::RetireTenants { ids } => {
@@ -73,6 +72,33 @@ impl ClusterState {
             }
         }
         Some(Outcome::Done)
+    }
+
+    fn put_tenant(
+        &mut self,
+        mut record: Arc<TenantRecord>,
+        replaces: Option<u64>,
+        changes: &mut Vec<Change>,
+    ) -> Option<()> {
+        let known = self.tenants.get(&record.id);
+        if known.map(|known| known.revision) != replaces {
+            return None;
+        }
+        if let Some(known) = known {
+            Arc::make_mut(&mut record).revocations = known.revocations.clone();
+            if known.workers_generation != record.workers_generation {
+                self.workers.remove(&record.id);
+            }
+        }
+        changes.push(Change::Tenant(record.id.clone()));
+        self.deleted.remove(&record.id);
+        self.tenants.insert(record.id.clone(), record);
+        Some(())
+    }
+
+    fn revocations(&mut self, tenant: &TenantId) -> Option<&mut Revocations> {
+        let record = Arc::make_mut(self.tenants.get_mut(tenant)?);
+        Some(Arc::make_mut(&mut record.revocations))
     }
 
     fn delete_tenant(&mut self, id: TenantId, changes: &mut Vec<Change>) {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use belfry_shared::revocation::Revocation;
 use belfry_shared::tenant::TenantId;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +33,16 @@ pub(crate) enum Command {
     /// Deletes those that exist, and remembers all as deleted.
     RetireTenants {
         ids: Vec<TenantId>,
+    },
+    /// A conflict if the tenant has gone, or has no room for another.
+    Revoke {
+        tenant: TenantId,
+        sub: String,
+        revocation: Revocation,
+    },
+    Unrevoke {
+        tenant: TenantId,
+        sub: String,
     },
     /// Adds those of a backup's tenants that are absent.
     Restore {
@@ -110,7 +121,7 @@ impl Command {
     pub(crate) fn format(&self) -> u32 {
         match self {
             Self::RaiseFormat { to } => *to,
-            Self::RetireTenants { .. } => 2,
+            Self::RetireTenants { .. } | Self::Revoke { .. } | Self::Unrevoke { .. } => 2,
             Self::PutTenant { record, .. } => record.format(),
             Self::Restore { tenants, .. } => {
                 tenants.iter().map(|record| record.format()).fold(FIRST_FORMAT, u32::max)

@@ -4,6 +4,7 @@ mod database;
 mod fields;
 mod patch;
 mod record;
+mod revocations;
 mod secret_index;
 mod spelling;
 #[cfg(test)]
@@ -12,5 +13,6 @@ mod tests;
 pub(crate) use database::Database;
 pub(crate) use fields::{BLANK, FieldError, INVALID, TOO_LARGE};
 pub(crate) use record::{OpenTenant, TenantRecord};
+pub(crate) use revocations::{MAX_REVOCATIONS, Revocations};
 pub(crate) use secret_index::SecretIndex;
 pub(crate) use spelling::misnamed_fields;

@@ -1,12 +1,16 @@
 //! A tenant as it is stored, and the same with its secrets in clear.
 
+use std::sync::Arc;
+
 use belfry_proto as proto;
+use belfry_shared::jwt::unix_now;
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use uuid::Uuid;
 
 use super::database::Database;
+use super::revocations::Revocations;
 use crate::vault::{Sealed, Unopenable, Vault};
 
 /// A tenant in the Raft log and in snapshots.
@@ -20,6 +24,9 @@ pub(crate) struct TenantRecord {
     pub(crate) settings: TenantSettings,
     pub(crate) database: Option<Database>,
     secrets: Sealed,
+    /// Commands of their own change these. A write of the tenant neither carries nor replaces them.
+    #[serde(default, skip_serializing_if = "Revocations::is_empty")]
+    pub(crate) revocations: Arc<Revocations>,
     /// Drawn afresh whenever the tenant's sockets must close. Being state and not an event, it
     /// reaches a node that was cut off at the time.
     pub(super) sockets_generation: u64,
@@ -49,7 +56,11 @@ pub(crate) struct OpenTenant {
 impl TenantRecord {
     /// The oldest format that has all of its fields. An older member would drop the others.
     pub(crate) fn format(&self) -> u32 {
-        if self.settings.max_client_events_per_second.is_some() { 2 } else { 1 }
+        if self.settings.max_client_events_per_second.is_some() || !self.revocations.is_empty() {
+            2
+        } else {
+            1
+        }
     }
 
     /// Where its database is.
@@ -64,6 +75,7 @@ impl TenantRecord {
     /// For a node, with its secrets in clear.
     pub(crate) fn to_proto(&self, vault: &Vault) -> Result<proto::Tenant, Unopenable> {
         let tenant = self.open(vault)?;
+        let revocations = self.revocations.in_force(unix_now().as_secs().cast_signed());
         Ok(proto::Tenant {
             database: tenant.database(),
             jwt_secret: tenant.secrets.jwt_secret,
@@ -72,6 +84,7 @@ impl TenantRecord {
             operator_secret: Some(vault.operator_secret(self.uuid)),
             settings: Some((&self.settings).into()),
             sockets_generation: self.sockets_generation,
+            revocations: revocations.map(|(sub, it)| (sub.clone(), it.into())).collect(),
         })
     }
 }
@@ -87,6 +100,7 @@ impl OpenTenant {
             settings,
             database: None,
             secrets: Sealed::default(),
+            revocations: Arc::default(),
             sockets_generation: rand::random(),
             workers_generation: 0,
             revision: 0,
@@ -116,6 +130,7 @@ impl OpenTenant {
     pub(crate) fn seal(self, vault: &Vault) -> TenantRecord {
         TenantRecord {
             secrets: vault.seal(&self.record.id, &self.secrets),
+            revocations: Arc::default(),
             revision: rand::random(),
             ..self.record
         }

@@ -1,6 +1,7 @@
 //! The cluster's tenants: the leader's writes to them, and which secrets they have.
 
 mod import;
+mod revoke;
 mod secrets;
 mod store;
 

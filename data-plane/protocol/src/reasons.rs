@@ -69,9 +69,9 @@ impl Refusal {
             Self::Token(TokenError::Malformed) => "MalformedJWT",
             Self::Token(TokenError::Signature) => "JwtSignatureError",
             Self::Token(TokenError::NoSigner | TokenError::UnknownKey(_)) => "JwtSignerError",
-            Self::Token(TokenError::Expired { .. } | TokenError::MissingClaims) => {
-                "InvalidJWTToken"
-            }
+            Self::Token(
+                TokenError::Expired { .. } | TokenError::MissingClaims | TokenError::Revoked,
+            ) => "InvalidJWTToken",
             Self::StillLimited(cause) => cause.code(),
             Self::Database(fault) => join_words(*fault).0,
             Self::Unauthorized(_) => "Unauthorized",

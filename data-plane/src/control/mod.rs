@@ -154,7 +154,7 @@ impl ControlLink {
 
     fn members(&self) -> Vec<String> {
         let learned = self.learned.lock();
-        let added = learned.iter().filter(|channel_id| !self.configured.contains(channel_id));
+        let added = learned.iter().filter(|address| !self.configured.contains(address));
         self.configured.iter().chain(added).cloned().collect()
     }
 
@@ -162,6 +162,7 @@ impl ControlLink {
         let (outbound, requests) = mpsc::channel(SEND_BUFFER);
         let hello = belfry_proto::Node {
             cluster_id: *self.cluster_id.lock(),
+            knows_revocations: true,
             ..self.node.mesh.own.clone()
         };
         send(&outbound, from_node::Message::Hello(hello)).await?;

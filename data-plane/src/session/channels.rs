@@ -146,12 +146,20 @@ impl Channels {
     }
 
     pub(super) fn is_user(&self, sub: &str) -> bool {
+        self.users().any(|(found, _)| found == Some(sub))
+    }
+
+    pub(super) fn has_revoked_token(&self) -> bool {
+        let config = self.caller.tenant.config();
+        self.users().any(|(sub, issued_at)| config.is_revoked(sub, issued_at))
+    }
+
+    /// The `sub` of each token in use, and when it was issued.
+    fn users(&self) -> impl Iterator<Item = (Option<&str>, Option<i64>)> {
         let tokens =
             self.by_topic.values().map(|channel| &channel.token).chain([&self.caller.token]);
-        tokens
-            .map(|token| token.sub.as_deref())
-            .chain(self.waits.joins().map(|join| join.sub.as_deref()))
-            .any(|found| found == Some(sub))
+        let joining = self.waits.joins().map(|join| (join.sub.as_deref(), join.issued_at));
+        tokens.map(|token| (token.sub.as_deref(), token.issued_at)).chain(joining)
     }
 }
 

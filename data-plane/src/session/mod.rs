@@ -124,7 +124,8 @@ impl Session {
             }
             Notice::HubFailed => Err(Close::Failed),
             Notice::DisconnectUser(sub) if !self.channels.is_user(&sub) => Ok(()),
-            Notice::Disconnect | Notice::DisconnectUser(_) => {
+            Notice::Revoked if !self.channels.has_revoked_token() => Ok(()),
+            Notice::Disconnect | Notice::DisconnectUser(_) | Notice::Revoked => {
                 self.channels.by_topic.values().for_each(|channel| {
                     self.channels.caller.send(channel.channel_id.disconnect_notice())
                 });

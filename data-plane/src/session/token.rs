@@ -11,6 +11,7 @@ use crate::tenant::Tenant;
 pub(crate) struct Token {
     pub(super) text: Arc<str>,
     pub(super) sub: Option<Box<str>>,
+    pub(super) issued_at: Option<i64>,
     /// At its expiry, or sooner: keys change, and so does the wall clock.
     pub(super) recheck_at: Instant,
 }
@@ -20,6 +21,6 @@ impl Token {
         let claims = tenant.verify(&text)?;
         let life = claims.expires_at.saturating_sub(unix_now());
         let recheck_at = Instant::now() + life.min(tenant.node.settings.timings.token_recheck);
-        Ok(Self { text, sub: claims.sub, recheck_at })
+        Ok(Self { text, sub: claims.sub, issued_at: claims.issued_at, recheck_at })
     }
 }

@@ -29,8 +29,9 @@ pub(super) struct Waits<S> {
 }
 
 pub(super) struct PendingJoin {
-    /// Its token's.
+    /// Both are its token's.
     pub(super) sub: Option<Box<str>>,
+    pub(super) issued_at: Option<i64>,
     pub(super) channel_id: Arc<ChannelId>,
     pub(super) bindings: Option<Arc<Bindings>>,
 }

@@ -14,6 +14,7 @@ use belfry_fanout::{Connection, ConnectionId, Hub, Notice, OutgoingBroadcast};
 use belfry_mesh::TenantMesh;
 use belfry_proto as proto;
 use belfry_shared::jwt::{Claims, Keyring, TokenError, unix_now};
+use belfry_shared::revocation::Revocation;
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use belfry_shared::trace::TraceParent;
 use belfry_workers::{Context, Supervisor};
@@ -56,6 +57,8 @@ pub(crate) struct Config {
     project_keys: ProjectKeys,
     jwks_url: Option<String>,
     pub(crate) sockets_generation: u64,
+    /// By `sub`.
+    revocations: HashMap<String, Revocation>,
 }
 
 struct Sockets {
@@ -76,7 +79,19 @@ impl From<proto::Tenant> for Config {
             project_keys: ProjectKeys::default(),
             jwks_url: tenant.jwt_jwks_url,
             sockets_generation: tenant.sockets_generation,
+            revocations: tenant.revocations.into_iter().map(|(sub, it)| (sub, it.into())).collect(),
         }
+    }
+}
+
+impl Config {
+    pub(crate) fn is_revoked(&self, sub: Option<&str>, issued_at: Option<i64>) -> bool {
+        let revocation = sub.and_then(|sub| self.revocations.get(sub));
+        revocation.is_some_and(|it| it.refuses(issued_at, unix_now().as_secs().cast_signed()))
+    }
+
+    fn revokes_more_than(&self, before: &Self) -> bool {
+        self.revocations.iter().any(|(sub, it)| before.revocations.get(sub) != Some(it))
     }
 }
 
@@ -138,13 +153,17 @@ impl Tenant {
         }
         let verify =
             |keyring: &Keyring| keyring.verify(token, &self.node.settings.claim_validators, now);
-        match verify(&config.keyring) {
+        let claims = match verify(&config.keyring) {
             unknown @ Err(TokenError::UnknownKey(_)) => {
                 let published = self.published_keys.read().as_ref().map(PublishedKeys::keyring);
                 published.map_or(unknown, |keyring| verify(&keyring))
             }
             verdict => verdict.inspect(|claims| config.project_keys.remember(token, claims)),
+        }?;
+        if config.is_revoked(claims.sub.as_deref(), claims.issued_at) {
+            return Err(TokenError::Revoked);
         }
+        Ok(claims)
     }
 
     pub(crate) fn has_published_keys(&self) -> bool {
@@ -279,7 +298,12 @@ impl Tenant {
         match config {
             Some(config) => {
                 self.context.settings.write().clone_from(&config.settings);
+                let revokes_more = config.revokes_more_than(&self.config());
                 *self.config.write() = Arc::new(config);
+                // A node that was cut off at the time has not been told to disconnect the user.
+                if revokes_more {
+                    self.notify_sockets(&Notice::Revoked);
+                }
             }
             None => self.tenant_mesh.close(),
         }

@@ -21,7 +21,7 @@ impl ProjectKeys {
     pub(super) fn recall(&self, token: &str, now: Duration) -> Option<Claims> {
         let is_same = |key: &str| verify_slices_are_equal(key.as_bytes(), token.as_bytes()).is_ok();
         let &(_, expires_at) = self.0.read().iter().find(|(key, _)| is_same(key))?;
-        (now < expires_at).then_some(Claims { sub: None, expires_at })
+        (now < expires_at).then_some(Claims { sub: None, expires_at, issued_at: None })
     }
 
     pub(super) fn remember(&self, token: &str, claims: &Claims) {
@@ -40,9 +40,9 @@ mod tests {
     #[test]
     fn only_the_same_key_is_recalled_and_only_until_it_expires() {
         let (keys, expires_at) = (ProjectKeys::default(), Duration::from_secs(100));
-        let claims = Claims { sub: None, expires_at };
+        let claims = Claims { sub: None, expires_at, issued_at: None };
         keys.remember("key", &claims);
-        keys.remember("user", &Claims { sub: Some("ann".into()), expires_at });
+        keys.remember("user", &Claims { sub: Some("ann".into()), ..claims.clone() });
 
         assert_eq!(keys.recall("key", expires_at / 2), Some(claims));
         assert_eq!(keys.recall("key", expires_at), None);

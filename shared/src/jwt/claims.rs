@@ -31,6 +31,8 @@ pub struct Claims {
     pub sub: Option<Box<str>>,
     /// Since the Unix epoch.
     pub expires_at: Duration,
+    /// In whole seconds since the Unix epoch.
+    pub issued_at: Option<i64>,
 }
 
 impl Keyring {
@@ -47,7 +49,11 @@ impl Keyring {
         let (Some(expires_at), Some(Value::String(_))) = (expires_at, claims.get("role")) else {
             return Err(TokenError::MissingClaims);
         };
-        Ok(Claims { sub: claims.get("sub").and_then(Value::as_str).map(Box::from), expires_at })
+        Ok(Claims {
+            sub: claims.get("sub").and_then(Value::as_str).map(Box::from),
+            expires_at,
+            issued_at: claims.get("iat").and_then(Value::as_f64).map(|iat| iat.floor() as i64),
+        })
     }
 }
 

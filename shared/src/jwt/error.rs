@@ -17,6 +17,8 @@ pub enum TokenError {
     Expired { seconds_ago: u64 },
     #[error("Fields `role` and `exp` are required in JWT")]
     MissingClaims,
+    #[error("Token has been revoked")]
+    Revoked,
 }
 
 #[derive(Debug, thiserror::Error)]

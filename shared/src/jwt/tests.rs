@@ -149,7 +149,7 @@ fn claims_follow_supabase_rules() {
     let good = json!({"role": "a", "sub": "ann", "exp": NOW as f64 + 0.6, "aud": "x", "iss": "us",
                       "nbf": NOW + 30, "iat": 1.5});
     let expires_at = Duration::from_secs(soon);
-    assert_eq!(judge(good), Ok(Claims { sub: Some("ann".into()), expires_at }));
+    assert_eq!(judge(good), Ok(Claims { sub: Some("ann".into()), expires_at, issued_at: Some(1) }));
     assert!(judge(json!({"role": "a", "exp": 1e300})).is_ok());
 
     for (claims, refusal) in [

@@ -15,6 +15,7 @@ mod members;
 mod partitions;
 mod presence;
 mod relay;
+mod revocation;
 mod starting;
 mod trust;
 mod workers;

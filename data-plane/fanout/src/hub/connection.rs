@@ -45,6 +45,8 @@ pub enum Notice {
     Disconnect,
     /// An operator disconnects the user with this `sub`, who may be someone else.
     DisconnectUser(Arc<str>),
+    /// Some user's tokens have been revoked.
+    Revoked,
     /// Some sender has come to use more than its share of the tenant's event rate.
     OverRate,
     /// The node is draining.

@@ -59,7 +59,7 @@ pub(super) async fn guarded<Answer: Future<Output = Result<StatusCode, Failure>>
     response
 }
 
-async fn check_and_run<Answer: Future<Output = Result<StatusCode, Failure>>>(
+pub(super) async fn check_and_run<Answer: Future<Output = Result<StatusCode, Failure>>>(
     directory: &Directory,
     headers: &HeaderMap,
     route: impl FnOnce(Arc<Tenant>, Sender) -> Answer,

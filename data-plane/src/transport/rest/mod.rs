@@ -1,8 +1,9 @@
-//! Broadcast over HTTP.
+//! The HTTP routes of a tenant: broadcast, and revocation.
 
 mod batch;
 mod gate;
 mod private;
+mod revoke;
 mod single;
 
 use std::sync::Arc;
@@ -47,6 +48,7 @@ pub(super) fn router() -> Router<Arc<Directory>> {
             .route(&format!("{prefix}/api/ping"), get(gate::ping).options(preflight))
             .route(&format!("{prefix}/api/broadcast"), post(batch::broadcast).options(preflight))
             .route(&single, post(single::broadcast).options(preflight))
+            .route(&format!("{prefix}/api/revoke"), post(revoke::revoke).delete(revoke::revoke))
     };
     ["", "/realtime/v1"].into_iter().fold(Router::new(), with_api).layer(cors)
 }

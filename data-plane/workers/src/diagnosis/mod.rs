@@ -169,6 +169,9 @@ fn check_token(asking: &Asking, steps: &mut Steps) -> Option<User> {
             TokenError::Expired { .. } => {
                 "Get a new token, and give it to the client with `setAuth`."
             }
+            TokenError::Revoked => {
+                "Issue the user a new token, or end the revocation with `belfry tenant unrevoke`."
+            }
             TokenError::MissingClaims => "Issue the token with `role` and `exp`.",
             TokenError::Malformed => {
                 "Give the whole JWT, and no `sb_` key. It must be one whose `nbf` has passed, and whose claims meet the node's JWT_CLAIM_VALIDATORS."
