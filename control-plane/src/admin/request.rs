@@ -39,7 +39,7 @@ impl From<WriteError> for Failure {
             WriteError::NotFound => Self::not_found(),
             WriteError::Invalid(errors) => Self::invalid(errors),
             WriteError::Refused(_) => Self::message(StatusCode::CONFLICT, error),
-            WriteError::NoQuorum | WriteError::Unconfirmed(_) => {
+            WriteError::NoQuorum | WriteError::Unconfirmed(_) | WriteError::OlderNode(_) => {
                 Self::message(StatusCode::SERVICE_UNAVAILABLE, error)
             }
             WriteError::Unopenable(_) => Self::message(StatusCode::INTERNAL_SERVER_ERROR, error),

@@ -43,7 +43,7 @@ struct Token {
     expires_in: u64,
 }
 
-/// Mint a token for an hour. Only this tenant's sockets and broadcasts accept it.
+/// Mint a token for an hour. Only this tenant's client routes accept it.
 #[utoipa::path(post, path = "/api/tenants/{id}/token", request_body = TokenRequest, responses(
     (status = OK, body = Data<Token>),
     (status = NOT_FOUND, body = Message),

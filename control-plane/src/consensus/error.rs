@@ -25,6 +25,8 @@ pub(crate) enum WriteError {
     NoQuorum,
     #[error("Node {0} has not confirmed it; try again")]
     Unconfirmed(String),
+    #[error("It is stored, but node {0} runs an older release and ignores it until it is upgraded")]
+    OlderNode(String),
     #[error(transparent)]
     Unopenable(#[from] Unopenable),
 }
@@ -33,7 +35,7 @@ impl From<WriteError> for Status {
     fn from(error: WriteError) -> Self {
         match error {
             WriteError::NotFound => Self::not_found(error.to_string()),
-            WriteError::NoQuorum | WriteError::Unconfirmed(_) => {
+            WriteError::NoQuorum | WriteError::Unconfirmed(_) | WriteError::OlderNode(_) => {
                 Self::unavailable(error.to_string())
             }
             _ => Self::failed_precondition(error.to_string()),

@@ -29,7 +29,6 @@ pub(crate) async fn disconnect_user(
     tenant: &TenantId,
     sub: &str,
 ) -> Result<(), WriteError> {
-    let user = DisconnectUser { tenant: tenant.to_string(), sub: sub.to_owned() };
     let limit = timings.node_down + 2 * timings.receipt;
     let nodes: Vec<_> = {
         let state = replica.state();
@@ -37,7 +36,8 @@ pub(crate) async fn disconnect_user(
         live.map(|node| node.id.clone()).collect()
     };
     let tell = async |node: NodeId| {
-        let told = timeout(limit, disconnect_on(mailboxes, replica, timings, &node, &user)).await;
+        let told =
+            timeout(limit, disconnect_on(mailboxes, replica, timings, &node, tenant, sub)).await;
         told.map_err(|_| WriteError::Unconfirmed(node.name))
     };
     join_all(nodes.into_iter().map(tell)).await.into_iter().collect()
@@ -49,14 +49,18 @@ async fn disconnect_on(
     replica: &Replica,
     timings: &Timings,
     node: &NodeId,
-    user: &DisconnectUser,
+    tenant: &TenantId,
+    sub: &str,
 ) {
+    let user = DisconnectUser { tenant: tenant.to_string(), sub: sub.to_owned() };
     while replica.state().node(node).is_some() {
         let Some(mailbox) = mailboxes.of_node(node) else {
             sleep(POLL).await;
             continue;
         };
         mailbox.enqueue(|pending| {
+            // It may not follow the tenant again yet, and must know of a revocation before it confirms.
+            pending.tenants.insert(tenant.clone());
             if pending.disconnects.len() < MAX_WAITING {
                 pending.disconnects.push(user.clone());
             }

@@ -44,7 +44,10 @@ impl ClusterState {
                 for record in tenants {
                     changes.push(Change::Tenant(record.id.clone()));
                     self.deleted.remove(&record.id);
-                    self.tenants.entry(record.id.clone()).or_insert(record);
+                    match self.revocations(&record.id) {
+                        Some(known) => known.merge_all(&record.revocations),
+                        None => drop(self.tenants.insert(record.id.clone(), record)),
+                    }
                 }
             }
             Command::RegisterNode { node, region, address } => {

@@ -44,7 +44,7 @@ pub(crate) enum Command {
         tenant: TenantId,
         sub: String,
     },
-    /// Adds those of a backup's tenants that are absent.
+    /// Adds those of a backup's tenants that are absent, and the revocations of all.
     Restore {
         tenants: Vec<Arc<TenantRecord>>,
         epoch_floor: u64,

@@ -13,6 +13,6 @@ mod tests;
 pub(crate) use database::Database;
 pub(crate) use fields::{BLANK, FieldError, INVALID, TOO_LARGE};
 pub(crate) use record::{OpenTenant, TenantRecord};
-pub(crate) use revocations::{MAX_REVOCATIONS, Revocations};
+pub(crate) use revocations::{MAX_REVOCATIONS, MAX_REVOKED_BYTES, Revocations};
 pub(crate) use secret_index::SecretIndex;
 pub(crate) use spelling::misnamed_fields;

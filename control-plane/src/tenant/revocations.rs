@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use belfry_shared::revocation::Revocation;
 use serde::{Deserialize, Serialize};
 
-/// Every node that serves the tenant holds them all.
+/// Every node that serves the tenant holds them all, and a restore puts them in one log entry.
 pub(crate) const MAX_REVOCATIONS: usize = 10_000;
+
+/// Of their `sub`s together.
+pub(crate) const MAX_REVOKED_BYTES: usize = 512 * 1024;
 
 /// By `sub`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,14 +27,21 @@ impl Revocations {
     /// False if there is no room. Only those that had ended by the new one's time make any.
     pub(crate) fn try_insert(&mut self, sub: String, revocation: Revocation) -> bool {
         self.0.retain(|_, known| !known.has_ended(revocation.revoked_at));
-        if let Some(known) = self.0.get_mut(&sub) {
-            *known = known.merged(revocation);
-        } else if self.0.len() < MAX_REVOCATIONS {
-            self.0.insert(sub, revocation);
-        } else {
+        let bytes = sub.len() + self.0.keys().map(String::len).sum::<usize>();
+        let is_full = self.0.len() >= MAX_REVOCATIONS || bytes > MAX_REVOKED_BYTES;
+        if is_full && !self.0.contains_key(&sub) {
             return false;
         }
+        self.merge(sub, revocation);
         true
+    }
+
+    pub(crate) fn merge_all(&mut self, others: &Self) {
+        others.0.iter().for_each(|(sub, revocation)| self.merge(sub.clone(), *revocation));
+    }
+
+    fn merge(&mut self, sub: String, revocation: Revocation) {
+        self.0.entry(sub).and_modify(|it| *it = it.merged(revocation)).or_insert(revocation);
     }
 
     pub(crate) fn remove(&mut self, sub: &str) {
@@ -55,5 +65,13 @@ mod tests {
         assert_eq!(revocations.in_force(9).count(), MAX_REVOCATIONS);
         assert!(revocations.try_insert("new".into(), at(10, None)));
         assert!(revocations.in_force(0).all(|(sub, _)| sub != "brief"));
+    }
+
+    #[test]
+    fn long_subs_fill_it_sooner() {
+        let (mut revocations, revocation) =
+            (Revocations::default(), Revocation { revoked_at: 0, until: None });
+        let fits = |user: &usize| revocations.try_insert(format!("{user:1024}"), revocation);
+        assert_eq!((0..MAX_REVOCATIONS).take_while(fits).count(), 512);
     }
 }

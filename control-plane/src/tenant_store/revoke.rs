@@ -8,7 +8,7 @@ use super::store::TenantStore;
 use crate::consensus::WriteError;
 use crate::mailboxes::disconnect_user;
 use crate::state::{Command, Outcome};
-use crate::tenant::MAX_REVOCATIONS;
+use crate::tenant::{MAX_REVOCATIONS, MAX_REVOKED_BYTES};
 
 impl TenantStore {
     /// Returns once every node that is not down has confirmed it.
@@ -23,15 +23,12 @@ impl TenantStore {
         if self.consensus.write(command).await? == Outcome::Conflict {
             self.consensus.replica.tenant(id.as_str()).ok_or(WriteError::NotFound)?;
             return Err(WriteError::Refused(format!(
-                "The tenant has {MAX_REVOCATIONS} revocations, which is the limit; remove some, and give new ones an until"
+                "The tenant is at its limit of {MAX_REVOCATIONS} revocations or {MAX_REVOKED_BYTES} bytes of subs; remove some, and give new ones an until"
             )));
         }
-        // A node gets the tenant's new state before this, so its confirmation covers both.
         disconnect_user(&self.mailboxes, &self.consensus.replica, &self.timings, id, sub).await?;
         match self.mailboxes.node_without_revocations() {
-            Some(node) => Err(WriteError::Refused(format!(
-                "It is stored, but node {node} runs an older release and admits the user until it is upgraded"
-            ))),
+            Some(node) => Err(WriteError::OlderNode(node)),
             None => Ok(()),
         }
     }

@@ -159,14 +159,16 @@ impl Directory {
     /// Takes what the control plane says of a tenant.
     pub(crate) fn handle_state(&self, mut said: proto::TenantState) {
         let Ok(id) = said.id.parse::<TenantId>() else { return };
+        let database = said.tenant.as_mut().and_then(|tenant| tenant.database.take()).map(Arc::new);
+        // Before the lock, since a tenant can have many keys and revocations.
+        let config = said.tenant.take().map(Into::into);
         let mut state = self.state.write();
         let known = state.known.get(&id).map(|known| known.tenant.clone());
         // Neither, if it was unfollowed while this was on its way.
         if known.is_none() && state.unknown.remove(&id).is_none() {
             return;
         }
-        let database = said.tenant.as_mut().and_then(|tenant| tenant.database.take()).map(Arc::new);
-        let Some(config) = said.tenant.take().map(Into::into) else {
+        let Some(config) = config else {
             state.known.remove(&id);
             let is_deleted = said.is_deleted || known.is_some();
             state.unknown.insert(id, Unknown { awaited: None, is_deleted, ..Unknown::awaited() });

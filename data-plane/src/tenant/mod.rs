@@ -44,6 +44,8 @@ pub(crate) struct Tenant {
     pub(crate) budget: Arc<Budget>,
     /// When a socket was last closed because its join could be served only after its answer.
     pub(crate) joined_late_at: Mutex<Option<Instant>>,
+    /// Held while its backend changes a revocation, so that it cannot flood the Raft log.
+    pub(crate) revoking: tokio::sync::Mutex<()>,
     config: RwLock<Arc<Config>>,
     published_keys: RwLock<Option<PublishedKeys>>,
     sockets: Mutex<Sockets>,
@@ -122,6 +124,7 @@ impl Tenant {
             usage,
             budget,
             joined_late_at: Mutex::default(),
+            revoking: tokio::sync::Mutex::default(),
             config,
             published_keys: RwLock::new(published_keys),
             sockets,

@@ -126,11 +126,12 @@ async fn a_node_that_was_down_at_the_time_closes_the_users_sockets_when_it_is_ba
 #[tokio::test]
 async fn a_revocation_outlasts_restarts_and_is_in_a_backup() {
     let dir = TempDir::new().unwrap();
-    let file = dir.path().join("backup");
-    let file = file.to_str().unwrap();
+    let files = ["earlier", "backup"].map(|name| dir.path().join(name));
+    let [earlier, file] = files.each_ref().map(|file| file.to_str().unwrap());
     let mut old = Plan::of(1, &["a"]).start().await;
     let shop = old.add_tenant("shop", json!({})).await;
     let revoke = ["tenant", "revoke", "shop", "ann\r", "--until", "2999-01-01T01:00:00+01:00"];
+    run(&mut old.client(&["cluster", "backup", earlier])).await.success();
     run(&mut old.client(&revoke)).await.success();
     old.stop_node("a", Signal::TERM).await;
     old.stop_member(1, Signal::KILL).await;
@@ -142,10 +143,14 @@ async fn a_revocation_outlasts_restarts_and_is_in_a_backup() {
 
     let new = Plan::of(1, &["a"]).start().await;
     let shop = Everywhere { site: new.site, ..shop }.at("a");
-    run(&mut new.client(&["cluster", "restore", file])).await.success();
-    ann(&shop).expect_refusal(401, REVOKED).await;
+    for backup in [file, earlier] {
+        run(&mut new.client(&["cluster", "restore", backup])).await.success();
+        ann(&shop).expect_refusal(401, REVOKED).await;
+    }
     let listed = run(&mut new.client(&["tenant", "revocations", "shop"])).await.success();
     assert!(listed.contains("ann") && listed.contains("2999-01-01T00:00:00Z"), "{listed}");
     run(&mut new.client(&["tenant", "unrevoke", "shop", "ann"])).await.success();
     enter(ann(&shop)).await;
+    run(&mut new.client(&["cluster", "restore", file])).await.success();
+    ann(&shop).expect_refusal(401, REVOKED).await;
 }

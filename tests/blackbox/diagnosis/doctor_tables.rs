@@ -63,6 +63,19 @@ async fn publications_that_block_writes(stage: &Stage) {
         Expected("replica_identity", "public.blocked").cure(stage, FAULT).await;
         stage.run("update blocked set a = 2; drop table blocked").await;
     }
+
+    // Virtual generated columns came with Postgres 18.
+    if stage.text("select current_setting('server_version_num')").await.as_str() >= "180000" {
+        stage
+            .table("derived", "id int primary key, a int, b int generated always as (a * 2)")
+            .await;
+        stage
+            .run("insert into derived values (1, 1); alter table derived replica identity full")
+            .await;
+        stage.connect().await.unwrap().execute("update derived set a = 2").await.unwrap_err();
+        Expected("replica_identity", "virtual generated column").cure(stage, FAULT).await;
+        stage.run("update derived set a = 2; drop table derived").await;
+    }
 }
 
 async fn partitions(stage: &Stage) {

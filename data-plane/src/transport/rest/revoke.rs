@@ -55,7 +55,11 @@ async fn change(
     };
     let channel = tenant.node.leader.borrow().clone();
     let mut leader = ControlClient::new(channel.ok_or_else(unconfirmed)?);
-    match timeout(LEADER_TIMEOUT, leader.change_revocation(change)).await {
+    let asking = async {
+        let _one_at_a_time = tenant.revoking.lock().await;
+        leader.change_revocation(change).await
+    };
+    match timeout(LEADER_TIMEOUT, asking).await {
         Ok(Ok(_)) => Ok(StatusCode::NO_CONTENT),
         Ok(Err(refusal)) if refusal.code() == Code::FailedPrecondition => {
             Err(Failure::message(StatusCode::CONFLICT, refusal.message()))

@@ -38,6 +38,10 @@ pub(crate) struct TableFacts {
     without_old_rows: Vec<String>,
     /// And those that have no replica identity at all.
     without_identity: Vec<String>,
+    /// And those that have `REPLICA IDENTITY FULL`.
+    with_old_rows: Vec<String>,
+    /// No publication can have such a column, so the table must not have a full identity.
+    has_virtual_column: bool,
     publication: String,
     /// Updates or deletes.
     publishes_rewrites: bool,
@@ -94,7 +98,13 @@ impl TableFacts {
 
     /// The message and its fix, if Postgres itself refuses to update or delete its rows.
     pub(crate) fn refuses_rewrites(&self) -> Option<(String, String)> {
-        let (why, fix) = if !self.without_identity.is_empty() {
+        let (why, fix) = if self.has_virtual_column && !self.with_old_rows.is_empty() {
+            let why = "its full replica identity has a virtual generated column";
+            (why.into(), set_identity(&self.with_old_rows, "default").join("\n"))
+        } else if self.has_virtual_column && !self.without_identity.is_empty() {
+            let why = format!("there is no replica identity on {}", listed(&self.without_identity));
+            (why, set_identity(&self.without_identity, "default").join("\n"))
+        } else if !self.without_identity.is_empty() {
             let why = format!("there is no replica identity on {}", listed(&self.without_identity));
             (why, self.log_old_rows())
         } else if self.is_identity_full && (self.has_column_list || self.hides_generated) {
@@ -121,11 +131,14 @@ impl TableFacts {
 
     /// Under a full identity, Postgres takes an update only if every column is published.
     pub(crate) fn log_old_rows(&self) -> String {
-        let full = self
-            .without_old_rows
-            .iter()
-            .map(|name| format!("alter table {name} replica identity full;"));
-        self.publish_all().into_iter().chain(full).collect::<Vec<_>>().join("\n")
+        if self.has_virtual_column {
+            return format!(
+                "-- First replace each virtual generated column of {} by a stored one, and ask again.\n\
+                 -- With one, replica identity full would make its updates and deletes fail.",
+                self.name.replace(['\r', '\n'], " ")
+            );
+        }
+        [self.publish_all(), set_identity(&self.without_old_rows, "full")].concat().join("\n")
     }
 
     fn publish_all(&self) -> Vec<String> {
@@ -188,6 +201,10 @@ impl TableFacts {
             findings.add(is_for_all, "no_policy", message, fix::admit(name, &likeliest.name));
         }
     }
+}
+
+fn set_identity(tables: &[String], identity: &str) -> Vec<String> {
+    tables.iter().map(|name| format!("alter table {name} replica identity {identity};")).collect()
 }
 
 pub(super) fn check(site: Site<'_>, tables: &[TableFacts], findings: &mut Findings) {

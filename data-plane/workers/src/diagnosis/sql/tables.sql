@@ -21,6 +21,8 @@ select coalesce(json_agg(json_build_object(
   'has_unique_index', other_key.columns is not null,
   'without_old_rows', tree.without_old_rows,
   'without_identity', tree.without_identity,
+  'with_old_rows', tree.with_old_rows,
+  'has_virtual_column', exists (select from pg_attribute where attrelid = c.oid and attgenerated = 'v' and not attisdropped),
   'publication', quote_ident($2),
   'publishes_rewrites', coalesce(pub.pubupdate or pub.pubdelete, false),
   'is_identity_full', c.relreplident = 'f',
@@ -77,6 +79,7 @@ left join lateral (
 cross join lateral (
   select
     coalesce(array_agg(name order by name) filter (where relreplident <> 'f'), '{}') as without_old_rows,
+    coalesce(array_agg(name order by name) filter (where relreplident = 'f'), '{}') as with_old_rows,
     coalesce(array_agg(name order by name) filter (where relkind = 'r' and relreplident <> 'f' and not exists (
       select from pg_index
       where indrelid = part.oid and indimmediate and (indisprimary and relreplident = 'd' or indisreplident and relreplident = 'i')
