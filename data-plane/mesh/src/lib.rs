@@ -11,7 +11,9 @@ mod peer;
 mod peer_stream;
 mod router;
 mod service;
+// It drives private parts, so it cannot be a test binary of its own.
 #[cfg(test)]
+#[path = "../../../tests/sizing/node.rs"]
 mod simulation;
 mod tenant_mesh;
 

@@ -3,7 +3,7 @@
 //! The routers and their feeds are the real ones, and items pass between them at once. Each run is
 //! of one tenant, between one node and its peers, and stands for all others like it.
 
-#[path = "../../../tests/sizing/workload.rs"]
+#[path = "workload.rs"]
 #[expect(dead_code, reason = "only the control plane's simulation loses a region")]
 mod workload;
 
