@@ -63,7 +63,7 @@ test("the manual's list stays while Postgres is down, and is right afterwards", 
   const { binding } = user.received("system").find((it) => it.message === "Snapshot complete");
   assert.deepEqual([binding], joins().at(-1).response.postgres_changes);
 
-  // Postgres takes no new connection from here on, and exits when this last one closes.
+  // Postgres takes no new connection from here on, and exits only when all have closed.
   const pidFile = await readFile(join(server.directory, ".belfry/postgres/data/postmaster.pid"));
   process.kill(parseInt(pidFile), "SIGTERM");
   const isRefused = () =>
@@ -72,16 +72,20 @@ test("the manual's list stays while Postgres is down, and is right afterwards", 
       () => true,
     );
   await until("Postgres to refuse connections", isRefused);
-  await database.query(`
-    select pg_terminate_backend(pid, 5000) from pg_stat_activity
-    where backend_type in ('client backend', 'walsender') and pid <> pg_backend_pid()`);
+  const endOthers = () =>
+    database.query(`
+      select pg_terminate_backend(pid, 5000) from pg_stat_activity
+      where backend_type in ('client backend', 'walsender') and pid <> pg_backend_pid()`);
+  await endOthers();
   await database.query("delete from todos where id = 1; insert into todos values (3)");
 
   const before = joins().length;
   await until("SUBSCRIBED during the outage", () => joins().length > before);
   assert.deepEqual(ids(), [1, 2]);
 
-  // `belfry dev` starts its Postgres again.
+  // One of Belfry's may have been opening while the others were ended. `belfry dev` then starts
+  // its Postgres again.
+  await endOthers();
   await database.close();
   await until("the new list", () => isDeepStrictEqual(ids(), [2, 3]));
   assert.deepEqual([...new Set(renders.map(String))], ["1,2", "2,3"]);
