@@ -22,6 +22,7 @@ import { until } from "../support/wait.js";
 import { Gateway } from "./gateway.js";
 
 const ROOT = fileURLToPath(new URL("../../..", import.meta.url));
+const SECRET = "a-secret-that-is-long-enough-to-start";
 const LIMIT = { timeout: 240_000 };
 
 const run = async (program, args, options) =>
@@ -71,9 +72,9 @@ describe("packages", () => {
     const script = (edit) => `set -a; . "$0"; ${edit}; exec "$1"${setting("ExecStart")}`;
     const unedited = run("sh", ["-c", script(":"), file, root], { env });
     await assert.rejects(unedited, /API_JWT_SECRET is not set/);
-    const args = ["-c", script("API_JWT_SECRET=a-secret-that-is-long-enough-to-start"), file, root];
+    const args = ["-c", script(`API_JWT_SECRET=${SECRET}`), file, root];
     const { port } = await startStandalone(t, "sh", args, { env });
-    const server = { url: `http://127.0.0.1:${port}`, anonKey: anonKey("secret") };
+    const server = { url: `http://127.0.0.1:${port}`, anonKey: anonKey(SECRET) };
     await connect(t, server).room("lobby").join();
   });
 
@@ -94,7 +95,7 @@ describe("packages", () => {
     assert.ok(belfry.volumes.some((volume) => volume.endsWith(`:${dataDir}`)));
     assert.ok(db.volumes.some((volume) => volume.startsWith("../src/server/dev/setup.sql:")));
     const postgres = await startDev(t);
-    const given = { JWT_SECRET: "secret", POSTGRES_PASSWORD: new URL(postgres.dbUrl).password };
+    const given = { JWT_SECRET: SECRET, POSTGRES_PASSWORD: new URL(postgres.dbUrl).password };
     const env = { PATH: `${prefix}/bin:${process.env.PATH}`, [variable]: cwd };
     for (const [name, value] of Object.entries(belfry.environment)) {
       env[name] = value.replace(/\$\{(\w+).*\}/, (_, key) => given[key]);
@@ -103,7 +104,7 @@ describe("packages", () => {
     const [program, ...args] = image.command;
     const { port, stop } = await startStandalone(t, program, args, { env, cwd, ...user });
 
-    const inside = { env: { ...env, PORT: port, ANON_KEY: anonKey("secret") }, cwd, ...user };
+    const inside = { env: { ...env, PORT: port, ANON_KEY: anonKey(SECRET) }, cwd, ...user };
     const supabaseCheck = `curl -sSfL --head -o /dev/null -H "Authorization: Bearer $ANON_KEY" \\
       http://localhost:$PORT/api/tenants/realtime-dev/health`;
     for (const check of [belfry.healthcheck.test.replace("$$", () => "$"), supabaseCheck]) {
