@@ -1,6 +1,6 @@
 //! A channel's token: its faults, its expiry and its refresh.
 
-use belfry_test_support::{Dev, Socket, claims, now, sign, sign_with};
+use belfry_test_support::{Dev, Frame, Socket, claims, note, now, sign, sign_with, topic};
 use serde_json::json;
 
 const NOT_A_JWT: &str = "The token provided is not a valid JWT";
@@ -142,4 +142,21 @@ async fn a_socket_is_closed_if_its_interrupted_channel_neither_rejoins_nor_leave
     assert_ne!(interrupted().await.expect_close(1012).await, "");
     rejoiner.expect_quiet().await;
     leaver.expect_quiet().await;
+}
+
+#[tokio::test]
+async fn kotlin_gets_no_error_for_a_push_that_crosses_its_channels_interruption() {
+    let dev = Dev::start().await;
+    let mut socket = dev.tenant.connect_named("supabase-kt/3.7.0").await;
+    socket.join("room", json!({})).await;
+    let expired = json!({"access_token": dev.tenant.token(json!({"exp": now() - 1}))});
+    let push = |event, payload| json!([null, "9", topic("room"), event, payload]);
+    let pushes = [push("access_token", expired), push("broadcast", note("late"))];
+    socket.send_together(&pushes).await;
+    loop {
+        match socket.next().await {
+            Frame::Close(..) => break,
+            frame => assert_eq!(frame.payload()["status"], "ok", "{frame:?}"),
+        }
+    }
 }

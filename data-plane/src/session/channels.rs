@@ -6,7 +6,7 @@ use std::task::Context;
 
 use belfry_accounting::Charge;
 use belfry_proto::DatabaseFault;
-use belfry_protocol::{ChannelId, Interruption};
+use belfry_protocol::{ChannelId, Inbound, Interruption};
 use tokio::time::Instant;
 
 use super::access::Access;
@@ -137,6 +137,15 @@ impl Channels {
         self.rejoins.expect(channel_id.topic.path.clone(), cause, deadline);
         self.wake_by(deadline);
         Some(channel_id)
+    }
+
+    /// For a push to a topic that has no channel.
+    pub(super) fn refuse_unmatched(&self, inbound: &Inbound) {
+        // It could not know of the interruption, and an error would keep it from seeing the close.
+        if self.caller.client.freezes_on_error() && self.rejoins.awaits(&inbound.topic) {
+            return;
+        }
+        self.caller.refuse_unmatched(inbound);
     }
 
     pub(super) fn insert(&mut self, channel: Box<Channel>) {

@@ -101,7 +101,7 @@ impl Session {
             "phx_join" => return join::handle_join(&mut self.channels, inbound, payload),
             "phx_leave" => join::handle_leave(&mut self.channels, inbound),
             _ if !self.channels.by_topic.contains_key(&*inbound.topic) => {
-                self.channels.caller.refuse_unmatched(inbound)
+                self.channels.refuse_unmatched(inbound)
             }
             "presence" => presence::handle_presence(&mut self.channels, inbound, payload),
             "access_token" => tokens::handle_new_token(&mut self.channels, &inbound.topic, payload),

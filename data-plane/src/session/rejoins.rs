@@ -68,6 +68,10 @@ impl Rejoins {
         (Some(rejoin.cause), RejoinState { watch: rejoin.kept.watch.take(), reads })
     }
 
+    pub(super) fn awaits(&self, topic: &str) -> bool {
+        self.0.get(topic).is_some_and(|rejoin| rejoin.deadline.is_some())
+    }
+
     pub(super) fn handle_joined(&mut self, topic: &str) {
         self.0.remove(topic);
     }

@@ -16,7 +16,7 @@ use crate::session::waits::Purpose;
 
 pub(in crate::session) fn handle_broadcast(channels: &mut Channels, inbound: &Inbound) {
     let Some(channel) = channels.by_topic.get(&*inbound.topic) else {
-        return channels.caller.refuse_unmatched(inbound);
+        return channels.refuse_unmatched(inbound);
     };
     let sender = channels.caller.sender(Some(&channel.token));
     if channels.caller.is_over_own_rate() {
