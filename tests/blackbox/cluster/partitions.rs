@@ -77,13 +77,14 @@ async fn a_node_that_the_publishers_node_gave_up_on_is_told_when_it_returns() {
     let cluster = Plan::of(1, &["a", "c"]).timings(timings).with_proxies().start().await;
     let (mut publisher, mut reader) = pair(&cluster).await;
 
-    let of_channel = cluster.metric("a", "belfry_buffered_bytes", &[]).await;
+    // Far more than whatever else the node holds.
+    let lost = "x".repeat(100_000);
     cluster.partition();
-    publisher.call_ok("room", "broadcast", note("lost")).await;
+    publisher.call_ok("room", "broadcast", note(&lost)).await;
     // The broadcast is kept for `c` until then.
     let is_dropped = async || {
         let held = cluster.metric("a", "belfry_buffered_bytes", &[]).await;
-        if held <= of_channel { Ok(()) } else { Err(held) }
+        if held < lost.len() { Ok(()) } else { Err(held) }
     };
     eventually("the feed to let go", is_dropped).await;
     cluster.heal();
