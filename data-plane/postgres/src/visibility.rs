@@ -28,6 +28,11 @@ impl Visibility {
         self.running.first().copied().unwrap_or(self.end)
     }
 
+    /// The first transaction that had not ended.
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
     /// Whether `xid` lies from `start` up to this snapshot's end. One that is so old that it has
     /// wrapped around mostly does not.
     pub fn is_between(&self, start: u64, xid: u32) -> bool {

@@ -64,10 +64,8 @@ impl Dependencies {
     pub async fn of_private_channels(
         connection: &mut PgConnection,
     ) -> Result<Option<Self>, DatabaseError> {
-        let query = sqlx::query_scalar("select to_regclass('realtime.messages')::oid::int8");
-        let table: Option<i64> = answered(query.fetch_one(&mut *connection)).await?;
-        let Some(table) = table else { return Ok(None) };
-        Self::read(connection, table as u32, Commands::SelectAndInsert).await.map(Some)
+        let Some(table) = messages_table(connection).await? else { return Ok(None) };
+        Self::read(connection, table, Commands::SelectAndInsert).await.map(Some)
     }
 
     /// Differs from an earlier one whenever the policies are to be asked again, if it is read once
@@ -77,4 +75,13 @@ impl Dependencies {
         let sweep = self.now / (check_interval * checks).as_secs_f64();
         format!("{} {}", self.version, sweep.floor())
     }
+}
+
+/// `None` while the schema is missing.
+pub(crate) async fn messages_table(
+    connection: &mut PgConnection,
+) -> Result<Option<u32>, DatabaseError> {
+    let query = sqlx::query_scalar("select to_regclass('realtime.messages')::oid::int8");
+    let table: Option<i64> = answered(query.fetch_one(connection)).await?;
+    Ok(table.map(|id| id as u32))
 }

@@ -46,6 +46,10 @@ impl Extent {
         Ok(Self { condition, lists: lists.collect() })
     }
 
+    pub(crate) fn is_whole(&self) -> bool {
+        self.condition.is_none() && self.lists.is_empty()
+    }
+
     pub(crate) fn has(&self, column: &Column) -> bool {
         self.lists.iter().all(|list| list.contains(&column.name))
     }

@@ -52,6 +52,10 @@ impl Index {
         self.unkeyed.len() + self.longest
     }
 
+    pub(crate) fn has_unkeyed(&self) -> bool {
+        !self.unkeyed.is_empty()
+    }
+
     /// Whether the image has all that [`Self::find`] goes by.
     pub(crate) fn can_evaluate(&self, image: &Image) -> bool {
         self.by_value

@@ -33,6 +33,9 @@ pub trait Past: Sync {
         end: Position,
     ) -> Option<Vec<Arc<Change>>>;
 
+    /// Of the table and its partitions, as far as the stream has come. It only ever rises.
+    fn count_writes(&self, table: u32) -> u64;
+
     /// No change before this is asked about again.
     fn floor(&self) -> Position;
 

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use belfry_postgres::sqlstate;
-use sqlx::AssertSqlSafe;
+use belfry_postgres::{DatabaseError, sqlstate};
+use sqlx::{AssertSqlSafe, PgConnection};
 
-use crate::dependencies::Commands;
+use crate::dependencies::{Commands, messages_table};
 use crate::executor::{Cost, Failure, PolicyExecutor, Statement, answered};
 use crate::node_tree::Node;
 use crate::shortcuts::{Analysis, Function, Owners, is_claims_only};
@@ -36,6 +36,8 @@ pub enum Policy {
 pub struct Rule {
     /// Gives the numbers of the tuples that it admits. `None` if only the recheck can tell.
     pub statement: Option<Statement>,
+    /// The policies as one expression.
+    pub(crate) condition: String,
     /// Those that a tuple holds.
     pub columns: Vec<usize>,
     pub(crate) is_pure: bool,
@@ -117,6 +119,7 @@ impl Rule {
     fn probing() -> Self {
         Self {
             statement: None,
+            condition: String::new(),
             columns: Vec::new(),
             is_pure: false,
             passes_key: false,
@@ -203,9 +206,20 @@ impl Rule {
                     )
                 })
             },
+            condition,
             helpers,
             helpers_version,
         })
+    }
+
+    /// Whether any token may have to be asked about a row, but for its filter.
+    pub fn asks_everyone(&self) -> bool {
+        let has_column = |owners: &OwnerQuery| owners.columns.iter().any(Option::is_some);
+        self.asks_each_token() && !self.owners.as_ref().is_some_and(has_column)
+    }
+
+    pub(crate) fn asks_each_token(&self) -> bool {
+        self.depends_on_claims && !self.owners.as_ref().is_some_and(|owners| owners.is_exact)
     }
 }
 
@@ -237,6 +251,15 @@ pub(crate) async fn may_fold_claims(
 ) -> Result<bool, Failure> {
     let query = sqlx::query_scalar(FOLDS).bind(i64::from(table)).bind(Commands::Select.codes());
     answered(query.fetch_one(executor.connection())).await
+}
+
+/// The same for the policies that decide on private channels.
+pub async fn private_channels_may_fold_claims(
+    connection: &mut PgConnection,
+) -> Result<bool, DatabaseError> {
+    let Some(table) = messages_table(connection).await? else { return Ok(true) };
+    let query = sqlx::query_scalar(FOLDS).bind(i64::from(table));
+    Ok(answered(query.bind(Commands::SelectAndInsert.codes()).fetch_one(connection)).await?)
 }
 
 async fn read_functions(

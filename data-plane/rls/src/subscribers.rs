@@ -284,20 +284,38 @@ impl Subscribers {
         (self.by_filter.breadth() + self.by_range.len()).min(self.by_owner.breadth())
     }
 
+    /// Whether some have no filter that an index knows.
+    pub(crate) fn has_unfiltered(&self) -> bool {
+        self.by_filter.has_unkeyed()
+    }
+
+    pub(crate) fn has(&self, place: SubscriberId) -> bool {
+        self.places.contains(place as usize)
+    }
+
+    /// Every place is below this.
+    pub(crate) fn end(&self) -> usize {
+        self.places.iter().next_back().map_or(0, |(last, _)| last + 1)
+    }
+
     /// Those that the image may concern, in order, from whichever index leaves fewer.
-    pub fn find(&self, image: &Image) -> Vec<SubscriberId> {
+    pub fn find(&self, image: &Image, shortlist: Option<&[SubscriberId]>) -> Vec<SubscriberId> {
         let owners = self.by_owner.can_evaluate(image).then(|| self.by_owner.find(image));
         let (mut filters, in_range) = (self.by_filter.find(image), self.by_range.find(image));
         filters.extend((!in_range.is_empty()).then_some(&in_range[..]));
         let filters = self.filtered_columns().all(|column| image.has(column)).then_some(filters);
         let size = |lists: &Vec<&[SubscriberId]>| lists.iter().map(|it| it.len()).sum::<usize>();
-        let Some(lists) = filters.into_iter().chain(owners).min_by_key(size) else {
+        let listed = shortlist.map(|places| vec![places]);
+        let Some(lists) = listed.into_iter().chain(filters).chain(owners).min_by_key(size) else {
             return self.iter().map(|(place, _)| place).collect();
         };
         let mut places = lists.concat();
         if lists.len() > 1 {
             places.sort();
             places.dedup();
+        }
+        if let Some(shortlist) = shortlist.filter(|&it| it != places) {
+            places.retain(|place| shortlist.binary_search(place).is_ok());
         }
         places
     }
@@ -343,7 +361,7 @@ impl Subscribers {
     }
 }
 
-fn ownership(query: &OwnerQuery, values: Vec<Option<String>>) -> Ownership {
+pub(crate) fn ownership(query: &OwnerQuery, values: Vec<Option<String>>) -> Ownership {
     let mut keys = Vec::new();
     for (column, value) in query.columns.iter().zip(values) {
         match (column, value) {

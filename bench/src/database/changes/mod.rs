@@ -44,6 +44,8 @@ pub(crate) enum Trial {
     Growth([Case; 2]),
     /// Beside the commit alone.
     Latency(Shape),
+    /// Each on a server of its own.
+    Latencies([Shape; 2]),
     Idle(Shape),
 }
 
@@ -53,7 +55,7 @@ impl Trial {
             Self::Rate(_) | Self::Rewrite(_) | Self::Pair(_) => Metric::ChangesPerSecond,
             Self::Growth(_) => Metric::CpuMicrosPerChange,
             Self::Fanout(_) => Metric::CpuMicrosPerDelivery,
-            Self::Latency(_) => Metric::P50Millis,
+            Self::Latency(_) | Self::Latencies(_) => Metric::P50Millis,
             Self::Idle(_) => Metric::StatementsPerSecond,
         }
     }
@@ -112,6 +114,15 @@ pub(crate) fn measure(
         Trial::Latency(shape) => {
             Rig::with(belfry, shape, |rig| take_turns(runs, || rig.time_commits(duration)))
         }
+        Trial::Latencies([one, other]) => Rig::with(belfry, one, |one| {
+            Rig::with(belfry, other, |other| {
+                take_turns(runs, || {
+                    let [own, _] = one.time_commits(duration)?;
+                    let [others, _] = other.time_commits(duration)?;
+                    Ok([own, others])
+                })
+            })
+        }),
         Trial::Idle(shape) => Rig::with(belfry, shape, |rig| Ok(vec![vec![idle::measure(rig)?]])),
     }
 }

@@ -25,6 +25,18 @@ pub(crate) const CHANNEL_POLICY: &str = "
       exists (select from public.members
               where user_id = (select auth.uid()) and 'team-' || team = (select realtime.topic())))";
 
+const MEMBER_FUNCTIONS: &str = "
+    create function public.is_member(wanted integer) returns boolean
+    language sql stable security definer set search_path = '' as $$
+      select exists (select from public.members where user_id = auth.uid() and team = wanted)
+    $$;
+    create function public.finds_member(wanted integer) returns boolean
+    language plpgsql stable security definer set search_path = '' as $$
+    begin
+      perform from public.members where user_id = auth.uid() and team = wanted;
+      return found;
+    end $$;";
+
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
     pub(crate) policy: Policy,
@@ -53,7 +65,12 @@ pub(crate) enum Policy {
     True,
     /// Each subscriber is a group.
     Owner,
+    /// A subquery on the members.
     Membership,
+    /// The same in a `security definer` SQL function.
+    MemberFunction,
+    /// The same in PL/pgSQL, with the members published.
+    MemberProcedure,
 }
 
 #[derive(Clone, Copy)]
@@ -89,7 +106,7 @@ impl Shape {
 
     /// The subscribers, and the stranger if there is one.
     pub(crate) fn clients(self) -> usize {
-        self.subscribers + usize::from(matches!(self.policy, Policy::Owner | Policy::Membership))
+        self.subscribers + usize::from(!matches!(self.policy, Policy::None | Policy::True))
     }
 
     pub(crate) fn group_size(self) -> usize {
@@ -102,8 +119,10 @@ impl Shape {
             (0..self.tables).map(|it| self.create_table(&table_name(it))).collect();
         format!(
             "create table public.members (user_id uuid, team integer, primary key (user_id, team));
+             create index on public.members (team);
              insert into public.members select {}, n % {groups}
                from generate_series(0, {subscribers} - 1) as n;
+             {MEMBER_FUNCTIONS}
              {tables}
              {};
              vacuum analyze public.members, public.items",
@@ -128,6 +147,11 @@ impl Shape {
                 "exists (select from public.members
                          where user_id = (select auth.uid()) and members.team = {table}.team)",
             )),
+            Policy::MemberFunction => secure("public.is_member(team)"),
+            Policy::MemberProcedure => {
+                let publish = format!("alter publication {PUBLICATION} add table public.members;");
+                secure("public.finds_member(team)") + &publish
+            }
         };
         format!(
             "begin;

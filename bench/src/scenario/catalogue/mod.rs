@@ -9,6 +9,7 @@ mod node;
 mod overload;
 mod resume;
 mod scheduling;
+mod teams;
 mod tls;
 
 use super::{Contender, Rival, Scenario};
@@ -26,12 +27,13 @@ pub(crate) struct Group {
 pub(crate) const GROWTH: Group = Group { name: "growth", scenarios: growth::SCENARIOS };
 
 /// A scenario may be in more than one.
-pub(crate) const GROUPS: [Group; 10] = [
+pub(crate) const GROUPS: [Group; 11] = [
     Group { name: "node", scenarios: node::SCENARIOS },
     Group { name: "tls", scenarios: tls::SCENARIOS },
     Group { name: "cluster", scenarios: cluster::SCENARIOS },
     Group { name: "database", scenarios: database::SCENARIOS },
     Group { name: "changes", scenarios: changes::SCENARIOS },
+    Group { name: "teams", scenarios: teams::SCENARIOS },
     Group { name: "access", scenarios: access::SCENARIOS },
     Group { name: "resume", scenarios: resume::SCENARIOS },
     GROWTH,

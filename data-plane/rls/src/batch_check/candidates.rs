@@ -2,6 +2,7 @@
 
 use belfry_proto::{Action, GapCause};
 
+use super::shortlists::Listed;
 use super::{BatchCheck, Case};
 use crate::decisions::{Decision, VersionCheck};
 use crate::executor::{Failure, PolicyExecutor};
@@ -9,8 +10,9 @@ use crate::image::Image;
 use crate::index::SubscriberId;
 use crate::policy::Policy;
 use crate::predicate::{FilterQuery, FilterResults, Predicate};
+use crate::shortlist::Shortlist;
 use crate::subscribers::Subscriber;
-use crate::versions::{Origin, Versions};
+use crate::versions::Versions;
 use crate::{Change, Gaps};
 
 /// For each version, in order: those whose filter it passes, or might if it had every column.
@@ -26,11 +28,14 @@ impl BatchCheck<'_> {
         &'a self,
         executor: &mut PolicyExecutor,
         changes: &[(&'a Change, &'a Versions<'a>)],
+        listed: &[Listed],
         gaps: &mut Gaps,
     ) -> Result<Vec<Case<'a>>, Failure> {
         let (mut filter_query, mut cases) = (FilterQuery::default(), Vec::new());
-        for &(change, versions) in changes {
-            let candidates = self.candidates(change, versions, &mut filter_query);
+        let unlisted = Listed::default();
+        for (at, &(change, versions)) in changes.iter().enumerate() {
+            let listed = listed.get(at).unwrap_or(&unlisted);
+            let candidates = self.candidates(change, versions, listed, &mut filter_query);
             cases.push(Case { change, versions, candidates });
         }
         let findings = filter_query.ask(executor).await?;
@@ -49,14 +54,17 @@ impl BatchCheck<'_> {
         &'a self,
         change: &Change,
         each: &'a Versions,
+        listed: &Listed,
         filter_query: &mut FilterQuery<'a>,
     ) -> Candidates {
         if matches!(self.policy, Policy::AdmitsNone) {
             return Candidates::default();
         }
-        let mut find = |image: Option<&'a Image>, wants: &dyn Fn(&Subscriber) -> bool| {
+        let mut find = |image: Option<&'a Image>,
+                        list: &Shortlist,
+                        wants: &dyn Fn(&Subscriber) -> bool| {
             let Some(image) = image else { return Vec::new() };
-            let mut places = self.subscribers.find(image);
+            let mut places = self.subscribers.find(image, list.as_deref());
             places.retain(|&place| {
                 let subscriber = &self.subscribers[place];
                 subscriber.awaits(change, self.round)
@@ -72,17 +80,11 @@ impl BatchCheck<'_> {
             places
         };
         let action = change.row.action;
-        let new = find(each.new.as_ref(), &|subscriber| subscriber.binding.checks_new(action));
-        let old = match action {
-            _ if matches!(each.origin, Origin::Hidden) => Vec::new(),
-            Action::Delete => {
-                find(each.old.as_ref(), &|subscriber| subscriber.binding.wants(action))
-            }
-            Action::Update if self.subscribers.has_leavers() => {
-                find(each.old.as_ref(), &|subscriber| subscriber.binding.wants_leaves)
-            }
-            _ => Vec::new(),
-        };
+        let new = find(each.new.as_ref(), &listed.new, &|it| it.binding.checks_new(action));
+        let old = find(self.sought_old(change, each), &listed.old, &|it| match action {
+            Action::Delete => it.binding.wants(action),
+            _ => it.binding.wants_leaves,
+        });
         Candidates { new, old }
     }
 

@@ -4,6 +4,7 @@ mod candidates;
 mod deliveries;
 mod images;
 mod projections;
+mod shortlists;
 
 use belfry_proto::{Action, Database};
 
@@ -16,12 +17,14 @@ use crate::layout::Numbers;
 use crate::old_rows::Earlier;
 use crate::past::{Past, TrailingSnapshot};
 use crate::policy::Policy;
+use crate::shortlist::Shortlists;
 use crate::subscribers::{Subscriber, Subscribers};
 use crate::table::Table;
 use crate::versions::Versions;
 use crate::{Change, Delivery, Gaps};
 use candidates::Candidates;
 use projections::Projections;
+use shortlists::Listed;
 
 pub(crate) use images::may_need_past;
 
@@ -54,21 +57,27 @@ struct Case<'a> {
 /// What a check writes to.
 pub(crate) struct Outputs<'a> {
     pub audiences: &'a mut RecentAudiences,
+    /// If the batch is to have them.
+    pub shortlists: Option<&'a mut Shortlists>,
     pub gaps: &'a mut Gaps,
 }
 
 impl<'a> BatchCheck<'a> {
+    /// `None` if the batch was sized for shortlists, and they have turned out far longer.
     pub(crate) async fn run(
         &self,
         executor: &mut PolicyExecutor,
         changes: &[&'a Change],
         mut outputs: Outputs<'_>,
-    ) -> Result<Vec<Delivery>, Failure> {
+    ) -> Result<Option<Vec<Delivery>>, Failure> {
         let mut versions = self.versions(executor, changes).await?;
         let kinds = self.kinds(changes, &versions);
         let firsts = (0..changes.len()).filter(|&at| at == 0 || kinds[at] != kinds[at - 1]);
         let examples: Vec<_> = firsts.map(|at| (changes[at], &versions[at])).collect();
-        let decided = self.decide(executor, &examples, &mut outputs).await?;
+        let Some(listed) = self.shortlists(executor, &examples, &mut outputs).await? else {
+            return Ok(None);
+        };
+        let decided = self.decide(executor, &examples, &listed, &mut outputs).await?;
         let projections: Vec<_> = kinds.into_iter().map(|kind| &decided[kind]).collect();
         let sent = versions.iter_mut().zip(&projections).filter(|(_, it)| !it.is_empty());
         let mut sent: Vec<_> = sent.flat_map(|(each, _)| each.images_mut()).collect();
@@ -76,7 +85,7 @@ impl<'a> BatchCheck<'a> {
         {
             derived::convert(executor, column, &mut sent).await?;
         }
-        Ok(self.write(changes, &versions, &projections, outputs.gaps))
+        Ok(Some(self.write(changes, &versions, &projections, outputs.gaps)))
     }
 
     /// Numbers the changes so that neighbours share a number if they must reach the same
@@ -101,9 +110,10 @@ impl<'a> BatchCheck<'a> {
         &self,
         executor: &mut PolicyExecutor,
         changes: &[(&Change, &Versions<'_>)],
+        listed: &[Listed],
         outputs: &mut Outputs<'_>,
     ) -> Result<Vec<Projections>, Failure> {
-        let mut cases = self.cases(executor, changes, outputs.gaps).await?;
+        let mut cases = self.cases(executor, changes, listed, outputs.gaps).await?;
         let absent = Image::empty(self.table);
 
         let check_new = |case| {
@@ -172,7 +182,7 @@ impl<'a> BatchCheck<'a> {
     fn evaluator<'b>(
         &'b self,
         executor: &'b mut PolicyExecutor,
-        Outputs { audiences, gaps }: &'b mut Outputs<'_>,
+        Outputs { audiences, shortlists, gaps }: &'b mut Outputs<'_>,
     ) -> Option<PolicyEvaluator<'b>> {
         let Self { table, role, scope, subscribers, past, snapshot, .. } = *self;
         let rule = self.policy.rule()?;
@@ -186,6 +196,7 @@ impl<'a> BatchCheck<'a> {
             past,
             snapshot,
             audiences,
+            refusals: shortlists.as_mut().map(|shortlists| &mut shortlists.refusals),
             gaps,
         })
     }

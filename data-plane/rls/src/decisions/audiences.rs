@@ -31,6 +31,10 @@ impl RecentAudiences {
         Some(self.users.get(&version)?.binary_search(&user).is_ok())
     }
 
+    pub(crate) fn of(&self, version: Position) -> &[u64] {
+        self.users.get(&version).map_or(&[], Vec::as_slice)
+    }
+
     pub(super) fn forget_before(&mut self, floor: Position) {
         while let Some(oldest) = self.users.first_entry()
             && (*oldest.key() < floor || self.count > MAX_USERS)

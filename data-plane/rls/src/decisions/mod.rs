@@ -20,6 +20,7 @@ use crate::past::{Past, TrailingSnapshot};
 use crate::policy::Rule;
 use crate::query_batch::QueryBatch;
 use crate::row_query::RowQuery;
+use crate::shortlist::Refusals;
 use crate::subscribers::Subscribers;
 use crate::table::Table;
 use crate::versions::Origin;
@@ -57,6 +58,8 @@ pub(crate) struct PolicyEvaluator<'a> {
     pub past: &'a dyn Past,
     pub snapshot: Option<&'a TrailingSnapshot>,
     pub audiences: &'a mut RecentAudiences,
+    /// If refusals are to be remembered.
+    pub refusals: Option<&'a mut Refusals>,
     pub gaps: &'a mut Gaps,
 }
 

@@ -14,6 +14,7 @@ use super::{PolicyEvaluator, VersionCheck, has_any};
 use crate::executor::{Failure, OWN_ROLE, has_read_rewritten};
 use crate::query_batch::QueryBatch;
 use crate::row_query::RowQuery;
+use crate::shortlist::Basis;
 
 impl PolicyEvaluator<'_> {
     /// Every decision comes in as unsure. The executor is in the present, and has read no table.
@@ -23,9 +24,13 @@ impl PolicyEvaluator<'_> {
     ) -> Result<(), Failure> {
         self.consult_owners(checks);
         let mut reads = None;
-        if self.ask_policy(checks).await? && !self.rule.is_pure {
+        let was_asked = self.ask_policy(checks).await?;
+        if was_asked && self.rule.is_pure {
+            self.remember_refusals(checks, None);
+        } else if was_asked {
             let read = Reads::read(self.executor, self.table.id).await?;
             refuse_rewritten(read.has_rewritten)?;
+            self.remember_refusals(checks, Some(&read));
             reads = Some(read).filter(|read| !read.tables.is_empty());
         }
         let passing = reads.map(|reads| {
@@ -37,12 +42,28 @@ impl PolicyEvaluator<'_> {
         }
         if !self.rule.is_pure {
             self.audiences.forget_before(self.past.floor());
-            for check in checks.iter().filter(|check| !check.decisions.is_empty()) {
+            for check in checks.iter().filter(|check| check.change.row.new.is_some()) {
                 let users = check.with(Admitted).map(|place| self.subscribers[place].user);
                 self.audiences.add(check.change.position, users);
             }
         }
         Ok(())
+    }
+
+    /// Before anything but the policies has hidden a version. One whose check has failed is hidden
+    /// too, but its subscription ends.
+    fn remember_refusals(&mut self, checks: &[VersionCheck<'_>], reads: Option<&Reads>) {
+        let Some(refusals) = &mut self.refusals else { return };
+        let basis = Basis {
+            tables: reads.map_or(&[], |reads| &reads.tables),
+            seen: reads.map(|reads| reads.seen.clone()).unwrap_or_default().into(),
+            past: self.past,
+            snapshot: self.snapshot,
+        };
+        let refused = checks.iter().filter(|check| check.has(Hidden)).filter_map(|check| {
+            Some((check.image.tuple(&self.rule.columns)?, check.with(Hidden).collect()))
+        });
+        refusals.remember(&basis, refused);
     }
 
     /// Where the policies cannot be evaluated on the image, selects the live row as the subscriber.

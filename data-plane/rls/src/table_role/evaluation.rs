@@ -13,8 +13,9 @@ use crate::executor::{Failure, PolicyExecutor};
 use crate::layout::Numbers;
 use crate::old_rows::Earlier;
 use crate::past::{Past, TrailingSnapshot};
-use crate::policy::{Policy, may_fold_claims};
-use crate::subscribers::Subscriber;
+use crate::policy::{Policy, Rule, may_fold_claims};
+use crate::shortlist::Subject;
+use crate::subscribers::{Subscriber, Subscribers};
 use crate::table::Table;
 use crate::{Change, Delivery, Gaps, audiences, record};
 
@@ -24,6 +25,16 @@ const REFUSAL_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The wait for a commit to become visible doubles from the first to the second.
 const VISIBILITY_RETRY: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(100)];
+
+/// Filters and owners that leave no more than this to be asked about a version need no shortlist.
+const NARROW: usize = 64;
+
+enum Attempt {
+    Done(Vec<Delivery>),
+    /// The commits were not visible, or a table was rewritten.
+    TooEarly,
+    TooLarge,
+}
 
 /// The changes of one table.
 #[derive(Clone, Copy)]
@@ -39,12 +50,13 @@ pub struct Batch<'a> {
 
 impl TableRole {
     /// What cannot be checked is a gap for those concerned. Only a lost database is an error.
+    /// `None` if the batch is too large, and [`Self::cost`] has risen to make the next one smaller.
     pub async fn evaluate(
         &mut self,
         executor: &mut PolicyExecutor,
         batch: &Batch<'_>,
         gaps: &mut Gaps,
-    ) -> Result<Vec<Delivery>, DatabaseError> {
+    ) -> Result<Option<Vec<Delivery>>, DatabaseError> {
         let [mut pause, longest] = VISIBILITY_RETRY;
         let (cause, sqlstate) = loop {
             executor.begin().await?;
@@ -53,14 +65,15 @@ impl TableRole {
                 Err(Failure::Rejected { sqlstate, .. })
                     if sqlstate == sqlstate::SERIALIZATION_FAILURE =>
                 {
-                    Ok(None)
+                    Ok(Attempt::TooEarly)
                 }
                 outcome => outcome,
             };
             match outcome {
-                Ok(Some(deliveries)) => return Ok(deliveries),
-                Ok(None) if Instant::now() < batch.visible_by => sleep(pause).await,
-                Ok(None) => break (GapCause::Invisible, String::new()),
+                Ok(Attempt::Done(deliveries)) => return Ok(Some(deliveries)),
+                Ok(Attempt::TooLarge) => return Ok(None),
+                Ok(Attempt::TooEarly) if Instant::now() < batch.visible_by => sleep(pause).await,
+                Ok(Attempt::TooEarly) => break (GapCause::Invisible, String::new()),
                 Err(Failure::Rejected { sqlstate, .. })
                     if sqlstate == sqlstate::UNDEFINED_TABLE =>
                 {
@@ -79,7 +92,7 @@ impl TableRole {
         {
             gaps.add(subscriber.recipient, cause, &sqlstate);
         }
-        Ok(Vec::new())
+        Ok(Some(Vec::new()))
     }
 
     async fn evaluate_if_visible(
@@ -87,10 +100,10 @@ impl TableRole {
         executor: &mut PolicyExecutor,
         batch: &Batch<'_>,
         gaps: &mut Gaps,
-    ) -> Result<Option<Vec<Delivery>>, Failure> {
+    ) -> Result<Attempt, Failure> {
         let catalog_check = self.catalog_check(executor).await?;
         if !batch.changes.iter().all(|change| catalog_check.visibility.sees(change.commit.xid)) {
-            return Ok(None);
+            return Ok(Attempt::TooEarly);
         }
         let (table, scope) = self.learn(executor, &catalog_check, gaps).await?;
         let changes = &self.without_truncations(batch, gaps);
@@ -102,7 +115,7 @@ impl TableRole {
             .await?;
         if changes.is_empty() {
             self.note_snapshot(executor, now);
-            return Ok(Some(deliveries));
+            return Ok(Attempt::Done(deliveries));
         }
         let (policy, _) = match &mut self.rules {
             Some(rules) => rules,
@@ -111,11 +124,23 @@ impl TableRole {
                 Generated::read_all(executor, &table, scope).await?,
             )),
         };
+        let mut has_shortlists = false;
         if let Some(rule) = policy.rule() {
             if let Some(query) = &rule.owners {
                 self.subscribers.compute_owners(executor, &self.role, query).await?;
             }
-            executor.replans = !rule.is_pure && may_fold_claims(executor, table.id).await?;
+            has_shortlists = needs_shortlists(rule, &self.subscribers);
+            if has_shortlists {
+                let (role, publication) = (&self.role, &batch.database.publication);
+                let subject = Subject { table: &table, role, rule, publication };
+                self.shortlists.prepare(executor, subject, &self.subscribers, now).await?;
+            } else {
+                executor.replans = !rule.is_pure && may_fold_claims(executor, table.id).await?;
+            }
+        }
+        let was_sized_for_them = !has_shortlists && self.shortlists.breadth.take().is_some();
+        if was_sized_for_them && self.subscribers.breadth() > NARROW {
+            return Ok(Attempt::TooLarge);
         }
         let needs_past = |change: &Change| may_need_past(&change.row, policy, &self.subscribers);
         let reads_tables = policy.rule().is_some_and(|rule| !rule.is_pure);
@@ -129,7 +154,7 @@ impl TableRole {
         }
         self.note_snapshot(executor, now);
 
-        let Some((policy, generated)) = &self.rules else { return Ok(Some(deliveries)) };
+        let Some((policy, generated)) = &self.rules else { return Ok(Attempt::Done(deliveries)) };
         let Batch { database, round, past, .. } = *batch;
         let check = BatchCheck {
             database,
@@ -145,9 +170,13 @@ impl TableRole {
             snapshot: snapshot.as_deref(),
             earlier: earlier.as_deref(),
         };
-        let outputs = Outputs { audiences: &mut self.audiences, gaps };
-        deliveries.extend(check.run(executor, &changes, outputs).await?);
-        Ok(Some(deliveries))
+        let shortlists = has_shortlists.then_some(&mut self.shortlists);
+        let outputs = Outputs { audiences: &mut self.audiences, shortlists, gaps };
+        let Some(checked) = check.run(executor, &changes, outputs).await? else {
+            return Ok(Attempt::TooLarge);
+        };
+        deliveries.extend(checked);
+        Ok(Attempt::Done(deliveries))
     }
 
     /// Gives the changes whose values can be told apart, each with its layout. The others are gaps.
@@ -258,4 +287,10 @@ impl TableRole {
         }
         (refusals, if table.is_key_readable() { deletes } else { Vec::new() })
     }
+}
+
+fn needs_shortlists(rule: &Rule, subscribers: &Subscribers) -> bool {
+    let is_broad =
+        subscribers.breadth() > NARROW || rule.asks_everyone() && subscribers.has_unfiltered();
+    is_broad && rule.asks_each_token() && rule.statement.is_some()
 }

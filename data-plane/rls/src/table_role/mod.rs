@@ -20,6 +20,7 @@ use crate::layout::Layouts;
 use crate::order::Order;
 use crate::policy::Policy;
 use crate::predicate::Predicate;
+use crate::shortlist::Shortlists;
 use crate::snapshot::SnapshotQuery;
 use crate::subscribers::{Principal, Start, Subscriber, Subscribers};
 use crate::table::{CatalogCheck, Table};
@@ -48,6 +49,7 @@ pub struct TableRole {
     rules: Option<(Policy, Vec<Generated>)>,
     pub layouts: Layouts,
     subscribers: Subscribers,
+    shortlists: Shortlists,
     audiences: RecentAudiences,
 }
 
@@ -81,6 +83,7 @@ impl TableRole {
             rules: None,
             layouts: Layouts::default(),
             subscribers: Subscribers::default(),
+            shortlists: Shortlists::default(),
             audiences: RecentAudiences::default(),
         }
     }
@@ -103,7 +106,8 @@ impl TableRole {
     pub fn cost(&self, row: &Row, database: &Database) -> usize {
         let policy = self.rules.as_ref().map(|(policy, _)| policy);
         let is_open = matches!(policy, Some(Policy::AdmitsAll | Policy::AdmitsNone));
-        let candidates = self.subscribers.breadth();
+        let candidates =
+            self.subscribers.breadth().min(self.shortlists.breadth.unwrap_or(usize::MAX));
         let mut asked = if is_open { 0 } else { candidates * (1 + row.size() / BYTES_PER_QUERY) };
         let is_read_as_each =
             self.known.as_ref().is_some_and(|(table, _)| !table.is_open_to_connection);
@@ -176,11 +180,15 @@ impl TableRole {
         accepted: Accepted,
         start: Option<Start>,
     ) -> SubscriberId {
-        self.subscribers.insert(Subscriber::new(recipient, binding, principal, accepted.0, start))
+        let subscriber = Subscriber::new(recipient, binding, principal, accepted.0, start);
+        let place = self.subscribers.insert(subscriber);
+        self.shortlists.insert(place);
+        place
     }
 
     pub fn remove(&mut self, place: SubscriberId) {
         self.subscribers.remove(place);
+        self.shortlists.remove(place);
     }
 
     pub fn snapshot_query(&self, place: SubscriberId) -> Option<SnapshotQuery> {
@@ -247,6 +255,7 @@ impl TableRole {
             }
         }
         self.subscribers.forget_owners();
+        self.shortlists.forget();
         (self.known, self.rules) = (Some((table.clone(), catalog_version.into())), None);
         Ok((table, catalog_version))
     }

@@ -1,5 +1,6 @@
 //! One channel's subscription: where each of its bindings stands, and what its client has been told.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use belfry_fanout::{Content, Dispatch, Hub, JoinedChannel, Keeping, Recipient};
@@ -55,7 +56,7 @@ impl Entry {
     }
 
     pub(super) fn handle_report(&mut self, outcomes: Vec<Outcome>, hub: &Hub) {
-        let (mut news, mut snapshots) = (Vec::new(), Vec::new());
+        let (mut news, mut warnings, mut snapshots) = (Vec::new(), BTreeSet::new(), Vec::new());
         let budget = self.subscription.connection.budget().clone();
         for mut reported in outcomes {
             let Some(state) = self.state(reported.binding) else { continue };
@@ -66,6 +67,7 @@ impl Entry {
             let outcome = reported.error.take().map_or(Ok(()), Err);
             if state.told.replace(outcome.clone()).as_ref() != Some(&outcome) {
                 news.push(outcome);
+                warnings.extend(reported.warning.take());
             }
             if reported.completes_snapshot {
                 snapshots.push((state.complete_snapshot(&reported, &budget), reported));
@@ -76,6 +78,10 @@ impl Entry {
         let first_error = told.find_map(|outcome| outcome.clone().err());
         self.is_held &= serves_any;
         if !self.is_held {
+            hub.dispatch(warnings.iter().map(|warning| {
+                let frame = self.subscription.channel_id.notice(warning);
+                self.dispatch(&[], Content::Frames(frame), Keeping::Unkept)
+            }));
             self.tell(&news, snapshots, hub);
         }
         self.progress.send_replace(Progress::Reported { serves_any, first_error });

@@ -22,6 +22,7 @@ use uuid::Uuid;
 use super::outgoing::failed;
 use super::registry::{Bound, ServedSubscription};
 use super::state::{LaneState, has_start};
+use super::warnings::Warnings;
 
 /// Subscriptions are admitted for this long at a time, between two batches of changes.
 const TURN: Duration = Duration::from_millis(50);
@@ -40,6 +41,7 @@ struct Turn {
     roles: HashMap<Arc<str>, Option<(String, String)>>,
     table_roles: HashSet<(u32, Arc<str>)>,
     extents: HashMap<u32, Extent>,
+    warnings: Warnings,
 }
 
 /// The tables that a binding is to have, and its acceptance by those that are new to it.
@@ -149,10 +151,16 @@ impl Admission<'_> {
             }
             planned.push((plan, bound));
         }
-        let mut bindings = Vec::new();
-        for (plan, mut bound) in planned {
+        let (mut bindings, mut warnings) = (Vec::new(), Vec::new());
+        for (plan, _) in &planned {
+            let tables = plan.as_ref().map_or(&[][..], |(tables, _)| tables);
+            warnings.push(
+                turn.warnings.find(executor, self.state, (&principal, &claims), tables).await?,
+            );
+        }
+        for ((plan, mut bound), warning) in planned.into_iter().zip(warnings) {
             let is_final = plan.is_err();
-            outcomes.push(self.apply(id, &principal, &mut bound, plan));
+            outcomes.push(Outcome { warning, ..self.apply(id, &principal, &mut bound, plan) });
             self.state.cursor.catch_up_from(bound.start.as_ref().map(|start| start.from));
             bindings.extend((!is_final).then_some(bound));
         }

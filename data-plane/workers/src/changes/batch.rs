@@ -48,7 +48,7 @@ pub(super) async fn check_batch(
     if !changes.is_empty() {
         failpoint("engine");
     }
-    let deliveries = evaluate(state, executor, changes).await?;
+    let Some(deliveries) = evaluate(state, executor, changes).await? else { return Ok(true) };
     if executor.has_short_timeout {
         // Their nodes drop what this batch has for them, and the slow lane checks it again.
         let too_slow = state.outgoing.gaps.take_timed_out();
@@ -93,11 +93,12 @@ fn batch_len(state: &mut LaneState, changes: &[Arc<Change>]) -> usize {
 }
 
 /// Gives each table's changes to its table-roles. The deliveries are in commit order.
+/// `None` if one of them needs a smaller batch, for which it has raised its cost.
 async fn evaluate(
     state: &mut LaneState,
     executor: &mut PolicyExecutor,
     changes: &[Arc<Change>],
-) -> Result<Vec<Delivery>, DatabaseError> {
+) -> Result<Option<Vec<Delivery>>, DatabaseError> {
     let mut by_table: IndexMap<u32, Vec<&Change>> = IndexMap::new();
     for change in changes {
         for table in state.publication.with_ancestors(change.row.relation.id) {
@@ -114,8 +115,10 @@ async fn evaluate(
             state.registry.table_roles.of_table(*table).filter(|table_role| !table_role.is_empty())
         {
             let batch = Batch { database, changes, round, visible_by, past };
-            deliveries
-                .extend(table_role.evaluate(executor, &batch, &mut state.outgoing.gaps).await?);
+            match table_role.evaluate(executor, &batch, &mut state.outgoing.gaps).await? {
+                Some(more) => deliveries.extend(more),
+                None => return Ok(None),
+            }
             is_watched = true;
         }
     }
@@ -123,5 +126,5 @@ async fn evaluate(
         lease.tenant.usage.counters.observe_time(Timed::ChangesCheck, started_at.elapsed());
     }
     deliveries.sort_by_key(|delivery| delivery.position);
-    Ok(deliveries)
+    Ok(Some(deliveries))
 }

@@ -27,6 +27,7 @@ mod state;
 mod stream;
 mod subscription_table;
 mod trailing;
+mod warnings;
 
 use std::sync::Arc;
 

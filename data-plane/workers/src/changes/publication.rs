@@ -160,6 +160,11 @@ impl Publication {
         !self.lacks_actions && self.tables.get(&table).is_some_and(is_streamed)
     }
 
+    pub(super) fn name_of(&self, table: u32) -> String {
+        let published = self.tables.get(&table);
+        published.map(|it| format!("{}.{}", it.schema, it.name)).unwrap_or_default()
+    }
+
     /// Whether it has a row filter or a column list.
     pub(super) fn is_partial(&self, table: u32) -> bool {
         self.tables.get(&table).is_some_and(|it| it.is_partial)

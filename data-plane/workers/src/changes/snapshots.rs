@@ -153,6 +153,7 @@ fn finish_snapshot(
             Outcome {
                 binding: recipient.binding,
                 error: None,
+                warning: None,
                 start: Some(state.cursor.stated(&start, tables)),
                 completes_snapshot: true,
                 is_live: bound.binding.form.is_live,

@@ -177,7 +177,8 @@ impl Case<'_> {
         }
         let old_records = old.map_or(vec![Value::Null], |old| self.old_records(old, new));
         let forms = self.forms(self.change.action(), &records, &old_records);
-        Due { forms, is_owed: !self.is_moved(), is_doubtful, is_hidden: false }
+        let is_owed = !self.is_moved() || !self.change.precedes_move;
+        Due { forms, is_owed, is_doubtful, is_hidden: false }
     }
 
     fn old_records(&self, old: &Version, new: &Version) -> Vec<Value> {
@@ -215,7 +216,7 @@ impl Case<'_> {
             || self.may_lack_body() && (seems_gone || !self.access.has(BODY.name))
             || is_superseded && (self.is_under(Path::OwnTable) || self.is_moved())
             // It was written before the trailing snapshot had the round's rules.
-            || is_superseded && predates_extra && self.is_under(Path::OtherTable)
+            || is_superseded && predates_extra && self.reads_members()
     }
 
     /// A connection that is under the policies reads rows only as a subscriber.
@@ -248,7 +249,11 @@ impl Case<'_> {
     /// Its memberships change in this round, and the policies may read them.
     fn is_moved(&self) -> bool {
         self.moved.watchers.contains(&self.watcher)
-            && (self.is_under(Path::OtherTable) || self.is_under(Path::Probe))
+            && (self.reads_members() || self.is_under(Path::Probe))
+    }
+
+    fn reads_members(&self) -> bool {
+        self.access.is_under_policies && self.table.rules.read_members()
     }
 
     fn glimpses(&self) -> impl Iterator<Item = &Version> {

@@ -16,6 +16,8 @@ pub(super) enum Path {
     NoShortcut,
     LargeValue,
     WholeRow,
+    /// It reads the members in a way that can be asked the other way round.
+    Lookup,
     OtherTable,
     OwnTable,
     /// It can only be judged by selecting the live row.
@@ -123,16 +125,29 @@ pub(super) const TERMS: &[(Path, &[&str])] = &[
         &["to_jsonb(@) ->> 'team' = claim(team)", "coalesce(to_jsonb(@) ->> 'body', 'a') < 'b'"],
     ),
     (
-        Path::OtherTable,
+        Path::Lookup,
         &[
             "@.room in (select room from members where member = auth.uid())",
             "exists (select from members m where m.room = @.room and m.member = auth.uid())",
             "exists (select from members where member = auth.uid() and members.room = 1)",
             "@.room = (select min(room) from members where member = auth.uid())",
+            "exists (select from wings w join members m on m.room = w.hall where w.room = @.room and member = auth.uid())",
             "@.room = first_room()",
-            "@.room in (select room from own_memberships)",
+            "@.room in (select room from own_memberships where member = auth.uid())",
+            "@.level in (select my_rooms())",
             "is_member(@.room)",
             "is_member(2)",
+            "is_in_wing(@.room) or is_member(@.level)",
+            "is_member(@.room) or @.owner = auth.uid() or @.open or claim(team) = 'red'",
+        ],
+    ),
+    (
+        Path::OtherTable,
+        &[
+            "@.room in (select room from own_memberships)",
+            "not is_member(@.room)",
+            "finds_member(@.room)",
+            "finds_member(@.room) or is_member(@.level)",
         ],
     ),
     (Path::OwnTable, &["\"owns #\"(@.id, SHARD)"]),
@@ -204,6 +219,10 @@ impl Rules {
 
     pub(super) fn take(&self, path: Path) -> bool {
         self.terms.iter().any(|term| term.0 == path)
+    }
+
+    pub(super) fn read_members(&self) -> bool {
+        self.take(Path::Lookup) || self.take(Path::OtherTable)
     }
 
     pub(super) fn need(&self, column: &str) -> bool {

@@ -68,7 +68,23 @@ create function first_room() returns integer language sql stable as $$
   select min(room) from acl.members where member = auth.uid()
 $$;
 
-grant select on acl.members, acl.own_memberships to public;
+create function finds_member(wanted integer) returns boolean language plpgsql stable as $$
+begin
+  perform from acl.members where member = auth.uid() and room = wanted;
+  return found;
+end $$;
+
+create function my_rooms() returns setof integer language sql stable security definer set search_path = acl as $$
+  select room from members where member = (select auth.uid())
+$$;
+
+-- The members of a hall may enter its wings.
+create table acl.wings (room integer, hall integer);
+insert into acl.wings values (0, 1), (2, 1), (3, 2);
+create function is_in_wing(room integer) returns boolean language sql stable security definer
+return exists (select from acl.wings w where w.room = is_in_wing.room and w.hall in (select public.my_rooms()));
+
+grant select on acl.members, acl.own_memberships, acl.wings to public;
 
 alter publication supabase_realtime set (publish_via_partition_root);
 

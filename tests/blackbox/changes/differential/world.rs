@@ -132,14 +132,28 @@ impl World {
             .await;
     }
 
-    /// Either a user changes rooms, or a room goes as in a cascade, with its members first.
+    /// Either a user changes rooms, after some inserts of the same transaction, or a room goes as in a cascade, with its members first.
     async fn move_members(&mut self, round: &mut Round) {
         let (user, room) = (self.dice.pick(USERS), self.dice.number(0..=3));
         let before = self.glimpse().await;
         let is_cascade = self.dice.percent(50);
         let whose =
             if is_cascade { format!("room = {room}") } else { format!("member = '{user}'") };
-        self.oracle.run(&format!("begin; delete from members where {whose}; delete from own_memberships where {whose}")).await;
+        self.oracle.run("begin").await;
+        let mut inserts = Vec::new();
+        for number in (0..self.tables.len()).filter(|_| !is_cascade) {
+            for row in self.rows[number].vacant().into_iter().take(2) {
+                let write =
+                    self.rows[number].draw_write(&mut self.dice, &self.tables[number], row, &[]);
+                self.oracle.run(&write.sql).await;
+                inserts.push((number, write));
+            }
+        }
+        self.oracle
+            .run(&format!(
+                "delete from members where {whose}; delete from own_memberships where {whose}"
+            ))
+            .await;
         if !is_cascade {
             let add = |table| format!("insert into {table} values ('{user}', {room});");
             self.oracle.run(&["members", "own_memberships"].map(add).concat()).await;
@@ -151,8 +165,11 @@ impl World {
             self.oracle.run(&write.sql).await;
             self.record(round, *number, write, Some(version.clone())).await;
         }
-        self.oracle.run("commit").await;
         round.has_moved = true;
+        for (number, write) in inserts {
+            self.record(round, number, write, None).await;
+        }
+        self.oracle.run("commit").await;
 
         let is_moved = |&at: &usize| is_cascade || self.watchers[at].claims["sub"] == user;
         let watchers = (0..self.watchers.len()).filter(is_moved).collect();

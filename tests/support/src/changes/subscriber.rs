@@ -24,6 +24,8 @@ pub struct Subscriber {
     pub ids: Vec<u64>,
     /// Of the next join.
     pub payload: Value,
+    /// The `system` messages so far that said no policy admits it. They are no events.
+    pub warnings: Vec<String>,
     tenant: Tenant,
     database: Database,
 }
@@ -44,6 +46,7 @@ impl Subscriber {
             socket: tenant.connect_as(format).await,
             ids: Vec::new(),
             payload: json!({"config": config, "access_token": tenant.token(claims)}),
+            warnings: Vec::new(),
             tenant: tenant.clone(),
             database: database.clone(),
         }
@@ -195,19 +198,31 @@ impl Subscriber {
     }
 
     async fn read(&mut self, what: &str) -> Event {
+        loop {
+            if let Some(event) = self.read_frame(what).await {
+                return event;
+            }
+        }
+    }
+
+    async fn read_frame(&mut self, what: &str) -> Option<Event> {
         let text = self.socket.next_text(what).await;
         let frame = Frame::Text(serde_json::from_str(&text).unwrap());
         let (payload, topic) = (frame.payload(), topic(CHANNEL));
         if self.socket.is_addressed(&frame, json!([null, null, topic, "postgres_changes"])) {
             let ids = serde_json::from_value(payload["ids"].clone()).unwrap();
-            return Event::Change(Change { ids, data: payload["data"].clone(), text });
+            return Some(Event::Change(Change { ids, data: payload["data"].clone(), text }));
         }
 
         let join_ref = self.socket.join_refs[CHANNEL].clone();
         let is_system = self.socket.is_addressed(&frame, json!([join_ref, null, topic, "system"]));
         assert!(is_system && payload["channel"] == CHANNEL, "expected {what}, but got {frame:?}");
         let fields = ["extension", "status", "message"].map(|key| payload[key].as_str().unwrap());
-        match fields {
+        Some(match fields {
+            ["system", "ok", warning] if warning.starts_with("No policy admits ") => {
+                self.warnings.push(warning.into());
+                return None;
+            }
             ["postgres_changes", "ok", "Subscribed to PostgreSQL"] => Event::Subscribed,
             ["postgres_changes", "ok", "Snapshot complete"] => Event::SnapshotComplete,
             ["postgres_changes", "error", message] => Event::Failed(message.into()),
@@ -217,7 +232,7 @@ impl Subscriber {
                 Event::Interrupted(message.into())
             }
             _ => panic!("expected {what}, but got {frame:?}"),
-        }
+        })
     }
 }
 

@@ -95,6 +95,10 @@ impl Past for WorkerPast<'_> {
         self.worker.trailing.trail.lock().changes_since(snapshot, end, self.is_of(table))
     }
 
+    fn count_writes(&self, table: u32) -> u64 {
+        self.worker.trailing.trail.lock().count_writes(self.is_of(table))
+    }
+
     fn floor(&self) -> Position {
         self.worker.trailing.trail.lock().floor()
     }

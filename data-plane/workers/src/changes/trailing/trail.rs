@@ -1,6 +1,6 @@
 //! The trailing snapshots that may still be needed, and the changes since. It does no I/O.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use belfry_postgres::replication::Position;
@@ -23,6 +23,8 @@ pub(in crate::changes) struct Trail {
     forgotten: HashMap<u32, u32>,
     /// The same for deletes, which no later change needs.
     forgotten_deletes: HashMap<u32, u32>,
+    /// By relation, how many changes it has had.
+    writes: BTreeMap<u32, u64>,
     /// The replay buffer's count, and where its stream began.
     restarts: u64,
     start: Position,
@@ -41,7 +43,8 @@ impl Trail {
     /// Forgets everything if the stream has not gone on from where it stopped.
     pub(in crate::changes) fn follow(&mut self, restarts: u64, start: Position) {
         if self.restarts != restarts {
-            *self = Self { restarts, start, ..Self::default() };
+            let writes = std::mem::take(&mut self.writes);
+            *self = Self { writes, restarts, start, ..Self::default() };
         }
     }
 
@@ -55,6 +58,7 @@ impl Trail {
 
     pub(in crate::changes) fn append(&mut self, change: Arc<Change>) {
         self.bytes += change.cost();
+        *self.writes.entry(change.row.relation.id).or_default() += 1;
         self.changes.push_back(change);
         while self.bytes > MAX_BYTES
             && let Some(oldest) = self.changes.pop_front()
@@ -139,6 +143,12 @@ impl Trail {
             }
         }
         Some(changes)
+    }
+
+    /// A restart counts as one, since it may have skipped some.
+    pub(super) fn count_writes(&self, is_of_table: impl Fn(u32) -> bool) -> u64 {
+        let counts = self.writes.iter().filter(|&(&relation, _)| is_of_table(relation));
+        self.restarts + counts.map(|(_, count)| count).sum::<u64>()
     }
 
     pub(super) fn lacks_deletes(&self, is_of_table: impl Fn(u32) -> bool) -> bool {

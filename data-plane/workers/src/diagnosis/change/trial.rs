@@ -48,6 +48,10 @@ impl Past for Present {
         Some(Vec::new())
     }
 
+    fn count_writes(&self, _: u32) -> u64 {
+        0
+    }
+
     fn floor(&self) -> Position {
         Position::default()
     }
@@ -101,7 +105,8 @@ impl Walk<'_> {
             visible_by: Instant::now(),
             past: &Present(snapshot.into()),
         };
-        let delivery = table_role.evaluate(&mut self.executor, &batch, &mut gaps).await?.pop();
+        let deliveries = table_role.evaluate(&mut self.executor, &batch, &mut gaps).await?;
+        let delivery = deliveries.unwrap_or_default().pop();
         Ok(match (gaps.0.into_values().next(), delivery) {
             (Some(gap), _) => Outcome::Gap(match gap.cause() {
                 GapCause::Check => format!("its check {}", raises(&gap.sqlstate)),

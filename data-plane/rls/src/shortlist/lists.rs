@@ -1,0 +1,152 @@
+//! Makes the shortlists of one batch.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use indexmap::IndexSet;
+use tokio::time::Instant;
+
+use super::Shortlists;
+use super::claim_index::ClaimIndex;
+use crate::Change;
+use crate::executor::{Failure, PolicyExecutor};
+use crate::image::Image;
+use crate::index::SubscriberId;
+use crate::lookup::{MemberLookup, Members};
+use crate::past::{Past, TrailingSnapshot};
+use crate::policy::Rule;
+use crate::subscribers::Subscribers;
+
+/// A lookup is worth this much time, and the second for each subscriber that it may spare a check.
+const WORTH: [Duration; 2] = [Duration::from_millis(20), Duration::from_micros(40)];
+
+/// One that was not rests for this many times as long as it took.
+const REST: u32 = 50;
+
+/// In order. `None` if anybody may pass.
+pub(crate) type Shortlist = Option<Arc<[SubscriberId]>>;
+
+/// A version that needs one.
+pub(crate) struct Wanted<'a> {
+    pub change: &'a Change,
+    pub image: &'a Image<'a>,
+    /// It is the one that the change replaced or deleted.
+    pub is_old: bool,
+    /// The trailing snapshot is from before the change, and the version was traced to it.
+    pub has_past: bool,
+    /// The users who were admitted to an old version when it was new.
+    pub audience: &'a [u64],
+}
+
+pub(crate) struct Sources<'a> {
+    pub rule: &'a Rule,
+    pub subscribers: &'a Subscribers,
+    pub past: &'a dyn Past,
+    pub snapshot: Option<&'a TrailingSnapshot>,
+}
+
+impl Shortlists {
+    /// One for each of `wanted`. It leaves the executor in the present.
+    pub(crate) async fn make(
+        &mut self,
+        executor: &mut PolicyExecutor,
+        wanted: &[Wanted<'_>],
+        sources: &Sources<'_>,
+    ) -> Result<Vec<Shortlist>, Failure> {
+        let lookup = self.known.as_ref().and_then(|known| known.methods.lookup.as_ref().ok());
+        let began_at = Instant::now();
+        if let Some((lookup, claims)) = lookup.zip(self.claims.as_ref())
+            && self.lookup_rests_until.is_none_or(|until| until <= began_at)
+        {
+            let lists = look_up(executor, (lookup, claims), wanted, sources.snapshot).await?;
+            let (took, spared) = (began_at.elapsed(), sources.subscribers.breadth() as u32);
+            // The first time also makes the plan, and one slow time may be the machine's.
+            let was_slow =
+                std::mem::replace(&mut self.was_slow, took > WORTH[0] + WORTH[1] * spared);
+            if was_slow && self.was_slow {
+                self.lookup_rests_until = Some(Instant::now() + took * REST);
+            }
+            if let Some(lists) = lists {
+                return Ok(lists);
+            }
+        }
+        Ok(self.without_refused(wanted, sources).await)
+    }
+
+    async fn without_refused(
+        &mut self,
+        wanted: &[Wanted<'_>],
+        sources: &Sources<'_>,
+    ) -> Vec<Shortlist> {
+        let Sources { rule, subscribers, past, snapshot } = *sources;
+        let refusals = &mut self.refusals;
+        // Access may be given after the row, in the same transaction.
+        let end = wanted.last().map_or(0, |last| last.change.position.lsn + 1);
+        if refusals.rest_on_tables() && !past.reach(end).await {
+            return vec![None; wanted.len()];
+        }
+        refusals.revise(past);
+        let hold_in_past = wanted.iter().any(|it| it.is_old) && refusals.hold_in(past, snapshot);
+        let mut lists: HashMap<String, Shortlist> = HashMap::new();
+        let list = |version: &Wanted| {
+            let tuple = version.image.tuple(&rule.columns)?;
+            if version.is_old && refusals.rest_on_tables() {
+                let precede = refusals.precede(&tuple, version.change.commit.xid);
+                (version.has_past && hold_in_past && precede).then_some(())?;
+            }
+            let others = |tuple: &String| refusals.others(tuple, subscribers).map(Arc::from);
+            lists.entry(tuple).or_insert_with_key(others).clone()
+        };
+        wanted.iter().map(list).collect()
+    }
+}
+
+/// An old version may go to those who pass in the trailing snapshot, or now, or who were admitted
+/// to it in between. `None` if the present cannot tell.
+async fn look_up(
+    executor: &mut PolicyExecutor,
+    (lookup, claims): (&MemberLookup, &ClaimIndex),
+    wanted: &[Wanted<'_>],
+    snapshot: Option<&TrailingSnapshot>,
+) -> Result<Option<Vec<Shortlist>>, Failure> {
+    let needs_past = |version: &Wanted| version.is_old && lookup.reads_tables;
+    let mut tuples = IndexSet::new();
+    let number = |version: &Wanted| {
+        let tuple = version.image.tuple(&lookup.columns);
+        let tuple = tuple.filter(|_| version.has_past || !needs_past(version))?;
+        Some(tuples.insert_full(tuple).0 + 1)
+    };
+    let numbers: Vec<_> = wanted.iter().map(number).collect();
+    let tuples = Vec::from_iter(tuples.iter().map(String::as_str));
+    if tuples.is_empty() {
+        return Ok(Some(vec![None; wanted.len()]));
+    }
+    let mut then = None;
+    if let Some(snapshot) = snapshot
+        && wanted.iter().any(|version| needs_past(version) && version.has_past)
+        && executor.restart_in(snapshot).await?
+    {
+        then = lookup.ask(executor, &tuples).await?;
+        executor.restart().await?;
+    }
+    let Some(now) = lookup.ask(executor, &tuples).await? else { return Ok(None) };
+
+    let list_of = |members: &[&Members], audience: &[u64]| {
+        let keys = members.iter().flat_map(|it| &it.keys).chain(audience);
+        (!members.iter().any(|it| it.is_anybody)).then(|| claims.find(keys).into())
+    };
+    let mut lists: HashMap<(usize, bool), Shortlist> = HashMap::new();
+    let list = |(version, number): (&Wanted, Option<usize>)| {
+        let number = number?;
+        let mut members = vec![&now[0], &now[number]];
+        if needs_past(version) {
+            members.extend([&then.as_ref()?[0], &then.as_ref()?[number]]);
+        }
+        if !version.audience.is_empty() && needs_past(version) {
+            return list_of(&members, version.audience);
+        }
+        lists.entry((number, needs_past(version))).or_insert_with(|| list_of(&members, &[])).clone()
+    };
+    Ok(Some(wanted.iter().zip(numbers).map(list).collect()))
+}
