@@ -17,6 +17,9 @@ use clap::CommandFactory;
 use cli::{Cli, Command};
 use error::MissingFlag;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// For blocking calls that are still under way at the end. A DNS lookup can hang for minutes.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 

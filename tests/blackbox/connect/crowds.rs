@@ -51,11 +51,15 @@ async fn ask(project: &Project, (name, sub, role, _): Join<'_>) -> Socket {
 
 /// They stand in line in this order. A join of `hangs` is never answered, and is not waited for.
 async fn join_as_a_crowd(patience_ms: u64, joins: &[Join<'_>]) {
+    join_under(POLICY, patience_ms, joins).await;
+}
+
+async fn join_under(policy: &str, patience_ms: u64, joins: &[Join<'_>]) {
     let postgres = Postgres::start().await;
     let project =
         Project::start(postgres.fields(json!({"db_queue_target": patience_ms})), "").await;
     postgres.until("to_regclass('realtime.messages') is not null").await;
-    postgres.run(POLICY).await;
+    postgres.run(policy).await;
 
     let mut hook = postgres.connect().await.unwrap();
     hook.execute("select pg_advisory_lock(2)").await.unwrap();
@@ -95,6 +99,22 @@ async fn no_verdict_error_setting_row_or_right_passes_from_one_join_to_the_next(
     });
     let slow = [("dawdles", "dawdles", "authenticated", JOINED)];
     join_as_a_crowd(20_000, &slow.into_iter().chain(each).collect::<Vec<_>>()).await;
+}
+
+#[tokio::test]
+async fn no_plan_carries_one_users_claims_to_the_next() {
+    let policy = format!(
+        "{POLICY};
+         create function frozen_sub() returns text language sql immutable
+           return current_setting('request.jwt.claim.sub');
+         create policy frozen on realtime.messages as restrictive for select
+           using (realtime.topic() = 'gate' or frozen_sub() like 'ann%')"
+    );
+    let users = Vec::from_iter((0..6).flat_map(|it| [format!("ann{it}"), format!("bob{it}")]));
+    let joins = users.iter().map(String::as_str).map(|user| {
+        (user, user, "authenticated", if user.starts_with("ann") { JOINED } else { REFUSED })
+    });
+    join_under(&policy, 20_000, &Vec::from_iter(joins)).await;
 }
 
 #[tokio::test]

@@ -20,7 +20,7 @@ use tokio::time::Instant;
 
 use super::queries;
 
-const MAX_GROUP: usize = 64;
+const MAX_GROUP: usize = 256;
 
 /// After a turn on which a group answered nothing, as when the policies are too slow for groups.
 const BACKOFF: Duration = Duration::from_secs(2);

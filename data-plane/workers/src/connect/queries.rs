@@ -9,6 +9,7 @@ use belfry_postgres::{DatabaseError, sqlstate};
 use belfry_proto::connect_call::Call;
 use belfry_proto::{ConnectReply, DatabaseFault as Fault, Probe, Replay, Store, StoredMessage};
 use belfry_protocol::MAX_NAME_BYTES;
+use belfry_rls::policy::private_channels_may_fold_claims;
 use futures_util::TryStreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -46,7 +47,11 @@ static PROBE_READS: LazyLock<String> = LazyLock::new(|| {
 
 /// A policy that hangs must not keep the answers before it.
 const PREPARE_READS: &str = "
-    select set_config('belfry.principals', $1, true) is null, set_config('statement_timeout', '250ms', true)";
+    select set_config('belfry.principals', $1, true) is null, set_config('belfry.replans', $2::bool::text, true),
+           set_config('statement_timeout', '250ms', true)";
+
+/// For fewer probes, a plan for each costs less than finding out whether they may share one.
+const MIN_TO_SHARE_PLANS: usize = 6;
 
 /// What that statement says of one principal.
 #[derive(Deserialize)]
@@ -160,8 +165,11 @@ pub(super) async fn answer_reads(
         json!({"topic": topic, "claims": claims, "headers": headers, "extensions": extensions, "ids": ids})
     });
     let mut transaction = connection.begin().await?;
+    let replans = probes.len() < MIN_TO_SHARE_PLANS
+        || private_channels_may_fold_claims(&mut transaction).await?;
     sqlx::query(PREPARE_READS)
         .bind(asked.collect::<Value>().to_string())
+        .bind(replans)
         .execute(&mut *transaction)
         .await?;
     let rows = transaction.fetch_all(PROBE_READS.as_str()).await?;

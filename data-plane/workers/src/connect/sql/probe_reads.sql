@@ -5,19 +5,27 @@ declare
   utc_now constant timestamp := now() at time zone 'utc';
   -- The rest are left for later, so that the first need not wait for them.
   ends_at constant timestamptz := clock_timestamp() + interval '50 ms';
+  -- A plan keeps what an immutable function gave for the principal before.
+  replans constant boolean := current_setting('belfry.replans');
   principal record;
   answer jsonb;
   answers jsonb := '[]';
 begin
   perform set_config('belfry.principals', '', true);
+  if not replans then
+    -- Those of another role may have skipped a check of its rights.
+    discard plans;
+    perform set_config('plan_cache_mode', 'force_generic_plan', true);
+  end if;
   for principal in
     select * from jsonb_to_recordset(principals)
       as given (topic text, claims text, headers text, ids text[], extensions text[])
   loop
     answer := null;
     begin
-      -- A plan keeps what an immutable function gave for the principal before.
-      discard plans;
+      if replans then
+        discard plans;
+      end if;
       {insert_probe_rows};
       perform from ({become_principal}) as became;
       answer := case when found then jsonb_build_object('seen', array({select_probe_rows}))
