@@ -1,25 +1,39 @@
 // The admin API: its types, its failures, and the token that this tab is signed in with.
 
+import { parseExactly } from "./ui/format.js";
+import { watched } from "./watchdog.js";
+
 /**
- * @typedef {{ id: number, address: string, voter: boolean }} Member
+ * @typedef {{ id: number, address: string, voter: boolean,
+ *   state: "up" | "down" | "unknown" }} Member
  * @typedef {{ name: string, region: string, address: string, client_address: string | null,
- *   state: "up" | "draining" | "down", load: number, connections: number }} ClusterNode
- * @typedef {{ leader: number | null, members: Member[], nodes: ClusterNode[] }} Cluster
+ *   state: "up" | "draining" | "down", reporting: boolean, load: number,
+ *   connections: number }} ClusterNode
+ * @typedef {{ leader: number | null, problems: string[], members: Member[],
+ *   nodes: ClusterNode[] }} Cluster
  * @typedef {{ at: number, load: number, connections: number }} Sample
  * @typedef {{ name: string, routes: number, workers: number, history: Sample[] }} NodeActivity
  * @typedef {{ now: number, interval: number, nodes: NodeActivity[] }} Activity
  *
  * @typedef {{ used: number, limit: number }} Gauge
- * @typedef {{ connections: Gauge, events_per_second: Gauge, joins_per_second: Gauge,
- *   presence_events_per_second: Gauge }} Usage
+ * @typedef {"connections" | "events_per_second" | "joins_per_second"
+ *   | "presence_events_per_second"} Measure
+ * @typedef {Record<Measure, Gauge> & { complete: boolean }} Usage
  * @typedef {{ node: string, epoch: number, ready: boolean }} PlacedWorker
  * @typedef {{ connect: PlacedWorker | null, changes: PlacedWorker | null, routes: string[] }} Placement
- * @typedef {{ external_id: string, name: string, suspend: boolean, region: string | null,
- *   usage: Usage, placement: Placement }} FoundTenant
+ * @typedef {{ external_id: string, name: string, suspend: boolean, database: string | null,
+ *   region: string | null, usage: Usage, placement: Placement }} FoundTenant
  * @typedef {{ total: number, tenants: FoundTenant[] }} TenantPage
  * @typedef {{ external_id: string, name: string, inserted_at: string, suspend: boolean,
  *   private_only: boolean, extensions: { type: string, settings: Record<string, unknown> }[] }
  *   & Record<string, unknown>} Tenant
+ * @typedef {{ healthy: boolean, db_connected: boolean, error?: string }} Health
+ * @typedef {{ tenant: Tenant, dropSlots: string | null }} Saved With the SQL for slots that remain
+ *
+ * @typedef {{ topic: string, private: boolean, subscribers: number }} Topic
+ * @typedef {{ data: Topic[], next: string | null }} TopicPage
+ * @typedef {Record<string, { presence_ref: string, phx_sender?: { sub: string | null } }[]>} Presence
+ * @typedef {{ sub: string, revoked_at: string, until: string | null }} Revocation
  *
  * @typedef {{ code: string, severity: "fault" | "advice", message: string, fix: string | null }} Finding
  * @typedef {{ name: string, active: boolean, retained_bytes: number, lag_bytes: number }} Slot
@@ -47,7 +61,9 @@ export class ApiError extends Error {
   }
 }
 
-/** Dispatches `refused` when the API stops taking the token. */
+const NOT_ADMITTED = "The token is not an admin token of this server, or has expired.";
+
+/** Dispatches `refused` when the API stops taking the token, and `changed` when that is replaced. */
 class Session extends EventTarget {
   get token() {
     return sessionStorage.getItem(TOKEN_KEY);
@@ -57,12 +73,24 @@ class Session extends EventTarget {
   async signIn(pasted) {
     const token = cleanToken(pasted);
     if (!/^[\w.-]+$/.test(token)) throw new Error("That is not a token. Paste the whole of one.");
-    await request("GET", "cluster", undefined, token);
+    const answer = await sendAs(token, "GET", "cluster", {});
+    if (!answer) throw new ApiError(NOT_ADMITTED, 403);
     sessionStorage.setItem(TOKEN_KEY, token);
+    this.dispatchEvent(new Event("changed"));
   }
 
   signOut() {
     sessionStorage.removeItem(TOKEN_KEY);
+    this.dispatchEvent(new Event("changed"));
+  }
+
+  /** Resolves once the user has signed in again, or out. @param {string} refused */
+  async replace(refused) {
+    if (refused !== this.token) return;
+    await new Promise((resolve) => {
+      this.addEventListener("changed", resolve, { once: true });
+      this.dispatchEvent(new Event("refused"));
+    });
   }
 }
 
@@ -78,31 +106,43 @@ function urlOf(path) {
   return new URL(`api/${path}`, document.baseURI);
 }
 
+/** @typedef {{ body?: unknown, headers?: Record<string, string>, parse?: (text: string) => any }} Options */
+
 /**
- * Resolves with the answer's `data`.
+ * Resolves with nothing if the token is refused.
+ * @param {string} token
  * @param {string} method
  * @param {string} path
- * @param {unknown} [body]
- * @returns {Promise<any>}
+ * @param {Options} options
  */
-async function request(method, path, body, token = session.token) {
-  const response = await fetch(urlOf(path), {
-    method,
-    headers: { authorization: `Bearer ${token}`, "content-type": "application/json" },
-    body: JSON.stringify(body),
-    cache: "no-store",
-    signal: AbortSignal.timeout(TIMEOUT_MS),
+async function sendAs(token, method, path, { body, headers, parse = JSON.parse }) {
+  const { response, text } = await watched(async (frozen) => {
+    const response = await fetch(urlOf(path), {
+      method,
+      headers: { authorization: `Bearer ${token}`, "content-type": "application/json", ...headers },
+      body: JSON.stringify(body),
+      cache: "no-store",
+      signal: AbortSignal.any([frozen, AbortSignal.timeout(TIMEOUT_MS)]),
+    });
+    return { response, text: await response.text() };
   }).catch(() => {
-    throw new ApiError("Belfry does not answer. Check that it runs, and that you can reach it.", 0);
+    const doubt = method === "GET" ? "" : " If this was a change, it may or may not have applied.";
+    throw new ApiError(
+      `Belfry does not answer. Check that it runs, and that you can reach it.${doubt}`,
+      0,
+    );
   });
-  const answer = await response.json().catch(() => null);
-  if (response.ok) return answer?.data;
+  let answer = null;
+  try {
+    answer = parse(text);
+  } catch {
+    // Such as a proxy's page, which must not pass for a success.
+    if (response.ok && text) throw new ApiError("The answer is not from Belfry's admin API.", 0);
+  }
+  if (response.ok) return { answer, headers: response.headers };
 
   // A node's 403, which a member passes on, has a body.
-  if (response.status === 403 && !answer) {
-    if (token === session.token) session.dispatchEvent(new Event("refused"));
-    throw new ApiError("The token is not an admin token of this server, or has expired.", 403);
-  }
+  if (response.status === 403 && !answer) return undefined;
   const faults = Object.entries(answer?.errors ?? {}).map((fault) => fault.join(" "));
   const message = answer?.message ?? answer?.error ?? faults.join("; ");
   throw new ApiError(
@@ -111,6 +151,35 @@ async function request(method, path, body, token = session.token) {
     answer?.errors,
   );
 }
+
+/**
+ * A request whose token is refused has done nothing, so it waits for the next one.
+ * @param {string} method
+ * @param {string} path
+ * @param {Options} options
+ */
+async function send(method, path, options = {}) {
+  while (session.token) {
+    const { token } = session;
+    const answered = await sendAs(token, method, path, options);
+    if (answered) return answered;
+    await session.replace(token);
+  }
+  throw new ApiError(NOT_ADMITTED, 403);
+}
+
+/**
+ * Resolves with the answer's `data`.
+ * @param {string} method
+ * @param {string} path
+ * @param {unknown} [body]
+ * @returns {Promise<any>}
+ */
+async function request(method, path, body) {
+  return (await send(method, path, { body })).answer?.data;
+}
+
+const DROP_SLOTS = "x-drop-slots";
 
 /** @param {string} id */
 const tenantPath = (id) => `tenants/${encodeURIComponent(id)}`;
@@ -132,11 +201,39 @@ export const api = {
   findTenants: (query) => request("GET", `cluster/tenants?${new URLSearchParams(query)}`),
   /** @type {(id: string) => Promise<Tenant>} */
   tenant: (id) => request("GET", tenantPath(id)),
-  /** Creates or updates. @type {(id: string, fields: object) => Promise<Tenant>} */
-  saveTenant: (id, fields) =>
-    request("POST", "tenants", { tenant: { ...fields, external_id: id } }),
-  /** @type {(id: string) => Promise<void>} */
-  deleteTenant: (id) => request("DELETE", tenantPath(id)),
+  /** With the tag of this version of it. @type {(id: string) => Promise<{ tenant: Tenant, tag: string }>} */
+  async taggedTenant(id) {
+    const { answer, headers } = await send("GET", tenantPath(id));
+    return { tenant: answer.data, tag: headers.get("etag") ?? "*" };
+  },
+  /** Updates the version with `tag`, or else creates. @type {(id: string, fields: object, tag?: string) => Promise<Saved>} */
+  async saveTenant(id, fields, tag) {
+    const { answer, headers } = await send("POST", "tenants", {
+      body: { tenant: { ...fields, external_id: id } },
+      headers: tag ? { "if-match": tag } : { "if-none-match": "*" },
+    });
+    return { tenant: answer.data, dropSlots: headers.get(DROP_SLOTS) };
+  },
+  /** Resolves with the SQL for slots that remain. @type {(id: string) => Promise<string | null>} */
+  deleteTenant: async (id) => (await send("DELETE", tenantPath(id))).headers.get(DROP_SLOTS),
+  /** Which are set. @type {(id: string) => Promise<Record<string, boolean>>} */
+  keys: (id) => request("GET", `${tenantPath(id)}/keys`),
+  /** @type {(id: string) => Promise<Health>} */
+  health: (id) => request("GET", `${tenantPath(id)}/health`),
+  /** @type {(id: string, query: Record<string, string>) => Promise<TopicPage>} */
+  topics: async (id, query) =>
+    (await send("GET", `${tenantPath(id)}/channels?${new URLSearchParams(query)}`)).answer,
+  /** @type {(id: string, topic: Topic) => Promise<Presence>} */
+  async presence(id, topic) {
+    const path = `channels/${encodeURIComponent(topic.topic)}/presence?private=${topic.private}`;
+    return (await send("GET", `${tenantPath(id)}/${path}`, { parse: parseExactly })).answer.data;
+  },
+  /** @type {(id: string) => Promise<Revocation[]>} */
+  revocations: (id) => request("GET", `${tenantPath(id)}/revoke`),
+  /** @type {(id: string, sub: string) => Promise<void>} */
+  revoke: (id, sub) => request("POST", `${tenantPath(id)}/revoke`, { sub }),
+  /** @type {(id: string, sub: string) => Promise<void>} */
+  unrevoke: (id, sub) => request("DELETE", `${tenantPath(id)}/revoke`, { sub }),
   /** @type {(id: string) => Promise<Usage>} */
   usage: (id) => request("GET", `${tenantPath(id)}/usage`),
   /** @type {(id: string) => Promise<Placement>} */
@@ -161,10 +258,12 @@ export const api = {
    * @param {Parameters<typeof socketPath>} where
    * @returns {Promise<string>}
    */
-  whyNoSocket: (...where) =>
-    request("GET", socketPath(...where)).catch((error) =>
-      error.status === 400
-        ? "The socket did not open. If a proxy is in front of the admin port, let it pass WebSockets."
-        : error.message,
-    ),
+  whyNoSocket(...where) {
+    const { token } = session;
+    return request("GET", socketPath(...where)).catch((error) => {
+      if (error.status !== 400) return error.message;
+      if (token !== session.token) return "The socket did not open, since your token had expired.";
+      return "The socket did not open. If a proxy is in front of the admin port, let it pass WebSockets.";
+    });
+  },
 };

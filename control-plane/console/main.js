@@ -4,16 +4,15 @@ import { current, href, takeToken } from "./address.js";
 import { api, session } from "./api.js";
 import { showCluster } from "./cluster/page.js";
 import { showInspector } from "./inspector/page.js";
-import { showSignIn } from "./sign-in.js";
+import { showSignIn, signInAgain } from "./sign-in.js";
 import { showTenantForm } from "./tenants/form.js";
 import { showTenants } from "./tenants/list.js";
 import { showTenant } from "./tenants/page.js";
 import { h, page } from "./ui/dom.js";
 import { icon } from "./ui/icons.js";
-import { brand, empty, failure, loading, messageOf, pageHead } from "./ui/parts.js";
+import { brand, failure, loading, messageOf, missing, pageHead } from "./ui/parts.js";
 
 /** @import { Visit } from "./address.js" */
-/** @import { Tenant } from "./api.js" */
 
 const THEME_KEY = "belfry.theme";
 const SECTIONS = /** @type {const} */ ([
@@ -24,12 +23,13 @@ const SECTIONS = /** @type {const} */ ([
 
 let visiting = new AbortController();
 
-/** @param {string} [complaint] Why the user is signed out */
-async function show(complaint) {
+async function show() {
   visiting.abort();
   visiting = new AbortController();
   const { signal } = visiting;
 
+  /** @type {string | undefined} */
+  let complaint;
   const linked = takeToken();
   if (linked !== undefined) {
     session.signOut();
@@ -50,7 +50,7 @@ async function show(complaint) {
 /** @param {string} path @param {Visit} visit */
 function showPage(path, visit) {
   const [, id, edit] = path.match(/^tenants\/([\w-]+)(\/edit)?$/) ?? [];
-  if (id) return withTenant(id, visit, edit ? showTenantForm : showTenant);
+  if (id) return edit ? showEditor(visit, id) : showTenant(visit, id.toLowerCase());
   switch (path) {
     case "":
     case "cluster":
@@ -62,30 +62,24 @@ function showPage(path, visit) {
     case "inspector":
       return showInspector(visit);
     default:
-      return showMissing(visit, "No such page", "cluster", "Show the cluster");
+      return visit.main.append(...missing("No such page", href("cluster"), "Show the cluster"));
   }
 }
 
-/** @param {string} id @param {Visit} visit @param {(visit: Visit, tenant: Tenant) => void} showIt */
-async function withTenant(id, visit, showIt) {
-  visit.main.append(loading());
-  const tenant = await api.tenant(id).catch((error) => {
-    if (visit.signal.aborted) return;
+/** @param {Visit} visit @param {string} id */
+async function showEditor(visit, id) {
+  const { main, signal } = visit;
+  main.append(loading());
+  const found = await Promise.all([api.tenant(id), api.keys(id)]).catch((error) => {
+    if (signal.aborted) return;
     if (error.status === 404)
-      return showMissing(visit, "No such tenant", "tenants", "Find a tenant");
+      return main.replaceChildren(...missing("No such tenant", href("tenants"), "Find a tenant"));
     const retry = h("button", { onclick: () => show() }, "Try again");
-    visit.main.replaceChildren(pageHead(id), failure(error, retry));
+    main.replaceChildren(pageHead(id), failure(error, retry));
   });
-  if (!tenant || visit.signal.aborted) return;
-  visit.main.replaceChildren();
-  showIt(visit, tenant);
-}
-
-/** @param {Visit} visit @param {string} title @param {string} path @param {string} action */
-function showMissing({ main }, title, path, action) {
-  const link = h("a", { class: "button", href: href(path) }, action);
-  const body = empty("search", "Nothing is at this address", "It may have been deleted.", link);
-  main.replaceChildren(pageHead(title), h("div", { class: "card" }, body));
+  if (!found || signal.aborted) return;
+  main.replaceChildren();
+  showTenantForm(visit, ...found);
 }
 
 /** @param {string} path */
@@ -106,7 +100,7 @@ function topBar(path) {
       "div",
       { class: "row tight" },
       tool("theme", "Switch between light and dark", switchTheme),
-      tool("exit", "Sign out", () => signOut()),
+      tool("exit", "Sign out", signOut),
     ),
   );
 }
@@ -120,15 +114,12 @@ function switchTheme() {
   localStorage.setItem(THEME_KEY, dataset.theme);
 }
 
-/** @param {string} [complaint] */
-function signOut(complaint) {
+function signOut() {
   session.signOut();
-  show(complaint);
+  show();
 }
 
 document.documentElement.dataset.theme = localStorage.getItem(THEME_KEY) ?? "";
-session.addEventListener("refused", () =>
-  signOut("Your token is no longer accepted. Sign in again."),
-);
+session.addEventListener("refused", () => signInAgain(signOut));
 addEventListener("hashchange", () => show());
 show();

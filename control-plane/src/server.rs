@@ -36,6 +36,7 @@ use crate::metrics::MemberCollector;
 use crate::placement::PlacementSettings;
 use crate::raft::{MemberInfo, votes_in_every_quorum};
 use crate::sessions::ControlService;
+use crate::tenant_store::Precondition;
 use crate::vault::Vault;
 
 pub struct Config {
@@ -125,6 +126,7 @@ impl ControlPlane {
         let raft = RaftService {
             raft: member.consensus.raft.clone(),
             identity: member.consensus.identity.clone(),
+            contacts: member.consensus.contacts.clone(),
         };
         let services = Routes::default()
             .add_service(RaftServer::new(raft).max_decoding_message_size(MAX_MESSAGE_BYTES))
@@ -161,6 +163,12 @@ impl ControlPlane {
         self.admin_routes.clone()
     }
 
+    /// Waits to lead, then says whether the tenant exists.
+    pub async fn has_tenant(&self, id: &TenantId) -> Result<bool, Error> {
+        self.until_leading().await?;
+        Ok(self.member.consensus.replica.tenant(id.as_str()).is_some())
+    }
+
     /// Waits to lead, then reads the settings of the tenant's database, with its password.
     pub async fn database_settings(
         &self,
@@ -191,7 +199,7 @@ impl ControlPlane {
         if self.member.consensus.replica.tenant(id.as_str()).is_none() {
             fields = initial_fields.into_iter().chain(fields).collect();
         }
-        self.member.tenants.put(id, &fields).await.map(drop).map_err(fail)
+        self.member.tenants.put(id, &fields, Precondition::None).await.map(drop).map_err(fail)
     }
 
     /// Has a node migrate the tenant's database, if it has one. The error says what to fix.
@@ -238,13 +246,19 @@ async fn live(member: Arc<Member>, own: MemberInfo, others: Vec<MemberInfo>) -> 
 }
 
 fn readiness(member: &Member) -> Result<(), &'static str> {
-    let (raft_id, members) =
-        (member.consensus.identity.read().raft_id, member.consensus.replica.membership());
-    if member.leadership.known_leader().is_none() {
+    let Member { consensus, leadership, .. } = member;
+    let raft_id = consensus.identity.read().raft_id;
+    // A removed member is sent nothing more, so it may never learn that the change was committed.
+    let logged = consensus.raft.server_metrics().borrow().membership_config.clone();
+    let applied = consensus.replica.membership();
+    let memberships = [applied.membership(), logged.membership()];
+    let has_leader = leadership.is_leading()
+        || leadership.known_leader().is_some() && consensus.contacts.hears_leader();
+    if !has_leader {
         Err("no leader is known")
-    } else if members.voter_ids().all(|voter| voter != raft_id) {
+    } else if memberships.iter().any(|members| members.voter_ids().all(|voter| voter != raft_id)) {
         Err("this member does not vote")
-    } else if !votes_in_every_quorum(members.membership(), raft_id) {
+    } else if !memberships.iter().all(|members| votes_in_every_quorum(members, raft_id)) {
         Err("a change of members is under way")
     } else {
         Ok(())

@@ -142,11 +142,26 @@ fn print_status(cluster: &Value) -> anyhow::Result<()> {
         Some(false) => "learner",
         _ => "voter",
     };
-    let members = rows("members")
-        .map(|member| [cell(&member["id"]), cell(&member["address"]), role(member).into()]);
-    print_table(["MEMBER", "ADDRESS", "ROLE"], members)?;
+    let members = rows("members").map(|member| {
+        [cell(&member["id"]), cell(&member["address"]), role(member).into(), cell(&member["state"])]
+    });
+    print_table(["MEMBER", "ADDRESS", "ROLE", "STATE"], members)?;
     print("")?;
-    let columns = ["name", "region", "address", "state", "load", "connections"];
-    let nodes = rows("nodes").map(|node| columns.map(|name| cell(&node[name])));
-    print_table(["NODE", "REGION", "ADDRESS", "STATE", "LOAD", "CONNECTIONS"], nodes)
+    let header = ["NODE", "REGION", "ADDRESS", "STATE", "LOAD", "CONNECTIONS"];
+    print_table(header, rows("nodes").map(node_row))?;
+    if cluster["degraded"] == true {
+        let problems: Vec<_> = rows("problems").map(cell).collect();
+        print(format_args!("\nThe cluster is degraded: {}", problems.join("; ")))?;
+    }
+    Ok(())
+}
+
+fn node_row(node: &Value) -> [String; 6] {
+    let known = ["name", "region", "address", "state", "load", "connections"];
+    known.map(|name| match name {
+        "load" | "connections" if node["state"] == "down" => "-".into(),
+        "load" | "connections" if node["reporting"] == false => "unknown".into(),
+        "state" if node["reporting"] == false && node["state"] != "down" => "unknown".into(),
+        _ => cell(&node[name]),
+    })
 }

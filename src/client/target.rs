@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
+use tokio::time::{sleep, timeout};
 
 use super::printable;
 use crate::dev_files::{DEFAULT_DIRECTORY, DevInfo};
@@ -16,6 +17,10 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// For an answer. Adding a member and restoring a backup take the longest.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// While an answer is awaited, the server is asked this often whether it still runs.
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(6);
 
 #[derive(clap::Args)]
 pub(super) struct ClientFlags {
@@ -118,12 +123,28 @@ impl Target {
     ) -> anyhow::Result<Response> {
         let request =
             request(self.client()?).bearer_auth(&self.token).header("apikey", &self.token);
-        let response = request.send().await.map_err(|error| self.unreachable(error))?;
+        let response = tokio::select! {
+            response = request.send() => response.map_err(|error| self.unreachable(error))?,
+            () = self.until_frozen(self.client()?) => {
+                bail!("{} does not answer; if this was a change, it may or may not have applied", self.url)
+            }
+        };
         let status = response.status();
         if status.is_success() {
             return Ok(response);
         }
         Err(refusal(status, &response.bytes().await.unwrap_or_default()))
+    }
+
+    /// A frozen process still takes connections. Any answer or refusal shows that it is not frozen.
+    async fn until_frozen(&self, client: &Client) {
+        loop {
+            sleep(CHECK_INTERVAL).await;
+            let check = client.get(self.url(&["healthcheck"])).send();
+            if timeout(CHECK_TIMEOUT, check).await.is_err() {
+                return;
+            }
+        }
     }
 
     fn client(&self) -> anyhow::Result<&Client> {

@@ -4,14 +4,15 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use belfry_control_plane::database_setting_names;
+use belfry_control_plane::{DROP_SLOTS_HEADER, database_setting_names};
 use belfry_shared::tenant::{TenantId, TenantSettings};
-use reqwest::{Method, StatusCode};
+use reqwest::header::{HeaderName, IF_MATCH, IF_NONE_MATCH};
+use reqwest::{Method, Response, StatusCode};
 use secrecy::ExposeSecret;
 use serde_json::{Map, Value, json};
 
-use super::target::{AdminFlags, Refusal, Target};
-use super::{cell, import, print, print_table, revocation};
+use super::target::{AdminFlags, Refusal, Target, data_of};
+use super::{cell, import, print, print_table, printable, revocation};
 use crate::secrets;
 use crate::text::without_byte_order_mark;
 
@@ -120,17 +121,13 @@ pub(crate) async fn run(Flags { action, admin }: Flags) -> anyhow::Result<()> {
         Action::Update { tenant: id, fields } => {
             let fields = fields.read()?;
             ensure!(!fields.is_empty(), "nothing to change; give --set, --file or --secret");
-            require(&target, &id).await?;
-            put(&target, &id, fields).await?
+            let before = require(&target, &id).await?;
+            let answer = put(&target, &id, fields, IF_MATCH).await?;
+            tell_left_slots(&before, &answer);
+            data_of(answer).await?
         }
         Action::Delete { tenant: id } => {
-            require(&target, &id).await?;
-            target.api(Method::DELETE, &["tenants", id.as_str()], None).await?;
-            return if admin.json {
-                print(json!({"deleted": id}))
-            } else {
-                print(format_args!("Deleted {id}"))
-            };
+            return delete(&target, &id, admin.json).await;
         }
     };
     show(&tenant, admin.json)
@@ -186,20 +183,40 @@ async fn create(
     let has_key = ["jwt_secret", "jwt_jwks", "jwt_jwks_url"].into_iter().any(is_given);
     let made = (!has_key).then(|| json!(secrets::generate()));
     fields.extend(made.clone().map(|secret| ("jwt_secret".into(), secret)));
-    let name = fields.remove("name");
-    let mut tenant = put(target, id, fields).await?;
-    // The API ignores a name on creation.
-    if let Some(name) = name {
-        let named = put(target, id, Map::from_iter([("name".into(), name)])).await;
-        let lacks = if has_key { "its name" } else { "its name and a new --secret" };
-        tenant = named.with_context(|| {
-            format!("tenant {id} was created; give it {lacks} with `belfry tenant update`")
-        })?;
-    }
+    let mut tenant = data_of(put(target, id, fields, IF_NONE_MATCH).await?).await?;
     if let Some(secret) = made {
         tenant["jwt_secret"] = secret;
     }
     Ok(tenant)
+}
+
+async fn delete(target: &Target, id: &TenantId, as_json: bool) -> anyhow::Result<()> {
+    let before = require(target, id).await?;
+    let url = target.url(&["api", "tenants", id.as_str()]);
+    let answer = target.call(|http| http.delete(url)).await?;
+    tell_left_slots(&before, &answer);
+    match (as_json, drop_slots_sql(&answer)) {
+        (false, _) => print(format_args!("Deleted {id}")),
+        (true, None) => print(json!({"deleted": id})),
+        (true, Some(sql)) => print(json!({"deleted": id, "drop_slots": sql})),
+    }
+}
+
+fn drop_slots_sql(answer: &Response) -> Option<&str> {
+    answer.headers().get(DROP_SLOTS_HEADER)?.to_str().ok()
+}
+
+fn tell_left_slots(before: &Value, answer: &Response) {
+    let Some(sql) = drop_slots_sql(answer) else { return };
+    let [host, port, name] = ["db_host", "db_port", "db_name"]
+        .map(|name| cell(&before["extensions"][0]["settings"][name]));
+    // The change is made whether or not anybody reads this.
+    let _ = writeln!(
+        std::io::stderr(),
+        "Any replication slots that it had in {host}:{port}/{name} remain, and hold WAL. \
+         If it has left that server, run this there:\n  {}",
+        printable(sql)
+    );
 }
 
 async fn find(target: &Target, id: &TenantId) -> anyhow::Result<Option<Value>> {
@@ -223,8 +240,15 @@ async fn require(target: &Target, id: &TenantId) -> anyhow::Result<Value> {
     })
 }
 
-async fn put(target: &Target, id: &TenantId, fields: Map<String, Value>) -> anyhow::Result<Value> {
-    target.api(Method::PUT, &["tenants", id.as_str()], Some(json!({"tenant": fields}))).await
+/// The API's one write both creates and updates. `precondition` says which is meant.
+async fn put(
+    target: &Target,
+    id: &TenantId,
+    fields: Map<String, Value>,
+    precondition: HeaderName,
+) -> anyhow::Result<Response> {
+    let (url, body) = (target.url(&["api", "tenants", id.as_str()]), json!({"tenant": fields}));
+    target.call(|http| http.put(url).header(precondition, "*").json(&body)).await
 }
 
 impl FieldFlags {

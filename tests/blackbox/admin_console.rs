@@ -62,6 +62,9 @@ async fn the_consoles_routes_are_for_operators_alone() {
             (Method::GET, "/api/cluster/activity"),
             (Method::GET, "/api/cluster/tenants"),
             (Method::GET, "/api/tenants/dev/usage"),
+            (Method::GET, "/api/tenants/dev/keys"),
+            (Method::GET, "/api/tenants/dev/channels"),
+            (Method::GET, "/api/tenants/dev/channels/room/presence"),
             (Method::POST, "/api/tenants/dev/token"),
             (Method::GET, "/api/nodes/dev/tenants/dev/websocket"),
         ] {
@@ -142,7 +145,8 @@ async fn a_minted_token_opens_its_own_tenant_and_is_not_signed_with_the_tenants_
     let dev = Dev::start().await;
     let shop = dev.add_tenant("shop", json!({})).await;
     let bank = dev.add_tenant("bank", json!({})).await;
-    dev.admin.update("shop", json!({"jwt_secret": null, "jwt_jwks": {"keys": []}})).await;
+    let key = json!({"kty": "oct", "kid": "k", "k": "c2VjcmV0"});
+    dev.admin.update("shop", json!({"jwt_secret": null, "jwt_jwks": {"keys": [key]}})).await;
 
     let minted = mint(&dev, "shop", json!({"role": "authenticated", "exp": 1})).await;
     let token = minted.assert_status(200).json()["data"]["token"].take();
@@ -190,4 +194,31 @@ async fn a_member_carries_an_operators_socket_to_the_tenant_or_says_why_not() {
     relayed(&dev, RELAY, &shop.key).await.unwrap_err().assert_status(429);
     drop(operator);
     eventually("room for a socket", async || relayed(&dev, RELAY, &shop.key).await).await;
+}
+
+#[tokio::test]
+async fn an_operator_sees_a_tenants_own_topics_and_presence() {
+    let dev = Dev::start().await;
+    let shop = dev.add_tenant("shop", json!({})).await;
+    let _other = dev.tenant.joined("elsewhere", json!({})).await;
+    let _bob = shop.joined("hall", json!({})).await;
+    let mut ann = shop.joined("a/b?", json!({"presence": {"key": "ann"}})).await;
+    ann.track("a/b?", json!({"mood": "ok"})).await;
+    ann.presence_diff("a/b?").await;
+
+    let ask = async |path: &str| {
+        dev.admin.request(Method::GET, &format!("/api/tenants/{path}")).ask().await
+    };
+    let topic = |name| json!({"topic": name, "private": false, "subscribers": 1});
+    let first = ask("shop/channels?limit=1").await.assert_status(200).json();
+    assert_eq!(first["data"], json!([topic("a/b?")]));
+    let rest = ask(&format!("shop/channels?after={}", first["next"].as_str().unwrap())).await;
+    rest.assert_json(200, json!({"data": [topic("hall")], "next": null}));
+    let presence = read(&dev, "/api/tenants/shop/channels/a%2Fb%3F/presence").await;
+    assert_eq!(presence["ann"][0]["mood"], "ok");
+
+    ask("shop/channels?limit=0").await.assert_status(422);
+    ask("none/channels").await.assert_status(404);
+    dev.admin.update("shop", json!({"suspend": true})).await;
+    assert!(ask("shop/channels").await.assert_status(502).body.contains("suspended"));
 }

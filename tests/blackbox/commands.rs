@@ -1,4 +1,4 @@
-//! `belfry listen`, `send` and `token`.
+//! `belfry listen`, `send` and `token`, and what all client commands share.
 
 use std::process::Command;
 
@@ -116,4 +116,11 @@ async fn token_mints_what_the_server_accepts() {
     shop.with_key(token).joined("room", json!({})).await;
 
     run(&mut belfry(&["token"])).await.assert_complains_of(&["BELFRY_JWT_SECRET"]);
+}
+
+#[tokio::test]
+async fn a_command_gives_up_on_a_frozen_server() {
+    let mut dev = Dev::start().await;
+    dev.process.signal(Signal::STOP);
+    run(&mut dev.client(&["cluster", "status"])).await.assert_complains_of(&["does not answer"]);
 }

@@ -101,3 +101,45 @@ async fn a_new_tenant_is_told_its_limits_and_its_json_may_have_a_byte_order_mark
     let answer = request.body("\u{feff}{\"tenant\": {\"name\": \"Shop\"}}\r\n").ask().await;
     assert_eq!(answer.assert_status(200).json()["data"]["name"], "Shop");
 }
+
+#[tokio::test]
+async fn a_slip_removes_no_key_and_lifts_no_limit() {
+    let dev = Dev::start().await;
+    let fields = json!({"jwt_secret_next": "next", "jwt_jwks_url": dev.url, "max_client_events_per_second": 5});
+    let shop = dev.add_tenant(SHOP, fields).await;
+    let before = dev.admin.get(SHOP).await.json();
+    for (field, value, fault) in [
+        ("jwt_secret", json!(" "), "can't be blank"),
+        ("jwt_secret_next", json!(""), "can't be blank"),
+        ("jwt_jwks_url", json!("\n"), "can't be blank"),
+        ("jwt_jwks", json!({"keys": [{"kty": "RSA", "kid": "k"}]}), "has no usable key"),
+        ("max_client_events_per_second", json!(0), "must be greater than 0"),
+        ("max_client_presence_events_per_window", json!("-5"), "must be greater than 0"),
+        ("client_presence_window_ms", json!(0), "must be greater than 0"),
+    ] {
+        let errors = dev.admin.put(SHOP, json!({field: value})).await.assert_status(422).json();
+        assert!(errors["errors"][field][0].as_str().unwrap().starts_with(fault), "{errors}");
+    }
+    let update = ["tenant", "update", SHOP, "--secret", " "];
+    run(&mut dev.client(&update)).await.assert_complains_of(&["jwt_secret", "blank"]);
+    dev.admin.get(SHOP).await.assert_json(200, before);
+    shop.joined("room", json!({})).await;
+
+    dev.admin.update(SHOP, json!({"jwt_jwks_url": null, "jwt_jwks": {"keys": []}})).await;
+    let set = json!({"jwt_secret": true, "jwt_secret_next": true, "jwt_jwks": false, "jwt_jwks_url": false});
+    let keys = dev.admin.request(Method::GET, "/api/tenants/shop/keys").ask().await;
+    keys.assert_json(200, json!({"data": set}));
+    let stranded = dev.admin.put(SHOP, json!({"jwt_secret": null, "jwt_secret_next": null})).await;
+    assert!(stranded.assert_status(422).body.contains("has no usable key"));
+}
+
+#[tokio::test]
+async fn a_tenant_is_created_with_its_name_or_not_at_all() {
+    let dev = Dev::start().await;
+    let create =
+        |name: &str| dev.client(&["tenant", "create", SHOP, "--set", &format!("name={name}")]);
+    run(&mut create(&"x".repeat(5000))).await.assert_complains_of(&["name", "too large"]);
+    dev.admin.get(SHOP).await.assert_status(404);
+    run(&mut create("The shop")).await.success();
+    assert_eq!(dev.admin.get(SHOP).await.json()["data"]["name"], "The shop");
+}

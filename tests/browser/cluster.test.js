@@ -71,6 +71,8 @@ describe("the cluster's page", () => {
 
     await cluster.stop();
     await shows(page.getByRole("alert").first(), /Belfry does not answer.*Trying again/);
+    await shows(page.locator(".page-head .badge"), "State unknown");
+    await shows(members.locator(".badge"), "Unknown");
     await shows(rows.nth(1), /^b Down/);
   });
 });

@@ -1,8 +1,11 @@
 // Getting into the console and around it.
 
 import assert from "node:assert/strict";
+import { readFile } from "node:fs/promises";
+import { join } from "node:path";
 import { describe, test } from "node:test";
 
+import { inSeconds, sign } from "../js/support/token.js";
 import { MARKUP, assertPresentable, fill, press, shows } from "./support/browser.js";
 import { goTo, useDev } from "./support/suite.js";
 
@@ -52,6 +55,42 @@ describe("signing in", () => {
     await goTo(page);
     await page.evaluate(() => sessionStorage.setItem("belfry.token", "expired"));
     await shows(page.getByRole("alert"), /no longer accepted/);
+    await press(page.getByRole("dialog"), "Sign out");
+    await shows(heading(page), "Sign in to the console");
+    await shows(page.getByRole("dialog"));
+  });
+
+  test("a token that expires is asked for again over the page, whose form is kept", async () => {
+    const secrets = JSON.parse(
+      await readFile(join(server.directory, ".belfry/secrets.json"), "utf8"),
+    );
+    const tokenFor = (seconds) =>
+      sign(secrets.api_jwt_secret, inSeconds(seconds), { role: "supabase_admin" });
+    for (const [place, label, action, outcome] of [
+      ["tenants/dev/edit", "Name", "Save", (page) => shows(page.locator(".page-head p"), "kept")],
+      [
+        "inspector?tenant=dev",
+        "Channel",
+        "Join",
+        (page) => shows(page.locator(".watch > .card-head"), /kept.*Joined/),
+      ],
+    ]) {
+      const page = await open(place);
+      await fill(page, { [label]: "kept" });
+      await page.evaluate((token) => sessionStorage.setItem("belfry.token", token), tokenFor(-120));
+      await press(page, action);
+      const dialog = page.getByRole("dialog", { name: "Sign in again" });
+      await dialog.waitFor();
+      await page.keyboard.press("Escape");
+      await fill(page, { "Admin token": server.anonKey });
+      await press(dialog, "Sign in");
+      await shows(dialog.getByRole("alert").last(), /not an admin token/);
+      assert.equal(await page.getByLabel(label, { exact: true }).inputValue(), "kept");
+
+      await fill(page, { "Admin token": tokenFor(600) });
+      await press(dialog, "Sign in");
+      await outcome(page);
+    }
   });
 
   test("an address that leads nowhere says so", async () => {

@@ -5,6 +5,7 @@ import { describe, test } from "node:test";
 
 import { extensionsFor } from "../js/support/database.js";
 import { sign } from "../js/support/token.js";
+import { until } from "../js/support/wait.js";
 import { MARKUP, assertPresentable, fill, press, shows } from "./support/browser.js";
 import { goTo, useDev } from "./support/suite.js";
 
@@ -66,7 +67,12 @@ describe("tenants", () => {
     await press(page, "Create tenant");
     await shows(faults(page), "A tenant has this id already.");
 
-    await fill(page, { Id: " Shop " });
+    await fill(page, { Id: "shop", Name: "x".repeat(5_000) });
+    await press(page, "Create tenant");
+    await shows(faults(page), "Name is too large.");
+    assert.equal(await stored("shop"), undefined);
+
+    await fill(page, { Name: MARKUP, Id: " Shop " });
     await page.keyboard.press("Enter");
     await shows(heading(page), "shop");
     await shows(page.locator(".page-head p"), MARKUP);
@@ -92,7 +98,7 @@ describe("tenants", () => {
     await press(page, "Save");
     await shows(
       faults(page),
-      "Password must be given again when db_host, db_port, db_user or an ssl_ setting changes.",
+      "Password must be given again when the host, the port, the user or TLS changes.",
     );
     await fill(page, { Password: settings.db_password });
     await press(page, "Save");
@@ -106,9 +112,157 @@ describe("tenants", () => {
 
     await goTo(page, "tenants/bank/edit");
     await press(page, "Delete tenant");
-    await press(page.getByRole("dialog"), "Delete");
+    await press(page.getByRole("dialog"), "Cancel");
+    await page.getByRole("dialog").waitFor({ state: "detached" });
+    assert.ok(await stored("bank"));
+
+    // The request is held on its way, as a slow database would hold its answer.
+    const held = [];
+    await page.route("**/api/tenants/bank", (route) =>
+      route.request().method() === "DELETE" ? held.push(route) : route.continue(),
+    );
+    await press(page, "Delete tenant");
+    const dialog = page.getByRole("dialog");
+    await press(dialog, "Delete");
+    await until(
+      "the request",
+      () => held.length,
+      () => held,
+    );
+    assert.ok(await dialog.getByRole("button", { name: "Cancel" }).isDisabled());
+    await page.keyboard.press("Escape");
+    await page.keyboard.press("Escape");
+    assert.ok(await dialog.isVisible());
+    await held[0].continue();
+    // Its database does not exist, so nothing could be dropped there.
+    await press(dialog, "Close");
     await shows(heading(page), "Tenants");
     assert.equal(await stored("bank"), undefined);
+  });
+
+  test("two windows' edits both hold, unless one would undo the other", async () => {
+    await server.configure(
+      { jwt_secret: "secret", extensions: extensionsFor(server.dbUrl) },
+      "mill",
+    );
+    const [one, other, late] = await Promise.all([1, 2, 3].map(() => open("tenants/mill/edit")));
+    await fill(one, { Publication: "first" });
+    await fill(other, { Connections: "7", "Pool size": "3" });
+    await fill(late, { Publication: "second", "Joins a second": "8" });
+    for (const page of [one, other]) {
+      await press(page, "Save");
+      await shows(heading(page), "mill");
+    }
+    await press(late, "Save");
+    await shows(late.getByRole("alert"), /^Nothing was saved\. .*elsewhere.*: “Publication”\./);
+    const { extensions, max_concurrent_users, max_joins_per_second } = await stored("mill");
+    const { publication, db_pool } = extensions[0].settings;
+    assert.deepEqual(
+      [publication, db_pool, max_concurrent_users, max_joins_per_second],
+      ["first", 3, 7, 100],
+    );
+
+    await late.reload();
+    await fill(late, { "This tenant has a database": false });
+    await press(late, "Save");
+    await shows(
+      late.getByRole("dialog"),
+      /^Remove the database from mill\? The settings and the password/,
+    );
+    await press(late.getByRole("dialog"), "Cancel");
+    await late.locator("form:not([aria-busy])").waitFor();
+    assert.deepEqual((await stored("mill")).extensions, extensions);
+    await press(late, "Save");
+    await press(late.getByRole("dialog"), "Remove and save");
+    await shows(heading(late), "mill");
+    assert.deepEqual((await stored("mill")).extensions, []);
+  });
+
+  test("the form shows which keys are set, and a slip removes no key and lifts no limit", async () => {
+    const page = await open("tenants/dev/edit");
+    const keys = page.getByRole("region", { name: "Keys" }).locator(".badge");
+    await shows(keys, "Set", "Not set", "Not set", "Not set");
+    const [calls, window] = ["A channel's presence calls in a window", "That window, in ms"];
+    await fill(page, { "JWT secret": " ", [calls]: "-5", [window]: "0" });
+    await press(page, "Save");
+    await shows(
+      faults(page),
+      "JWT secret can't be blank.",
+      ...[calls, window].map((label) => `${label} must be greater than 0.`),
+    );
+
+    await page.reload();
+    for (const set of ['{"keys": []}', '{"keys": [{"kty": "RSA", "kid": "k"}]}']) {
+      await fill(page, { "Key set": set });
+      await press(page, "Save");
+      await shows(faults(page), /^Key set has no usable key/);
+    }
+    await assertPresentable(page);
+
+    await fill(page, { "Key set": "", "Next JWT secret": "the next secret" });
+    await press(page, "Save");
+    await shows(heading(page), "dev");
+    await connect().room("room").join();
+    const next = connect({ key: sign("the next secret") });
+    await next.room("room").join();
+
+    await goTo(page, "tenants/dev/edit");
+    await shows(keys, "Set", "Set", "Not set", "Not set");
+    await fill(page, { "Remove “Next JWT secret”": true });
+    await press(page, "Save");
+    await next.until("its socket to close", () => next.closes.length);
+  });
+
+  test("an open page sees its tenant suspended and deleted", async () => {
+    await server.configure({ jwt_secret: "secret" }, "farm");
+    const page = await open("tenants/farm");
+    await shows(page.locator(".page-head .badge"), "Idle");
+    await server.configure({ suspend: true, name: "The farm" }, "farm");
+    await shows(page.locator(".page-head .badge"), "Suspended");
+    await shows(page.locator(".page-head p"), "The farm");
+    await server.admin("DELETE", "/api/tenants/farm");
+    await shows(heading(page), "farm has been deleted");
+  });
+
+  test("a page lists live topics with their presence, and revokes a user", async () => {
+    const token = sign(server.jwtSecret, undefined, { sub: "ann" });
+    const ann = await connect({ token })
+      .room(`a/${MARKUP}`, { presence: { key: MARKUP, identify: true } })
+      .join();
+    await ann.channel.track({ mood: "busy" });
+    const bob = connect();
+    const others = [`a/${MARKUP}`, ...Array.from({ length: 10 }, (_, index) => `b-${index}`)];
+    await Promise.all(others.map((topic) => bob.room(topic).join()));
+
+    const page = await open("tenants/dev");
+    const [topics, revoked] = ["Live topics", "Revoked users"].map((name) =>
+      page.getByRole("region", { name }),
+    );
+    const rows = topics.locator("tbody tr");
+    await shows(rows.first(), `a/${MARKUP} Public 2 Show`);
+    await press(topics, "Next");
+    await shows(rows, "b-9 Public 1 Show");
+    await fill(page, { "Topics that start with": "a/" });
+    await shows(rows, /^a\//);
+    await press(topics, "Show");
+    await shows(topics.getByRole("listitem"), `${MARKUP} {"mood":"busy"} User ann Revoke`);
+
+    await press(topics, "Revoke ann");
+    await press(page.getByRole("dialog"), "Revoke");
+    await ann.user.until("her socket to close", () => ann.user.closes.length);
+    await shows(revoked.locator("strong"), "ann");
+    await fill(page, { "User id": " cat " });
+    await press(revoked, "Revoke");
+    await press(page.getByRole("dialog"), "Revoke");
+    await revoked.getByRole("button", { name: "End the revocation of cat" }).waitFor();
+    await assertPresentable(page);
+
+    await ann.user.close();
+    assert.match(`${await connect({ token }).room("room").refusal()}`, /revoked/);
+    await press(revoked, "End the revocation of ann");
+    await press(page.getByRole("dialog"), "End it");
+    await shows(revoked.locator("strong"), "cat");
+    await connect({ token }).room("room").join();
   });
 
   test("rates are shown live against limits, and one window sees another's edit", async () => {

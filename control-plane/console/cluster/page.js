@@ -7,10 +7,20 @@ import { h, update } from "../ui/dom.js";
 import { amount, counted, percent, whole } from "../ui/format.js";
 import { confirm, options } from "../ui/forms.js";
 import { poll } from "../ui/poll.js";
-import { badge, card, empty, loading, notice, pageHead, table, toast } from "../ui/parts.js";
+import {
+  badge,
+  card,
+  empty,
+  loading,
+  notice,
+  pageHead,
+  table,
+  toast,
+  unknown,
+} from "../ui/parts.js";
 
 /** @import { Visit } from "../address.js" */
-/** @import { Activity, Cluster, ClusterNode, Sample } from "../api.js" */
+/** @import { Activity, Cluster, ClusterNode, Member, Sample } from "../api.js" */
 /** @import { Series } from "../ui/chart.js" */
 
 const STATES = /** @type {const} */ ({
@@ -18,6 +28,8 @@ const STATES = /** @type {const} */ ({
   draining: ["warn", "Draining"],
   down: ["bad", "Down"],
 });
+
+const MAX_PROBLEMS_SHOWN = 8;
 
 /** The top of a load's axis while nodes are nearly idle. */
 const LEAST_LOAD = 0.1;
@@ -45,34 +57,48 @@ export function showCluster({ main, signal }) {
     placement.element,
   );
 
+  /** @type {Cluster | undefined} */
+  let last;
   const refresh = poll({
     signal,
     trouble,
     async load() {
       const cluster = await api.cluster();
       // Only a leader has heard the nodes.
-      const unheard = { now: Date.now(), interval: 0, nodes: [] };
-      return { cluster, activity: cluster.leader === null ? unheard : await api.activity() };
+      return { cluster, activity: cluster.leader === null ? unheard() : await api.activity() };
     },
     show({ cluster, activity }) {
+      last = cluster;
       update(health, healthBadge(cluster));
-      update(summary, summaryOf(cluster));
-      update(warning, cluster.leader === null && noLeader());
-      update(nodes, nodeTable(cluster, activity, drain));
-      update(members, memberItems(cluster));
-      placement.offerNodes(cluster.nodes);
-
-      const moments = [...Map.groupBy(samplesOf(activity), ({ at }) => at).values()];
-      /** @type {(of: (samples: Omit<Sample, "at">[]) => number) => Series} */
-      const overNodes = (of) => {
-        const past = moments.map((samples) => ({ at: samples[0].at, value: of(samples) }));
-        const present = { at: activity.now, value: of(cluster.nodes) };
-        return seriesOf(cluster.leader === null ? [] : [...past, present], activity);
-      };
-      connections.show(overNodes((all) => all.reduce((sum, it) => sum + it.connections, 0)));
-      load.show(overNodes((all) => Math.max(0, ...all.map((it) => it.load))));
+      update(warning, cluster.leader === null ? noLeader() : problemsOf(cluster));
+      showParts(cluster, activity);
+    },
+    fail() {
+      update(health, badge("warn", "State unknown"));
+      update(warning);
+      if (last) showParts(asLastKnown(last), unheard());
+      else update(nodes);
     },
   });
+
+  /** @param {Cluster} cluster @param {Activity} activity */
+  function showParts(cluster, activity) {
+    update(summary, summaryOf(cluster));
+    update(nodes, nodeTable(cluster, activity, drain));
+    update(members, memberItems(cluster));
+    placement.offerNodes(cluster.nodes);
+
+    const moments = [...Map.groupBy(samplesOf(activity), ({ at }) => at).values()];
+    const isKnown = cluster.leader !== null && !cluster.nodes.some(isUnknown);
+    /** @type {(of: (samples: Omit<Sample, "at">[]) => number) => Series} */
+    const overNodes = (of) => {
+      const past = moments.map((samples) => ({ at: samples[0].at, value: of(samples) }));
+      const present = { at: activity.now, value: of(cluster.nodes) };
+      return seriesOf(isKnown ? [...past, present] : past, activity);
+    };
+    connections.show(overNodes((all) => all.reduce((sum, it) => sum + it.connections, 0)));
+    load.show(overNodes((all) => Math.max(0, ...all.map((it) => it.load))));
+  }
 
   /** @param {ClusterNode} node @param {boolean} isLast */
   function drain({ name, connections }, isLast) {
@@ -93,12 +119,44 @@ export function showCluster({ main, signal }) {
   }
 }
 
+/** @returns {Activity} */
+function unheard() {
+  return { now: Date.now(), interval: 0, nodes: [] };
+}
+
+/** Who there is, without how they fare. @param {Cluster} cluster @returns {Cluster} */
+function asLastKnown({ members, nodes }) {
+  return {
+    leader: null,
+    problems: [],
+    members: members.map((member) => ({ ...member, state: "unknown" })),
+    nodes: nodes.map((node) => ({ ...node, reporting: false })),
+  };
+}
+
+/** @param {ClusterNode} node */
+function isUnknown({ state, reporting }) {
+  return state !== "down" && !reporting;
+}
+
 /** @param {Cluster} cluster */
-function healthBadge({ leader, nodes }) {
-  const down = nodes.filter(({ state }) => state === "down").length;
+function healthBadge({ leader, problems, nodes }) {
   if (leader === null) return badge("bad", "No leader");
   if (!nodes.some(({ state }) => state === "up")) return badge("bad", "No node is up");
-  return down > 0 ? badge("warn", `${counted(down, "node")} down`) : badge("good", "Serving");
+  return problems.length > 0 ? badge("warn", "Degraded") : badge("good", "Serving");
+}
+
+/** @param {Cluster} cluster */
+function problemsOf({ problems }) {
+  if (problems.length === 0) return undefined;
+  const rest = problems.length - MAX_PROBLEMS_SHOWN;
+  const listed = problems.slice(0, MAX_PROBLEMS_SHOWN).join("; ");
+  return notice("warn", [
+    "The cluster is degraded: ",
+    listed,
+    rest > 0 && `; and ${rest} more`,
+    ".",
+  ]);
 }
 
 /** @param {Cluster} cluster */
@@ -168,7 +226,8 @@ function nodeTable({ nodes }, activity, drain) {
         { points, gap: gapOf(activity), from, to: activity.now },
         tops[measure],
       );
-      return h("div", { class: "trend" }, h("span", {}, figure), line);
+      const absent = isUnknown(node) ? unknown() : "–";
+      return h("div", { class: "trend" }, h("span", {}, node.reporting ? figure : absent), line);
     };
     const button = {
       class: "small",
@@ -176,12 +235,14 @@ function nodeTable({ nodes }, activity, drain) {
       onclick: () => drain(node, isLast),
     };
     const cells = [
-      badge(STATES[node.state][0], STATES[node.state][1]),
+      isUnknown(node)
+        ? badge("warn", "Unknown")
+        : badge(STATES[node.state][0], STATES[node.state][1]),
       trend("load", percent(node.load)),
       trend("connections", whole(node.connections)),
       routes === undefined ? "–" : whole(routes),
       workers === undefined ? "–" : whole(workers),
-      node.state === "up" && h("button", button, "Drain"),
+      node.state === "up" && node.reporting && h("button", button, "Drain"),
     ];
     const name = h("th", { scope: "row" }, node.name, h("small", {}, node.client_address));
     return h(
@@ -205,11 +266,18 @@ function nodeTable({ nodes }, activity, drain) {
 
 /** @param {Cluster} cluster */
 function memberItems({ leader, members }) {
-  return members.map(({ id, address, voter }) => {
-    const follower = voter ? badge("plain", "Voter") : badge("warn", "Catching up");
+  return members.map((member) => {
+    const { id, address } = member;
     const name = h("div", {}, h("strong", {}, `Seat ${id}`), h("small", {}, address));
-    return h("li", {}, name, id === leader ? badge("info", "Leader") : follower);
+    return h("li", {}, name, id === leader ? badge("info", "Leader") : memberBadge(member));
   });
+}
+
+/** @param {Member} member */
+function memberBadge({ state, voter }) {
+  if (state === "down") return badge("bad", "Down");
+  if (state === "unknown") return badge("warn", "Unknown");
+  return voter ? badge("plain", "Voter") : badge("warn", "Catching up");
 }
 
 /** @param {AbortSignal} signal */

@@ -4,7 +4,7 @@ import { href } from "../address.js";
 import { api } from "../api.js";
 import { h, update } from "../ui/dom.js";
 import { amount, counted, whole } from "../ui/format.js";
-import { badge, loading, meter, table, toneOf } from "../ui/parts.js";
+import { badge, loading, meter, table, toneOf, unknown } from "../ui/parts.js";
 import { poll } from "../ui/poll.js";
 
 /** @import { FoundTenant, Gauge, PlacedWorker, TenantPage } from "../api.js" */
@@ -16,14 +16,17 @@ const MAX_ROUTES_SHOWN = 6;
 /** @type {Column[]} */
 export const USAGE_COLUMNS = [
   ["Status", status],
-  ["Database", ({ region }) => region ?? absent("None")],
-  ["Connections", ({ usage }) => gaugeCell(usage.connections)],
-  ["Events a second", ({ usage }) => gaugeCell(usage.events_per_second)],
+  ["Database", databaseCell],
+  ["Connections", ({ usage }) => (usage.complete ? gaugeCell(usage.connections) : unknown())],
+  [
+    "Events a second",
+    ({ usage }) => (usage.complete ? gaugeCell(usage.events_per_second) : unknown()),
+  ],
 ];
 
 /** @type {Column[]} */
 export const PLACEMENT_COLUMNS = [
-  ["Connections", ({ usage }) => whole(usage.connections.used)],
+  ["Connections", ({ usage }) => (usage.complete ? whole(usage.connections.used) : unknown())],
   ["Connect worker", ({ placement }) => workerCell(placement.connect)],
   ["Changes worker", ({ placement }) => workerCell(placement.changes)],
   ["Clients on", ({ placement }) => routesCell(placement.routes)],
@@ -46,6 +49,8 @@ export class TenantTable {
   #filter;
   #page;
   #refresh;
+  /** @type {TenantPage | undefined} */
+  #last;
   #body = h("div", {}, loading());
 
   /** @param {Plan} plan */
@@ -58,7 +63,8 @@ export class TenantTable {
     const { signal } = plan;
     this.#refresh = poll({
       load: () => this.#load(),
-      show: (it) => this.#show(it),
+      show: (found) => this.#show((this.#last = found), plan.columns),
+      fail: () => this.#showUnknown(),
       trouble,
       signal,
     });
@@ -88,9 +94,18 @@ export class TenantTable {
     });
   }
 
-  /** @param {TenantPage} found */
-  #show({ total, tenants }) {
-    const { label, columns, pageSize, whenEmpty } = this.#plan;
+  /** The tenants that were listed stay, as links. */
+  #showUnknown() {
+    if (!this.#last?.total) return update(this.#body);
+    this.#show(
+      this.#last,
+      this.#plan.columns.map(([heading]) => [heading, unknown]),
+    );
+  }
+
+  /** @param {TenantPage} found @param {Column[]} columns */
+  #show({ total, tenants }, columns) {
+    const { label, pageSize, whenEmpty } = this.#plan;
     if (total === 0) return update(this.#body, whenEmpty());
     const last = Math.ceil(total / pageSize);
     if (this.#page > last) return this.#turnTo(last);
@@ -139,12 +154,15 @@ export class TenantTable {
 
 /** @param {Pick<FoundTenant, "suspend" | "usage" | "placement">} tenant */
 export function status({ suspend, usage, placement }) {
-  const tones = Object.values(usage).map(toneOf);
+  const { complete, ...gauges } = usage;
+  const tones = Object.values(gauges).map(toneOf);
   if (suspend) return badge("bad", "Suspended");
+  if (!complete) return badge("warn", "State unknown");
   if (tones.includes("bad")) return badge("bad", "At a limit");
   if (tones.includes("warn")) return badge("warn", "Near a limit");
   const isActive = placement.routes.length > 0 || placement.connect || placement.changes;
-  return isActive ? badge("good", "Active") : badge("plain", "Idle");
+  // Not green: that it is in use says nothing of its database.
+  return isActive ? badge("info", "Active") : badge("plain", "Idle");
 }
 
 /** @param {PlacedWorker | null} worker */
@@ -164,6 +182,12 @@ export function routesCell(nodes, most = MAX_ROUTES_SHOWN) {
     chips,
     nodes.length > most && absent(`and ${nodes.length - most} more`),
   );
+}
+
+/** @param {FoundTenant} tenant */
+function databaseCell({ database, region }) {
+  if (!database) return absent("None");
+  return [h("div", { class: "clipped", title: database }, database), h("small", {}, region)];
 }
 
 /** @param {Gauge} gauge */

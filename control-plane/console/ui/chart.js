@@ -65,7 +65,7 @@ export class Chart {
     if (picked)
       drawing.append(svg("path", { class: "cursor", d: `M${xOf(picked, series)} 0V${SIZE}` }));
 
-    const told = picked ?? points.at(-1);
+    const told = picked ?? points.findLast(({ at }) => at === to);
     update(this.#figure, told ? this.#format(told.value) : "–");
     update(this.#time, picked && clock(picked.at));
     /** @type {(side: string, labels: string[]) => Element} */

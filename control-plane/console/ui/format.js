@@ -29,6 +29,11 @@ export function clock(time) {
   return new Date(time).toTimeString().slice(0, 8);
 }
 
+/** One of the API's times, to the minute. @param {string} time */
+export function utc(time) {
+  return `${time.slice(0, 16).replace("T", " ")} UTC`;
+}
+
 /** @param {number} millis */
 export function ago(millis) {
   return `${Math.round(millis / 60_000)} min ago`;

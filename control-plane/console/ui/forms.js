@@ -134,26 +134,58 @@ export function segments(label, choices, chosen, onChoice) {
   return h("div", { class: "segments", role: "radiogroup", "aria-label": label }, buttons);
 }
 
+/** Keeps Escape from closing it, until the returned function is called. @param {HTMLDialogElement} dialog */
+export function holdOpen(dialog) {
+  dialog.setAttribute("closedby", "none");
+  // For browsers that lack that attribute.
+  dialog.oncancel = (event) => event.preventDefault();
+  return () => {
+    dialog.removeAttribute("closedby");
+    dialog.oncancel = null;
+  };
+}
+
+/** Resolves when it closes. @param {HTMLDialogElement} dialog @returns {Promise<void>} */
+export function showDialog(dialog) {
+  page.append(dialog);
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.remove())));
+}
+
 /**
- * Asks before something that cannot be undone, and stays open if that fails.
- * @param {{ question: string, consequence: Content, verb: string, action: () => Promise<void> }} asked
+ * Asks before something that cannot be undone, and stays open if that fails. Resolves with whether
+ * it was confirmed and done.
+ * @param {{ question: string, consequence: Content, verb: string, action?: () => Promise<void> }} asked
  */
-export function confirm({ question, consequence, verb, action }) {
+export async function confirm({ question, consequence, verb, action }) {
   const dialog = h("dialog", { "aria-label": question });
-  dialog.onclose = () => dialog.remove();
   const cancel = h(
     "button",
     { type: "button", autofocus: true, onclick: () => dialog.close() },
     "Cancel",
   );
+  let isDone = false;
+  async function act() {
+    // A request that is under way cannot be called back.
+    const release = holdOpen(dialog);
+    cancel.disabled = true;
+    try {
+      await action?.();
+      isDone = true;
+      dialog.close();
+    } finally {
+      release();
+      cancel.disabled = false;
+    }
+  }
   dialog.append(
     form(
-      () => action().then(() => dialog.close()),
+      act,
       h("h2", {}, question),
       h("p", { class: "muted" }, consequence),
       h("div", { class: "row end" }, cancel, h("button", { class: "danger" }, verb)),
     ),
   );
-  page.append(dialog);
-  dialog.showModal();
+  await showDialog(dialog);
+  return isDone;
 }

@@ -2,6 +2,7 @@
 
 import { h, svg } from "./dom.js";
 import { icon } from "./icons.js";
+import { errorProse, prose } from "./prose.js";
 
 /** @import { Gauge } from "../api.js" */
 /** @import { Content } from "./dom.js" */
@@ -83,7 +84,7 @@ export function messageOf(error) {
 
 /** @param {unknown} error @param {Content} [aside] */
 export function failure(error, aside) {
-  return notice("bad", messageOf(error), aside && h("span", {}, aside));
+  return notice("bad", errorProse(messageOf(error)), aside && h("span", {}, aside));
 }
 
 /** @param {IconName} picture @param {string} title @param {Content} advice @param {Content} [action] */
@@ -96,6 +97,23 @@ export function empty(picture, title, advice, action) {
     h("p", {}, advice),
     action,
   );
+}
+
+/** A whole page. @param {string} title @param {string} address @param {string} action */
+export function missing(title, address, action) {
+  const link = h("a", { class: "button", href: address }, action);
+  const body = empty("search", "Nothing is at this address", "It may have been deleted.", link);
+  return [pageHead(title), h("div", { class: "card" }, body)];
+}
+
+/** In place of a figure or a state. */
+export function unknown() {
+  return h("span", { class: "muted" }, "Unknown");
+}
+
+/** In place of a card's contents. @param {Content} cause */
+export function unknownBecause(cause) {
+  return h("p", { class: "padded muted" }, "Unknown. ", cause);
 }
 
 export function loading(text = "Loading…") {
@@ -125,8 +143,8 @@ export function remark(tone, title, { message, fix }) {
   // A fix is SQL if it ends with a semicolon, and else a sentence.
   const cure = fix?.endsWith(";")
     ? copyable(fix)
-    : fix && h("p", { class: "fix" }, h("strong", {}, "Fix: "), fix);
-  const body = [h("div", { class: "row" }, title), h("p", {}, message), cure];
+    : fix && h("p", { class: "fix" }, h("strong", {}, "Fix: "), prose(fix));
+  const body = [h("div", { class: "row" }, title), h("p", {}, prose(message)), cure];
   return h("li", { class: `remark ${tone}` }, icon(tone), h("div", {}, body));
 }
 

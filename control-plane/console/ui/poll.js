@@ -7,13 +7,13 @@ const INTERVAL_MS = 2_000;
 
 /**
  * Loads and shows until `signal` aborts, resting while the tab is hidden. A failure is told in
- * `trouble`, and what was last shown stays.
+ * `trouble`, and `fail` must take back whatever was shown as true of the present.
  * @template Loaded
- * @param {{ load: () => Promise<Loaded>, show: (loaded: Loaded) => void, trouble: Element,
- *   signal: AbortSignal }} task
+ * @param {{ load: () => Promise<Loaded>, show: (loaded: Loaded) => void, fail?: (error: any) => void,
+ *   trouble?: Element, intervalMs?: number, signal: AbortSignal }} task
  * @returns {() => Promise<void>} Loads at once, and disregards any load under way
  */
-export function poll({ load, show, trouble, signal }) {
+export function poll({ load, show, fail, trouble, intervalMs = INTERVAL_MS, signal }) {
   let [latest, timer] = [0, 0];
 
   async function refresh() {
@@ -22,10 +22,12 @@ export function poll({ load, show, trouble, signal }) {
     const turn = ++latest;
     const [outcome] = await Promise.allSettled([load()]);
     if (turn !== latest || signal.aborted) return;
-    timer = setTimeout(() => document.hidden || refresh(), INTERVAL_MS);
-    if (outcome.status === "rejected")
-      return update(trouble, failure(outcome.reason, "Trying again…"));
-    update(trouble);
+    timer = setTimeout(() => document.hidden || refresh(), intervalMs);
+    if (outcome.status === "rejected") {
+      if (trouble) update(trouble, failure(outcome.reason, "Trying again…"));
+      return fail?.(outcome.reason);
+    }
+    if (trouble) update(trouble);
     show(outcome.value);
   }
 

@@ -18,7 +18,10 @@ use super::openapi::Message;
 use super::request::{Answer, find_tenant};
 use super::view::{Data, rounded};
 use crate::consensus::WriteError;
+use crate::leader::LastHeartbeat;
 use crate::member::Member;
+use crate::state::ClusterState;
+use crate::tenant::TenantRecord;
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
     OpenApiRouter::new().routes(routes!(activity)).routes(routes!(usage))
@@ -54,6 +57,9 @@ struct Sample {
 /// Summed over all nodes. A rate is the mean of the last minute, as its limit sees it.
 #[derive(Serialize, ToSchema)]
 pub(super) struct Usage {
+    /// False while a node that holds the tenant's clients is not reporting. Each `used` then lacks
+    /// that node's part.
+    complete: bool,
     connections: Gauge,
     events_per_second: Gauge,
     joins_per_second: Gauge,
@@ -67,9 +73,10 @@ struct Gauge {
 }
 
 impl Usage {
-    pub(super) fn new(used: proto::Usage, limits: &TenantSettings) -> Self {
+    pub(super) fn new(used: proto::Usage, limits: &TenantSettings, complete: bool) -> Self {
         let gauge = |used, limit| Gauge { used: rounded(used), limit };
         Self {
+            complete,
             connections: gauge(used.connections as f64, limits.max_concurrent_users),
             events_per_second: gauge(used.events_per_second, limits.max_events_per_second),
             joins_per_second: gauge(used.joins_per_second, limits.max_joins_per_second),
@@ -122,7 +129,23 @@ async fn usage(
     Path(id): Path<String>,
 ) -> Answer<Json<Data<Usage>>> {
     let tenant = find_tenant(&member, &id).await?;
-    let used =
-        member.leadership.local().ok_or(WriteError::NoQuorum)?.usage.lock().usage(&tenant.id);
-    Ok(Json(Data { data: Usage::new(used, &tenant.settings) }))
+    let (used, is_complete) = usage_of(&member, &tenant)?;
+    Ok(Json(Data { data: Usage::new(used, &tenant.settings, is_complete) }))
+}
+
+/// With whether it is complete.
+pub(super) fn usage_of(member: &Member, tenant: &TenantRecord) -> Answer<(proto::Usage, bool)> {
+    let leader = member.leadership.local().ok_or(WriteError::NoQuorum)?;
+    // Under one lock, or a node's first heartbeat could come between the two.
+    let totals = leader.usage.lock();
+    let state = member.consensus.replica.state();
+    Ok((totals.usage(&tenant.id), is_complete(tenant, &state, &leader.reports(&state))))
+}
+
+pub(super) fn is_complete(
+    tenant: &TenantRecord,
+    state: &ClusterState,
+    reports: &HashMap<u64, LastHeartbeat>,
+) -> bool {
+    state.routes(tenant.id.as_str()).iter().all(|node| reports.contains_key(node))
 }

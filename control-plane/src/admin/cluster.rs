@@ -1,4 +1,4 @@
-//! The routes that show and change the cluster: members, nodes and placement.
+//! The routes that change the cluster's members and nodes, and show a tenant's placement.
 
 use std::sync::Arc;
 
@@ -15,51 +15,18 @@ use utoipa_axum::routes;
 
 use super::openapi::{Errors, MemberRequest, Message};
 use super::request::{Answer, find_tenant, invalid, read_json};
-use super::view::{Data, rounded};
+pub(super) use super::status::STATUS_PATH;
+use super::view::Data;
 use crate::consensus::WriteError;
 use crate::member::Member;
 use crate::raft::MemberInfo;
-use crate::state::{ClusterState, Command, NodeState, Outcome, WorkerKind};
-
-pub(super) const STATUS_PATH: &str = "/api/cluster";
+use crate::state::{ClusterState, Command, Outcome, WorkerKind};
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
     OpenApiRouter::new()
-        .routes(routes!(status))
         .routes(routes!(add_member, remove_member))
         .routes(routes!(drain))
         .routes(routes!(placement))
-}
-
-#[derive(Serialize, ToSchema)]
-struct Cluster {
-    /// A seat. Null while there is none: the rest is then what the answering member last knew.
-    leader: Option<u64>,
-    members: Vec<ClusterMember>,
-    nodes: Vec<ClusterNode>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct ClusterMember {
-    /// Its seat.
-    id: u64,
-    address: String,
-    /// False while it copies the state.
-    voter: bool,
-}
-
-#[derive(Serialize, ToSchema)]
-struct ClusterNode {
-    name: String,
-    region: String,
-    address: String,
-    /// Where members reach its listener for clients. Null until it has told this leader.
-    client_address: Option<String>,
-    state: NodeState,
-    /// The share of its CPU that it used in the last five minutes.
-    load: f64,
-    /// Sockets that have joined a channel.
-    connections: u64,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -75,42 +42,6 @@ struct PlacedWorker {
     node: String,
     epoch: u64,
     ready: bool,
-}
-
-/// Show the members and the nodes.
-#[utoipa::path(get, path = STATUS_PATH, responses((status = OK, body = Data<Cluster>)))]
-async fn status(State(member): State<Arc<Member>>) -> Json<Data<Cluster>> {
-    let (membership, leader) = (
-        member.consensus.raft.server_metrics().borrow().membership_config.clone(),
-        member.leadership.known_leader().map(|info| info.id),
-    );
-    let members = membership.nodes().map(|(id, info)| ClusterMember {
-        id: info.id,
-        address: info.address.clone(),
-        voter: membership.voter_ids().any(|voter| voter == *id),
-    });
-    let mut members: Vec<_> = members.collect();
-    members.sort_by_key(|member| member.id);
-
-    let (state, local) = (member.consensus.replica.state(), member.leadership.local());
-    let health = local.as_ref().map(|leader| leader.health.lock());
-    let nodes = state.nodes.values().map(|node| {
-        let is_alive = node.state != NodeState::Down;
-        let heard = health.as_ref().filter(|_| is_alive);
-        let heard = heard.and_then(|health| Some((health, health.last_heartbeat(&node.id)?)));
-        ClusterNode {
-            name: node.id.name.clone(),
-            region: node.region.clone(),
-            address: node.address.clone(),
-            client_address: heard
-                .and_then(|(health, _)| health.client_address(&node.id))
-                .map(Into::into),
-            state: node.state,
-            load: heard.map_or(0.0, |(_, heartbeat)| rounded(heartbeat.load)),
-            connections: heard.map_or(0, |(_, heartbeat)| heartbeat.connections),
-        }
-    });
-    Json(Data { data: Cluster { leader, members, nodes: nodes.collect() } })
 }
 
 /// Give a seat to the running member at an address. Answers once it votes.

@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::activity::usage_of;
 use super::openapi::Message;
 use super::request::{Answer, find_tenant};
 use super::view::Data;
@@ -32,6 +33,9 @@ struct Health {
     replication_connected: bool,
     /// Sockets that have joined a channel, on all nodes.
     connected_cluster: u64,
+    /// Present while that count lacks a node that is not reporting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    incomplete: Option<bool>,
     /// Of the node that runs Connect.
     region: Option<String>,
     node: Option<String>,
@@ -54,20 +58,19 @@ async fn health(
     let checking = member.jobs.run(JobKind::Check, &tenant, member.settings.timings.database_job);
     let (checked, workers) = tokio::join!(checking, member.jobs.ask_workers(&tenant));
     let error = checked.error.or_else(|| workers.into_iter().find_map(|report| report.error));
-    let clients = member
-        .leadership
-        .local()
-        .map_or(0, |leader| leader.usage.lock().usage(&tenant.id).connections);
+    let (usage, is_complete) = usage_of(&member, &tenant)?;
+    let clients = usage.connections;
     let state = member.consensus.replica.state();
     let node = state
         .worker(tenant.id.as_str(), WorkerKind::Connect)
         .and_then(|worker| state.node(&worker.node));
-    let is_needless = clients == 0 || tenant.database.is_none();
+    let is_needless = (clients == 0 && is_complete) || tenant.database.is_none();
     let health = Health {
         healthy: error.is_none() && (checked.is_connected || is_needless),
         db_connected: checked.is_connected,
         replication_connected: checked.is_streaming,
         connected_cluster: clients,
+        incomplete: (!is_complete).then_some(true),
         region: node.map(|node| node.region.clone()),
         node: node.map(|node| node.id.name.clone()),
         error: error.filter(|_| query.as_deref() != Some(BRIEF)),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::http::{HeaderMap, HeaderName, Method, StatusCode, Uri, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use belfry_proto::HttpPart;
@@ -30,6 +30,9 @@ use crate::member::Member;
 const RETRY: Duration = Duration::from_millis(50);
 const PART_BYTES: usize = 1024 * 1024;
 
+/// The only ones that a route reads. The token stays here.
+const PASSED_HEADERS: [HeaderName; 2] = [header::IF_MATCH, header::IF_NONE_MATCH];
+
 pub(super) struct Forwarder {
     member: Arc<Member>,
     routes: Router,
@@ -40,6 +43,7 @@ pub(super) struct Forwarder {
 struct Call {
     method: Method,
     uri: Uri,
+    headers: HeaderMap,
     body: Bytes,
 }
 
@@ -54,7 +58,10 @@ pub(super) async fn to_leader(
         backup::RESTORE_PATH => backup::read_backup(body).await?,
         _ => read_body(body, timings).await?,
     };
-    let call = Call { method: head.method, uri: head.uri, body };
+    let passed = PASSED_HEADERS
+        .iter()
+        .filter_map(|name| Some((name.clone(), head.headers.get(name)?.clone())));
+    let call = Call { headers: passed.collect(), method: head.method, uri: head.uri, body };
     let deadline = Instant::now() + timings.leader_wait;
     loop {
         let is_late = || Instant::now() >= deadline;
@@ -64,7 +71,7 @@ pub(super) async fn to_leader(
         {
             return Ok(answer);
         } else if call.uri.path() == cluster::STATUS_PATH
-            && forwarder.member.leadership.known_leader().is_none()
+            && (forwarder.member.leadership.known_leader().is_none() || is_late())
         {
             // With no leader, what this member last knew is what an operator needs most.
             return Ok(forwarder.answer_here(&call).await);
@@ -92,12 +99,15 @@ impl Forwarder {
             answer = self.forward(&leader.address, call) => answer.ok(),
             // A leader that hangs is not waited for once it has been replaced.
             _ = server.wait_for(|now| now.current_leader != leader_id) => None,
+            // A member that does not vote may never hear of that.
+            () = self.member.consensus.contacts.until_leader_is_silent() => None,
         }
     }
 
     async fn answer_here(&self, call: &Call) -> Response {
         let mut request = Request::new(Body::from(call.body.clone()));
         (*request.method_mut(), *request.uri_mut()) = (call.method.clone(), call.uri.clone());
+        *request.headers_mut() = call.headers.clone();
         self.routes.clone().oneshot(request).await.into_response()
     }
 
@@ -111,6 +121,7 @@ impl Forwarder {
         let head = HttpPart {
             method: call.method.to_string(),
             uri: call.uri.to_string(),
+            headers: as_text(&call.headers),
             ..HttpPart::default()
         };
         let parts = stream::iter([head]).chain(in_parts(call.body.clone()));
@@ -130,17 +141,19 @@ pub(crate) async fn answer_forwarded(
 ) -> Result<BoxStream<'static, Result<HttpPart, Status>>, Status> {
     let (head, body) = split(parts).await?;
     let request = Request::builder().method(head.method.as_str()).uri(head.uri).body(body);
-    let request = request.map_err(|error| Status::invalid_argument(error.to_string()))?;
+    let mut request = request.map_err(|error| Status::invalid_argument(error.to_string()))?;
+    *request.headers_mut() = HeaderMap::try_from(&head.headers).unwrap_or_default();
     let (head, body) = routes.oneshot(request).await.into_response().into_parts();
-    let headers = head
-        .headers
-        .iter()
-        .filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.into())));
-    let headers: HashMap<_, _> = headers.collect();
+    let headers = as_text(&head.headers);
     let head = HttpPart { status: head.status.as_u16().into(), headers, ..HttpPart::default() };
     let body = body.into_data_stream().map_ok(|bytes| in_parts(bytes).map(Ok));
     let body = body.map_err(|error| Status::internal(error.to_string())).try_flatten();
     Ok(stream::iter([Ok(head)]).chain(body).boxed())
+}
+
+fn as_text(headers: &HeaderMap) -> HashMap<String, String> {
+    let text = |value: &[u8]| String::from_utf8_lossy(value).into_owned();
+    headers.iter().map(|(name, value)| (name.to_string(), text(value.as_bytes()))).collect()
 }
 
 fn in_parts(body: Bytes) -> impl Stream<Item = HttpPart> {

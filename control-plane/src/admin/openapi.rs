@@ -46,7 +46,7 @@ pub(super) struct ImportRequest {
 struct TenantFields {
     /// Read by POST only.
     external_id: Option<String>,
-    /// Ignored on creation.
+    /// Ignored on creation, unless the request has `If-None-Match: *`.
     name: Option<String>,
     /// This, `jwt_jwks` or `jwt_jwks_url` is required.
     jwt_secret: Option<String>,

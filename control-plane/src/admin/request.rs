@@ -6,8 +6,9 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use belfry_shared::http::{Failure, read_body};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
-use crate::consensus::WriteError;
+use crate::consensus::{WRITE_TIMEOUT, WriteError};
 use crate::member::Member;
 use crate::tenant::TenantRecord;
 
@@ -32,7 +33,8 @@ pub(super) async fn find_tenant(member: &Member, id: &str) -> Answer<Arc<TenantR
 
 /// Makes sure that no other leader has taken writes that this one's reads would miss.
 pub(super) async fn confirm_leadership(member: &Member) -> Result<(), WriteError> {
-    member.consensus.raft.ensure_linearizable().await.map(drop).map_err(|_| WriteError::NoQuorum)
+    let confirmed = timeout(WRITE_TIMEOUT, member.consensus.raft.ensure_linearizable()).await;
+    confirmed.ok().and_then(Result::ok).map(drop).ok_or(WriteError::NoQuorum)
 }
 
 impl From<WriteError> for Failure {
@@ -41,6 +43,7 @@ impl From<WriteError> for Failure {
             WriteError::NotFound => Self::not_found(),
             WriteError::Invalid(errors) => Self::invalid(errors),
             WriteError::Refused(_) => Self::message(StatusCode::CONFLICT, error),
+            WriteError::Stale(_) => Self::message(StatusCode::PRECONDITION_FAILED, error),
             WriteError::NoQuorum | WriteError::Unconfirmed(_) | WriteError::OlderNode(_) => {
                 Self::message(StatusCode::SERVICE_UNAVAILABLE, error)
             }

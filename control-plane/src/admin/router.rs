@@ -11,8 +11,8 @@ use tokio_util::task::TaskTracker;
 use utoipa_axum::router::OpenApiRouter;
 
 use super::{
-    access, activity, backup, cluster, console, database, diagnosis, encryption, forward, openapi,
-    relay, search, tenants, token, users,
+    access, activity, backup, channels, cluster, console, database, diagnosis, encryption, forward,
+    keys, openapi, relay, search, status, tenants, token, users,
 };
 use crate::member::Member;
 
@@ -33,6 +33,9 @@ pub(crate) fn routers(
         .merge(users::routes())
         .merge(database::routes())
         .merge(diagnosis::routes())
+        .merge(keys::routes())
+        .merge(channels::routes())
+        .merge(status::routes())
         .merge(cluster::routes())
         .merge(activity::routes())
         .merge(search::routes())

@@ -15,7 +15,7 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::activity::Usage;
+use super::activity::{Usage, is_complete};
 use super::cluster::Placement;
 use super::openapi::Message;
 use super::request::{Answer, confirm_leadership};
@@ -23,7 +23,7 @@ use super::view::Data;
 use crate::consensus::WriteError;
 use crate::member::Member;
 use crate::state::ClusterState;
-use crate::tenant::TenantRecord;
+use crate::tenant::{Database, TenantRecord};
 
 const DEFAULT_PAGE: usize = 50;
 const MAX_PAGE: usize = 1_000;
@@ -59,7 +59,9 @@ struct Found {
     external_id: String,
     name: String,
     suspend: bool,
-    /// Of its database. Null if it has none.
+    /// As `HOST:PORT/NAME`. Null if it has none.
+    database: Option<String>,
+    /// Of its database.
     region: Option<String>,
     usage: Usage,
     placement: Placement,
@@ -81,7 +83,11 @@ async fn search(
         return Err(Failure::message(StatusCode::BAD_REQUEST, error));
     }
     confirm_leadership(&member).await?;
-    let usages = member.leadership.local().ok_or(WriteError::NoQuorum)?.usage.lock().usages();
+    let leader = member.leadership.local().ok_or(WriteError::NoQuorum)?;
+    let (usages, reports) = {
+        let totals = leader.usage.lock();
+        (totals.usages(), leader.reports(&member.consensus.replica.state()))
+    };
     let usage = |tenant: &TenantRecord| usages.get(&tenant.id).copied().unwrap_or_default();
 
     // Copied, so that no write waits for the search.
@@ -103,8 +109,9 @@ async fn search(
         external_id: tenant.id.to_string(),
         name: tenant.name.clone(),
         suspend: tenant.settings.suspend,
+        database: tenant.database.as_ref().map(Database::address),
         region: tenant.region().map(Into::into),
-        usage: Usage::new(usage(tenant), &tenant.settings),
+        usage: Usage::new(usage(tenant), &tenant.settings, is_complete(tenant, &state, &reports)),
         placement: Placement::of(tenant.id.as_str(), &state),
     });
     Ok(Json(Data { data: Page { total: tenants.len(), tenants: page.collect() } }))

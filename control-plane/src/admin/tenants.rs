@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use belfry_shared::http::Failure;
 use belfry_shared::tenant::TenantId;
@@ -13,12 +13,13 @@ use serde_json::{Map, Value, json};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::headers::{drop_slots, etag, precondition};
 use super::openapi::{Errors, ImportRequest, Message, TenantRequest};
 use super::request::{Answer, confirm_leadership, find_tenant, invalid, read_json};
 use super::view::{Data, Imported, Tenant};
 use crate::consensus::WriteError;
 use crate::member::Member;
-use crate::tenant::{BLANK, FieldError, INVALID, misnamed_fields};
+use crate::tenant::{BLANK, FieldError, INVALID, misnamed_fields, useless_key_set};
 use crate::tenant_store::ImportMode;
 
 /// Tenants per piece of the list's body, so that 100,000 of them need no buffer for all.
@@ -57,55 +58,71 @@ async fn list(State(member): State<Arc<Member>>) -> Answer<Response> {
     (status = OK, body = Data<Tenant>),
     (status = NOT_FOUND, body = Message),
 ))]
-async fn show(
-    State(member): State<Arc<Member>>,
-    Path(id): Path<String>,
-) -> Answer<Json<Data<Tenant>>> {
-    Ok(Json(Data { data: Tenant::from(&*find_tenant(&member, &id).await?) }))
+async fn show(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<Response> {
+    let tenant = find_tenant(&member, &id).await?;
+    Ok((etag(&tenant), Json(Data { data: Tenant::from(&*tenant) })).into_response())
 }
 
 /// Create or update the tenant that the body's `external_id` names.
 #[utoipa::path(post, path = "/api/tenants", request_body = TenantRequest, responses(
     (status = CREATED, body = Data<Tenant>),
     (status = OK, body = Data<Tenant>),
+    (status = PRECONDITION_FAILED, body = Message),
     (status = UNPROCESSABLE_ENTITY, body = Errors),
 ))]
-async fn create(State(member): State<Arc<Member>>, body: Body) -> Answer<Response> {
+async fn create(
+    State(member): State<Arc<Member>>,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<Response> {
     let body = read_json(&member, body).await?;
-    write(&member, &body["tenant"]["external_id"].clone(), body).await
+    write(&member, &body["tenant"]["external_id"].clone(), &headers, body).await
 }
 
 /// Create a tenant, or update the fields given.
 #[utoipa::path(put, path = "/api/tenants/{id}", request_body = TenantRequest, responses(
     (status = CREATED, body = Data<Tenant>),
     (status = OK, body = Data<Tenant>),
+    (status = PRECONDITION_FAILED, body = Message),
     (status = UNPROCESSABLE_ENTITY, body = Errors),
 ))]
 async fn put(
     State(member): State<Arc<Member>>,
     Path(id): Path<String>,
+    headers: HeaderMap,
     body: Body,
 ) -> Answer<Response> {
-    write(&member, &id.into(), read_json(&member, body).await?).await
+    write(&member, &id.into(), &headers, read_json(&member, body).await?).await
 }
 
 /// The same as PUT.
 #[utoipa::path(patch, path = "/api/tenants/{id}", request_body = TenantRequest, responses(
     (status = CREATED, body = Data<Tenant>),
     (status = OK, body = Data<Tenant>),
+    (status = PRECONDITION_FAILED, body = Message),
     (status = UNPROCESSABLE_ENTITY, body = Errors),
 ))]
-async fn patch(member: State<Arc<Member>>, Path(id): Path<String>, body: Body) -> Answer<Response> {
-    put(member, Path(id), body).await
+async fn patch(
+    member: State<Arc<Member>>,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<Response> {
+    put(member, Path(id), headers, body).await
 }
 
 /// Delete a tenant, if it exists, and close its sockets.
-#[utoipa::path(delete, path = "/api/tenants/{id}", responses((status = NO_CONTENT)))]
-async fn delete(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<StatusCode> {
-    if let Ok(id) = id.parse() {
-        member.tenants.delete(&id).await?;
-    }
-    Ok(StatusCode::NO_CONTENT)
+#[utoipa::path(delete, path = "/api/tenants/{id}", responses(
+    (status = NO_CONTENT, headers(
+        ("x-drop-slots" = String, description = "If its replication slots remain, the SQL that drops them"),
+    )),
+))]
+async fn delete(State(member): State<Arc<Member>>, Path(id): Path<String>) -> Answer<Response> {
+    let left = match id.parse() {
+        Ok(id) => member.tenants.delete(&id).await?,
+        Err(_) => None,
+    };
+    Ok((StatusCode::NO_CONTENT, drop_slots(left), ()).into_response())
 }
 
 /// Take in a tenant from Supabase Realtime, as `belfry tenant import` does.
@@ -176,17 +193,20 @@ fn read_id(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answer<T
     })
 }
 
-async fn write(member: &Member, id: &Value, body: Value) -> Answer<Response> {
+async fn write(member: &Member, id: &Value, headers: &HeaderMap, body: Value) -> Answer<Response> {
+    let precondition = precondition(headers)?;
     let fields = take_fields(&mut body.clone())?;
     let id = read_id(member, id, &fields)?;
     let known = member.consensus.replica.tenant(id.as_str());
     let stored = known.as_ref().and_then(|known| Some(&known.database.as_ref()?.settings));
-    if let Some(errors) = misnamed_fields(&body, stored) {
+    if let Some(errors) = misnamed_fields(&body, stored).or_else(|| useless_key_set(&fields)) {
         return Err(Failure::invalid(errors));
     }
-    let written = member.tenants.put(&id, &fields).await?;
-    member.jobs.follow_database(written.replaced.as_deref(), Some(&written.record)).await;
+    let written = member.tenants.put(&id, &fields, precondition).await?;
+    let left =
+        member.jobs.follow_database(written.replaced.as_deref(), Some(&written.record)).await;
     let status = if written.replaced.is_none() { StatusCode::CREATED } else { StatusCode::OK };
     let location = [(header::LOCATION, format!("/api/tenants/{id}"))];
-    Ok((status, location, Json(Data { data: Tenant::from(&*written.record) })).into_response())
+    let shown = Json(Data { data: Tenant::from(&*written.record) });
+    Ok((status, location, etag(&written.record), drop_slots(left), shown).into_response())
 }

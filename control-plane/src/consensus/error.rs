@@ -19,6 +19,9 @@ pub(crate) enum WriteError {
     /// It cannot be done as things stand, and nothing changed.
     #[error("{0}")]
     Refused(String),
+    /// The tenant is not as the request's precondition says.
+    #[error("{0}")]
+    Stale(&'static str),
     #[error(
         "The control plane has no leader with a quorum; if this was a change, it may or may not have applied"
     )]

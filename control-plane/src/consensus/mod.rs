@@ -2,6 +2,7 @@
 //!
 //! It knows nothing of nodes' sessions, or of what a leader does.
 
+mod contacts;
 mod error;
 mod joining;
 mod membership;
@@ -15,6 +16,7 @@ pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use contacts::MemberState;
 pub(crate) use error::{WRITE_TIMEOUT, WriteError};
 pub(crate) use joining::Joiner;
 pub(crate) use moves::Moves;

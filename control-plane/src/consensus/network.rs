@@ -18,8 +18,10 @@ use openraft::raft::{
 use openraft::{RaftNetwork, RaftNetworkFactory};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 use tonic::{Response, Status};
 
+use super::contacts::Contacts;
 use crate::raft::{MemberInfo, RaftId, Types};
 use crate::store::IdentityFile;
 
@@ -29,11 +31,13 @@ const MAX_BATCH_BYTES: usize = 512 * 1024;
 pub(crate) struct Network {
     pub(crate) trust: Trust,
     pub(crate) identity: Arc<IdentityFile>,
+    pub(crate) contacts: Arc<Contacts>,
 }
 
 pub(crate) struct Connection {
     client: Result<RaftClient<Channel>, Status>,
     identity: Arc<IdentityFile>,
+    contacts: Arc<Contacts>,
     target: RaftId,
 }
 
@@ -44,7 +48,12 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, target: RaftId, info: &MemberInfo) -> Connection {
         let client = self.trust.connect(&info.address).map(RaftClient::new);
-        Connection { client, identity: self.identity.clone(), target }
+        Connection {
+            client,
+            identity: self.identity.clone(),
+            contacts: self.contacts.clone(),
+            target,
+        }
     }
 }
 
@@ -64,8 +73,14 @@ impl Connection {
             body: serde_json::to_vec(body).map_err(unreachable)?.into(),
             snapshot_chunk,
         };
+        self.contacts.handle_call(self.target, Instant::now());
         let client = self.client.clone().map_err(unreachable)?;
-        let reply = method(client, request).await.map_err(unreachable)?.into_inner();
+        let reply = method(client, request).await;
+        match reply {
+            Ok(_) => self.contacts.handle_answer(self.target, Instant::now()),
+            Err(_) => self.contacts.handle_failure(self.target),
+        }
+        let reply = reply.map_err(unreachable)?.into_inner();
         let result: Result<T, E> = serde_json::from_slice(&reply.body).map_err(unreachable)?;
         result.map_err(|error| RemoteError::new(self.target, error).into())
     }

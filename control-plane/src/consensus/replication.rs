@@ -11,6 +11,7 @@ use openraft::LogId;
 use openraft::storage::RaftLogStorage;
 use tracing::Instrument;
 
+use super::contacts::Contacts;
 use super::error::{WRITE_TIMEOUT, WriteError};
 use super::membership::Membership;
 use super::moves::Moves;
@@ -28,6 +29,7 @@ pub(crate) struct Consensus {
     pub(crate) identity: Arc<IdentityFile>,
     pub(crate) membership: Membership,
     pub(crate) moves: Moves,
+    pub(crate) contacts: Arc<Contacts>,
     pub(super) prober: Prober,
     /// Where the log ended at the start. Until that is applied, the state lacks tenants.
     stored_log_end: Option<LogId<RaftId>>,
@@ -44,7 +46,12 @@ impl Consensus {
         let Store { identity, mut log, machine, lock } = store;
         let (replica, raft_id) = (machine.replica().clone(), identity.read().raft_id);
         let stored_log_end = log.get_log_state().await?.last_log_id;
-        let network = Network { trust: trust.clone(), identity: identity.clone() };
+        let contacts = Arc::new(Contacts::default());
+        let network = Network {
+            trust: trust.clone(),
+            identity: identity.clone(),
+            contacts: contacts.clone(),
+        };
         let config = Arc::new(raft::config(snapshot_every));
         let raft = Raft::new(raft_id, config, network, log, machine).await?;
 
@@ -52,7 +59,10 @@ impl Consensus {
         let membership =
             Membership::new(raft.clone(), replica.clone(), identity.clone(), prober.clone());
         let moves = Moves::default();
-        Ok((Self { raft, replica, identity, membership, moves, prober, stored_log_end }, lock))
+        Ok((
+            Self { raft, replica, identity, membership, moves, contacts, prober, stored_log_end },
+            lock,
+        ))
     }
 
     /// A new member votes only once it has copied the state.

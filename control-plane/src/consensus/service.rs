@@ -8,12 +8,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::{Request, Response, Status};
 
+use super::contacts::Contacts;
 use crate::raft::{Raft, Types};
 use crate::store::IdentityFile;
 
 pub(crate) struct RaftService {
     pub(crate) raft: Raft,
     pub(crate) identity: Arc<IdentityFile>,
+    pub(crate) contacts: Arc<Contacts>,
 }
 
 type Reply = Result<Response<RaftReply>, Status>;
@@ -40,7 +42,9 @@ fn reply(result: &impl Serialize) -> Reply {
 #[tonic::async_trait]
 impl raft_server::Raft for RaftService {
     async fn append_entries(&self, request: Request<RaftRequest>) -> Reply {
-        reply(&self.raft.append_entries(self.open(request.get_ref())?).await)
+        let entries = self.open(request.get_ref())?;
+        self.contacts.handle_leaders_call();
+        reply(&self.raft.append_entries(entries).await)
     }
 
     async fn vote(&self, request: Request<RaftRequest>) -> Reply {
@@ -49,6 +53,7 @@ impl raft_server::Raft for RaftService {
 
     async fn install_snapshot(&self, request: Request<RaftRequest>) -> Reply {
         let mut chunk: InstallSnapshotRequest<Types> = self.open(request.get_ref())?;
+        self.contacts.handle_leaders_call();
         chunk.data = request.into_inner().snapshot_chunk.into();
         reply(&self.raft.install_snapshot(chunk).await)
     }

@@ -4,12 +4,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use belfry_proto::{Job, JobKind, JobResult, Question};
+use belfry_proto::{Database, Finding, Job, JobKind, JobResult, Question};
 use belfry_shared::timings::Timings;
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout};
 
 use super::leadership::Leadership;
+use super::left_slots::LeftSlots;
 use crate::consensus::Consensus;
 use crate::mailboxes::Mailboxes;
 use crate::state::WorkerKind;
@@ -78,7 +79,7 @@ impl Jobs {
             .unwrap_or_else(|error| JobResult { error: Some(error), ..JobResult::default() })
     }
 
-    /// What the nodes that run the tenant's workers say of them. One that does not answer is left out.
+    /// What the nodes that run the tenant's workers say of them. Silence is an error.
     pub(crate) async fn ask_workers(&self, tenant: &TenantRecord) -> Vec<JobResult> {
         let mut nodes = Vec::new();
         for kind in [WorkerKind::Connect, WorkerKind::Changes] {
@@ -89,9 +90,11 @@ impl Jobs {
         let answers = nodes.iter().map(async |node| {
             let (id, kind) = (rand::random(), JobKind::Workers.into());
             let job = Job { id, kind, tenant: tenant.id.to_string(), ..Job::default() };
-            timeout(self.timings.heartbeat, self.mailboxes.run_job(node, job)).await.ok()?
+            let answer =
+                timeout(self.timings.control_call, self.mailboxes.run_job(node, job)).await;
+            answer.ok().flatten().unwrap_or_else(|| no_report(&node.name))
         });
-        join_all(answers).await.into_iter().flatten().collect()
+        join_all(answers).await
     }
 
     /// After a tenant has changed: drops its slots from a database that it has left, and migrates one
@@ -100,38 +103,46 @@ impl Jobs {
         &self,
         before: Option<&TenantRecord>,
         after: Option<&TenantRecord>,
-    ) {
+    ) -> Option<LeftSlots> {
         let database = |tenant: Option<&TenantRecord>| tenant?.open(&self.vault).ok()?.database();
         let (old, new) = (database(before), database(after));
-        // Not by host, which may be another name for the same server and the same slot.
-        let has_left = old.as_ref().is_some_and(|old| {
-            new.as_ref().is_none_or(|new| (old.port, &old.name) != (new.port, &new.name))
-        });
-        if let (Some(tenant), Some(old), Some(new)) = (after.filter(|_| !has_left), &old, &new)
-            && old.host != new.host
-        {
-            tracing::warn!(tenant = %tenant.id, host = old.host, "if the tenant has left this server, drop its belfry_ replication slots there");
-        }
-        let jobs = [
-            (JobKind::DropSlots, before.filter(|_| has_left)),
-            (JobKind::Check, after.filter(|_| new.is_some() && old != new)),
-        ];
-        let [dropping, migrating] = jobs.map(|(kind, tenant)| self.run_or_warn(kind, tenant));
-        tokio::join!(dropping, migrating);
+        let dropping = async { self.leave(before?, old.as_ref()?, new.as_ref()).await };
+        let migrating = async {
+            if let Some(tenant) = after.filter(|_| new.is_some() && old != new) {
+                self.migrate(tenant).await;
+            }
+        };
+        tokio::join!(dropping, migrating).0
     }
 
-    async fn run_or_warn(&self, kind: JobKind, tenant: Option<&TenantRecord>) -> Option<()> {
-        let (tenant, has_nodes) = (tenant?, self.consensus.replica.state().has_node_up());
-        let cause = self.run(kind, tenant, self.timings.database_job).await.error?;
-        match kind {
-            JobKind::DropSlots => {
-                tracing::warn!(tenant = %tenant.id, cause, "its replication slots may be left behind")
-            }
-            _ if has_nodes => {
-                tracing::warn!(tenant = %tenant.id, cause, "its database is not migrated yet")
-            }
-            _ => {}
-        }
-        Some(())
+    async fn leave(
+        &self,
+        tenant: &TenantRecord,
+        old: &Database,
+        new: Option<&Database>,
+    ) -> Option<LeftSlots> {
+        let cause = match new.filter(|new| (old.port, &old.name) == (new.port, &new.name)) {
+            Some(new) if new.host == old.host => return None,
+            Some(_) => "the new host may be another name for the same server".into(),
+            None => self.run(JobKind::DropSlots, tenant, self.timings.database_job).await.error?,
+        };
+        let left = LeftSlots::of(&tenant.id, old);
+        tracing::warn!(tenant = %tenant.id, host = old.host, cause, fix = left.sql, "its replication slots may be left behind");
+        Some(left)
     }
+
+    async fn migrate(&self, tenant: &TenantRecord) {
+        let has_nodes = self.consensus.replica.state().has_node_up();
+        let checked = self.run(JobKind::Check, tenant, self.timings.database_job).await;
+        if let Some(cause) = checked.error.filter(|_| has_nodes) {
+            tracing::warn!(tenant = %tenant.id, cause, "its database is not migrated yet");
+        }
+    }
+}
+
+fn no_report(node: &str) -> JobResult {
+    let error = format!("node {node}, which runs a worker, does not answer");
+    let message = format!("The check could not finish: {error}.");
+    let finding = Finding { code: "unfinished".into(), is_fault: true, message, fix: None };
+    JobResult { error: Some(error), stall: Some(finding), ..JobResult::default() }
 }

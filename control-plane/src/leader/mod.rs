@@ -5,6 +5,7 @@ mod failure_detector;
 mod janitor;
 mod jobs;
 mod leadership;
+mod left_slots;
 mod node_health;
 mod placement_queue;
 mod scheduler;
@@ -16,6 +17,8 @@ mod usage_totals;
 pub(crate) use election::Elections;
 pub(crate) use jobs::Jobs;
 pub(crate) use leadership::Leadership;
+pub(crate) use left_slots::LeftSlots;
+pub(crate) use node_health::LastHeartbeat;
 #[cfg(test)]
 pub(crate) use placement_queue::MAX_BATCH;
 pub(crate) use state::{Leader, MAX_ROUTES_IN_FLIGHT};

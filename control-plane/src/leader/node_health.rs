@@ -31,6 +31,8 @@ pub(crate) struct LastHeartbeat {
     pub(crate) uptime: Duration,
     /// Sockets that have joined a channel, while a session is open.
     pub(crate) connections: u64,
+    /// The open session has brought a heartbeat. Until then, the zeros above mean nothing.
+    has_reported: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -38,6 +40,12 @@ pub(crate) struct Sample {
     pub(crate) at: Instant,
     pub(crate) load: f64,
     pub(crate) connections: u64,
+}
+
+impl LastHeartbeat {
+    fn is_current(&self, now: Instant, max_age: Duration) -> bool {
+        self.has_reported && now - self.heard_at < max_age
+    }
 }
 
 impl NodeHealth {
@@ -61,6 +69,16 @@ impl NodeHealth {
             .copied()
     }
 
+    /// The last heartbeat, unless it is older than `max_age` or its session has ended.
+    pub(crate) fn report(
+        &self,
+        node: &NodeId,
+        now: Instant,
+        max_age: Duration,
+    ) -> Option<LastHeartbeat> {
+        self.last_heartbeat(node).filter(|heartbeat| heartbeat.is_current(now, max_age))
+    }
+
     pub(super) fn silence(&self, node: &NodeId, now: Instant) -> Duration {
         now - self
             .last_heartbeat(node)
@@ -81,9 +99,9 @@ impl NodeHealth {
         self.client_addresses.get(&node.name).map(String::as_str).filter(|said| !said.is_empty())
     }
 
-    /// Of the nodes that have a session, so that an outage shows as a gap.
-    pub(super) fn take_samples(&mut self, at: Instant) {
-        for (name, heartbeat) in self.nodes.iter().filter(|(_, it)| it.session.is_some()) {
+    /// Of the nodes that report, so that an outage shows as a gap.
+    pub(super) fn take_samples(&mut self, at: Instant, max_age: Duration) {
+        for (name, heartbeat) in self.nodes.iter().filter(|(_, it)| it.is_current(at, max_age)) {
             let sample = Sample { at, load: heartbeat.load, connections: heartbeat.connections };
             let history = self.history.entry(name.clone()).or_default();
             if history.len() == MAX_SAMPLES {
@@ -127,6 +145,7 @@ impl NodeHealth {
             load: 0.0,
             uptime: Duration::ZERO,
             connections: 0,
+            has_reported: false,
         };
         self.nodes.insert(node.name.clone(), heartbeat);
         true
@@ -153,13 +172,14 @@ impl NodeHealth {
 
     pub(crate) fn set_connections(&mut self, node: &NodeId, session: u64, connections: u64) {
         if let Some(heartbeat) = self.in_session(node, session) {
-            heartbeat.connections = connections;
+            (heartbeat.connections, heartbeat.has_reported) = (connections, true);
         }
     }
 
     pub(crate) fn close_session(&mut self, node: &NodeId, session: u64) {
         if let Some(heartbeat) = self.in_session(node, session) {
             (heartbeat.session, heartbeat.connections) = (None, 0);
+            heartbeat.has_reported = false;
         }
     }
 

@@ -1,7 +1,9 @@
 //! What a member knows and does from one election until it stops leading.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use belfry_shared::timings::Timings;
 use parking_lot::Mutex;
@@ -10,12 +12,12 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::failure_detector::FailureDetector;
-use super::node_health::NodeHealth;
+use super::node_health::{LastHeartbeat, NodeHealth};
 use super::scheduler::Scheduler;
 use super::usage_totals::{TOTALS_PACE, UsageTotals};
 use crate::consensus::Consensus;
 use crate::placement::PlacementSettings;
-use crate::state::FORMAT;
+use crate::state::{ClusterState, FORMAT, NodeState};
 
 /// Changes of routes that are being written at once. A lost region's clients make very many, and
 /// its workers would be placed only after them.
@@ -64,6 +66,20 @@ impl Leader {
         }
     }
 
+    /// By incarnation, of the nodes that are reporting. What the others hold is not known.
+    pub(crate) fn reports(&self, state: &ClusterState) -> HashMap<u64, LastHeartbeat> {
+        let (health, now) = (self.health.lock(), Instant::now());
+        let alive = state.nodes.values().filter(|node| node.state != NodeState::Down);
+        let reports = alive.filter_map(|node| {
+            Some((node.id.incarnation, health.report(&node.id, now, self.max_report_age())?))
+        });
+        reports.collect()
+    }
+
+    fn max_report_age(&self) -> Duration {
+        (self.timings.node_down / 2).max(self.timings.heartbeat * 2)
+    }
+
     pub(super) async fn run(&self) -> Infallible {
         tokio::select! {
             never = self.raise_format() => never,
@@ -85,7 +101,7 @@ impl Leader {
     async fn sample_history(&self) -> Infallible {
         loop {
             sleep(self.timings.rate_tick).await;
-            self.health.lock().take_samples(Instant::now());
+            self.health.lock().take_samples(Instant::now(), self.max_report_age());
         }
     }
 }

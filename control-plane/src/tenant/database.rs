@@ -34,6 +34,12 @@ impl Database {
     pub(crate) const UNUSED_PASSWORD: &str = "db_pass_realtime";
     pub(crate) const EXTENSION_TYPE: &str = "postgres_cdc_rls";
 
+    /// As `HOST:PORT/NAME`.
+    pub(crate) fn address(&self) -> String {
+        let text = |name| self.settings.get(name).and_then(Value::as_str).unwrap_or_default();
+        format!("{}:{}/{}", text("db_host"), text("db_port"), text("db_name"))
+    }
+
     pub(super) fn to_proto(&self, password: String) -> proto::Database {
         let text = |name| self.settings.get(name).and_then(Value::as_str).map(str::to_owned);
         let number = |name| self.settings.get(name).and_then(Value::as_u64);

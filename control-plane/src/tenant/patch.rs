@@ -8,9 +8,29 @@ use serde_json::{Map, Value, json};
 use url::Url;
 
 use super::database::{self, Database, SettingsAndPassword};
-use super::fields::{self, FieldError, INVALID, TOO_LARGE};
+use super::fields::{self, BLANK, FieldError, INVALID, TOO_LARGE};
 use super::record::{OpenTenant, Secrets};
-use super::webhook;
+use super::{keys, webhook};
+
+/// Limits of which only null, and not 0, means that they are unset.
+const OPTIONAL_LIMITS: [&str; 3] = [
+    "max_client_events_per_second",
+    "max_client_presence_events_per_window",
+    "client_presence_window_ms",
+];
+
+/// Supabase Realtime also stores blank text, or a limit that is not positive, for "unset".
+pub(crate) fn with_nulls_for_unset(mut fields: Map<String, Value>) -> Map<String, Value> {
+    for (name, value) in &mut fields {
+        let is_blank = keys::FIELDS.contains(&name.as_str()) && fields::text(value) == Ok(None);
+        let is_off =
+            OPTIONAL_LIMITS.contains(&name.as_str()) && matches!(fields::integer(value), Ok(..=0));
+        if is_blank || is_off {
+            *value = Value::Null;
+        }
+    }
+    fields
+}
 
 impl OpenTenant {
     /// Null puts a setting back to `defaults`. The error is a 422's `errors`.
@@ -103,9 +123,9 @@ impl OpenTenant {
             max_bytes_per_second: fields::count,
             max_presence_events_per_second: fields::count,
             max_payload_size_in_kb: fields::count,
-            max_client_events_per_second: positive_or_unset,
-            max_client_presence_events_per_window: positive_or_unset,
-            client_presence_window_ms: positive_or_unset,
+            max_client_events_per_second: positive,
+            max_client_presence_events_per_window: positive,
+            client_presence_window_ms: positive,
             max_resume_seconds: seconds,
             webhook_grace_seconds: seconds,
             max_replay_messages: replay_messages,
@@ -114,16 +134,26 @@ impl OpenTenant {
             presence_enabled: fields::boolean,
             suspend: fields::boolean,
         }
+        let secrets = &mut self.secrets;
         match field {
             "name" => {
                 self.record.name = fields::text(value)?.unwrap_or(self.record.id.to_string());
             }
-            "jwt_secret" => self.secrets.jwt_secret = fields::text(value)?,
-            "jwt_secret_next" => self.secrets.jwt_secret_next = fields::text(value)?,
-            "jwt_jwks" => self.secrets.jwt_jwks = fields::nullable(value, key_set)?,
-            "jwt_jwks_url" => self.secrets.jwt_jwks_url = web_address(value)?,
-            "webhook_url" => self.set_webhook_url(web_address(value)?),
-            "webhook_secret" => self.secrets.webhook_key = webhook::key(value)?,
+            "jwt_secret" => {
+                secrets.jwt_secret = fields::text(not_blank(value, &secrets.jwt_secret)?)?
+            }
+            "jwt_secret_next" => {
+                secrets.jwt_secret_next = fields::text(not_blank(value, &secrets.jwt_secret_next)?)?
+            }
+            "jwt_jwks" => secrets.jwt_jwks = fields::nullable(value, key_set)?,
+            "jwt_jwks_url" => {
+                secrets.jwt_jwks_url = web_address(not_blank(value, &secrets.jwt_jwks_url)?)?
+            }
+            "webhook_url" => {
+                let url = web_address(not_blank(value, &secrets.webhook_url)?)?;
+                self.set_webhook_url(url);
+            }
+            "webhook_secret" => secrets.webhook_key = webhook::key(value)?,
             _ => {}
         }
         Ok(())
@@ -161,8 +191,20 @@ impl OpenTenant {
     }
 }
 
-fn positive_or_unset(value: &Value) -> Result<Option<u64>, FieldError> {
-    Ok(u64::try_from(fields::integer(value)?).ok().filter(|&number| number > 0))
+fn positive(value: &Value) -> Result<Option<u64>, FieldError> {
+    match fields::integer(value)? {
+        number @ 1.. => Ok(Some(number.unsigned_abs())),
+        _ => Err("must be greater than 0"),
+    }
+}
+
+/// Only null removes what is stored. Blank text is a slip, or a variable that was not set.
+fn not_blank<'a>(value: &'a Value, stored: &Option<String>) -> Result<&'a Value, FieldError> {
+    match value.as_str() {
+        Some("") if stored.is_none() => Ok(value),
+        Some(text) if text.trim().is_empty() => Err(BLANK),
+        _ => Ok(value),
+    }
 }
 
 fn replay_messages(value: &Value) -> Result<Option<u64>, FieldError> {

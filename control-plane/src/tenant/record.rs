@@ -85,7 +85,7 @@ impl Secrets {
             && (before.jwt_jwks_url.is_none() || before.jwt_jwks_url == self.jwt_jwks_url)
     }
 
-    fn key_set(&self) -> &[Value] {
+    pub(super) fn key_set(&self) -> &[Value] {
         self.jwt_jwks.as_ref().and_then(|set| set["keys"].as_array()).map_or(&[], Vec::as_slice)
     }
 }
@@ -175,6 +175,10 @@ impl OpenTenant {
             revision: 0,
         };
         Self { record, secrets: Secrets::default() }
+    }
+
+    pub(crate) fn revision(&self) -> u64 {
+        self.record.revision
     }
 
     pub(crate) fn close_sockets(&mut self) {

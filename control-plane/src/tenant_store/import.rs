@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::store::TenantStore;
 use crate::consensus::WriteError;
-use crate::tenant::OpenTenant;
+use crate::tenant::{OpenTenant, with_nulls_for_unset};
 
 #[derive(Clone, Copy)]
 pub(crate) struct ImportMode {
@@ -34,6 +34,7 @@ impl TenantStore {
         mode: ImportMode,
     ) -> Result<ImportOutcome, WriteError> {
         let (now, defaults) = (unix_seconds(), &self.defaults);
+        let fields = &with_nulls_for_unset(fields.clone());
         let edit = |known: Option<OpenTenant>| {
             if known.is_some() && !mode.overwrites {
                 return Err(WriteError::Refused("The tenant was created meanwhile".into()));

@@ -8,7 +8,7 @@ use belfry_shared::timings::Timings;
 use serde_json::{Map, Value};
 
 use crate::consensus::{Consensus, WRITE_TIMEOUT, WriteError};
-use crate::leader::Jobs;
+use crate::leader::{Jobs, LeftSlots};
 use crate::mailboxes::Mailboxes;
 use crate::state::{Command, Outcome};
 use crate::tenant::{OpenTenant, TenantRecord};
@@ -17,6 +17,30 @@ use crate::vault::Vault;
 pub(crate) struct Written {
     pub(crate) record: Arc<TenantRecord>,
     pub(crate) replaced: Option<Arc<TenantRecord>>,
+}
+
+/// What a write takes for granted. If that is not so, nothing changes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Precondition {
+    None,
+    Absent,
+    Present,
+    Revision(u64),
+}
+
+impl Precondition {
+    fn check(self, known: Option<&OpenTenant>) -> Result<(), WriteError> {
+        match (self, known) {
+            (Self::Absent, Some(_)) => Err(WriteError::Stale("The tenant exists")),
+            (Self::Present | Self::Revision(_), None) => {
+                Err(WriteError::Stale("The tenant does not exist"))
+            }
+            (Self::Revision(read), Some(known)) if read != known.revision() => {
+                Err(WriteError::Stale("The tenant has changed since it was read"))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 pub(crate) struct TenantStore {
@@ -35,16 +59,21 @@ impl TenantStore {
         &self,
         id: &TenantId,
         patch: &Map<String, Value>,
+        precondition: Precondition,
     ) -> Result<Written, WriteError> {
         let now = unix_seconds();
         self.edit(id, |known| {
             let blank = || OpenTenant::blank(id.clone(), self.defaults.clone(), now);
             let mut patch = patch.clone();
-            if known.is_none() {
+            precondition.check(known.as_ref())?;
+            // Supabase Realtime's callers expect that, and they set no precondition.
+            if known.is_none() && precondition == Precondition::None {
                 patch.remove("name");
             }
             let before = known.unwrap_or_else(blank);
-            before.patched(&patch, &self.defaults, now).map_err(WriteError::Invalid)
+            let after = before.patched(&patch, &self.defaults, now).map_err(WriteError::Invalid)?;
+            after.require_usable_key(&patch).map_err(WriteError::Invalid)?;
+            Ok(after)
         })
         .await
     }
@@ -87,7 +116,7 @@ impl TenantStore {
         Ok(written)
     }
 
-    pub(crate) async fn delete(&self, id: &TenantId) -> Result<(), WriteError> {
+    pub(crate) async fn delete(&self, id: &TenantId) -> Result<Option<LeftSlots>, WriteError> {
         let deleted = self.consensus.replica.tenant(id.as_str());
         let mut command = Command::RetireTenants { ids: vec![id.clone()] };
         // Halfway through an upgrade the id cannot be remembered, and the tenant must still go.
@@ -96,7 +125,6 @@ impl TenantStore {
         }
         self.consensus.write(command).await?;
         self.mailboxes.settle(id, self.timings.receipt).await;
-        self.jobs.follow_database(deleted.as_deref(), None).await;
-        Ok(())
+        Ok(self.jobs.follow_database(deleted.as_deref(), None).await)
     }
 }

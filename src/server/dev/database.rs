@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{ConnectOptions, PgConnection};
 use tokio::time::timeout;
@@ -22,7 +22,7 @@ impl DbUrl {
         let url = Url::parse(text.trim()).context(shape)?;
         ensure!(matches!(url.scheme(), "postgres" | "postgresql") && url.has_host(), shape);
         let url = Self(url);
-        url.to_extension()?;
+        url.to_settings()?;
         Ok(url)
     }
 
@@ -34,7 +34,8 @@ impl DbUrl {
         Ok(connecting.context("the database does not answer")??)
     }
 
-    pub(super) fn to_extension(&self) -> anyhow::Result<Value> {
+    /// How a tenant connects to it.
+    pub(super) fn to_settings(&self) -> anyhow::Result<Map<String, Value>> {
         let decode = |text: &str| {
             Some(percent_decode_str(text).decode_utf8_lossy().into_owned())
                 .filter(|text| !text.is_empty())
@@ -62,17 +63,16 @@ impl DbUrl {
         let user = decode(self.0.username()).unwrap_or("postgres".into());
         let settings = json!({
             "db_host": host,
-            "db_port": self.0.port().unwrap_or(5432),
+            "db_port": self.0.port().unwrap_or(5432).to_string(),
             "db_name": decode(self.0.path().trim_start_matches('/')).unwrap_or(user.clone()),
             "db_user": user,
             // The setting cannot be blank, and a server that asks for no password never sees it.
             "db_password": self.0.password().and_then(decode).or(option("password")).unwrap_or("none".into()),
-            "region": "local",
             "ssl_enforced": uses_tls,
             "ssl_verify": verifies,
             "ssl_ca_cert": option("sslrootcert").filter(|path| path != "system").map(read).transpose()?,
         });
-        Ok(json!({"type": "postgres_cdc_rls", "settings": settings}))
+        Ok(serde_json::from_value(settings)?)
     }
 }
 

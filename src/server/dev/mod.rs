@@ -5,6 +5,7 @@ mod installed;
 mod migrations;
 mod postgres;
 mod rest;
+mod seed;
 mod statements;
 mod supabase;
 
@@ -19,11 +20,11 @@ use belfry_shared::http::Listener;
 use belfry_shared::jwt;
 use belfry_shared::tenant::TenantId;
 use secrecy::SecretString;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use self::database::DbUrl;
 use self::postgres::Postgres;
-use super::one_process::{CONTROL_PLANE_DIRECTORY, PlaneFlags, Secrets, lifted_limits};
+use super::one_process::{CONTROL_PLANE_DIRECTORY, PlaneFlags, Secrets};
 use super::{other_services, process};
 use crate::dev_files::{DEFAULT_DIRECTORY, DevInfo, DevSecrets};
 
@@ -83,7 +84,6 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let admin_listener = listen(loopback(flags.admin_port), "--admin-port")?;
 
     let secrets = open_directory(&flags.dir)?;
-    let had_database = DevInfo::load(&flags.dir).is_ok_and(|info| info.db_url.is_some());
     let mut info = describe(&secrets, url_of(&listener)?, url_of(&admin_listener)?)?;
     let admin_secret = SecretString::from(secrets.api_jwt_secret);
     let plane_secrets = Secrets {
@@ -110,15 +110,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     info.db_url = db_url.as_ref().map(DbUrl::to_string);
 
     let tenant: TenantId = TENANT.parse()?;
-    let mut fields = Map::from_iter([("jwt_secret".into(), secrets.jwt_secret.into())]);
-    // A database that was set through the admin API stays, unless this start brings its own.
-    if db_url.is_some() || had_database {
-        fields.insert(
-            "extensions".into(),
-            db_url.iter().map(DbUrl::to_extension).collect::<anyhow::Result<_>>()?,
-        );
-    }
-    control_plane.seed_tenant(&tenant, fields, lifted_limits()).await?;
+    seed::plant(&control_plane, &tenant, &flags.dir, &secrets.jwt_secret, db_url.as_ref()).await?;
 
     let mut node =
         flags.planes.start_node(wiring, listener.tcp.local_addr()?, "dev", "local", &tenant);

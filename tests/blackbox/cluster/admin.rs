@@ -1,6 +1,6 @@
 //! The admin API of a cluster.
 
-use belfry_test_support::cluster::{EU, Everywhere, Plan, US};
+use belfry_test_support::cluster::{EU, Everywhere, Party, Plan, US};
 use belfry_test_support::{Ask, Socket, eventually};
 use reqwest::Method;
 use rustix::process::Signal;
@@ -19,7 +19,16 @@ async fn any_member_answers_any_call_and_shows_what_another_was_told() {
         first.put("shop", json!({"max_concurrent_users": "many"})).await.assert_status(422);
         let anonymous = first.anonymous(Method::DELETE, "/api/tenants/shop").ask().await;
         anonymous.assert_status(403);
+
+        let write = async |header, value: &str| {
+            let request = first.request(Method::PUT, "/api/tenants/shop").header(header, value);
+            request.json(&json!({"tenant": {"jwt_secret": "other"}})).ask().await.status
+        };
+        let read = shown.header("etag").unwrap();
+        assert_eq!([write("if-match", read).await, write("if-match", read).await], [200, 412]);
+        assert_eq!([write("if-none-match", "*").await, write("if-match", "?").await], [412, 400]);
         second.delete("shop").await;
+        assert_eq!(write("if-match", "*").await, 412);
         third.get("shop").await.assert_status(404);
     }
 }
@@ -151,4 +160,40 @@ async fn the_openapi_document_has_the_clusters_routes_and_every_schema_it_refers
         let pointer = rest.split('"').next().unwrap();
         assert!(document.pointer(pointer).is_some(), "{pointer} is missing");
     }
+}
+
+#[tokio::test]
+async fn what_a_silent_member_or_node_holds_is_not_shown_as_well_or_as_nothing() {
+    // The node is not declared down within the test.
+    let mut cluster = Plan::of(3, &["a", "c"]).timings("node_down=120000").start().await;
+    let shop = cluster.add_tenant("shop", json!({})).await;
+    cluster.add_tenant("idle", json!({})).await;
+    let _ann = shop.at("a").joined("room", json!({})).await;
+    cluster.until_routes("shop", &["a"]).await;
+    cluster.until_column("members", "state", json!(["up", "up", "up"])).await;
+    cluster.until_column("nodes", "reporting", json!([true, true])).await;
+    assert_eq!(cluster.read("/api/cluster").await["degraded"], false);
+    assert_eq!(cluster.read("/api/tenants/shop/usage").await["complete"], true);
+
+    cluster.stop_node("a", Signal::KILL).await;
+    cluster.until_column("nodes", "reporting", json!([false, true])).await;
+    assert_eq!(cluster.read("/api/tenants/shop/usage").await["complete"], false);
+    assert_eq!(cluster.read("/api/tenants/shop/health").await["incomplete"], true);
+    let found = cluster.read("/api/cluster/tenants").await;
+    assert_eq!([0, 1].map(|row| &found["tenants"][row]["usage"]["complete"]), [true, false]);
+
+    // The leader is frozen, and another member is asked before it has been replaced.
+    let (frozen, asked) = (cluster.leader().await, cluster.follower().await);
+    cluster.process(Party::Member(frozen)).signal(Signal::STOP);
+    let problems = json!([format!("member {frozen} is down"), "node a is not reporting"]);
+    eventually("the frozen member to be named", async || {
+        let answer = cluster.admin_at(asked).request(Method::GET, "/api/cluster").ask().await;
+        let status = answer.assert_status(200).json()["data"].take();
+        if status["problems"] == problems && status["degraded"] == true {
+            Ok(())
+        } else {
+            Err(status)
+        }
+    })
+    .await;
 }

@@ -76,16 +76,28 @@ async fn status_shows_members_and_a_drained_node_and_fails_without_a_leader() {
     assert!(has_row(&status, &["a", "up"]) && has_row(&status, &["c", EU, "draining"]), "{status}");
     assert_eq!(json_of(&cluster, "cluster status").await["leader"], leader);
 
-    for seat in (1..=3).filter(|&seat| seat != follower) {
-        cluster.stop_member(seat, Signal::KILL).await;
-    }
+    let other = (1..=3).find(|seat| ![leader, follower].contains(seat)).unwrap();
+    cluster.stop_member(other, Signal::KILL).await;
+    let status = eventually("the member to be missed", async || {
+        let status = table(&cluster, "cluster status").await;
+        if status.contains(&format!("degraded: member {other} is down")) {
+            Ok(status)
+        } else {
+            Err(status)
+        }
+    })
+    .await;
+    assert!(has_row(&status, &[&cluster.site.member(other).to_string(), "down"]), "{status}");
+
+    cluster.stop_member(leader, Signal::KILL).await;
     let outcome = eventually("the leader to be missed", async || {
         let outcome = run(&mut cluster.client(&["cluster", "status"])).await;
         if outcome.status.success() { Err(outcome) } else { Ok(outcome) }
     })
     .await;
     assert!(outcome.stderr.contains("no leader"), "{outcome:?}");
-    assert!(has_row(&outcome.stdout, &["c", EU]), "{outcome:?}");
+    assert!(has_row(&outcome.stdout, &["c", EU, "unknown"]), "{outcome:?}");
+    assert!(!has_row(&outcome.stdout, &["a", "0"]), "{outcome:?}");
 
     let (_, unread) = std::io::pipe().unwrap();
     let piped = cluster.client(&["cluster", "status"]).stdout(unread).output().unwrap();

@@ -1,7 +1,8 @@
 //! Members that are replaced, added and removed while the cluster serves.
 
 use belfry_test_support::cluster::{Cluster, Plan, chatter_during};
-use belfry_test_support::{eventually, run};
+use belfry_test_support::{Ask, eventually, run};
+use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -12,6 +13,14 @@ async fn write(cluster: &Cluster, id: &str) {
     eventually("a write", async || {
         let answer = cluster.admin().put(id, json!({"jwt_secret": "secret"})).await;
         if matches!(answer.status, 200 | 201) { Ok(()) } else { Err(answer) }
+    })
+    .await;
+}
+
+async fn until_not_ready(cluster: &Cluster, seat: u16) {
+    eventually("a removed member to say so", async || {
+        let answer = cluster.admin_at(seat).anonymous(Method::GET, "/readyz").ask().await;
+        if answer.status == 503 { Ok(()) } else { Err(answer) }
     })
     .await;
 }
@@ -77,6 +86,7 @@ async fn every_member_is_replaced_by_a_new_seat_while_nodes_serve() {
         for seat in seats {
             let id = seat.to_string();
             run(&mut cluster.client(&["cluster", "remove-member", &id])).await.success();
+            until_not_ready(&cluster, seat).await;
             cluster.stop_member(seat, Signal::TERM).await;
             write(&cluster, &format!("after-{seat}")).await;
         }
@@ -106,4 +116,16 @@ async fn a_change_of_members_that_cannot_work_is_refused() {
     }
     assert_eq!(cluster.column("members", "id").await, json!([1, 2, 3]));
     cluster.add_tenant("shop", json!({})).await;
+}
+
+#[tokio::test]
+async fn a_member_that_was_removed_while_it_was_down_is_never_ready() {
+    let mut cluster = Plan::of(3, &[]).start().await;
+    let seat = cluster.follower().await;
+    cluster.stop_member(seat, Signal::KILL).await;
+    run(&mut cluster.client(&["cluster", "remove-member", &seat.to_string()])).await.success();
+
+    // Its directory still names it as a voter, and names a leader.
+    cluster.spawn_member(seat).await;
+    cluster.admin_at(seat).anonymous(Method::GET, "/readyz").ask().await.assert_status(503);
 }

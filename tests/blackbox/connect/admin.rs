@@ -3,7 +3,7 @@
 use belfry_test_support::connect::{
     Listener, Postgres, Project, SHOP, add_shop, start_cluster, until_worker,
 };
-use belfry_test_support::{Ask, eventually, sign};
+use belfry_test_support::{Ask, eventually, run, sign};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -82,10 +82,55 @@ async fn deleting_a_tenant_drops_its_slot_and_leaves_its_messages() {
     listener.expect_delivery(&postgres, 1).await;
     assert_eq!(postgres.text("select temporary from pg_replication_slots").await, "false");
 
-    project.dev.admin.delete(SHOP).await;
+    let deleted = project.dev.admin.request(Method::DELETE, "/api/tenants/shop").ask().await;
+    assert_eq!(deleted.assert_status(204).header("x-drop-slots"), None);
     postgres.until(HAS_NO_CONNECTION).await;
     assert_eq!(postgres.text(HAS_NO_SLOT).await, "true");
     assert_eq!(postgres.text("select count(*) from realtime.messages").await, "1");
+}
+
+#[tokio::test]
+async fn slots_that_could_not_be_dropped_are_reported_with_sql_that_drops_them() {
+    let mut postgres = Postgres::start().await;
+    let project = Project::open(&postgres).await;
+    postgres.run("create table notes (id int primary key); alter publication supabase_realtime add table notes").await;
+    let long = "a-tenant-whose-id-is-longer-than-a-slots-name-takes";
+    let mut clients = vec![];
+    let mut tenants = vec![project.tenant.clone()];
+    for id in [long, "mill"] {
+        tenants.push(project.dev.add_tenant(id, postgres.fields(json!({}))).await);
+    }
+    let binding = json!([{"event": "*", "schema": "public", "table": "notes"}]);
+    for tenant in &tenants {
+        clients.push(Listener::join(tenant).await);
+    }
+    let _changes = project.tenant.joined("notes", json!({"postgres_changes": binding})).await;
+    postgres
+        .until(
+            "(select count(confirmed_flush_lsn) from pg_replication_slots where not temporary) = 4",
+        )
+        .await;
+    postgres.stop().await;
+
+    let deleted = project.dev.admin.request(Method::DELETE, "/api/tenants/shop").ask().await;
+    let by_api = deleted.assert_status(204).header("x-drop-slots").unwrap();
+    let outcome = run(&mut project.dev.client(&["tenant", "delete", long, "--json"])).await;
+    assert!(
+        outcome.stderr.contains(&format!("{}/postgres remain", postgres.address)),
+        "{outcome:?}"
+    );
+    let by_command: Value = serde_json::from_str(&outcome.success()).unwrap();
+    let moved =
+        run(&mut project.dev.client(&["tenant", "update", "mill", "--set", "extensions=[]"])).await;
+
+    postgres.resume(&[]).await;
+    assert_eq!(postgres.text("select count(*) from pg_replication_slots").await, "4");
+    for sql in
+        [by_api, by_command["drop_slots"].as_str().unwrap(), moved.stderr.lines().last().unwrap()]
+    {
+        postgres.run(sql).await;
+    }
+    assert_eq!(postgres.text(HAS_NO_SLOT).await, "true");
 }
 
 #[tokio::test]

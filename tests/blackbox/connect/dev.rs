@@ -27,6 +27,9 @@ async fn postgres_ends_with_dev_and_comes_back_the_same(signal: Signal) {
     let (dev, before) = start(TempDir::new().unwrap(), &[]).await;
     before.allow_all().await;
     before.run("create table notes as select 'kept' as note").await;
+    let edits = json!({"db_pool": 3, "region": "mine", "db_host": "localhost", "db_password": before.url.split([':', '@']).nth(2)});
+    dev.admin.update("dev", json!({"database_settings": edits})).await;
+    let edited = dev.admin.get("dev").await.json();
     until_delivered(&dev.tenant, &before).await;
 
     let dir = dev.stop(signal).await;
@@ -38,6 +41,7 @@ async fn postgres_ends_with_dev_and_comes_back_the_same(signal: Signal) {
 
     let (dev, after) = start(dir, &[]).await;
     assert_eq!(after.url, before.url);
+    dev.admin.get("dev").await.assert_json(200, edited);
     assert_eq!(after.text("select note from notes").await, "kept");
     until_delivered(&dev.tenant, &after).await;
     dev.stop(Signal::TERM).await;

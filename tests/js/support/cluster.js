@@ -1,9 +1,11 @@
-// One member and some nodes, as separate processes, with the tenant `shop` as their default.
+// Members and nodes, as separate processes, with the tenant `shop` as their default.
 
 import assert from "node:assert/strict";
 import { execFileSync, spawn } from "node:child_process";
+import { randomInt } from "node:crypto";
 import { once } from "node:events";
 import { mkdtemp, rm } from "node:fs/promises";
+import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 
@@ -20,13 +22,32 @@ export const SECRETS = {
   BELFRY_ENCRYPTION_KEY: "the-encryption-key-which-is-long-enough",
 };
 
+/** Members must know each other's addresses beforehand. On Linux, no other test shares their host. */
+async function freeAddresses(count) {
+  const host =
+    process.platform === "linux" ? `127.255.${randomInt(256)}.${randomInt(1, 255)}` : "127.0.0.1";
+  const servers = Array.from({ length: count }, () => createServer().listen(0, host));
+  await Promise.all(servers.map((server) => once(server, "listening")));
+  const addresses = servers.map((server) => `${host}:${server.address().port}`);
+  await Promise.all(servers.map((server) => once(server.close(), "close")));
+  return addresses;
+}
+
 export class Cluster {
+  /** Of the first member. */
   adminUrl;
   adminToken;
+  /** Each a process with its `id` and `adminUrl`. */
+  members = [];
 
+  #size;
   #directory;
   #grpc;
   #processes = [];
+
+  constructor({ members = 1 } = {}) {
+    this.#size = members;
+  }
 
   get log() {
     return this.#processes.map(({ log }) => log).join("\n");
@@ -35,16 +56,36 @@ export class Cluster {
   /** `fields` are the tenant's. */
   async start(fields = {}) {
     this.#directory = await mkdtemp(join(tmpdir(), "belfry-js-"));
-    const member = this.spawn("control-plane", {
-      id: "1",
-      "data-dir": this.#directory,
-      listen: ANY_PORT,
-      "admin-listen": ANY_PORT,
+    const addresses = this.#size > 1 ? await freeAddresses(this.#size) : [ANY_PORT];
+    const peers = addresses.map((address, index) => `${index + 1}=${address}`).join();
+    const starting = addresses.map(async (listen, index) => {
+      const member = this.spawn("control-plane", {
+        id: `${index + 1}`,
+        "data-dir": join(this.#directory, `${index + 1}`),
+        listen,
+        "admin-listen": ANY_PORT,
+        ...(this.#size > 1 && { peers }),
+      });
+      const [, grpc, admin] = await member.logs(/grpc=(\S+) admin=(\S+)\n/);
+      return {
+        id: index + 1,
+        grpc,
+        adminUrl: `http://${admin}`,
+        signal: member.signal,
+        kill: member.kill,
+      };
     });
-    const [, grpc, admin] = await member.logs(/grpc=(\S+) admin=(\S+)\n/);
-    this.#grpc = grpc;
+    this.members = await Promise.all(starting);
+    this.#grpc = this.members.map(({ grpc }) => grpc).join();
     const token = `${execFileSync(BELFRY, ["token", "--admin"], { env: SECRETS })}`.trim();
-    [this.adminUrl, this.adminToken] = [`http://${admin}`, token];
+    [this.adminUrl, this.adminToken] = [this.members[0].adminUrl, token];
+    const isReady = async ({ adminUrl }) => (await fetch(`${adminUrl}/readyz`)).ok;
+    for (const member of this.members)
+      await until(
+        "a member to be ready",
+        () => isReady(member),
+        () => this.log,
+      );
     const response = await fetch(`${this.adminUrl}/api/tenants/shop`, {
       method: "PUT",
       headers: {
@@ -89,6 +130,7 @@ export class Cluster {
           () => pattern.exec(started.log),
           () => started.log,
         ),
+      signal: (name) => child.kill(name),
       kill: () => {
         child.kill("SIGKILL");
         return closed;
