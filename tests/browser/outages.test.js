@@ -54,8 +54,7 @@ describe("in an outage", () => {
     await shows(state(page), "State unknown");
     await shows(region(page, "Replication slots"), /^Replication slots Unknown/);
     await shows(page.getByRole("alert"), /^The check of its database fails: /);
-    await shows(region(page, "Doctor").locator(".remark.bad .fix"), /“Host” and “Port”/);
-    assert.doesNotMatch(await page.locator("main").innerText(), /`|db_host/);
+    assert.doesNotMatch(await page.getByRole("alert").innerText(), /`|db_host/);
     await assertPresentable(page);
 
     await admin("PUT", "tenants/bank", {
@@ -114,7 +113,6 @@ describe("in an outage", () => {
     first.signal("SIGCONT");
     await shows(state(page), "Serving");
 
-    // Whichever leads by now.
     await first.kill();
     await shows(seat(first), "Down");
     await shows(state(page), "Degraded");

@@ -85,7 +85,10 @@ describe("signing in", () => {
       await fill(page, { "Admin token": server.anonKey });
       await press(dialog, "Sign in");
       await shows(dialog.getByRole("alert").last(), /not an admin token/);
-      assert.equal(await page.getByLabel(label, { exact: true }).inputValue(), "kept");
+      assert.equal(
+        await page.getByRole("textbox", { name: label, exact: true }).inputValue(),
+        "kept",
+      );
 
       await fill(page, { "Admin token": tokenFor(600) });
       await press(dialog, "Sign in");

@@ -93,7 +93,7 @@ async fn deleting_a_tenant_drops_its_slot_and_leaves_its_messages() {
 async fn slots_that_could_not_be_dropped_are_reported_with_sql_that_drops_them() {
     let mut postgres = Postgres::start().await;
     let project = Project::open(&postgres).await;
-    postgres.run("create table notes (id int primary key); alter publication supabase_realtime add table notes").await;
+    postgres.run("create table notes (id int primary key); create publication supabase_realtime for table notes").await;
     let long = "a-tenant-whose-id-is-longer-than-a-slots-name-takes";
     let mut clients = vec![];
     let mut tenants = vec![project.tenant.clone()];
