@@ -104,7 +104,8 @@ async fn slots_that_could_not_be_dropped_are_reported_with_sql_that_drops_them()
     for tenant in &tenants {
         clients.push(Listener::join(tenant).await);
     }
-    let _changes = project.tenant.joined("notes", json!({"postgres_changes": binding})).await;
+    let mut changes = project.tenant.connect().await;
+    changes.ask_to_join("notes", json!({"config": {"postgres_changes": binding}})).await.unwrap();
     postgres
         .until(
             "(select count(confirmed_flush_lsn) from pg_replication_slots where not temporary) = 4",
