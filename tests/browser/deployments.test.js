@@ -108,7 +108,7 @@ describe("the console", async () => {
     await goTo(page, "tenants");
     await shows(page.locator(".empty strong"), "No tenants yet");
     await page.locator(".empty").getByRole("link", { name: "New tenant" }).click();
-    await fill(page, { Id: "shop", "Key set": '{"keys": []}' });
+    await fill(page, { Id: "shop", "JWT secret": "secret" });
     await press(page, "Create tenant");
     await page.getByRole("link", { name: "Inspect", exact: true }).click();
     await join(page, { Channel: "room" });
