@@ -18,7 +18,7 @@ pub(crate) struct ExplainFlags {
     /// The user's token, as their client presents it
     #[arg(long, value_name = "JWT")]
     token: String,
-    /// Follow a change of this table
+    /// Follow a change of this table, or of each that fits a name with * or %
     #[arg(long, value_name = "SCHEMA.TABLE", required_unless_present = "topic")]
     table: Option<String>,
     /// Ask for the four permissions of this private channel instead
@@ -80,7 +80,7 @@ pub(crate) async fn doctor(DoctorFlags { subject }: DoctorFlags) -> anyhow::Resu
     even_if_unread(printed)?;
     let plural = if faults == 1 { "" } else { "s" };
     ensure!(faults == 0, "{faults} fault{plural} in the database of {}", subject.tenant);
-    if subject.admin.json { Ok(()) } else { print("No faults.") }
+    if subject.admin.json { Ok(()) } else { print(cell(&diagnosis["summary"])) }
 }
 
 fn print_diagnosis(diagnosis: &Value) -> anyhow::Result<()> {
@@ -117,21 +117,25 @@ pub(crate) async fn explain(flags: ExplainFlags) -> anyhow::Result<()> {
     if flags.subject.admin.json {
         return print(explanation);
     }
-    let steps = || items(&explanation["steps"]);
-    let width = steps().map(|step| cell(&step["step"]).len()).max().unwrap_or_default();
-    for step in steps() {
+    print_steps(items(&explanation["steps"]))?;
+    for table in items(&explanation["tables"]) {
+        print("")?;
+        print(format_args!("{}: {}", cell(&table["table"]), cell(&table["summary"])))?;
+        print_steps(items(&table["steps"]).filter(|step| step["status"] != "ok"))?;
+    }
+    print("")?;
+    print(cell(&explanation["summary"]))
+}
+
+fn print_steps<'a>(steps: impl Iterator<Item = &'a Value>) -> anyhow::Result<()> {
+    let steps: Vec<_> = steps.collect();
+    let width = steps.iter().map(|step| cell(&step["step"]).len()).max().unwrap_or_default();
+    for step in steps {
         let [status, name, message] = ["status", "step", "message"].map(|key| cell(&step[key]));
         print(format_args!("{status:<6} {name:<width$}  {message}"))?;
         print_fix(step, width + 9)?;
     }
-    print("")?;
-    print(match (flags.topic.is_some(), explanation["arrives"] == true) {
-        (true, true) => "This user can join the channel.",
-        (true, false) => "This user cannot join the channel.",
-        (false, true) if row.is_empty() => "Changes can arrive. Give --row to try one.",
-        (false, true) => "The change arrives.",
-        (false, false) => "The change does not arrive.",
-    })
+    Ok(())
 }
 
 /// On lines of its own, so that it can be copied.

@@ -19,7 +19,8 @@ async fn a_fresh_dev_passes_and_the_printed_lines_cure_its_first_table() {
         line.unwrap_or_else(|| panic!("no {start} in {output}")).to_owned()
     };
     let doctor = async || run(&mut dev.client(&["doctor"])).await;
-    assert!(doctor().await.success().ends_with("No faults.\n"));
+    let output = doctor().await.success();
+    assert!(output.ends_with("No table can be followed: the publication is empty.\n"), "{output}");
 
     database
         .run("create table todos (id int, task text); insert into todos values (1, 'a=b')")
@@ -40,7 +41,25 @@ async fn a_fresh_dev_passes_and_the_printed_lines_cure_its_first_table() {
     let report: Value = serde_json::from_str(&as_json.stdout).unwrap();
     assert!(as_json.status.code() == Some(1) && report["findings"][0]["code"] == "primary_key");
     database.run(&statement(&outcome.stdout, "alter table")).await;
-    doctor().await.success();
+    assert!(doctor().await.success().ends_with("No faults.\n"));
+
+    database
+        .run(
+            "create table notes (id int primary key); insert into notes values (1);
+             alter table notes enable row level security; create policy odd on notes using (id = 2);
+             alter publication supabase_realtime add table notes",
+        )
+        .await;
+    let output = explain(&["--table", "notes"]).await.success();
+    assert!(output.ends_with("It depends on the row. This user can select 0 rows.\n"), "{output}");
+    let output = explain(&["--table", "*"]).await.success();
+    for line in [
+        "public.notes: It depends on the row. This user can select 0 rows.",
+        "public.todos: The change arrives, whatever the row.",
+        "Of 2 tables, changes arrive from 1; it depends on the row in 1.",
+    ] {
+        assert!(output.lines().any(|it| it == line), "{output}");
+    }
 
     let output =
         explain(&[&todos[..], &["--json", "--snapshot", "--select", "id,task"]].concat()).await;
@@ -55,6 +74,7 @@ async fn mistakes_are_named_and_a_tenant_may_have_no_database() {
     let dev = Dev::start().await;
     let output = run(&mut dev.client(&["doctor"])).await.success();
     assert!(output.contains("no_database"), "{output}");
+    assert!(output.ends_with("There is no database to check.\n"), "{output}");
     let explain = async |flags: &[&str]| {
         let mut command = dev.client(&["explain", "--token", &dev.tenant.key]);
         run(command.args(flags)).await

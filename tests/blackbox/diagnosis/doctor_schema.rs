@@ -17,6 +17,10 @@ async fn the_printed_grants_make_a_bare_role_enough() {
              create role builder; alter table realtime.subscription owner to builder",
         )
         .await;
+    // From Postgres 16 on, a membership can lack what Belfry needs of it.
+    if stage.major_version().await >= 16 {
+        stage.run("grant anon, builder to \"The Keeper\" with set false, inherit false").await;
+    }
     configure(&stage, json!({"db_user": "The Keeper", "db_password": "keeper"})).await;
     for expected in [
         Expected("replication_privilege", "The Keeper"),
@@ -41,8 +45,10 @@ async fn the_printed_grants_make_a_bare_role_enough() {
 async fn functions_that_have_drifted(stage: &Stage) {
     // Without an entry in this table, the schema is still Belfry's.
     stage.run("create table realtime.schema_migrations (version int8)").await;
-    stage.run("drop function realtime.send").await;
-    Expected("schema_drift", "send").cure(stage, FAULT).await;
+    for function in ["send", "send_binary"] {
+        stage.run(&format!("drop function realtime.{function}")).await;
+        Expected("schema_drift", function).cure(stage, FAULT).await;
+    }
     stage
         .run(
             "create or replace function realtime.belfry_row_security(role_name text, entity oid)
@@ -86,12 +92,30 @@ async fn tables_that_refuse_rows(stage: &Stage) {
 
 async fn access_to_private_channels(stage: &Stage) {
     Expected("messages_policy", "no policy").cure(stage, ADVICE).await;
+    stage
+        .run(
+            "create table rooms (name text);
+             create policy members on realtime.messages to anon using (topic in (select name from rooms))",
+        )
+        .await;
+    let broken = Expected("messages_policy_fails", "select policies of realtime.messages for anon");
+    assert!(broken.found(stage, FAULT).await.starts_with("Grant the role select"));
+    stage.run("grant select on rooms to anon").await;
+    broken.gone(stage).await;
+    // The topic that is tried is not the app's, so a cast that refuses it is no fault.
+    stage.run("alter policy members on realtime.messages using (realtime.topic()::int > 0)").await;
+    broken.gone(stage).await;
     stage.run("alter table realtime.messages disable row level security").await;
     Expected("messages_row_security", "open to all").cure(stage, FAULT).await;
     stage.run("revoke insert on realtime.messages from anon").await;
     Expected("messages_grants", "anon").cure(stage, ADVICE).await;
-    stage.run("drop owned by anon; drop role anon").await;
+    stage.run("drop policy members on realtime.messages; drop owned by anon; drop role anon").await;
     Expected("missing_role", "anon").cure(stage, ADVICE).await;
+    stage.run("drop owned by authenticated; drop role authenticated").await;
+    let no_policy = Expected("messages_policy", "no policy");
+    assert!(no_policy.found(stage, ADVICE).await.starts_with("-- First make the role"));
+    Expected("missing_role", "authenticated").cure(stage, ADVICE).await;
+    no_policy.cure(stage, ADVICE).await;
 }
 
 async fn a_schema_that_cannot_be_migrated(stage: &Stage) {

@@ -47,6 +47,9 @@ async fn wrong_settings(stage: &Stage) {
         assert!(Expected(code, words).found(stage, FAULT).await.contains(setting));
         assert!(!json!(findings(stage).await).to_string().contains("a-wrong-password"));
     }
+    stage.run("grant connect on database template1 to outsider").await;
+    let found = findings(stage).await;
+    assert!(found.iter().all(|finding| finding["code"] != "connect_privilege"), "{found:?}");
     configure(stage, json!({"ssl_enforced": true})).await;
     Expected("tls", "does not support TLS").cure(stage, FAULT).await;
 }
@@ -114,6 +117,7 @@ async fn a_server_that_is_down_a_standby_or_strict_about_tls() {
     let mut stage = start().await;
     stage.postgres.stop().await;
     Expected("unreachable", &stage.postgres.address.to_string()).found(&stage, FAULT).await;
+    assert_eq!(stage.project.read("doctor").await["slots_known"], false);
 
     stage.postgres.write("data/standby.signal", "");
     stage.postgres.resume(&[]).await;
@@ -153,6 +157,7 @@ async fn slots_that_lag_are_unread_or_are_lost() {
     write_wal(&stage).await;
     let report = stage.project.read("doctor").await;
     kill_process(sender, Signal::CONT).unwrap();
+    assert_eq!(report["slots_known"], true);
     let slots = report["slots"].as_array().unwrap();
     let slot = slots.iter().find(|slot| slot["name"] == name).unwrap();
     assert!(slot["active"] == true && slot["lag_bytes"].as_u64() > Some(64 << 20), "{slot}");

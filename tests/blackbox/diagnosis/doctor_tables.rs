@@ -2,29 +2,46 @@
 
 use belfry_test_support::cases;
 use belfry_test_support::changes::Stage;
+use belfry_test_support::connect::SHOP;
 use serde_json::json;
 use sqlx::Executor;
 
-use super::support::{ADVICE, Expected, FAULT, configure, findings, start};
+use super::support::{
+    ADVICE, Expected, FAULT, can_publish_parts, configure, findings, quoted, start, verdict,
+};
 
 async fn the_publication(stage: &Stage) {
     stage.run("drop publication supabase_realtime").await;
     Expected("publication_missing", "supabase_realtime").cure(stage, FAULT).await;
     let empty = Expected("publication_empty", "no table");
     assert!(empty.found(stage, ADVICE).await.contains("add table"));
+    assert_eq!(verdict(stage).await, "no_tables");
     stage.run("alter publication supabase_realtime add table harness.marks").await;
     empty.gone(stage).await;
+    assert_eq!(verdict(stage).await, "ready");
+    stage.project.dev.admin.update(SHOP, json!({"suspend": true})).await;
+    assert_eq!(verdict(stage).await, "suspended");
+    let fix = Expected("suspended", "no socket").found(stage, ADVICE).await;
+    assert_eq!(quoted(&fix), ["suspend", "false"]);
+    stage.project.dev.admin.update(SHOP, json!({"suspend": false})).await;
+    stage.run("alter publication supabase_realtime set (publish = 'truncate')").await;
+    Expected("publication_events", "INSERT, UPDATE and DELETE").cure(stage, FAULT).await;
     stage.run("alter publication supabase_realtime set (publish = 'insert')").await;
     Expected("publication_events", "UPDATE, DELETE").cure(stage, ADVICE).await;
 
+    if !can_publish_parts(stage).await {
+        return;
+    }
     stage.table("partial", "id int primary key, a int, b int").await;
+    // A fix that names its parent must leave this one alone.
+    stage.run("create table heir (primary key (id)) inherits (partial)").await;
     for (part, code, words) in
         [("where (id > 5)", "row_filter", "id > 5"), ("(id, a)", "column_list", "id and a")]
     {
         stage
             .run(&format!(
-                "alter publication supabase_realtime drop table partial;
-                 alter publication supabase_realtime add table partial {part}"
+                "alter publication supabase_realtime drop table only partial;
+                 alter publication supabase_realtime add table only partial {part}"
             ))
             .await;
         Expected(code, words).cure(stage, ADVICE).await;
@@ -49,6 +66,14 @@ async fn keys(stage: &Stage) {
 }
 
 async fn publications_that_block_writes(stage: &Stage) {
+    stage.table("deferred", "id int primary key deferrable").await;
+    stage.connect().await.unwrap().execute("update deferred set id = 2").await.unwrap_err();
+    Expected("replica_identity", "deferrable").cure(stage, FAULT).await;
+    stage.run("update deferred set id = 2; drop table deferred").await;
+
+    if !can_publish_parts(stage).await {
+        return;
+    }
     let columns = "id int primary key, a int, twice int generated always as (a * 2) stored";
     for (identity, part) in [("default", "where (a > 0)"), ("default", "(a)"), ("full", "(id, a)")]
     {
@@ -74,7 +99,13 @@ async fn publications_that_block_writes(stage: &Stage) {
             .await;
         stage.connect().await.unwrap().execute("update derived set a = 2").await.unwrap_err();
         Expected("replica_identity", "virtual generated column").cure(stage, FAULT).await;
-        stage.run("update derived set a = 2; drop table derived").await;
+        stage.run("update derived set a = 2").await;
+        stage.run("alter publication supabase_realtime set table derived where (a > 0)").await;
+        let filtered = Expected("replica_identity", "row filter");
+        assert!(filtered.found(stage, FAULT).await.starts_with("Replace each virtual"));
+        stage.run("alter table derived drop b, add b int generated always as (a * 2) stored").await;
+        filtered.cure(stage, FAULT).await;
+        stage.run("update derived set a = 3; drop table derived").await;
     }
 }
 
@@ -159,8 +190,9 @@ async fn more_findings_than_are_shown(stage: &Stage) {
     stage
         .run(
             "create schema many;
-             do $$ begin for n in 1..300 loop execute format('create table many.t%s ()', n); end loop; end $$;
-             alter publication supabase_realtime add tables in schema many",
+             do $$ begin for n in 1..300 loop
+               execute format('create table many.t%1$s (); alter publication supabase_realtime add table many.t%1$s', n);
+             end loop; end $$",
         )
         .await;
     let found = findings(stage).await;

@@ -6,7 +6,8 @@ use belfry_test_support::{cases, claims, now, sign};
 use serde_json::{Value, json};
 
 use super::support::{
-    Expected, FAULT, apply, configure, cure_step, explain, post_question, quoted, start,
+    Expected, FAULT, apply, can_publish_parts, configure, cure_step, explain, post_question,
+    quoted, start,
 };
 
 fn row_1(table: &str) -> Value {
@@ -26,6 +27,7 @@ async fn bad_questions(stage: &Stage) {
         (json!({"token": "t", "table": "a", "fliter": "b"}), "body", "fliter"),
         (json!({"token": "t".repeat(300_000), "table": "a"}), "body", "256 KiB"),
         (json!({"token": "t", "table": "a."}), "table", "schema.table"),
+        (json!({"token": "t", "table": "*", "row": {"id": 1}}), "row", "one table"),
         (json!({"token": "t", "table": "a", "event": "UPSERT"}), "event", "INSERT"),
         (json!({"token": "t", "topic": "a\0"}), "topic", "name"),
     ] {
@@ -49,6 +51,10 @@ async fn tokens_and_roles(stage: &Stage) {
     }
     explain(stage, &json!({"role": "postgres"}), &marks).await.stops("role", "superuser");
     cure_step(stage, &json!({"role": "The Editor"}), &marks, "role", "no role").await;
+    for role in ["public", "pg_editor"] {
+        let told = explain(stage, &json!({"role": role}), &marks).await;
+        assert!(told.stops("role", "no role").contains("another `role`"));
+    }
 
     let admin = &stage.project.dev.admin;
     admin.update(SHOP, json!({"suspend": true, "private_only": true})).await;
@@ -68,7 +74,7 @@ async fn tables_that_are_not_published(stage: &Stage) {
         .await;
     let ask = async |table: &str| explain(stage, &anon(), &json!({"table": table})).await;
     ask("public.nothing").await.stops("publication", "no table public.nothing");
-    ask("public.*").await.stops("binding", "one table");
+    ask("public.*").await.stops("publication", "no table that fits public.*");
     ask("recent").await.stops("publication", "is a view");
     assert_eq!(quoted(ask("drafts").await.stops("publication", "no table")), ["public.Drafts"]);
     apply(stage, ask("Drafts").await.stops("publication", "unlogged")).await;
@@ -79,11 +85,29 @@ async fn tables_that_are_not_published(stage: &Stage) {
     let inserts = with(drafts.clone(), "event", json!("insert"));
     explain(stage, &anon(), &inserts).await.passes();
     cure_step(stage, &anon(), &drafts, "publication", "every UPDATE").await;
+    for (events, step, words) in [
+        ("update, delete", "publication", "every INSERT"),
+        ("insert, update", "delete", "every DELETE"),
+    ] {
+        let narrow = format!("alter publication supabase_realtime set (publish = '{events}')");
+        stage.run(&narrow).await;
+        apply(stage, explain(stage, &anon(), &drafts).await.step("note", step, words)).await;
+        assert!(!explain(stage, &anon(), &drafts).await.0.to_string().contains(words));
+        stage.run(&narrow).await;
+        let live = with(drafts.clone(), "leave", json!(true));
+        cure_step(stage, &anon(), &live, "publication", "is refused").await;
+    }
+    stage.run("drop publication supabase_realtime").await;
+    apply(stage, ask("*").await.stops("publication", "no publication")).await;
+    ask("*").await.stops("publication", "no table that fits");
     stage.run("drop publication supabase_realtime").await;
     cure_step(stage, &anon(), &drafts, "publication", "no publication").await;
 }
 
 async fn parts_of_tables(stage: &Stage) {
+    if !can_publish_parts(stage).await {
+        return;
+    }
     stage
         .run(
             "create table partial (id int primary key, list int); insert into partial values (1, 5);
@@ -92,10 +116,20 @@ async fn parts_of_tables(stage: &Stage) {
         )
         .await;
     cure_step(stage, &anon(), &row_1("partial"), "publication", "id > 1").await;
-    stage.run("alter publication supabase_realtime set table partial (id)").await;
-    let filtered = with(row_1("partial"), "filter", json!("list=eq.5"));
-    cure_step(stage, &anon(), &filtered, "columns", "list").await;
+    let narrow = "alter publication supabase_realtime set table partial (id)";
+    // The worker refuses the second too, although the row passes it by its key.
+    for filter in ["list=eq.5", "or=(id.eq.1,list.eq.5)"] {
+        stage.run(narrow).await;
+        let filtered = with(row_1("partial"), "filter", json!(filter));
+        cure_step(stage, &anon(), &filtered, "columns", "list").await;
+    }
+    stage.run(narrow).await;
+    let told = explain(stage, &anon(), &row_1("partial")).await;
+    apply(stage, told.step("note", "columns", "column list")).await;
+    explain(stage, &anon(), &row_1("partial")).await.step("ok", "columns", "id and list");
+}
 
+async fn partitions(stage: &Stage) {
     stage
         .run(
             "create table readings (id int primary key) partition by range (id);
@@ -105,7 +139,11 @@ async fn parts_of_tables(stage: &Stage) {
              alter publication supabase_realtime add table high",
         )
         .await;
+    let any_row = json!({"table": "readings"});
+    let told = explain(stage, &anon(), &any_row).await;
+    told.is("depends_on_row", false).step("note", "delivery", "partition is not published");
     cure_step(stage, &anon(), &row_1("readings"), "publication", "partition").await;
+    explain(stage, &anon(), &any_row).await.is("arrives", true);
     stage.run("alter publication supabase_realtime set (publish_via_partition_root = true)").await;
     let told = explain(stage, &anon(), &row_1("low")).await;
     explain(stage, &anon(), &row_1(quoted(told.stops("publication", "is a partition"))[0]))
@@ -127,8 +165,9 @@ async fn keys_and_grants(stage: &Stage) {
     stage.run(narrow).await;
     let told = explain(stage, &anon(), &question).await;
     told.passes().step("ok", "columns", ": id and body.");
-    told.step("note", "columns", "secret");
     assert!(!told.0.to_string().contains("the-"), "a value shows in {}", told.0);
+    apply(stage, told.step("note", "columns", "secret")).await;
+    explain(stage, &anon(), &question).await.step("ok", "columns", "id, body and secret");
     for (name, value) in [("filter", json!("secret=neq.a")), ("select", json!(["secret"]))] {
         stage.run(narrow).await;
         cure_step(stage, &anon(), &with(question.clone(), name, value), name, "invalid column")
@@ -181,7 +220,10 @@ async fn policies(stage: &Stage) {
     let told = explain(stage, &user(ANN), &with(any_row.clone(), "row", json!({"id": 2}))).await;
     told.stops("policies", "restrictive");
     told.step("note", "policy", "visible does not admit");
-    explain(stage, &user(BOB), &any_row).await.passes().step("note", "policy", "applies");
+    explain(stage, &user(BOB), &any_row)
+        .await
+        .is("depends_on_row", false)
+        .step("note", "policy", "applies");
     explain(stage, &json!({"role": "authenticated"}), &any_row).await.stops("policies", "any row");
     let told = explain(stage, &user("not-a-uuid"), &question).await;
     told.stops("policy", "\"Own docs\" raises SQLSTATE 22P02");
@@ -205,7 +247,7 @@ async fn policies_that_fail_whatever_the_row(stage: &Stage) {
     );
     assert!(fault.found(stage, FAULT).await.contains("Grant"));
     stage.run("grant select on sealed to public").await;
-    explain(stage, &user(ANN), &question).await.passes();
+    explain(stage, &user(ANN), &question).await.is("depends_on_row", false);
     fault.gone(stage).await;
 
     stage.run("alter policy readers on shared using (id in (select id from shared))").await;
@@ -219,6 +261,13 @@ async fn inherited_rows(stage: &Stage) {
     stage.table("elder", "id int primary key").await;
     stage.run("create table heir () inherits (elder); insert into heir values (1)").await;
     explain(stage, &anon(), &row_1("elder")).await.stops("row", "such a row");
+
+    stage.run("alter publication supabase_realtime set table heir; alter table elder drop constraint elder_pkey").await;
+    let told = explain(stage, &anon(), &json!({"table": "elder"})).await;
+    let fix = told.stops("publication", "not in the publication");
+    assert!(fix.contains("updates and deletes fail"), "{fix}");
+    apply(stage, fix).await;
+    cure_step(stage, &anon(), &json!({"table": "elder"}), "key", "no primary key").await;
 }
 
 async fn options(stage: &Stage) {
@@ -249,6 +298,7 @@ cases! {
     tokens_and_roles,
     tables_that_are_not_published,
     parts_of_tables,
+    partitions,
     keys_and_grants,
     filters_and_rows,
     policies,

@@ -19,6 +19,8 @@ async fn each_permission_is_granted_by_its_fix_and_joins_agree() {
     join(anon()).await.unwrap_err();
     cure_step(&stage, &anon(), &question, "read_broadcast", "no select policy is for anon").await;
     join(anon()).await.unwrap();
+    let told = explain(&stage, &anon(), &question).await;
+    told.is("arrives", true).says("but may not see presence or send broadcasts or track presence");
     explain(&stage, &anon(), &json!({"topic": "other"}))
         .await
         .stops("read_broadcast", "none of these");
@@ -31,6 +33,10 @@ async fn each_permission_is_granted_by_its_fix_and_joins_agree() {
         .await;
         explain(&stage, &anon(), &question).await.step("ok", step, "may");
     }
+    explain(&stage, &anon(), &question).await.says("This user can join the channel.");
+    let other = json!({"topic": "other"});
+    apply(&stage, explain(&stage, &anon(), &other).await.stops("read_presence", "may not")).await;
+    explain(&stage, &anon(), &other).await.is("presence_only", true).says("no broadcasts");
     stage.run("revoke select on realtime.messages from anon").await;
     join(anon()).await.unwrap_err();
     cure_step(&stage, &anon(), &question, "read_broadcast", "lacks select").await;

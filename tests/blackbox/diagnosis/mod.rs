@@ -4,8 +4,12 @@ mod support;
 
 mod agreement;
 mod commands;
+mod doctor_fixes;
+mod doctor_policies;
 mod doctor_schema;
 mod doctor_server;
 mod doctor_tables;
 mod explain_changes;
 mod explain_topic;
+mod explain_verdicts;
+mod workers;

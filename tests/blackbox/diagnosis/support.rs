@@ -54,6 +54,15 @@ pub(super) async fn findings(stage: &Stage) -> Vec<Value> {
     serde_json::from_value(stage.project.read("doctor").await["findings"].take()).unwrap()
 }
 
+pub(super) async fn verdict(stage: &Stage) -> String {
+    text(&stage.project.read("doctor").await["verdict"]).into()
+}
+
+/// Row filters, column lists and published schemas came with Postgres 15.
+pub(super) async fn can_publish_parts(stage: &Stage) -> bool {
+    stage.major_version().await >= 15
+}
+
 /// A finding that `doctor` is expected to have, by its code and some words of its message.
 pub(super) struct Expected<'a>(pub(super) &'a str, pub(super) &'a str);
 
@@ -105,13 +114,32 @@ pub(super) async fn explain(stage: &Stage, claims: &Value, question: &Value) -> 
         question["token"] = stage.project.tenant.token(claims.clone()).into();
     }
     let told = post_question(stage, &question).await.assert_status(200).json()["data"].take();
-    assert!(!told.to_string().contains("could not finish"), "{told:#}");
+    assert!(!told["steps"].to_string().contains("could not finish"), "{told:#}");
     Told(told)
 }
 
 impl Told {
     pub(super) fn arrives(&self) -> bool {
         self.0["arrives"].as_bool().unwrap()
+    }
+
+    #[track_caller]
+    pub(super) fn is(&self, verdict: &str, arrives: bool) -> &Self {
+        assert_eq!((text(&self.0["verdict"]), self.arrives()), (verdict, arrives), "{:#}", self.0);
+        self
+    }
+
+    #[track_caller]
+    pub(super) fn says(&self, words: &str) -> &Self {
+        assert!(text(&self.0["summary"]).contains(words), "no {words:?} in {:#}", self.0);
+        self
+    }
+
+    /// What it says of one table of a wildcard.
+    #[track_caller]
+    pub(super) fn table(&self, name: &str) -> Self {
+        let found = self.0["tables"].as_array().unwrap().iter().find(|it| it["table"] == name);
+        Self(found.unwrap_or_else(|| panic!("no {name} in {:#}", self.0)).clone())
     }
 
     /// It has such a step, with these words in its message. Returns its fix, which may be empty.

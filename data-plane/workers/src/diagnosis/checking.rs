@@ -1,30 +1,46 @@
-//! What checking a table's policies takes, and whether they fail whatever the row.
+//! What checking a table's policies takes, and whether they fail for the tokens of a role.
 
-use belfry_postgres::{DatabaseError, sqlstate};
-use belfry_rls::executor::{Failure, PolicyExecutor, Query, Statement, key_of};
+use belfry_postgres::DatabaseError;
+use belfry_rls::executor::{Failure, PolicyExecutor};
 use belfry_rls::policy::Policy;
 use belfry_rls::table::Table;
+use belfry_rls::table_role::check_role;
 use tokio::time::Instant;
 
 use super::Site;
+use super::made_up::{key_claims, usual_claims};
+use super::raising::{Raised, Trial, Tried, begin_brief};
+use super::readers::Reader;
+use super::tables::TableFacts;
 
 /// How the worker checks one role's subscribers to one table.
 #[derive(Default)]
-pub(crate) struct Checking {
+pub(super) struct Checking {
     /// Only the recheck can tell.
-    pub(crate) needs_live_row: bool,
+    pub(super) needs_live_row: bool,
     /// No shortcut narrows down whom to ask.
-    pub(crate) asks_everyone: bool,
+    pub(super) asks_everyone: bool,
     /// `db_user` cannot read an old row, so each subscriber is made to look for it.
-    pub(crate) reads_old_rows_as_each: bool,
-    /// How the policies fail whatever the row, and the fix.
-    pub failure: Option<(String, String)>,
+    pub(super) reads_old_rows_as_each: bool,
+    pub(super) trouble: Option<Trouble>,
+}
+
+#[derive(PartialEq)]
+pub(super) enum Trouble {
+    /// For the usual token of the role.
+    Raises(Raised),
+    /// Only for a token that has nothing but its role.
+    NeedsClaim(Raised),
+    /// With the SQLSTATE of what was in the way.
+    Untried(String),
+    /// They can be tried only on a stored row, and there is none.
+    NoRow,
 }
 
 /// For as many of these tables and roles as there is time for.
-pub(crate) async fn how_checked(
+pub(super) async fn how_checked(
     site: Site<'_>,
-    subjects: &[(u32, &str)],
+    subjects: &[(&TableFacts, &Reader)],
     deadline: Instant,
 ) -> Result<Vec<Checking>, DatabaseError> {
     let mut found = Vec::new();
@@ -32,14 +48,23 @@ pub(crate) async fn how_checked(
         return Ok(found);
     }
     let mut executor = PolicyExecutor::open(site.database, site.timings.clone()).await?;
-    while let Some(&(table, role)) = subjects.get(found.len())
+    while let Some(&(table, reader)) = subjects.get(found.len())
         && Instant::now() < deadline
     {
-        executor.begin().await?;
-        let checking = Checking::read(&mut executor, table, role).await;
+        match check_role(&mut executor, &reader.role).await {
+            // No token can name the role, so it has no subscribers.
+            Err(Failure::Rejected { .. }) => {
+                found.push(Checking::default());
+                continue;
+            }
+            checked => checked?,
+        }
+        begin_brief(&mut executor).await?;
+        let checking = Checking::read(&mut executor, table, &reader.role).await;
         found.push(match executor.end(checking).await {
-            // The role cannot be used, which is a finding of its own.
-            Err(Failure::Rejected { .. }) => Checking::default(),
+            Err(Failure::Rejected { sqlstate, .. }) => {
+                Checking { trouble: Some(Trouble::Untried(sqlstate)), ..Checking::default() }
+            }
             checking => checking?,
         });
     }
@@ -47,54 +72,49 @@ pub(crate) async fn how_checked(
 }
 
 impl Checking {
-    async fn read(executor: &mut PolicyExecutor, table: u32, role: &str) -> Result<Self, Failure> {
-        let table = Table::read(executor, table, role).await?;
-        let checking = Self::of(&table, &Policy::read(executor, &table, role, role).await?);
-        Ok(Self { failure: select_nothing(executor, &table, role).await?, ..checking })
-    }
-
-    fn of(table: &Table, policy: &Policy) -> Self {
-        let Some(rule) = policy.rule() else { return Self::default() };
-        Self {
+    async fn read(
+        executor: &mut PolicyExecutor,
+        facts: &TableFacts,
+        role: &str,
+    ) -> Result<Self, Failure> {
+        let table = Table::read(executor, facts.id, role).await?;
+        let policy = Policy::read(executor, &table, role, role).await?;
+        let mut trial = Trial { executor, table: &table, policy: &policy, role, rows: facts.rows };
+        let trouble = find_trouble(&mut trial).await?;
+        let Some(rule) = policy.rule() else { return Ok(Self { trouble, ..Self::default() }) };
+        Ok(Self {
             needs_live_row: rule.statement.is_none(),
             asks_everyone: rule.depends_on_claims && rule.owners.is_none(),
             reads_old_rows_as_each: rule.depends_on_claims && !table.is_open_to_connection,
-            failure: None,
-        }
+            trouble,
+        })
     }
 }
 
-/// Within a transaction. Finds what the policies lack or do wrong before they see any row.
-pub(super) async fn select_nothing(
-    executor: &mut PolicyExecutor,
-    table: &Table,
-    role: &str,
-) -> Result<Option<(String, String)>, Failure> {
-    const RECURSION: &str = "42P17";
-    let statement = Statement::new(
-        format!("select array(select 't'::text from {} limit 0)", table.sql_name()),
-        role,
-    );
-    let query = Query { claims: "", requester: key_of(role), input: "null" };
-    let Err(code) = executor.ask(role, &statement, &[query]).await?.remove(0) else {
-        return Ok(None);
-    };
-    let fix = match code.as_str() {
-        sqlstate::INSUFFICIENT_PRIVILEGE => {
-            "Grant the role select on the tables, and execute on the functions, that the policies use."
+async fn find_trouble(trial: &mut Trial<'_>) -> Result<Option<Trouble>, Failure> {
+    let mut mildest: Option<Raised> = None;
+    for claims in usual_claims(trial.role) {
+        let mut tried = trial.run(&claims).await?;
+        if matches!(tried, Tried::Passed) {
+            tried = trial.run_as_owners(&claims).await?;
         }
-        RECURSION => {
-            "The policies read their own table again. Move that read into a `security definer` function."
+        match tried {
+            Tried::Raised(raised) => {
+                if mildest.as_ref().is_none_or(|known| raised.when < known.when) {
+                    mildest = Some(raised);
+                }
+            }
+            Tried::TimedOut(sqlstate) => return Ok(Some(Trouble::Untried(sqlstate))),
+            Tried::NoRow => return Ok(Some(Trouble::NoRow)),
+            Tried::Passed if claims == key_claims(trial.role) => return Ok(None),
+            Tried::Passed => {
+                return Ok(match trial.run(&key_claims(trial.role)).await? {
+                    Tried::Raised(raised) => Some(Trouble::NeedsClaim(raised)),
+                    Tried::TimedOut(sqlstate) => Some(Trouble::Untried(sqlstate)),
+                    Tried::Passed | Tried::NoRow => None,
+                });
+            }
         }
-        _ => return Ok(None),
-    };
-    Ok(Some((raises(&code), fix.into())))
-}
-
-pub(super) fn raises(code: &str) -> String {
-    if sqlstate::is_timeout(code) {
-        format!("runs out of time (SQLSTATE {code})")
-    } else {
-        format!("raises SQLSTATE {code}")
     }
+    Ok(mildest.map(Trouble::Raises))
 }

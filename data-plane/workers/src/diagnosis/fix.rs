@@ -1,11 +1,12 @@
 //! The wording of fixes. One that ends with a semicolon is SQL, a statement or a comment to a line,
 //! for an administrator to run in the tenant's database. Any other is a sentence.
 //!
-//! Names come in quoted, and never stand in a comment, where a line break would end it.
+//! Names come in quoted. In a comment, where a line break would end it, they go through [`comment`].
+//! A sentence has the tenant's settings, and other code, in backticks.
 
 use std::fmt::Display;
 
-use belfry_postgres::quote_identifier;
+use sqlx::PgConnection;
 
 pub(crate) fn setting(name: &str, value: impl Display) -> String {
     format!("Set the tenant's `{name}` to `{value}`.")
@@ -19,12 +20,18 @@ pub(super) fn for_each(
     names.into_iter().map(|name| statement(name.as_ref())).collect::<Vec<_>>().join("\n")
 }
 
-pub(crate) fn admit(table: &str, role: &str) -> String {
-    let name = quote_identifier(&format!("{} reads", role.trim_matches('"')));
-    format!(
-        "-- This admits every row. Put the real condition in the place of true.\n\
-         create policy {name} on {table} for select to {role} using (true);"
-    )
+/// With its line break.
+pub(super) fn comment(text: &str) -> String {
+    format!("-- {}\n", text.replace(char::is_control, " "))
+}
+
+/// From Postgres 16 on, a membership that exists keeps its options unless they are named.
+pub(super) fn grant_role(connection: &PgConnection, role: &str, to: &str, option: &str) -> String {
+    if connection.server_version_num().is_some_and(|version| version >= 160_000) {
+        format!("grant {role} to {to} with {option} true;")
+    } else {
+        format!("grant {role} to {to};")
+    }
 }
 
 pub(crate) fn publish_all_events(publication: &str) -> String {
@@ -35,8 +42,8 @@ pub(crate) fn publish_all_events(publication: &str) -> String {
 pub(crate) fn publish_whole(publication: &str, table: &str) -> String {
     format!(
         "-- This publishes every row and column of the table: its row filter and column list go.\n\
-         alter publication {publication} drop table {table};\n\
-         alter publication {publication} add table {table};"
+         alter publication {publication} drop table only {table};\n\
+         alter publication {publication} add table only {table};"
     )
 }
 

@@ -3,11 +3,17 @@
 //! Both work on connections of their own, and commit nothing but migrations that are due. What they
 //! say holds no password, no token, no value of a row, and no text that a policy has raised.
 
+mod as_owners;
 mod change;
 mod checking;
 mod connection;
 pub(crate) mod fix;
+mod key;
+mod made_up;
+mod policies;
 mod publication;
+mod raising;
+mod readers;
 mod realtime;
 mod report;
 pub(crate) mod roles;
@@ -40,7 +46,8 @@ pub(crate) use publication::{PublicationFacts, Streamed};
 pub(crate) use report::{Steps, listed};
 
 const NO_DATABASE: &str = "The tenant has no database. Private channels, broadcasts from SQL and Postgres Changes need one.";
-const ADD_DATABASE: &str = "Give the tenant a `postgres_cdc_rls` entry in `extensions`.";
+const ADD_DATABASE: &str =
+    "Add one: set the tenant's `db_host`, `db_name`, `db_user` and `db_password`.";
 
 /// A tenant's database, as one job sees it.
 #[derive(Clone, Copy)]
@@ -87,8 +94,8 @@ pub async fn run(
     let mut steps = Steps::default();
     let outcome = timeout(time_limit, explain(site, &asking, &mut steps).boxed()).await;
     if let Err(error) = outcome.unwrap_or_else(late) {
-        let fix = "Run `belfry doctor`.".to_owned();
-        steps.stops("database", format!("The check could not finish: {error}."), fix);
+        let message = format!("The check could not finish: {error}.");
+        steps.unfinished("database", message, "Run `belfry doctor`.");
     }
     JobResult { explanation: Some(steps.finish()), ..JobResult::default() }
 }
@@ -107,12 +114,15 @@ async fn doctor(site: Option<Site<'_>>, findings: &mut Findings) -> Result<(), D
     if is_sound {
         realtime::check_tables(&mut connection, findings).await?;
     }
-    let published = publication::check(&mut connection, site, findings).await?;
-    tables::check(site, &published, findings);
-    if is_sound {
-        tables::check_policies(site, &published, findings).await?;
+    if is_sound && !findings.has("messages_table") {
+        topic::check_policies(&mut connection, findings).await?;
     }
-    tables::check_functions(&mut connection, findings).await?;
+    let published = publication::check(&mut connection, site, findings).await?;
+    tables::check(&mut connection, site, &published, findings).await?;
+    if is_sound {
+        policies::check(site, &published, findings).await?;
+    }
+    policies::check_functions(&mut connection, findings).await?;
     Ok(connection.close().await?)
 }
 
@@ -148,12 +158,15 @@ async fn explain(
         Some(Subject::Topic(name)) => topic::explain(&mut connection, &user, name, steps).await?,
         Some(Subject::Change(change)) => {
             if asking.settings.private_only {
-                let message = "The tenant has `private_only`, so the channel must be private, and its policies must let this user join.";
+                let message = "The tenant has `private_only` on, so the channel must be private, and its policies must let this user join.";
                 steps.note("channel", message, None);
             }
             change::explain(site, time_zone.as_deref(), &user, change, steps).await?;
         }
-        None => steps.stops("question", "The node is too old to understand the question.", None),
+        None => {
+            let message = "The node is too old to understand the question.";
+            steps.unfinished("question", message, "Upgrade the nodes.");
+        }
     }
     Ok(connection.close().await?)
 }
@@ -186,7 +199,11 @@ fn check_token(asking: &Asking, steps: &mut Steps) -> Option<User> {
     let claims = claims_json(&asking.question.token).unwrap_or_default();
     let read: Value = serde_json::from_str(&claims).unwrap_or_default();
     let role = read["role"].as_str().unwrap_or_default().to_owned();
-    let user = read["sub"].as_str().map_or("no `sub`".into(), |sub| format!("the user {sub}"));
+    let user = match &read["sub"] {
+        Value::Null => "no `sub`".into(),
+        Value::String(sub) => format!("the user {sub}"),
+        sub => format!("the user {sub}"),
+    };
     steps.ok("token", format!("The token is good. It has the role {role}, and {user}."));
     Some(User { role, claims })
 }

@@ -12,6 +12,7 @@ pub(crate) struct PublicationFacts {
     /// As SQL spells it.
     pub name: String,
     pub(crate) exists: bool,
+    is_for_all_tables: bool,
     is_via_root: bool,
     /// Kinds of change, in capitals.
     pub(crate) unpublished: Vec<String>,
@@ -31,7 +32,27 @@ pub(crate) struct Streamed {
     is_internal: bool,
 }
 
+impl Streamed {
+    /// It is that table, or one of its partitions.
+    pub(super) fn is_part_of(&self, table: u32) -> bool {
+        self.id == table || self.subscribed_as == table
+    }
+}
+
 impl PublicationFacts {
+    pub(super) fn leaves_out(&self, event: &str) -> bool {
+        self.unpublished.iter().any(|unpublished| unpublished == event)
+    }
+
+    /// The fix for having no table.
+    pub(super) fn add_tables(&self) -> String {
+        if self.is_for_all_tables {
+            "Create a table.".into()
+        } else {
+            format!("Add each table with `alter publication {} add table TABLE`.", self.name)
+        }
+    }
+
     pub(crate) async fn read(
         connection: &mut PgConnection,
         name: &str,
@@ -47,8 +68,10 @@ pub(super) async fn check(
     site: Site<'_>,
     findings: &mut Findings,
 ) -> Result<Vec<TableFacts>, DatabaseError> {
-    let PublicationFacts { name, exists, is_via_root, unpublished, mut streamed } =
-        PublicationFacts::read(connection, &site.database.publication).await?;
+    let facts = PublicationFacts::read(connection, &site.database.publication).await?;
+    let add_tables = facts.add_tables();
+    let is_mute = ["INSERT", "UPDATE", "DELETE"].into_iter().all(|event| facts.leaves_out(event));
+    let PublicationFacts { name, exists, is_via_root, unpublished, mut streamed, .. } = facts;
     streamed.retain(|table| !table.is_internal);
     if !exists {
         let message = format!("There is no publication {name}, so Postgres Changes has no table.");
@@ -57,12 +80,12 @@ pub(super) async fn check(
         findings.advice(
             "publication_empty",
             format!("The publication {name} has no table yet, so Postgres Changes sends nothing."),
-            format!("Add each table with `alter publication {name} add table TABLE`."),
+            add_tables,
         );
     }
     if !unpublished.is_empty() {
         let message = format!("The publication {name} leaves out every {}.", listed(&unpublished));
-        findings.advice("publication_events", message, fix::publish_all_events(&name));
+        findings.add(is_mute, "publication_events", message, fix::publish_all_events(&name));
     }
     for Streamed { name: table, row_filter, columns, .. } in &streamed {
         if let Some(condition) = row_filter {

@@ -137,7 +137,7 @@ async fn check_rights(
     if !unowned.is_empty() {
         // Membership leaves the owners as they are, which an adopted database needs to go back.
         let statements = unowned.iter().map(|Object { kind, name, owner }| match owner {
-            Some(owner) => format!("grant {owner} to {role};"),
+            Some(owner) => fix::grant_role(connection, owner, &role, "inherit"),
             None => format!("alter {kind} {name} owner to {role};"),
         });
         let names = listed(unowned.iter().map(|object| &object.name));
@@ -207,13 +207,12 @@ impl Schema {
                 "alter table realtime.messages enable row level security;".to_owned(),
             );
         } else if !self.has_policy {
-            findings.advice(
-                "messages_policy",
-                "realtime.messages has no policy, so private channels refuse every user.",
+            let fix = findings.for_users(
                 "-- This opens every private channel to all who are signed in. Narrow it with realtime.topic().\n\
-                 create policy \"signed in\" on realtime.messages to authenticated using (true) with check (true);"
-                    .to_owned(),
+                 create policy \"signed in\" on realtime.messages to authenticated using (true) with check (true);",
             );
+            let message = "realtime.messages has no policy, so private channels refuse every user.";
+            findings.advice("messages_policy", message, fix);
         }
         if !self.ungranted.is_empty() {
             findings.advice(

@@ -1,6 +1,8 @@
 //! What `doctor` and `explain` have found so far.
 
-use belfry_proto::{Diagnosis, Explanation, Finding, SlotReport, Step, StepStatus};
+use belfry_proto::{
+    Diagnosis, Explanation, Finding, SlotReport, Step, StepStatus, TableExplanation,
+};
 
 const MAX_FINDINGS: usize = 500;
 
@@ -10,11 +12,17 @@ const MAX_LISTED: usize = 20;
 #[derive(Default)]
 pub(super) struct Findings {
     found: Vec<Finding>,
-    pub(super) slots: Vec<SlotReport>,
+    /// `None` until they have been read.
+    pub(super) slots: Option<Vec<SlotReport>>,
+    /// There is no role `authenticated`.
+    pub(super) lacks_users: bool,
 }
 
 #[derive(Default)]
-pub(crate) struct Steps(Vec<Step>);
+pub(crate) struct Steps {
+    taken: Vec<Step>,
+    pub(super) tables: Vec<TableExplanation>,
+}
 
 impl Findings {
     /// It stops a feature or a published table for everyone.
@@ -36,6 +44,24 @@ impl Findings {
         self.add(false, code, message, fix);
     }
 
+    /// Something was not checked, so the lack of a fault says nothing of it.
+    pub(super) fn unchecked(&mut self, message: impl Into<String>, fix: &str) {
+        self.advice("unchecked", message, fix.to_owned());
+    }
+
+    /// For a fix that names the role `authenticated`.
+    pub(super) fn for_users(&self, sql: &str) -> String {
+        if self.lacks_users {
+            format!("-- First make the role authenticated, with the fix for missing_role.\n{sql}")
+        } else {
+            sql.into()
+        }
+    }
+
+    pub(super) fn has(&self, code: &str) -> bool {
+        self.found.iter().any(|finding| finding.code == code)
+    }
+
     pub(super) fn add(
         &mut self,
         is_fault: bool,
@@ -54,7 +80,8 @@ impl Findings {
             self.found.truncate(MAX_FINDINGS);
             self.advice("more", format!("{left_out} more findings are left out."), None);
         }
-        Diagnosis { findings: self.found, slots: self.slots }
+        let are_slots_unknown = self.slots.is_none();
+        Diagnosis { findings: self.found, slots: self.slots.unwrap_or_default(), are_slots_unknown }
     }
 }
 
@@ -81,6 +108,13 @@ impl Steps {
         self.add(StepStatus::Stops, name, message, fix);
     }
 
+    /// The check ends here without an answer.
+    pub(crate) fn unfinished(&mut self, name: &str, message: impl Into<String>, fix: &str) {
+        let (name, message, fix) = (name.into(), message.into(), Some(fix.into()));
+        let status = StepStatus::Stops.into();
+        self.taken.push(Step { name, status, message, fix, is_unfinished: true });
+    }
+
     pub(crate) fn add(
         &mut self,
         status: StepStatus,
@@ -89,15 +123,19 @@ impl Steps {
         fix: impl Into<Option<String>>,
     ) {
         let (name, message, fix) = (name.into(), message.into(), fix.into());
-        self.0.push(Step { name, status: status.into(), message, fix });
+        self.taken.push(Step { name, status: status.into(), message, fix, is_unfinished: false });
     }
 
     pub(crate) fn has_stopped(&self) -> bool {
-        self.0.iter().any(|step| step.status() == StepStatus::Stops)
+        self.first_stop().is_some()
+    }
+
+    pub(super) fn first_stop(&self) -> Option<&Step> {
+        self.taken.iter().find(|step| step.status() == StepStatus::Stops)
     }
 
     pub(super) fn finish(self) -> Explanation {
-        Explanation { steps: self.0 }
+        Explanation { steps: self.taken, tables: self.tables }
     }
 }
 

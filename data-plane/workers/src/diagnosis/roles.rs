@@ -3,7 +3,12 @@
 use belfry_postgres::{Access, DatabaseError, Role};
 use sqlx::PgConnection;
 
-use super::Findings;
+use super::{Findings, fix};
+
+/// Postgres cuts a longer name short.
+const MAX_NAME_BYTES: usize = 63;
+
+const OTHER_ROLE: &str = "Give the token another `role`, such as `service_role`.";
 
 /// A role that a token names.
 pub(crate) struct Standing {
@@ -29,25 +34,34 @@ impl Standing {
             Access::Missing => Some(Obstacle {
                 code: "missing_role",
                 message: format!("There is no role {name}, so tokens that name it are refused."),
-                fix: format!("create role {name} nologin;\ngrant {name} to {own};"),
+                fix: if can_be_made(role) {
+                    format!("create role {name} nologin;\ngrant {name} to {own};")
+                } else {
+                    OTHER_ROLE.into()
+                },
             }),
             Access::Privileged => Some(Obstacle {
                 code: "privileged_role",
                 message: format!(
                     "{name} is a superuser or the tenant's `db_user`, so tokens that name it are refused."
                 ),
-                fix: "Give the token another `role`, such as `service_role`.".into(),
+                fix: OTHER_ROLE.into(),
             }),
             Access::NotMember => Some(Obstacle {
                 code: "role_membership",
                 message: format!(
                     "{own} may not act as {name}, so tokens that name it are refused."
                 ),
-                fix: format!("grant {name} to {own};"),
+                fix: fix::grant_role(connection, &name, &own, "set"),
             }),
         };
         Ok(Self { name, obstacle })
     }
+}
+
+fn can_be_made(role: &str) -> bool {
+    let is_reserved = matches!(role, "" | "public" | "none") || role.starts_with("pg_");
+    !is_reserved && role.len() <= MAX_NAME_BYTES
 }
 
 pub(super) async fn check(
@@ -59,6 +73,7 @@ pub(super) async fn check(
         if let Some(Obstacle { code, message, fix }) = standing.obstacle
             && (is_expected || code != "missing_role")
         {
+            findings.lacks_users |= (code, role) == ("missing_role", "authenticated");
             findings.add(code == "role_membership", code, message, fix);
         }
     }

@@ -76,8 +76,10 @@ pub(super) async fn check(
             format!("{} may not read the WAL, so nothing is streamed.", server.role),
             format!("alter role {} replication;", server.role),
         ),
-        // Another has taken the last sender meanwhile.
-        Err(error) if error.message.contains("max_wal_senders") => {}
+        Err(error) if error.message.contains("max_wal_senders") => findings.unchecked(
+            "A replication connection could not be tried, since another has just taken the last sender.",
+            "Check again.",
+        ),
         Err(error) => findings.fault(
             "replication_connection",
             format!("SQL works, but a replication connection fails: {}.", error.cause()),
@@ -138,7 +140,7 @@ impl Server {
         match (site.database.slot_mode(), self.value("max_slot_wal_keep_size") == "-1") {
             (SlotMode::Temporary, _) => findings.advice(
                 "temporary_slots",
-                format!("slot_mode makes the slots temporary. {cost}"),
+                format!("The tenant's `slot_mode` makes the slots temporary. {cost}"),
                 fix::setting("slot_mode", "auto"),
             ),
             (SlotMode::Auto, true) => findings.advice(
@@ -200,6 +202,7 @@ impl Server {
     }
 
     fn check_slots(&self, names: &[String], findings: &mut Findings) {
+        let mut own = Vec::new();
         for &SlotState { ref name, is_active, is_lost, retained_bytes, lag_bytes } in &self.slots {
             let is_own = names.contains(name);
             let drop = format!("select pg_drop_replication_slot({});", fix::literal(name));
@@ -224,9 +227,10 @@ impl Server {
             }
             if is_own {
                 let name = name.clone();
-                findings.slots.push(SlotReport { name, is_active, retained_bytes, lag_bytes });
+                own.push(SlotReport { name, is_active, retained_bytes, lag_bytes });
             }
         }
+        findings.slots = Some(own);
     }
 }
 

@@ -6,9 +6,11 @@ use belfry_proto::connect_call::Call;
 use belfry_proto::{DatabaseFault as Fault, Probe, StepStatus};
 use sqlx::PgConnection;
 
+use super::made_up::usual_claims;
+use super::raising::{is_structural, raises, remedy};
 use super::realtime::grant_messages;
 use super::roles::Standing;
-use super::{Steps, User, fix, listed};
+use super::{Findings, Steps, User, fix, listed};
 use crate::connect::answer;
 
 const EXTENSIONS: [&str; 2] = ["broadcast", "presence"];
@@ -67,7 +69,64 @@ pub(super) async fn explain(
     Ok(())
 }
 
+/// For `doctor`. The topic is made up, so only an error that no value causes is a finding.
+pub(super) async fn check_policies(
+    connection: &mut PgConnection,
+    findings: &mut Findings,
+) -> Result<(), DatabaseError> {
+    for role in ["anon", "authenticated"] {
+        if Standing::read(connection, role).await?.obstacle.is_some() {
+            continue;
+        }
+        let claims = usual_claims(role).swap_remove(0).to_string();
+        for way in &WAYS {
+            let (is_granted, permissive, _) = way.rules(connection, role).await?;
+            if !is_granted || permissive.is_empty() {
+                continue;
+            }
+            let Err(error) = way.probe(connection, &claims, "doctor").await else { continue };
+            let Some(code) = error.sqlstate.clone() else { return Err(error) };
+            let policies = format!("The {} policies of realtime.messages for {role}", way.command);
+            if is_structural(&code) {
+                let message = format!("{policies} fail: the check {}.", raises(&code));
+                findings.fault("messages_policy_fails", message, remedy(&code).to_owned());
+            } else if error.fault != Fault::Policy {
+                let message =
+                    format!("{policies} could not be tried: the check {}.", raises(&code));
+                findings.unchecked(message, "Look for a lock or a slow policy, and check again.");
+            }
+        }
+    }
+    Ok(())
+}
+
 impl Way {
+    /// A row of `RULES`.
+    async fn rules(
+        &self,
+        connection: &mut PgConnection,
+        role: &str,
+    ) -> sqlx::Result<(bool, Vec<String>, Vec<String>)> {
+        sqlx::query_as(RULES).bind(role).bind(self.command).fetch_one(connection).await
+    }
+
+    /// Whether it is granted, for each of `EXTENSIONS`.
+    async fn probe(
+        &self,
+        connection: &mut PgConnection,
+        claims: &str,
+        topic: &str,
+    ) -> Result<Vec<bool>, DatabaseError> {
+        let call = Call::Probe(Probe {
+            topic: topic.into(),
+            claims: claims.into(),
+            headers: "{}".into(),
+            extensions: EXTENSIONS.map(String::from).into(),
+            is_write: self.is_write,
+        });
+        Ok(answer(connection, &call, 0).await?.granted)
+    }
+
     async fn explain(
         &self,
         connection: &mut PgConnection,
@@ -77,18 +136,9 @@ impl Way {
         steps: &mut Steps,
     ) -> Result<(), DatabaseError> {
         let Self { is_write, verb, command, clause, deeds } = *self;
-        let query = sqlx::query_as(RULES).bind(&user.role).bind(command);
-        let (is_granted, permissive, restrictive): (bool, Vec<String>, Vec<String>) =
-            query.fetch_one(&mut *connection).await?;
-        let call = Call::Probe(Probe {
-            topic: topic.into(),
-            claims: user.claims.clone(),
-            headers: "{}".into(),
-            extensions: EXTENSIONS.map(String::from).into(),
-            is_write,
-        });
-        let (granted, raised) = match answer(connection, &call, 0).await {
-            Ok(reply) => (reply.granted, None),
+        let (is_granted, permissive, restrictive) = self.rules(connection, &user.role).await?;
+        let (granted, raised) = match self.probe(connection, &user.claims, topic).await {
+            Ok(granted) => (granted, None),
             Err(error) if matches!(error.fault, Fault::Policy | Fault::Canceled) => {
                 (Vec::new(), Some(error))
             }

@@ -52,19 +52,7 @@ impl Walk<'_> {
         );
 
         let publish = fix::publish_whole(&publication.name, &facts.name);
-        remark(
-            StepStatus::Note,
-            unpublished,
-            "Left out by the publication's column list",
-            publish.clone(),
-        );
-        let is_lost = !matches!(outcome, Some(Outcome::Sent(_)));
-        remark(
-            if is_lost { StepStatus::Stops } else { StepStatus::Note },
-            self.filtered_columns().into_iter().filter(is_unpublished).collect(),
-            "The filter cannot match on what the publication leaves out",
-            publish,
-        );
+        remark(StepStatus::Note, unpublished, "Left out by the publication's column list", publish);
 
         let is_rounded = |column: &&Column| {
             let digits = |number: &str| number.bytes().filter(u8::is_ascii_digit).count();
@@ -103,7 +91,7 @@ impl Walk<'_> {
             return Ok(());
         }
         let lost = if self.action == Action::Delete { StepStatus::Stops } else { StepStatus::Note };
-        if self.publication.unpublished.iter().any(|event| event == "DELETE") {
+        if self.publication.leaves_out("DELETE") {
             let fix = fix::publish_all_events(&self.publication.name);
             self.steps.note("delete", "The publication leaves out every DELETE.", fix);
             return Ok(());
@@ -126,6 +114,10 @@ impl Walk<'_> {
             }
             Some(Outcome::Withheld) => (lost, "A delete of this row does not arrive.".into()),
             None if is_hidden => (lost, "No delete arrives.".into()),
+            None if self.table.policies_apply => (
+                StepStatus::Note,
+                format!("A delete arrives with {carried}, if the policies admit its row."),
+            ),
             _ => (StepStatus::Ok, format!("A delete arrives with {carried}.")),
         };
         self.steps.add(status, "delete", message, None);

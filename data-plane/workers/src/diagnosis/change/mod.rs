@@ -2,35 +2,35 @@
 //! has a `TableRole` check it. That alone decides.
 //! The other queries only put the outcome into words.
 
+mod acceptance;
+mod any_row;
 mod contents;
 mod policies;
 mod publication;
 mod row;
 mod trial;
+mod wildcard;
 
 use std::sync::Arc;
 
-use belfry_postgres::sqlstate::PROGRAM_LIMIT_EXCEEDED;
-use belfry_postgres::{self as postgres, DatabaseError};
-use belfry_proto::{Action, ChangeQuestion};
+use belfry_postgres::DatabaseError;
+use belfry_proto::{Action, ChangeQuestion, Reach, RowCount, TableExplanation};
 use belfry_protocol::action_name;
 use belfry_rls::binding::Binding;
 use belfry_rls::executor::{Failure, PolicyExecutor};
 use belfry_rls::filter::Filter;
 use belfry_rls::table::{Column, Table};
 use belfry_rls::table_role::check_role;
-use belfry_rls::{SnapshotOptions, connection_options};
 
+use super::raising::raises;
 use super::roles::Standing;
 use super::tables::TableFacts;
-use super::{PublicationFacts, Site, Steps, User, listed};
-use crate::diagnosis::checking::raises;
+use super::{PublicationFacts, Site, Steps, User, key, listed};
 use row::{Lookup, Stored};
 use trial::Outcome;
 
-/// One user's binding on one published table.
-struct Walk<'a> {
-    executor: PolicyExecutor,
+/// One user's binding.
+struct Inquiry<'a> {
     site: Site<'a>,
     user: &'a User,
     /// The user's, as SQL spells it.
@@ -39,9 +39,29 @@ struct Walk<'a> {
     /// The kind of change that is followed.
     action: Action,
     publication: PublicationFacts,
+}
+
+/// An [`Inquiry`] on one published table.
+struct Walk<'a> {
+    executor: &'a mut PolicyExecutor,
+    site: Site<'a>,
+    user: &'a User,
+    role: &'a str,
+    binding: Arc<Binding>,
+    action: Action,
+    publication: &'a PublicationFacts,
     table: Table,
-    facts: TableFacts,
+    facts: &'a TableFacts,
     steps: &'a mut Steps,
+}
+
+/// Where a [`Walk`] has ended. Its steps say whether anything stops the change.
+#[derive(Default)]
+struct End {
+    /// The worker would refuse the binding.
+    is_refused: bool,
+    reach: Reach,
+    rows: Option<RowCount>,
 }
 
 /// `time_zone` is the stream's.
@@ -55,9 +75,13 @@ pub(crate) async fn explain(
     let Some(binding) = read_binding(&query.binding, steps) else { return Ok(()) };
     let action = binding.action.unwrap_or(Action::Update);
     let mut executor = PolicyExecutor::open(site.database, site.timings.clone()).await?;
+    if time_zone.is_none() && binding.filter.is_some() {
+        let message = "No replication connection was free to tell the stream's time zone, so the filter is read in UTC.";
+        steps.note("filter", message, None);
+    }
     executor.set_time_zone(time_zone.unwrap_or("UTC")).await?;
     let found = publication::find(executor.connection(), site, &binding, action, steps).await?;
-    let Some((id, publication, facts)) = found else { return Ok(()) };
+    let Some((publication, tables)) = found else { return Ok(()) };
 
     let Standing { name: role, obstacle } =
         Standing::read(executor.connection(), &user.role).await?;
@@ -69,59 +93,73 @@ pub(crate) async fn explain(
         }
         (Err(failure), None) => return Err(failure.into()),
     }
-    executor.begin().await?;
-    let table = Table::read(&mut executor, id, &user.role).await;
-    let table = executor.end(table).await?;
-    let binding = Arc::new(binding);
-    let walk =
-        Walk { executor, site, user, role, binding, action, publication, table, facts, steps };
-    Ok(walk.run(&serde_json::from_str(&query.row).unwrap_or_default()).await?)
+    let inquiry = Inquiry { site, user, role, binding: Arc::new(binding), action, publication };
+    match &tables[..] {
+        [facts] if !inquiry.binding.is_wildcard() => {
+            let lookup = serde_json::from_str(&query.row).unwrap_or_default();
+            let End { reach, rows, .. } =
+                inquiry.walk(&mut executor, facts, &lookup, steps).await?;
+            let (name, reach) = (facts.name.clone(), reach.into());
+            steps.tables.push(TableExplanation { name, steps: Vec::new(), reach, rows });
+            Ok(())
+        }
+        _ => inquiry.walk_each(&mut executor, &tables, steps).await,
+    }
 }
 
 fn read_binding(entry: &str, steps: &mut Steps) -> Option<Binding> {
-    let (message, fix) = match Binding::parse(&serde_json::from_str(entry).unwrap_or_default()) {
-        Ok(binding) if !binding.is_wildcard() => return Some(binding),
-        Ok(_) => ("Only one table can be followed.".into(), "Name it, without `*` or `%`."),
-        Err(error) => (error, "Correct the binding."),
-    };
-    steps.stops("binding", message, fix.to_owned());
-    None
+    let parsed = Binding::parse(&serde_json::from_str(entry).unwrap_or_default());
+    parsed.map_err(|error| steps.stops("binding", error, "Correct the binding.".to_owned())).ok()
+}
+
+impl Inquiry<'_> {
+    async fn walk(
+        &self,
+        executor: &mut PolicyExecutor,
+        facts: &TableFacts,
+        lookup: &Lookup,
+        steps: &mut Steps,
+    ) -> Result<End, Failure> {
+        let &Self { site, user, ref role, ref binding, action, ref publication } = self;
+        executor.begin().await?;
+        let table = Table::read(executor, facts.id, &user.role).await;
+        let (table, binding) = (executor.end(table).await?, binding.clone());
+        let walk =
+            Walk { executor, site, user, role, binding, action, publication, table, facts, steps };
+        Box::pin(walk.run(lookup)).await
+    }
 }
 
 impl Walk<'_> {
-    async fn run(mut self, lookup: &Lookup) -> Result<(), Failure> {
-        self.explain_key_and_grants();
-        if self.steps.has_stopped() || !self.explain_acceptance().await? {
-            return Ok(());
+    async fn run(mut self, lookup: &Lookup) -> Result<End, Failure> {
+        self.explain_key_and_grants().await?;
+        // Under a wildcard, a refusal concerns the other tables too.
+        if self.steps.has_stopped() && !self.binding.is_wildcard() {
+            return Ok(End::default());
         }
-        let mut stored = None;
-        if !lookup.is_empty() {
-            stored = self.find_row(lookup).await?;
-            if stored.is_none() {
-                return Ok(());
-            }
+        let is_refused = !self.explain_acceptance().await?;
+        if self.steps.has_stopped() {
+            return Ok(End { is_refused, ..End::default() });
         }
-        let stored = stored.as_ref();
-        let outcome = match stored {
-            Some(stored) => Some(self.try_change(stored, self.action).await?),
-            None => None,
-        };
-        self.explain_filter(stored).await?;
-        let is_hidden = self.explain_policies(stored).await?;
-        self.explain_columns(stored, outcome.as_ref());
-        self.explain_deletes(stored, is_hidden).await?;
-        if let Some(outcome) = outcome {
-            self.explain_outcome(outcome);
+        if lookup.is_empty() {
+            return self.explain_any_row().await;
         }
-        Ok(())
+        let Some(stored) = self.find_row(lookup).await? else { return Ok(End::default()) };
+        let outcome = self.try_change(&stored, self.action).await?;
+        self.explain_filter(&stored).await?;
+        let is_hidden = self.explain_policies(Some(&stored)).await?;
+        self.explain_columns(Some(&stored), Some(&outcome));
+        self.explain_deletes(Some(&stored), is_hidden).await?;
+        self.explain_outcome(outcome);
+        Ok(End { reach: Reach::All, ..End::default() })
     }
 
-    fn explain_key_and_grants(&mut self) {
-        let (name, role) = (&self.facts.name, &self.role);
+    async fn explain_key_and_grants(&mut self) -> Result<(), Failure> {
+        let (name, role) = (&self.facts.name, self.role);
         let key = names(self.table.key());
         if self.table.key().next().is_none() {
-            let (message, fix) = self.facts.lacks_key();
-            self.steps.stops("key", message, fix);
+            let fixes = key::fixes(self.executor.connection(), &[self.table.id]).await?;
+            self.steps.stops("key", key::lacks_key(name), fixes.into_values().next());
         } else if self.action != Action::Insert
             && let Some((message, fix)) = self.facts.refuses_rewrites()
         {
@@ -137,84 +175,12 @@ impl Walk<'_> {
             );
             self.steps.stops("grants", message, self.facts.grant_select(role));
         }
+        Ok(())
     }
 
-    /// False if the subscription would be refused.
-    async fn explain_acceptance(&mut self) -> Result<bool, Failure> {
-        let (table_role, place) = match self.subscribe().await {
-            Err(Failure::Rejected { message, .. }) => {
-                let (step, fix) = self.remedy_for_refusal();
-                self.steps.stops(step, format!("The subscription is refused: {message}"), fix);
-                return Ok(false);
-            }
-            subscribed => subscribed?,
-        };
-        if self.binding.wants_leaves {
-            let message =
-                "A row that an update takes out of the filter or the policies arrives as a DELETE.";
-            self.steps.ok("leave", message);
-        }
-        let Some(query) = table_role.snapshot_query(place).filter(|_| self.binding.wants_snapshot)
-        else {
-            return Ok(true);
-        };
-        let database = self.site.database;
-        let mut connection = postgres::connect(&connection_options(database)).await?;
-        let options = SnapshotOptions {
-            database: database.clone().into(),
-            budget: self.site.budget.for_tenant(),
-            time_zone: self.executor.time_zone().into(),
-            search_path: self.executor.search_path().into(),
-            timeout: None,
-            passed: Vec::new(),
-        };
-        let (why, fix) = match query.take(&mut connection, &options).await {
-            Ok(snapshot) => {
-                let (rows, limit) = (snapshot.rows.len(), database.snapshot_max_rows);
-                self.steps
-                    .ok("snapshot", format!("The snapshot has {rows} of at most {limit} rows."));
-                return Ok(true);
-            }
-            Err(Failure::Rejected { sqlstate, message }) if sqlstate == PROGRAM_LIMIT_EXCEEDED => {
-                (message, "Narrow the filter, or raise the tenant's `snapshot_max_rows`.")
-            }
-            Err(Failure::Rejected { sqlstate, .. }) => {
-                (format!("its query {}", raises(&sqlstate)), trial::SEE_ERROR)
-            }
-            Err(failure) => return Err(failure),
-        };
-        self.steps.stops("snapshot", format!("The snapshot is refused: {why}."), fix.to_owned());
-        Ok(false)
-    }
-
-    /// The step at fault, and its fix.
-    fn remedy_for_refusal(&self) -> (&'static str, String) {
-        let selected = self.binding.form.select.iter().flatten().map(|name| ("select", &**name));
-        let mut used = self.filtered_names().map(|name| ("filter", name)).chain(selected);
-        let Some((step, name)) = used.find(|(_, name)| self.table.readable(name).is_none()) else {
-            return ("filter", "Correct the filter.".into());
-        };
-        let fix = match self.column(name) {
-            Some(column) => {
-                format!(
-                    "grant select ({}) on {} to {};",
-                    column.sql_name(),
-                    self.facts.name,
-                    self.role
-                )
-            }
-            None => format!("Use the table's columns: {}.", names(self.table.columns.iter())),
-        };
-        (step, fix)
-    }
-
-    async fn explain_filter(&mut self, stored: Option<&Stored>) -> Result<(), Failure> {
+    async fn explain_filter(&mut self, stored: &Stored) -> Result<(), Failure> {
         let binding = self.binding.clone();
         let Some(filter) = &binding.filter else { return Ok(()) };
-        let Some(stored) = stored else {
-            self.steps.ok("filter", "The filter suits the table.");
-            return Ok(());
-        };
         let columns = listed(self.filtered_columns().iter().map(|column| &column.name));
         match self.try_filter(filter, stored).await? {
             Ok(true) => self.steps.ok("filter", "The row passes the filter."),

@@ -10,8 +10,10 @@ use belfry_rls::table::qualify_names;
 use super::Walk;
 use super::row::Stored;
 use super::trial::{SEE_ERROR, SERVED};
-use crate::diagnosis::checking::{raises, select_nothing};
-use crate::diagnosis::{fix, listed};
+use crate::diagnosis::raising::{
+    Raised, Trial, Tried, When, begin_brief, is_structural, raises, remedy,
+};
+use crate::diagnosis::{User, listed};
 
 /// Those for `SELECT` on the table `$1`, each with its roles and whether the role `$2` is under it.
 const POLICIES: &str = "
@@ -30,7 +32,7 @@ impl Walk<'_> {
         &mut self,
         stored: Option<&Stored>,
     ) -> Result<bool, Failure> {
-        let (name, role) = (self.facts.name.clone(), self.role.clone());
+        let (name, role) = (self.facts.name.clone(), self.role);
         if !self.table.policies_apply {
             let message = if self.table.has_row_security {
                 format!("{role} bypasses row-level security, and may see every row.")
@@ -73,15 +75,13 @@ impl Walk<'_> {
                 None => self.steps.note("policy", format!("{policy} applies: {sql}"), None),
             }
         }
-        self.executor.begin().await?;
-        let failure = select_nothing(&mut self.executor, &self.table, &self.user.role).await;
-        let failure = self.executor.end(failure).await?;
+        let failure = self.explain_errors(stored.is_some()).await?;
         let ownership = if stored.is_none() { self.ownership().await? } else { None };
         let other_token = "Use the token of a user whom the policies admit, or change them.";
         let (message, fix) = if !has_permissive {
-            (format!("No policy admits the role {role} to {name}."), fix::admit(&name, &role))
-        } else if let Some((raises, fix)) = failure {
-            (format!("Every SELECT from {name} as {role} {raises}."), fix)
+            (format!("No policy admits the role {role} to {name}."), self.facts.admit(role))
+        } else if let Some(code) = failure.as_ref().filter(|code| is_structural(code)) {
+            (format!("Every SELECT from {name} as {role} {}.", raises(code)), remedy(code).into())
         } else if is_vetoed {
             (
                 format!("A restrictive policy hides the row from this user of {role}."),
@@ -89,8 +89,8 @@ impl Walk<'_> {
             )
         } else if !may_admit {
             (format!("No policy admits this user of {role} to the row."), other_token.into())
-        } else if ownership == Some(Ownership::Unknown) {
-            let fix = "Give the token's claims the types that the policies cast them to.";
+        } else if failure.is_some() || ownership == Some(Ownership::Unknown) {
+            let fix = "Give the token the claims that the policies read, in the types that they cast them to.";
             ("The policies raise an error on this token's claims.".into(), fix.into())
         } else if ownership == Some(Ownership::Rows(Vec::new())) {
             (format!("No policy admits this user of {role} to any row."), other_token.into())
@@ -99,6 +99,32 @@ impl Walk<'_> {
         };
         self.steps.stops("policies", message, fix);
         Ok(true)
+    }
+
+    /// Gives the SQLSTATE that they raise whatever the row. If one is given, its trial has the rest.
+    async fn explain_errors(&mut self, has_row: bool) -> Result<Option<String>, Failure> {
+        let (policy, User { role, claims }) = (self.read_policy().await?, self.user);
+        begin_brief(self.executor).await?;
+        let (table, rows) = (&self.table, self.facts.rows);
+        let mut trial = Trial { executor: self.executor, table, policy: &policy, role, rows };
+        if has_row {
+            let code = trial.select_nothing(claims).await;
+            return Ok(self.executor.end(code).await?.filter(|code| is_structural(code)));
+        }
+        let tried = trial.run(&serde_json::from_str(claims).unwrap_or_default()).await;
+        let (rows, code) = match self.executor.end(tried).await? {
+            Tried::Passed | Tried::NoRow => return Ok(None),
+            Tried::TimedOut(code) => return Err(Failure::rejected(&code, "the policies are slow")),
+            Tried::Raised(Raised { when: When::Always, sqlstate }) => return Ok(Some(sqlstate)),
+            Tried::Raised(Raised { when: When::OnRows, sqlstate }) => ("some rows", sqlstate),
+            Tried::Raised(Raised { sqlstate, .. }) => ("a made-up row", sqlstate),
+        };
+        let message = format!(
+            "On {rows} the check {}. A change of such a row interrupts the channel.",
+            raises(&code)
+        );
+        self.steps.note("policies", message, remedy(&code).to_owned());
+        Ok(None)
     }
 
     async fn read_policies(&mut self) -> Result<Vec<Listed>, Failure> {
@@ -136,10 +162,10 @@ impl Walk<'_> {
         Ok((!is_unfit).then(|| answer.map(|found| !found.is_empty())))
     }
 
-    async fn read_policy(&mut self) -> Result<Policy, Failure> {
+    pub(super) async fn read_policy(&mut self) -> Result<Policy, Failure> {
         self.executor.begin().await?;
         let role = &self.user.role;
-        let policy = Policy::read(&mut self.executor, &self.table, role, role).await;
+        let policy = Policy::read(self.executor, &self.table, role, role).await;
         self.executor.end(policy).await
     }
 
@@ -158,7 +184,7 @@ impl Walk<'_> {
             None,
         ));
         self.executor.begin().await?;
-        let computed = subscribers.compute_owners(&mut self.executor, &self.user.role, query).await;
+        let computed = subscribers.compute_owners(self.executor, &self.user.role, query).await;
         self.executor.end(computed).await?;
         Ok(Some(subscribers[place].ownership.clone()))
     }

@@ -12,7 +12,7 @@ use belfry_rls::image::Image;
 use belfry_rls::table::{Column, Table, text_of};
 
 use super::{Walk, names};
-use crate::diagnosis::checking::raises;
+use crate::diagnosis::raising::raises;
 use crate::diagnosis::{Streamed, fix};
 
 /// For a row in the table `$1`: that table and those above it, those of them that log whole old

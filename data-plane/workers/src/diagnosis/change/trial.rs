@@ -20,7 +20,7 @@ use tokio::time::Instant;
 
 use super::Walk;
 use super::row::Stored;
-use crate::diagnosis::checking::raises;
+use crate::diagnosis::raising::raises;
 
 pub(super) const SERVED: Recipient =
     Recipient { subscription: SubscriptionId { link: 0, key: 0 }, binding: 0 };
@@ -72,8 +72,8 @@ impl Walk<'_> {
     }
     pub(super) async fn subscribe(&mut self) -> Result<(TableRole, SubscriberId), Failure> {
         let mut table_role = TableRole::new(self.table.id, self.user.role.as_str().into());
-        table_role.refresh(&mut self.executor, &mut Gaps::default()).await?;
-        let accepted = table_role.accept(&mut self.executor, &self.binding).await?;
+        table_role.refresh(self.executor, &mut Gaps::default()).await?;
+        let accepted = table_role.accept(self.executor, &self.binding).await?;
         let seen = Default::default();
         let start = Start { from: Position::default(), seen, seen_before: 0, round: 0 };
         let principal = self.principal();
@@ -101,7 +101,7 @@ impl Walk<'_> {
             visible_by: Instant::now(),
             past: &Present(snapshot.into()),
         };
-        let delivery = table_role.evaluate(&mut self.executor, &batch, &mut gaps).await?.pop();
+        let delivery = table_role.evaluate(self.executor, &batch, &mut gaps).await?.pop();
         Ok(match (gaps.0.into_values().next(), delivery) {
             (Some(gap), _) => Outcome::Gap(match gap.cause() {
                 GapCause::Check => format!("its check {}", raises(&gap.sqlstate)),
@@ -123,11 +123,11 @@ impl Walk<'_> {
         filter: &Filter,
         stored: &Stored,
     ) -> Result<Result<bool, String>, Failure> {
-        let predicate = Predicate::resolve(&mut self.executor, &self.table, filter).await?;
+        let predicate = Predicate::resolve(self.executor, &self.table, filter).await?;
         let mut filter_query = FilterQuery::default();
         filter_query.add(&predicate, &stored.image);
         self.executor.begin().await?;
-        let findings = filter_query.ask(&mut self.executor).await;
+        let findings = filter_query.ask(self.executor).await;
         let findings = self.executor.end(findings).await?;
         Ok(predicate.may_pass(&stored.image, &findings).map_err(String::from))
     }

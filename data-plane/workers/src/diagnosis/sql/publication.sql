@@ -2,6 +2,7 @@
 select json_build_object(
   'name', quote_ident($1),
   'exists', p.oid is not null,
+  'is_for_all_tables', coalesce(p.puballtables, false),
   'is_via_root', coalesce(p.pubviaroot, false),
   'unpublished', array_remove(array[
     case when not p.pubinsert then 'INSERT' end,

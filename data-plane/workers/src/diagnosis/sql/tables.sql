@@ -6,19 +6,10 @@ select coalesce(json_agg(json_build_object(
   'schema', quote_ident(n.nspname),
   'is_partitioned', c.relkind = 'p',
   'has_row_security', c.relrowsecurity,
-  'rows', greatest(c.reltuples, 0)::int8,
+  'rows', tree.rows,
   'has_key', key.columns is not null,
-  'has_id', id.attnum is not null,
-  -- Those of a unique index, or else `id`. A partitioned table's must hold what it is partitioned by.
-  'key_candidate', array(
-    select quote_ident(attname) from pg_attribute
-    where attrelid = c.oid and (
-      attnum = any(coalesce(other_key.columns, array[id.attnum]))
-      or attnum in (select unnest(partattrs::int2[]) from pg_partitioned_table where partrelid = c.oid)
-    )
-    order by attnum
-  ),
-  'has_unique_index', other_key.columns is not null,
+  'is_key_deferrable', key.is_deferrable is true,
+  'policy_names', array(select polname from pg_policy where polrelid = c.oid),
   'without_old_rows', tree.without_old_rows,
   'without_identity', tree.without_identity,
   'with_old_rows', tree.with_old_rows,
@@ -45,6 +36,20 @@ select coalesce(json_agg(json_build_object(
         select from pg_policy p
         where p.polrelid = c.oid and p.polpermissive and p.polcmd in ('r', '*') and p.polqual is not null
           and exists (select from unnest(p.polroles) named where named = 0 or pg_has_role(r.oid, named, 'usage'))
+      ),
+      'reads_all_data', pg_has_role(r.oid, 'pg_read_all_data', 'usage'),
+      'grants', array(
+        select json_build_object(
+          'grantee', case when grantee = 0 then 'public' else grantee::regrole::text end,
+          'column', lists.name,
+          'is_plain', grantor = c.relowner and grantee <> c.relowner and not is_grantable
+        )
+        from (
+          select null, coalesce(c.relacl, acldefault('r', c.relowner))
+          union all
+          select quote_ident(attname), attacl from pg_attribute where attrelid = c.oid and not attisdropped
+        ) as lists (name, acl), aclexplode(acl)
+        where privilege_type = 'SELECT' and (grantee = 0 or pg_has_role(r.oid, grantee, 'usage'))
       )
     )
     from pg_roles r
@@ -66,18 +71,13 @@ left join lateral (
   select (indkey::int2[])[0:indnkeyatts - 1] as columns from pg_index
   where indrelid = c.oid and (indisprimary or indisreplident) order by indisreplident desc limit 1
 ) identity on true
-left join pg_attribute id on id.attrelid = c.oid and id.attname = 'id'
 left join lateral (
-  select (indkey::int2[])[0:indnkeyatts - 1] as columns from pg_index where indrelid = c.oid and indisprimary
+  select (indkey::int2[])[0:indnkeyatts - 1] as columns, not indimmediate as is_deferrable
+  from pg_index where indrelid = c.oid and indisprimary
 ) key on true
-left join lateral (
-  select (indkey::int2[])[0:indnkeyatts - 1] as columns from pg_index
-  where indrelid = c.oid and indisunique and indpred is null and indexprs is null
-    and not exists (select from pg_attribute where attrelid = c.oid and attnum = any(indkey::int2[]) and not attnotnull)
-  order by indexrelid limit 1
-) other_key on true
 cross join lateral (
   select
+    coalesce(sum(greatest(reltuples, 0)) filter (where relkind = 'r'), 0)::int8 as rows,
     coalesce(array_agg(name order by name) filter (where relreplident <> 'f'), '{}') as without_old_rows,
     coalesce(array_agg(name order by name) filter (where relreplident = 'f'), '{}') as with_old_rows,
     coalesce(array_agg(name order by name) filter (where relkind = 'r' and relreplident <> 'f' and not exists (
