@@ -1,10 +1,11 @@
 // "Why is nothing arriving?", answered in the console, and cured by the fix that it shows.
 
+import assert from "node:assert/strict";
 import { describe, test } from "node:test";
 
 import { extensionsFor } from "../js/support/database.js";
 import { MARKUP, assertPresentable, fill, press, shows } from "./support/browser.js";
-import { inspect, join, lines, state } from "./support/inspector.js";
+import { choose, inspect, join, lines, state, track } from "./support/inspector.js";
 import { useDev } from "./support/suite.js";
 
 describe("a tenant's database", () => {
@@ -18,7 +19,8 @@ describe("a tenant's database", () => {
     const [doctor, slots, placement] = ["Doctor", "Replication slots", "Placement"].map((name) =>
       page.getByRole("region", { name }),
     );
-    await shows(doctor.locator(".remark").first(), /^No faults/);
+    await shows(doctor.locator(".remark").first(), /^No table can be followed/);
+    await shows(doctor.locator(".remark.good"));
 
     await sql(`
       create table "<b>keyless</b>" (id int);
@@ -36,7 +38,16 @@ describe("a tenant's database", () => {
 
     await sql(await fault.locator("pre").innerText());
     await press(doctor, "Check again");
-    await shows(fault);
+    await shows(doctor.locator(".remark.good"), /^No faults/);
+
+    await sql(`
+      alter table "<b>keyless</b>" enable row level security;
+      create policy team on "<b>keyless</b>" using (id = current_setting('app.team')::int)`);
+    await press(doctor, "Check again");
+    await shows(doctor.locator(".remark.bad"), /^Fault policy_fails .* SQLSTATE 42704/);
+    await shows(doctor.locator(".remark.bad .fix code").last(), "current_setting(name, true)");
+    assert.doesNotMatch(await doctor.innerText(), /`|No faults/);
+    await sql(`alter table "<b>keyless</b>" disable row level security`);
   });
 
   test("explain finds the step that stops a change", async () => {
@@ -62,28 +73,79 @@ describe("a tenant's database", () => {
     await shows(lines(page, "change"), /^INSERT public\.notes/);
 
     await fill(page, { "User id": "bob" });
+    await shows(verdict(page), /^The form has changed/);
     await press(page, "A change");
     await shows(page.locator(".remark.bad"), /No policy admits this user/);
+  });
+
+  test("explain without a row is not green, and has a verdict for each table of *", async () => {
+    await sql(`
+      create table lists (id int primary key, owner text); insert into lists values (1, 'ann');
+      alter table lists enable row level security;
+      create policy own on lists to authenticated using (owner = auth.jwt() ->> 'sub');
+      create table lobbies (id int primary key);
+      alter publication supabase_realtime set table lists, lobbies`);
+    const page = await open("inspector?tenant=dev&sub=bob&table=lists");
+    await choose(page, "Tool", "Explain");
+    await press(page, "A change");
+    const unsure = tools(page).locator(".notice.warn");
+    await shows(unsure, "It depends on the row. This user can select 0 rows.");
+
+    await fill(page, { Table: "*" });
+    await press(page, "A change");
+    await shows(unsure, "Of 2 tables, changes arrive from 1; it depends on the row in 1.");
+    const tables = page.locator(".verdict-of-table > summary");
+    await shows(tables, /^public\.lists ?Depends on the row$/, /^public\.lobbies ?Arrives$/);
+    await tables.first().click();
+    await shows(page.locator(".verdict-of-table[open] > p"), /can select 0 rows/);
+    await assertPresentable(page);
+
+    await fill(page, { Table: "lobbies", Channel: "closed", Private: true });
+    await press(page, "A change");
+    await shows(verdict(page), "This user cannot join the channel.");
   });
 
   test("explain finds why a private channel is refused", async () => {
     const page = await open("inspector?tenant=dev&private=true&sub=ann");
     await join(page, { Channel: MARKUP });
     await shows(state(page), "Refused");
+    await fill(page, { Channel: "another", "User id": "bob" });
     await press(page.getByRole("alert"), "Why?");
-    await shows(verdict(page), "This user cannot join the private channel.");
+    await shows(verdict(page), "This user cannot join the channel.");
+    await shows(page.locator(".asked"), `For the private channel ${MARKUP}, as authenticated ann.`);
+    await fill(page, { Channel: MARKUP, "User id": "ann" });
 
     await sql(await fixIn(page));
     await press(page, "Private channel");
-    await shows(verdict(page), "This user can join the private channel.");
+    await shows(verdict(page), /^This user can join the channel, but may not/);
     await press(page, "Join");
     await shows(state(page), "Joined");
+    await shows(page.locator(".notice, .remark"));
+
+    await track(page, {});
+    await press(page.getByRole("alert"), "Why?");
+    await shows(verdict(page).last(), "This user may not track presence on this channel.");
+    await choose(page, "Tool", "Send");
+    await press(page, "Send");
+    await press(page.getByRole("alert"), "Why?");
+    await shows(verdict(page).last(), "This user may not send broadcasts on this channel.");
+    await sql(await fixIn(page));
+    await press(page, "Join");
+    await shows(page.locator(".notice, .remark"));
+    await shows(state(page), "Joined");
+    await choose(page, "Tool", "Send");
+    await press(page, "Send");
+    await shows(lines(page, "broadcast"), /the console/);
   });
 
   test("doctor says why it cannot use a database", async () => {
     const extensions = extensionsFor(server.dbUrl, { db_password: "wrong" });
     await server.configure({ jwt_secret: "secret", extensions }, "locked");
     const page = await open("tenants/locked");
-    await shows(page.locator(".remark.bad"), /password.* Fix: /);
+    const fix = page.locator(".remark.bad .fix");
+    await shows(fix, "Fix: Correct the tenant's database user and database password.");
+    await shows(page.getByRole("region", { name: "Replication slots" }), /Unknown until/);
+    await fix.getByRole("link").last().click();
+    await page.getByLabel("Password", { exact: true }).waitFor();
   });
 });

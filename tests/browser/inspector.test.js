@@ -3,10 +3,10 @@
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
 
-import { sign } from "../js/support/token.js";
+import { inSeconds, sign } from "../js/support/token.js";
 import { MARKUP, assertPresentable, fill, press, shows } from "./support/browser.js";
-import { choose, inspect, join, lines, state } from "./support/inspector.js";
-import { useDev } from "./support/suite.js";
+import { choose, inspect, join, lines, present, state, track } from "./support/inspector.js";
+import { goTo, useDev } from "./support/suite.js";
 
 describe("the inspector", () => {
   const { server, connect, open, sql } = useDev({ postgres: true });
@@ -27,22 +27,21 @@ describe("the inspector", () => {
     await shows(bob.locator(".feed pre"), /"text": "<img .*"id": 9007199254740993/);
 
     await Promise.all([ann, bob].map((page) => choose(page, "Tool", "Presence")));
-    const present = bob.getByRole("list", { name: "Present" }).getByRole("listitem");
     for (const mood of ["calm", MARKUP]) {
       await fill(ann, { State: JSON.stringify({ mood }) });
       await press(ann, "Track");
-      await shows(present, `${MARKUP} ${JSON.stringify({ mood })}`);
+      await shows(present(bob), `${MARKUP} ${JSON.stringify({ mood })}`);
     }
     await assertPresentable(bob);
     await press(ann, "Untrack");
-    await shows(present, "Nobody is tracked.");
+    await shows(present(bob), "Nobody is tracked.");
     const diffs = ["left", "changed", "joined"].map((verb) => `diff ${MARKUP} ${verb}`);
     await shows(lines(bob, "presence"), ...diffs, "state Nobody");
 
     await press(ann, "Track");
-    await shows(present, /mood/);
+    await shows(present(bob), /mood/);
     await ann.getByRole("link", { name: "Cluster" }).click();
-    await shows(present, "Nobody is tracked.");
+    await shows(present(bob), "Nobody is tracked.");
   });
 
   test("talks with supabase-js, and shows raw bytes and odd shapes", async () => {
@@ -123,7 +122,70 @@ describe("the inspector", () => {
     await join(page, { "More claims": '{"team": "red"}' });
     await shows(state(page), "Joined");
     await press(page, "Send");
-    await shows(alert(page), "The server refused it: unauthorized");
+    await shows(alert(page), "The server refused it: unauthorized Why?");
+
+    await sql("drop policy team on realtime.messages");
+    await server.configure({ suspend: true });
+    await shows(state(page), "Rejoining…");
+    await server.configure({ suspend: false });
+    await shows(state(page), "Refused");
+    await shows(page.locator(".watch .notice"), /^Unauthorized.* Why\?$/);
+  });
+
+  test("tracks as a pasted token's user, and stops rejoining once that has expired", async () => {
+    const page = await open("inspector?tenant=dev&channel=keys&sub=typed");
+    await page.getByText("More options").click();
+    await join(page, { "More claims": '{"sub": 7}' });
+    await shows(state(page), "Joined");
+    await track(page, {});
+    await shows(present(page), "7 {}");
+
+    const pasted = (seconds) => sign(server.jwtSecret, inSeconds(seconds), { sub: "zoë>>>?" });
+    await join(page, { "A user's own token": pasted(600) });
+    await shows(state(page), "Joined");
+    await track(page, {});
+    await shows(present(page), "zoë>>>? {}");
+
+    await join(page, { "A user's own token": pasted(2) });
+    await shows(state(page), "Refused");
+    await shows(alert(page), /Token has expired/);
+  });
+
+  test("keeps its form while another page is shown", async () => {
+    const page = await inspect(open, { Channel: "kept" });
+    await page.getByText("More options").click();
+    const typed = {
+      Channel: "edited",
+      Table: "notes",
+      "More claims": '{"team": 7}',
+      "A user's own token": "a.b.c",
+      Payload: "[1]",
+    };
+    await fill(page, { ...typed, Private: true });
+    await page.getByLabel("Node").selectOption("dev");
+    const value = (label) =>
+      page.getByLabel(label, { exact: true }).and(page.locator(".field *")).inputValue();
+    const visit = async (name) => {
+      await page.getByRole("navigation").getByRole("link", { name }).click();
+      await shows(page.locator("h1"), name);
+    };
+
+    for (const comeBack of [() => page.goBack(), () => visit("Inspector")]) {
+      await visit("Cluster");
+      await comeBack();
+      await shows(page.locator("h1"), "Inspector");
+      for (const [label, text] of Object.entries({ ...typed, Node: "dev" }))
+        assert.equal(await value(label), text);
+      assert.ok(await page.getByLabel("Private", { exact: true }).isChecked());
+      assert.ok(await page.getByLabel("Role", { exact: true }).isDisabled());
+    }
+    const stored = await page.evaluate(() => JSON.stringify([sessionStorage, localStorage]));
+    assert.ok(!`${stored} ${page.url()}`.includes("a.b.c"));
+
+    await visit("Cluster");
+    await goTo(page, "inspector?tenant=dev&channel=linked");
+    await shows(page.locator("h1"), "Inspector");
+    assert.deepEqual([await value("Channel"), await value("Table")], ["linked", ""]);
   });
 
   test("two inspectors each get the changes that their user may see", async () => {
@@ -154,5 +216,8 @@ describe("the inspector", () => {
     await join(ann, { Filter: "nothing=eq.1" });
     await shows(alert(ann), /invalid column for filter/);
     await shows(state(ann), "Joined");
+    const notice = lines(ann, "system").first();
+    await shows(notice, /^error Unable to subscribe .{200,} invalid column for filter nothing$/);
+    assert.ok(await notice.evaluate((line) => line.scrollWidth <= line.clientWidth));
   });
 });

@@ -1,5 +1,6 @@
 // One channel on a socket of its own, in wire format 2.0.0. Like a stock client, it rejoins after an
-// interruption. Unlike one, it reports every message, and why a handshake failed.
+// interruption, and tracks again. Unlike one, it reports every message and why a handshake failed,
+// and gives up.
 
 import { api } from "../api.js";
 import { parseExactly } from "../ui/format.js";
@@ -19,17 +20,32 @@ import { messageOf } from "../ui/parts.js";
  * @property {(state: State, detail: string) => void} onState
  * @property {(event: string, payload: any) => void} onMessage A broadcast's own `payload` is a
  *   `Uint8Array` if it is raw bytes
+ * @property {(error: unknown) => void} onUntracked Its presence was refused after a rejoin
  */
 
 const REPLY_MS = 15_000;
 const HEARTBEAT_MS = 25_000;
-const REJOIN_MS = [1_000, 2_000, 5_000, 10_000];
+/** The wait before each try. After the last, it gives up. */
+const REJOIN_MS = [1_000, 2_000, 5_000, 10_000, 10_000, 10_000, 10_000];
 const JOIN_REF = "join";
+
+/** Refusals of a join that the same join would get again. */
+const LASTING =
+  /^(Unauthorized|PrivateOnly|No tenant has)|Token has (expired|been revoked)|JWT signature|not a valid JWT/;
 
 /** The server's binary frame: this, three lengths, an encoding, and then the fields. */
 const BINARY_BROADCAST = 4;
 const BINARY_HEAD_BYTES = 5;
 const RAW_ENCODING = 0;
+
+/** The server's answer to a message. `code` is empty unless it gave one in the place of words. */
+export class Refusal extends Error {
+  /** @param {{ reason?: string, error?: string }} response */
+  constructor({ reason, error = "unauthorized" }) {
+    super(reason ?? `The server refused it: ${error}`);
+    this.code = reason === undefined ? error : "";
+  }
+}
 
 export class Channel {
   #target;
@@ -43,6 +59,10 @@ export class Channel {
   #lastRef = 0;
   /** Since the last join that succeeded. Undefined before the first. @type {number | undefined} */
   #failures;
+  /** The presence that the server last accepted. @type {object | undefined} */
+  #tracked;
+  /** The server says why it ends a channel in the message before. */
+  #lastError = "";
 
   /** @param {Target} target @param {Listener} listener */
   constructor(target, listener) {
@@ -53,13 +73,23 @@ export class Channel {
   }
 
   /**
-   * Resolves once the server has accepted it.
-   * @param {"broadcast" | "presence"} type
+   * This and the next two resolve once the server has accepted it.
    * @param {string} event
-   * @param {unknown} [payload]
+   * @param {unknown} payload
    */
-  async push(type, event, payload) {
-    await this.#call(this.#topic, type, { type, event, payload });
+  broadcast(event, payload) {
+    return this.#push("broadcast", event, payload);
+  }
+
+  /** @param {object} state */
+  async track(state) {
+    await this.#push("presence", "track", state);
+    this.#tracked = state;
+  }
+
+  untrack() {
+    this.#tracked = undefined;
+    return this.#push("presence", "untrack");
   }
 
   leave() {
@@ -70,20 +100,42 @@ export class Channel {
     return `realtime:${this.#target.name}`;
   }
 
+  /** @param {"broadcast" | "presence"} type @param {string} event @param {unknown} [payload] */
+  #push(type, event, payload) {
+    return this.#call(this.#topic, type, { type, event, payload });
+  }
+
   async #join() {
     this.#attempt = new AbortController();
     const { signal } = this.#attempt;
+    const giveUp = () => this.#failJoin("The server has not answered the join.");
+    const timer = setTimeout(giveUp, REPLY_MS);
+    signal.addEventListener("abort", () => clearTimeout(timer));
     try {
       const { tenant, config } = this.#target;
       const [node, token] = await Promise.all([this.#chooseNode(), this.#target.token()]);
       signal.throwIfAborted();
       await this.#open([node, tenant, token], signal);
       await this.#call(this.#topic, "phx_join", { config }, () => {
+        clearTimeout(timer);
         this.#failures = 0;
         this.#listener.onState("joined", `Through the node ${node}`);
       });
     } catch (error) {
-      if (!signal.aborted) this.#fail(messageOf(error));
+      if (!signal.aborted) this.#failJoin(messageOf(error));
+      return;
+    }
+    if (this.#tracked) await this.#trackAgain(this.#tracked, signal);
+  }
+
+  /** @param {object} state @param {AbortSignal} signal */
+  async #trackAgain(state, signal) {
+    try {
+      await this.#push("presence", "track", state);
+    } catch (error) {
+      if (signal.aborted) return;
+      this.#tracked = undefined;
+      this.#listener.onUntracked(error);
     }
   }
 
@@ -136,12 +188,7 @@ export class Channel {
         clearTimeout(timer);
         this.#awaited.delete(ref);
         if (status === "ok") resolve(onOk?.());
-        else
-          reject(
-            new Error(
-              response.reason ?? `The server refused it: ${response.error ?? "unauthorized"}`,
-            ),
-          );
+        else reject(new Refusal(response));
       });
       this.#socket.send(JSON.stringify([JOIN_REF, ref, topic, event, payload]));
     });
@@ -156,21 +203,29 @@ export class Channel {
       return;
     }
     const [, ref, , event, payload] = parseExactly(data);
+    const lastError = this.#lastError;
+    this.#lastError = event === "system" && payload.status === "error" ? payload.message : "";
     if (event === "phx_reply") this.#awaited.get(ref)?.(payload);
     else if (event === "phx_error") this.#fail(`Interrupted: ${payload.reason}`);
-    else if (event === "phx_close") this.#end("refused", "The server has ended the channel.");
+    else if (event === "phx_close")
+      this.#end("refused", `The server has ended the channel. ${lastError}`.trim());
     else this.#listener.onMessage(event, payload);
+  }
+
+  /** @param {string} cause */
+  #failJoin(cause) {
+    if (LASTING.test(cause)) this.#end("refused", cause);
+    else this.#fail(cause);
   }
 
   /** A first join that fails is the user's to correct. @param {string} cause */
   #fail(cause) {
     if (this.#failures === undefined) return this.#end("refused", cause);
+    if (this.#failures === REJOIN_MS.length)
+      return this.#end("refused", `Gave up after ${REJOIN_MS.length} tries. ${cause}`);
     this.#end("rejoining", cause);
     this.#attempt = new AbortController();
-    const timer = setTimeout(
-      () => this.#join(),
-      REJOIN_MS[Math.min(this.#failures++, REJOIN_MS.length - 1)],
-    );
+    const timer = setTimeout(() => this.#join(), REJOIN_MS[this.#failures++]);
     this.#attempt.signal.addEventListener("abort", () => clearTimeout(timer));
   }
 

@@ -1,61 +1,76 @@
-// Asks `belfry explain` about the user and the channel of the join form.
+// Asks `belfry explain` about the join form, or about a join that has met a refusal.
 
-import { api } from "../api.js";
-import { h, update } from "../ui/dom.js";
-import { counted } from "../ui/format.js";
-import { Invalid, field, form } from "../ui/forms.js";
-import { notice, remark } from "../ui/parts.js";
+import { askExplain } from "../diagnosis/answers.js";
+import { h } from "../ui/dom.js";
+import { Invalid, field } from "../ui/forms.js";
+import { failure, loading, notice } from "../ui/parts.js";
+import { details, headline } from "./explanation.js";
+import { toolForm } from "./tool-form.js";
 
-/** @import { JoinForm } from "./join-form.js" */
-/** @typedef {keyof typeof VERDICTS} Subject */
+/** @import { Deed } from "./explanation.js" */
+/** @import { Identity, JoinForm, Watched } from "./join-form.js" */
 
-const TONES = /** @type {const} */ ({ ok: "good", note: "info", stops: "bad" });
-
-const VERDICTS = {
-  change: ["The change does not arrive.", "The change arrives."],
-  channel: [
-    "This user cannot join the private channel.",
-    "This user can join the private channel.",
-  ],
-};
+/**
+ * It has a topic, a table or both. A change reaches a private channel only if that can be joined.
+ * @typedef {object} Question
+ * @property {Identity} identity
+ * @property {string} [topic] A private channel's name
+ * @property {Watched & { row?: object }} [watched]
+ * @property {Deed} [deed]
+ */
 
 /** @param {JoinForm} joinForm */
-export function explainForm(joinForm) {
+export function explainTool(joinForm) {
   const row = h("textarea", { rows: 2, placeholder: "id=7" });
   const answer = h("div", { class: "stack" });
   const buttons = {
     change: h("button", { class: "primary" }, "A change"),
     channel: h("button", {}, "Private channel"),
   };
+  /** Of the latest question. An earlier one's answer goes to an element that has left the page. */
+  let verdict = h("div");
+  let isOfForm = false;
 
-  /** @param {SubmitEvent} event */
-  async function explain({ submitter }) {
-    update(answer);
-    const subject = submitter === buttons.channel ? "channel" : "change";
-    const { tenant, token } = joinForm.identity();
-    const question =
-      subject === "channel"
-        ? { topic: joinForm.name() }
-        : { ...joinForm.watched(), row: readRow(row) };
-    const { arrives, steps } = await api.explain(tenant, { ...question, token: await token() });
-    const items = steps.map((step) =>
-      remark(TONES[step.status], h("strong", {}, step.step.replaceAll("_", " ")), step),
-    );
-    // What passes is folded away if something stops, so that the cause is in view.
-    const folded = arrives ? 0 : steps.findIndex(({ status }) => status !== "ok");
-    /** @param {Element[]} remarks */
-    const list = (remarks) => h("ol", { class: "remarks steps" }, remarks);
-    const passed = h("summary", { class: "muted" }, `${counted(folded, "step")} passed`);
-    update(
-      answer,
-      notice(arrives ? "good" : "bad", VERDICTS[subject][Number(arrives)]),
-      folded > 0 && h("details", {}, passed, list(items.slice(0, folded))),
-      list(items.slice(folded)),
-    );
+  /** @param {Question} question */
+  async function ask(question) {
+    const { identity, deed } = question;
+    const [own, rest] = [h("div", {}, loading("Checking…")), h("div", { class: "stack" })];
+    verdict = own;
+    answer.replaceChildren(own, rest);
+    try {
+      const [subject, found] = await firstObstacle(question);
+      own.replaceChildren(notice(...headline(found, deed)));
+      rest.append(
+        h("p", { class: "muted asked" }, `For ${subject}, as ${identity.who}.`),
+        ...details(found, identity.tenant, deed),
+      );
+    } catch (error) {
+      own.replaceChildren(failure(error));
+    }
   }
 
-  const asking = form(
-    explain,
+  /** @param {SubmitEvent} event */
+  function askForm({ submitter }) {
+    answer.replaceChildren();
+    const isOfChange = submitter !== buttons.channel;
+    const identity = joinForm.identity();
+    const watched = isOfChange ? { ...joinForm.watched(), row: readRow(row) } : undefined;
+    const topic = !isOfChange || joinForm.isPrivate ? joinForm.name() : undefined;
+    isOfForm = true;
+    return ask({ identity, topic, watched });
+  }
+
+  /** The steps stay, since they say what to change. */
+  function outdate() {
+    if (!isOfForm) return;
+    isOfForm = false;
+    verdict.replaceWith(notice("info", "The form has changed since this answer. Ask again."));
+  }
+
+  row.addEventListener("input", outdate);
+  const asking = toolForm(
+    askForm,
+    () => false,
     h(
       "p",
       { class: "muted" },
@@ -65,13 +80,33 @@ export function explainForm(joinForm) {
     h("div", { class: "row" }, buttons.change, buttons.channel),
   );
   return {
-    element: h("div", { class: "stack" }, asking, answer),
-    /** @param {Subject} subject */
-    ask(subject) {
-      buttons[subject].focus();
-      asking.requestSubmit(buttons[subject]);
+    element: h("div", { class: "stack" }, asking.element, answer),
+    outdate,
+    clear() {
+      asking.reset();
+      answer.replaceChildren();
+    },
+    /** @param {Question} question */
+    askOfJoin(question) {
+      asking.reset();
+      buttons[question.watched ? "change" : "channel"].focus();
+      isOfForm = false;
+      ask(question);
     },
   };
+}
+
+/** Gives what the answer is about, and the answer. @param {Question} question */
+async function firstObstacle({ identity, topic, watched }) {
+  const token = await identity.token();
+  if (topic !== undefined) {
+    const found = await askExplain(identity.tenant, { topic, token });
+    if (!watched || !found.arrives)
+      return /** @type {const} */ ([`the private channel ${topic}`, found]);
+  }
+  const found = await askExplain(identity.tenant, { ...watched, token });
+  const subject = [watched?.table, watched?.filter].filter(Boolean).join(" where ");
+  return /** @type {const} */ ([subject, found]);
 }
 
 /** @param {HTMLTextAreaElement} control */

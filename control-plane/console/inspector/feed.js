@@ -16,6 +16,7 @@ const KINDS = { broadcast: "Broadcast", presence: "Presence", change: "Change", 
 /** Of each kind, so that a flood of broadcasts does not push out the error that follows it. */
 const MAX_ENTRIES = 200;
 const MAX_LINE_CHARACTERS = 200;
+const MAX_NOTICE_CHARACTERS = 2_000;
 const MAX_BODY_CHARACTERS = 50_000;
 const MAX_HEX_BYTES = 1_024;
 const DRAW_MS = 100;
@@ -70,7 +71,7 @@ export class Feed {
     const json = body === undefined ? undefined : cut(toJson(body, 2), MAX_BODY_CHARACTERS);
     const line = {
       title: cut(title, MAX_LINE_CHARACTERS),
-      preview: cut(preview, MAX_LINE_CHARACTERS),
+      preview: cut(preview, note.kind === "system" ? MAX_NOTICE_CHARACTERS : MAX_LINE_CHARACTERS),
     };
     this.#entries.push({ ...note, ...line, json, at: Date.now() });
     this.#count++;
@@ -120,7 +121,7 @@ export function noteOf(event, message) {
     case "broadcast":
       return {
         kind: "broadcast",
-        title: typeof message.event === "string" ? message.event : toJson(message.event),
+        title: asText(message.event),
         preview: toJson(message.payload),
         body: message,
       };
@@ -161,8 +162,8 @@ export function noteOf(event, message) {
       const { status = event, message: text = "" } = message;
       return {
         kind: "system",
-        title: status,
-        preview: text,
+        title: asText(status),
+        preview: asText(text),
         body: message,
         isBad: status === "error",
       };
@@ -184,6 +185,11 @@ function rowOf({ kind, title, preview, json, at, isBad }) {
     once: true,
   });
   return h("li", {}, details);
+}
+
+/** @param {unknown} value */
+function asText(value) {
+  return typeof value === "string" ? value : toJson(value);
 }
 
 /** @param {unknown} value @param {number} [indent] */

@@ -2,9 +2,16 @@
 
 import { api, cleanToken } from "../api.js";
 import { h, update } from "../ui/dom.js";
+import { parseExactly } from "../ui/format.js";
 import { Invalid, field, newId, options, readObject, required } from "../ui/forms.js";
 
 /** @import { Target } from "./channel.js" */
+
+/**
+ * @typedef {Pick<Target, "tenant" | "token"> & { who: string, sub: string }} Identity
+ * @typedef {{ table: string, filter?: string, snapshot?: boolean, leave?: boolean }} Watched
+ * @typedef {Target & Identity & { isPrivate: boolean, watched?: Watched }} Join
+ */
 
 const ROLES = ["anon", "authenticated", "service_role"];
 const SUGGESTIONS = 20;
@@ -92,26 +99,26 @@ export class JoinForm {
     );
   }
 
-  /** This and the next three throw `Invalid` where the form lacks something. @returns {Target} */
+  /** This and the methods that it calls throw `Invalid` where the form lacks something. @returns {Join} */
   target() {
-    const { table, filter, sub } = this.#linked;
-    const [identity, name] = [this.identity(), this.name()];
+    const { table, filter } = this.#linked;
+    const [identity, name, { isPrivate }] = [this.identity(), this.name(), this];
+    const watched = table.value.trim() || filter.value.trim() ? this.watched() : undefined;
     const bindings = [];
-    if (table.value.trim() || filter.value.trim()) {
-      const watched = this.watched();
+    if (watched) {
       const [schema, ...rest] = watched.table.split(".");
       bindings.push({ ...watched, event: "*", schema, table: rest.join(".") });
     }
     const config = {
-      private: this.#linked.private.checked,
+      private: isPrivate,
       broadcast: { self: true, ack: true },
-      presence: { enabled: true, key: sub.value.trim() || "console" },
+      presence: { enabled: true, key: identity.sub || "console" },
       postgres_changes: bindings,
     };
-    return { ...identity, name, config, node: this.#node.value };
+    return { ...identity, name, config, node: this.#node.value, isPrivate, watched };
   }
 
-  /** @returns {Pick<Target, "tenant" | "token">} */
+  /** @returns {Identity} */
   identity() {
     const { role, sub } = this.#linked;
     const tenant = required(this.#linked.tenant, "Name the tenant.");
@@ -127,13 +134,21 @@ export class JoinForm {
       });
       return minted.token;
     };
-    return { tenant, token: own ? async () => own : mint };
+    const { role: named, sub: user } = claims || claimsOf(own);
+    const id = typeof user === "string" ? user : (JSON.stringify(user ?? undefined) ?? "");
+    const who = [typeof named === "string" && named, id].filter(Boolean).join(" ");
+    return { tenant, token: own ? async () => own : mint, who: who || "the pasted token", sub: id };
   }
 
   name() {
     return required(this.#linked.channel, "Name the channel.").replace(/^realtime:/, "");
   }
 
+  get isPrivate() {
+    return this.#linked.private.checked;
+  }
+
+  /** @returns {Watched} */
   watched() {
     const table = required(this.#linked.table, "Name the table.");
     if (table.startsWith(".") || table.endsWith(".")) {
@@ -162,6 +177,19 @@ export class JoinForm {
   async #offerNodes() {
     const cluster = await api.cluster().catch(() => undefined);
     const up = cluster?.nodes.filter(({ state }) => state === "up") ?? [];
-    this.#node.append(...options(up.map(({ name, region }) => [name, `${name} (${region})`])));
+    // One that was chosen before the page was left is there already.
+    const others = up.filter(({ name }) => name !== this.#node.value);
+    this.#node.append(...options(others.map(({ name, region }) => [name, `${name} (${region})`])));
+  }
+}
+
+/** Unverified, and empty for what is no JWT. @param {string} token @returns {Record<string, unknown>} */
+function claimsOf(token) {
+  try {
+    const base64 = token.split(".")[1].replaceAll("-", "+").replaceAll("_", "/");
+    const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+    return { ...parseExactly(new TextDecoder().decode(bytes)) };
+  } catch {
+    return {};
   }
 }

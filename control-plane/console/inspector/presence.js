@@ -2,8 +2,10 @@
 
 import { h, update } from "../ui/dom.js";
 import { whole } from "../ui/format.js";
-import { field, form, readObject } from "../ui/forms.js";
+import { field, readObject } from "../ui/forms.js";
+import { toolForm } from "./tool-form.js";
 
+/** @import { Content } from "../ui/dom.js" */
 /** @import { Channel } from "./channel.js" */
 /** @typedef {Record<string, { metas: { phx_ref: string }[] }>} Presences */
 
@@ -18,25 +20,23 @@ export class Presence {
   #isDue = false;
   count = h("span", { class: "count" });
 
-  /** @param {() => Channel} joined Throws if there is none */
-  constructor(joined) {
+  /**
+   * @param {() => Channel} joined Throws if there is none
+   * @param {(error: unknown) => Content} why
+   */
+  constructor(joined, why) {
     const state = h("textarea", { rows: 3 }, '{ "status": "inspecting" }');
     /** @param {SubmitEvent} event */
     const push = ({ submitter }) =>
-      submitter === untrack
-        ? joined().push("presence", "untrack")
-        : joined().push("presence", "track", readObject(state));
+      submitter === untrack ? joined().untrack() : joined().track(readObject(state));
     const untrack = h("button", {}, "Untrack");
-    this.element = h(
-      "div",
-      { class: "stack" },
-      this.#list,
-      form(
-        push,
-        field("State", state, "Everyone on the channel sees it."),
-        h("div", { class: "row" }, h("button", { class: "primary" }, "Track"), untrack),
-      ),
+    this.form = toolForm(
+      push,
+      why,
+      field("State", state, "Everyone on the channel sees it."),
+      h("div", { class: "row" }, h("button", { class: "primary" }, "Track"), untrack),
     );
+    this.element = h("div", { class: "stack" }, this.#list, this.form.element);
     this.#draw();
   }
 

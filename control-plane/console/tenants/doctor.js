@@ -1,12 +1,16 @@
 // What `belfry doctor` finds in a tenant's database, and how far its slots lag.
 
 import { href } from "../address.js";
-import { api } from "../api.js";
+import { askDoctor } from "../diagnosis/answers.js";
+import { remark } from "../diagnosis/remark.js";
 import { h, update } from "../ui/dom.js";
 import { bytes, clock, counted } from "../ui/format.js";
-import { badge, card, empty, failure, loading, remark, table } from "../ui/parts.js";
+import { badge, card, empty, failure, loading, table } from "../ui/parts.js";
 
-/** @import { Finding, Slot, Tenant } from "../api.js" */
+/** @import { Slot, Tenant } from "../api.js" */
+/** @import { Diagnosis } from "../diagnosis/answers.js" */
+
+const SEVERITIES = /** @type {const} */ ({ fault: ["bad", "Fault"], advice: ["warn", "Advice"] });
 
 /** A check costs the database a connection and some queries, so it is far rarer than a poll. */
 const RECHECK_MS = 30_000;
@@ -30,12 +34,12 @@ export function doctorCards({ external_id: id, extensions }, signal) {
     if (again.ariaBusy) return;
     again.ariaBusy = "true";
     try {
-      const diagnosis = await api.doctor(id);
-      update(findings, findingList(diagnosis.findings));
-      update(slots, slotTable(diagnosis.slots));
+      const diagnosis = await askDoctor(id);
+      update(findings, findingList(diagnosis, id));
+      update(slots, diagnosis.slots_known ? slotTable(diagnosis.slots) : unknownSlots());
     } catch (error) {
       update(findings, h("div", { class: "padded" }, failure(error)));
-      update(slots, h("p", { class: "padded muted" }, "Unknown until a check succeeds."));
+      update(slots, unknownSlots());
     }
     update(checkedAt, `Checked at ${clock(Date.now())}`);
     again.ariaBusy = null;
@@ -50,23 +54,27 @@ export function doctorCards({ external_id: id, extensions }, signal) {
   };
 }
 
-/** @param {Finding[]} findings */
-function findingList(findings) {
-  const { fault: faults = [], advice = [] } = Object.groupBy(findings, ({ severity }) => severity);
-  /** @type {(tone: "bad" | "warn", label: string) => (finding: Finding) => Element} */
-  const item = (tone, label) => (finding) =>
-    remark(tone, [h("strong", {}, label), h("code", { class: "muted" }, finding.code)], finding);
-  const message =
-    advice.length > 0
-      ? `Only ${counted(advice.length, "piece")} of advice.`
-      : "The database is ready for every feature.";
-  return h(
-    "ul",
-    { class: "remarks" },
-    faults.length === 0 && remark("good", h("strong", {}, "No faults"), { message, fix: null }),
-    faults.map(item("bad", "Fault")),
-    advice.map(item("warn", "Advice")),
-  );
+/** @param {Diagnosis} diagnosis @param {string} id */
+function findingList({ verdict, summary, findings }, id) {
+  const items = findings.map(({ severity, code, message, fix }) => {
+    const [tone, label] = SEVERITIES[severity];
+    const title = [h("strong", {}, label), h("code", { class: "muted" }, code)];
+    return remark(tone, title, { name: code, message, fix }, id);
+  });
+  if (verdict !== "faults") {
+    const isReady = verdict === "ready";
+    const advice = findings.length > 0 && `Only ${counted(findings.length, "piece")} of advice.`;
+    const message = isReady ? advice || "The database is ready for every feature." : "";
+    const title = h("strong", {}, summary.replace(/\.$/, ""));
+    items.unshift(
+      remark(isReady ? "good" : "warn", title, { name: verdict, message, fix: null }, id),
+    );
+  }
+  return h("ul", { class: "remarks" }, items);
+}
+
+function unknownSlots() {
+  return h("p", { class: "padded muted" }, "Unknown until the database can be checked.");
 }
 
 /** @param {Slot[]} slots */

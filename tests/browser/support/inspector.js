@@ -7,6 +7,14 @@ export const state = (page) => page.locator(".watch > .card-head .badge");
 /** The feed's lines of one kind, newest first. */
 export const lines = (page, kind) => page.locator(`.feed summary:has(.${kind}) .line`);
 
+export const present = (page) => page.getByRole("list", { name: "Present" }).getByRole("listitem");
+
+export async function track(page, state) {
+  await choose(page, "Tool", "Presence");
+  await fill(page, { State: JSON.stringify(state) });
+  await press(page, "Track");
+}
+
 export async function join(page, fields) {
   await fill(page, fields);
   await press(page, "Join");
