@@ -28,7 +28,7 @@ macro_rules! files {
 
 const FILES: &[(&str, &str, &str)] = files! {
     "image/svg+xml": ["icon.svg"],
-    "text/css; charset=utf-8": ["styles/base.css", "styles/controls.css", "styles/pages.css"],
+    "text/css; charset=utf-8": ["styles/base.css", "styles/controls.css", "styles/pages.css", "styles/diagnosis.css"],
     "text/javascript; charset=utf-8": [
         "main.js",
         "api.js",
@@ -63,6 +63,11 @@ const FILES: &[(&str, &str, &str)] = files! {
         "inspector/presence.js",
         "inspector/send.js",
         "inspector/explain.js",
+        "inspector/explanation.js",
+        "inspector/draft.js",
+        "inspector/tool-form.js",
+        "diagnosis/answers.js",
+        "diagnosis/remark.js",
     ],
 };
 

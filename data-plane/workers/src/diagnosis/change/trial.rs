@@ -20,7 +20,7 @@ use tokio::time::Instant;
 
 use super::Walk;
 use super::row::Stored;
-use crate::diagnosis::checking::raises;
+use crate::diagnosis::raising::raises;
 
 pub(super) const SERVED: Recipient =
     Recipient { subscription: SubscriptionId { link: 0, key: 0 }, binding: 0 };
@@ -76,8 +76,8 @@ impl Walk<'_> {
     }
     pub(super) async fn subscribe(&mut self) -> Result<(TableRole, SubscriberId), Failure> {
         let mut table_role = TableRole::new(self.table.id, self.user.role.as_str().into());
-        table_role.refresh(&mut self.executor, &mut Gaps::default()).await?;
-        let accepted = table_role.accept(&mut self.executor, &self.binding).await?;
+        table_role.refresh(self.executor, &mut Gaps::default()).await?;
+        let accepted = table_role.accept(self.executor, &self.binding).await?;
         let seen = Default::default();
         let start = Start { from: Position::default(), seen, seen_before: 0, round: 0 };
         let principal = self.principal();
@@ -105,7 +105,7 @@ impl Walk<'_> {
             visible_by: Instant::now(),
             past: &Present(snapshot.into()),
         };
-        let deliveries = table_role.evaluate(&mut self.executor, &batch, &mut gaps).await?;
+        let deliveries = table_role.evaluate(self.executor, &batch, &mut gaps).await?;
         let delivery = deliveries.unwrap_or_default().pop();
         Ok(match (gaps.0.into_values().next(), delivery) {
             (Some(gap), _) => Outcome::Gap(match gap.cause() {
@@ -128,11 +128,11 @@ impl Walk<'_> {
         filter: &Filter,
         stored: &Stored,
     ) -> Result<Result<bool, String>, Failure> {
-        let predicate = Predicate::resolve(&mut self.executor, &self.table, filter).await?;
+        let predicate = Predicate::resolve(self.executor, &self.table, filter).await?;
         let mut filter_query = FilterQuery::default();
         filter_query.add(&predicate, &stored.image);
         self.executor.begin().await?;
-        let findings = filter_query.ask(&mut self.executor).await;
+        let findings = filter_query.ask(self.executor).await;
         let findings = self.executor.end(findings).await?;
         Ok(predicate.may_pass(&stored.image, &findings).map_err(String::from))
     }
