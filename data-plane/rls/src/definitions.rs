@@ -1,5 +1,6 @@
 //! The relations and functions that a table's policies can reach, as the catalog defines them.
 
+use belfry_postgres::quote_identifier;
 use serde::Deserialize;
 
 use crate::dependencies::Commands;
@@ -23,6 +24,8 @@ const VERSION: &str = concat!(
 pub(crate) struct Definitions {
     pub relations: Vec<Relation>,
     pub functions: Vec<Function>,
+    /// So a claim may differ within a policy from what it is alone.
+    pub sets_claims: bool,
     /// Something in them that can answer differently with no write to a table, as `now()` does.
     pub unsteady: Option<String>,
 }
@@ -45,6 +48,8 @@ pub(crate) struct Relation {
     /// False for the policies' own table, unless they reach it again.
     pub is_read: bool,
     pub is_open_to_connection: bool,
+    /// What its permissive policies admit for the role, if they apply and there are any.
+    pub policy: Option<String>,
     /// Itself, and its partitions or children.
     pub parts: Vec<u32>,
     /// The WAL has every write to those.
@@ -73,6 +78,7 @@ pub(crate) struct Function {
     /// Postgres has a function of its own by that name.
     pub is_built_in_name: bool,
     pub is_plpgsql: bool,
+    pub is_definer: bool,
     pub is_strict: bool,
     pub is_variadic: bool,
     /// `None` unless it is SQL or PL/pgSQL, and sets nothing that could alter the claims.
@@ -81,6 +87,8 @@ pub(crate) struct Function {
     pub parameters: Vec<Parameter>,
     /// How many of the last parameters have a default.
     pub defaults: usize,
+    /// Those, with commas between.
+    pub defaults_sql: Option<String>,
     /// Of the items, if it returns an array.
     pub result: Type,
 }
@@ -89,6 +97,7 @@ pub(crate) struct Function {
 pub(crate) struct Parameter {
     pub name: String,
     pub r#type: Type,
+    pub has_collation: bool,
 }
 
 pub(crate) struct Version {
@@ -145,7 +154,7 @@ impl Relation {
         matches!(self.kind, 'r' | 'p')
     }
 
-    pub(crate) fn qualified_name(&self) -> String {
-        format!("{}.{}", self.name.schema, self.name.name)
+    pub(crate) fn sql_name(&self) -> String {
+        format!("{}.{}", quote_identifier(&self.name.schema), quote_identifier(&self.name.name))
     }
 }

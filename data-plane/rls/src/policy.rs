@@ -18,11 +18,12 @@ const FUNCTIONS: &str = "
     from pg_proc f join pg_language l on l.oid = f.prolang
     where f.oid = any($1::int8[]::oid[])";
 
-/// The functions that a claims-only one may have inlined. Postgres keeps no record of which it has.
-const HELPERS: &str = "
-    select coalesce(array_agg(f.oid::int8), '{}'), coalesce(sum(f.xmin::text::int8), 0)::int8
-    from pg_proc f join pg_language l on l.oid = f.prolang
-    where f.pronamespace <> 'pg_catalog'::regnamespace and f.pronargs = 0 and l.lanname = 'sql'";
+/// The functions that a claims-only one may have inlined.
+const HELPERS: &str = concat!(
+    include_str!("sql/reached.sql"),
+    "select coalesce(array_agg(f.oid::int8), '{}'), coalesce(sum(f.xmin::text::int8), 0)::int8
+     from pg_proc f where oid = any(array(select id from reached where class = 'pg_proc'::regclass))"
+);
 
 const FOLDS: &str = concat!(include_str!("sql/reached.sql"), include_str!("sql/folds.sql"));
 
@@ -177,7 +178,10 @@ impl Rule {
         }
         let (helpers, helpers_version) =
             if functions.values().any(|function| function.is_claims_only) {
-                answered(sqlx::query_as(HELPERS).fetch_one(executor.connection())).await?
+                let query = sqlx::query_as(HELPERS)
+                    .bind(i64::from(table.id))
+                    .bind(Commands::Select.codes());
+                answered(query.fetch_one(executor.connection())).await?
             } else {
                 Default::default()
             };

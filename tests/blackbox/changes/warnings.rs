@@ -24,6 +24,9 @@ async fn a_role_without_a_policy_is_warned_once_and_served_once_it_has_one(stage
     );
     assert!(stage.project.dev.process.log().contains("no policy admits a subscriber"));
 
+    let by_pattern = stage.watch(anon(), "priv%").await.warnings;
+    assert!(by_pattern[0].contains(" to any table of the binding,"), "{by_pattern:?}");
+
     stage.run("alter policy readers on private to public; insert into private values (1)").await;
     visitor.expect_rows(&[1]).await;
 }

@@ -105,8 +105,9 @@ async fn no_verdict_error_setting_row_or_right_passes_from_one_join_to_the_next(
 async fn no_plan_carries_one_users_claims_to_the_next() {
     let policy = format!(
         "{POLICY};
-         create function frozen_sub() returns text language sql immutable
+         create function usuário() returns text language sql immutable
            return current_setting('request.jwt.claim.sub');
+         create function frozen_sub() returns text language plpgsql as 'begin return usuário(); end';
          create policy frozen on realtime.messages as restrictive for select
            using (realtime.topic() = 'gate' or frozen_sub() like 'ann%')"
     );

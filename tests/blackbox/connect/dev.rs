@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use belfry_test_support::connect::{Database, Postgres, take_turn, until_delivered};
-use belfry_test_support::{Dev, belfry, eventually, run};
+use belfry_test_support::{Ask, Dev, belfry, eventually, run};
 use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
@@ -164,4 +164,21 @@ async fn migrations_need_a_folder_and_a_database() {
         let outcome = run(dev.args(["--log-level", "error", "--migrations"]).arg(folder)).await;
         outcome.assert_complains_of(&["--migrations", word]);
     }
+}
+
+#[tokio::test]
+async fn a_team_policy_on_its_auth_functions_has_a_member_lookup() {
+    let _turn = take_turn().await;
+    let (dev, database) = start(TempDir::new().unwrap(), &[]).await;
+    database
+        .run(
+            "create table members (room int, who uuid);
+             create table notes (id int primary key, room int);
+             alter table notes enable row level security;
+             create policy team on notes using (room in (select room from members where who = auth.uid()));
+             alter publication supabase_realtime add table notes",
+        )
+        .await;
+    let diagnosis = dev.admin.request(reqwest::Method::GET, "/api/tenants/dev/doctor").ask().await;
+    assert!(diagnosis.json().to_string().contains("members_index"), "{diagnosis:?}");
 }

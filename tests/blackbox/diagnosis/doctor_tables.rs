@@ -143,7 +143,9 @@ async fn policies_that_cost(stage: &Stage) {
         .run("create table members (id int, member uuid); grant select on members to public")
         .await;
     stage.owned_table("quick", "owner = auth.uid()").await;
-    stage.owned_table("slow", "id in (select id from members where member = auth.uid())").await;
+    stage.owned_table("slow", "id + 1 in (select id from members where member = auth.uid())").await;
+    stage.owned_table("teamed", "id in (select id from members where member = auth.uid())").await;
+    Expected("members_index", "public.teamed").cure(stage, ADVICE).await;
     stage.owned_table("probed", "tableoid <> 0").await;
     let (slow, probed) = (
         Expected("policy_without_shortcut", "public.slow"),
@@ -153,10 +155,14 @@ async fn policies_that_cost(stage: &Stage) {
     assert!(probed.found(stage, ADVICE).await.contains("system columns"));
     let others = findings(stage).await;
     assert!(!json!(others).to_string().contains("public.quick"), "{others:?}");
+    assert!(!json!(others).to_string().contains("public.teamed"), "{others:?}");
+    Expected("policy_without_shortcut", r#"if "public"."members" were published"#)
+        .found(stage, ADVICE)
+        .await;
 
     stage
         .run(
-            "alter policy readers on slow using (owner = auth.uid() and id in (select id from members));
+            "alter policy readers on slow using (id in (select id from members where member = auth.uid()));
              alter policy readers on probed using (id > 0)",
         )
         .await;
@@ -212,4 +218,13 @@ cases! {
     policies_that_cost,
     the_options_of_live_queries,
     more_findings_than_are_shown,
+}
+
+#[tokio::test]
+async fn a_connection_that_cannot_read_the_members() {
+    let stage = Stage::unprivileged().await;
+    stage.until("to_regclass('realtime.subscription') is not null").await;
+    stage.chat("chat", false).await;
+    stage.protect("chat_members", "member = auth.uid()").await;
+    Expected("policy_without_shortcut", "chat_members").cure(&stage, ADVICE).await;
 }

@@ -6,11 +6,8 @@ use super::{BatchCheck, Outputs};
 use crate::Change;
 use crate::executor::{Failure, PolicyExecutor};
 use crate::image::Image;
-use crate::shortlist::{Shortlist, Sources, Wanted};
+use crate::shortlist::{MAX_CANDIDATES, Shortlist, Sources, Wanted};
 use crate::versions::{Origin, Versions};
-
-/// Over all versions of a batch. It is about twice what a batch is sized for.
-const MAX_CANDIDATES: usize = 400_000;
 
 /// For one change.
 #[derive(Clone, Default)]

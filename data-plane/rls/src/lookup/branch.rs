@@ -114,11 +114,7 @@ impl Branch {
         };
         let from = self.sources.iter().map(|source| match *source {
             Source::Row => tuples.trim_start_matches("from ").to_owned(),
-            Source::Table(number) => {
-                let name = &tables[number].name;
-                let (schema, name) = (quote_identifier(&name.schema), quote_identifier(&name.name));
-                format!("{schema}.{name} as belfry_{number}")
-            }
+            Source::Table(number) => format!("{} as belfry_{number}", tables[number].sql_name()),
         });
         let (from, conditions) = (Vec::from_iter(from).join(", "), conditions.join(" and "));
         format!(r#"select {text} collate "C" from {from} where {conditions}"#)

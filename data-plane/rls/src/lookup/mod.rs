@@ -13,6 +13,7 @@ mod values;
 
 use std::collections::BTreeSet;
 
+use belfry_postgres::quote_identifier;
 use indexmap::IndexSet;
 
 use crate::definitions::{Definitions, Relation};
@@ -39,17 +40,21 @@ pub struct MemberLookup {
     pub unindexed: Vec<UnindexedTable>,
 }
 
+/// In SQL.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct UnindexedTable {
-    pub id: u32,
+    pub table: String,
     pub column: String,
 }
 
 /// Why a policy has no lookup.
 pub enum NoLookup {
     Shape,
-    /// The connection may not read all of this table.
-    Closed(u32),
+    /// The connection may not read all of this table. Both are in SQL.
+    Closed {
+        schema: String,
+        table: String,
+    },
 }
 
 /// Who may pass for one tuple.
@@ -74,16 +79,22 @@ impl MemberLookup {
         search_path: &str,
     ) -> Result<Self, NoLookup> {
         let own = definitions.relations.iter().find(|it| it.id == table.id);
-        let mut analysis = Analysis::new(definitions);
-        let condition = analysis.of_policy(condition, own.ok_or(NoLookup::Shape)?, search_path);
-        let branches = condition.alternatives.iter().map(|terms| Branch::new(terms));
-        let branches = branches.collect::<Option<Vec<_>>>();
-        match branches.filter(|all| all.iter().any(|branch| branch.claim.is_some())) {
-            Some(branches) => Ok(Self::of_branches(&branches, table, &analysis.tables)),
-            None => {
-                Err(analysis.closed.first().map_or(NoLookup::Shape, |it| NoLookup::Closed(it.id)))
+        let own = own.filter(|_| !definitions.sets_claims).ok_or(NoLookup::Shape)?;
+        let mut reason = NoLookup::Shape;
+        // The policies of the tables that it reads only add joins, unless they alone name the user.
+        for follows_policies in [false, true] {
+            let mut analysis = Analysis::new(definitions, follows_policies);
+            let condition = analysis.of_policy(condition, (own, Source::Row), search_path);
+            let branches = condition.alternatives.iter().map(|terms| Branch::new(terms));
+            let branches = branches.collect::<Option<Vec<_>>>().unwrap_or_default();
+            if branches.iter().any(|branch| branch.claim.is_some()) {
+                return Ok(Self::of_branches(&branches, table, &analysis.tables));
+            } else if let Some(closed) = analysis.closed.first() {
+                let schema = quote_identifier(&closed.name.schema);
+                reason = NoLookup::Closed { schema, table: closed.sql_name() };
             }
         }
+        Err(reason)
     }
 
     fn of_branches(branches: &[Branch], table: &Table, tables: &[&Relation]) -> Self {
@@ -106,7 +117,10 @@ impl MemberLookup {
                 if let Some(&column) = entries.first()
                     && !columns.any(|it| it.is_indexed && entries.contains(&it.name.as_str()))
                 {
-                    unindexed.insert(UnindexedTable { id: relation.id, column: column.to_owned() });
+                    unindexed.insert(UnindexedTable {
+                        table: relation.sql_name(),
+                        column: quote_identifier(column),
+                    });
                 }
             }
         }

@@ -9,6 +9,8 @@ pub(super) struct Scope<'a> {
     pub search_path: &'a str,
     /// Within PL/pgSQL, a setting decides between a column and a parameter of one name.
     pub is_plpgsql: bool,
+    /// It runs as the subscriber's role, and not as a function's owner.
+    pub is_subscribers: bool,
 }
 
 /// A table under its alias, or a function under its name.

@@ -16,7 +16,10 @@ const MAX_TOKENS: usize = 4000;
 pub(super) fn parse_body(text: &str) -> Option<Box<Query>> {
     let mut tokens = Tokenizer::new(&PostgreSqlDialect {}, text).tokenize().ok()?;
     tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
-    if tokens.len() > MAX_TOKENS {
+    // The parser would take this operator for an alias.
+    let is_misread =
+        |token: &Token| matches!(token, Token::Word(it) if it.value.eq_ignore_ascii_case("isnull"));
+    if tokens.len() > MAX_TOKENS || tokens.iter().any(is_misread) {
         return None;
     }
     let mut tokens = without_semicolon(&tokens);
@@ -66,12 +69,18 @@ pub(super) fn without_parentheses(mut expression: &Expr) -> &Expr {
     expression
 }
 
-/// The expression of a select list that has just one.
-pub(super) fn only_item(items: &[SelectItem]) -> Option<&Expr> {
-    match items {
-        [SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. }] => Some(expr),
+/// `None` for a `*`.
+pub(super) fn expression_of(item: &SelectItem) -> Option<&Expr> {
+    match item {
+        SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => Some(expr),
         _ => None,
     }
+}
+
+/// The expression of a select list that has just one.
+pub(super) fn only_item(items: &[SelectItem]) -> Option<&Expr> {
+    let [item] = items else { return None };
+    expression_of(item)
 }
 
 /// Of a call that gives them by position, and has no window.
@@ -107,6 +116,7 @@ mod tests {
             "",
             "begin",
             "select 1; select 2",
+            "select (select true) isnull",
             "begin return 1; exception when others then return 2; end",
             "begin if true then return 1; end if; return 2; end",
             "#variable_conflict use_variable\nbegin return 1; end",

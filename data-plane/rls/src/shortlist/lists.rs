@@ -1,5 +1,6 @@
 //! Makes the shortlists of one batch.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,11 +19,21 @@ use crate::past::{Past, TrailingSnapshot};
 use crate::policy::Rule;
 use crate::subscribers::Subscribers;
 
-/// A lookup is worth this much time, and the second for each subscriber that it may spare a check.
-const WORTH: [Duration; 2] = [Duration::from_millis(20), Duration::from_micros(40)];
+/// A lookup may always take this long.
+const QUICK: Duration = Duration::from_millis(20);
 
-/// One that was not rests for this many times as long as it took.
+/// About what it spares: for each subscriber, and for each subscriber and version.
+const TIME_PER_IDENTITY: Duration = Duration::from_micros(40);
+const TIME_PER_CHECK: Duration = Duration::from_micros(1);
+
+/// One that takes longer than that rests for this many times as long as it took.
 const REST: u32 = 50;
+
+/// Over all versions of a batch. It is about twice what a batch is sized for.
+pub(crate) const MAX_CANDIDATES: usize = 400_000;
+
+/// If a lookup's lists are longer on average, remembered refusals may give shorter ones.
+const LONG_LIST: usize = 200;
 
 /// In order. `None` if anybody may pass.
 pub(crate) type Shortlist = Option<Arc<[SubscriberId]>>;
@@ -46,6 +57,19 @@ pub(crate) struct Sources<'a> {
     pub snapshot: Option<&'a TrailingSnapshot>,
 }
 
+/// How many candidates a batch's lists have so far.
+#[derive(Default)]
+struct Budget(Cell<usize>);
+
+impl Budget {
+    /// A batch with too many gets no more lists.
+    fn spend(&self, make: impl FnOnce() -> Option<Vec<SubscriberId>>) -> Shortlist {
+        let places = (self.0.get() <= MAX_CANDIDATES).then(make)??;
+        self.0.update(|spent| spent + places.len());
+        Some(places.into())
+    }
+}
+
 impl Shortlists {
     /// One for each of `wanted`. It leaves the executor in the present.
     pub(crate) async fn make(
@@ -55,23 +79,34 @@ impl Shortlists {
         sources: &Sources<'_>,
     ) -> Result<Vec<Shortlist>, Failure> {
         let lookup = self.known.as_ref().and_then(|known| known.methods.lookup.as_ref().ok());
-        let began_at = Instant::now();
+        let (began_at, mut looked_up) = (Instant::now(), None);
         if let Some((lookup, claims)) = lookup.zip(self.claims.as_ref())
             && self.lookup_rests_until.is_none_or(|until| until <= began_at)
         {
             let lists = look_up(executor, (lookup, claims), wanted, sources.snapshot).await?;
             let (took, spared) = (began_at.elapsed(), sources.subscribers.breadth() as u32);
+            let worth = QUICK + (TIME_PER_IDENTITY + TIME_PER_CHECK * wanted.len() as u32) * spared;
             // The first time also makes the plan, and one slow time may be the machine's.
-            let was_slow =
-                std::mem::replace(&mut self.was_slow, took > WORTH[0] + WORTH[1] * spared);
+            let was_slow = std::mem::replace(&mut self.was_slow, took > worth);
             if was_slow && self.was_slow {
                 self.lookup_rests_until = Some(Instant::now() + took * REST);
             }
-            if let Some(lists) = lists {
-                return Ok(lists);
+            looked_up = lists;
+        }
+        let length =
+            |list: &Shortlist| list.as_ref().map_or(sources.subscribers.len(), |it| it.len());
+        let is_short =
+            |lists: &Vec<_>| lists.iter().map(length).sum::<usize>() <= LONG_LIST * lists.len();
+        if let Some(lists) = looked_up.take_if(|lists| is_short(lists)) {
+            return Ok(lists);
+        }
+        let mut lists = self.without_refused(wanted, sources).await;
+        for (list, other) in lists.iter_mut().zip(looked_up.unwrap_or_default()) {
+            if length(&other) < length(list) {
+                *list = other;
             }
         }
-        Ok(self.without_refused(wanted, sources).await)
+        Ok(lists)
     }
 
     async fn without_refused(
@@ -88,14 +123,15 @@ impl Shortlists {
         }
         refusals.revise(past);
         let hold_in_past = wanted.iter().any(|it| it.is_old) && refusals.hold_in(past, snapshot);
-        let mut lists: HashMap<String, Shortlist> = HashMap::new();
+        let (mut lists, budget): (HashMap<String, Shortlist>, _) =
+            (HashMap::new(), Budget::default());
         let list = |version: &Wanted| {
             let tuple = version.image.tuple(&rule.columns)?;
             if version.is_old && refusals.rest_on_tables() {
                 let precede = refusals.precede(&tuple, version.change.commit.xid);
                 (version.has_past && hold_in_past && precede).then_some(())?;
             }
-            let others = |tuple: &String| refusals.others(tuple, subscribers).map(Arc::from);
+            let others = |tuple: &String| budget.spend(|| refusals.others(tuple, subscribers));
             lists.entry(tuple).or_insert_with_key(others).clone()
         };
         wanted.iter().map(list).collect()
@@ -132,9 +168,10 @@ async fn look_up(
     }
     let Some(now) = lookup.ask(executor, &tuples).await? else { return Ok(None) };
 
+    let budget = Budget::default();
     let list_of = |members: &[&Members], audience: &[u64]| {
         let keys = members.iter().flat_map(|it| &it.keys).chain(audience);
-        (!members.iter().any(|it| it.is_anybody)).then(|| claims.find(keys).into())
+        budget.spend(|| (!members.iter().any(|it| it.is_anybody)).then(|| claims.find(keys)))
     };
     let mut lists: HashMap<(usize, bool), Shortlist> = HashMap::new();
     let list = |(version, number): (&Wanted, Option<usize>)| {

@@ -67,7 +67,7 @@ impl Methods {
             if relation.is_logged && extent.is_whole() {
                 streamed.push(relation.id);
             } else {
-                unstreamed.push(relation.qualified_name());
+                unstreamed.push(relation.sql_name());
             }
         }
         Ok(Self { lookup, obstacle, streamed: streamed.into(), unstreamed })

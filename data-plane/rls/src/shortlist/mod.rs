@@ -19,7 +19,7 @@ use crate::index::SubscriberId;
 use crate::subscribers::Subscribers;
 use claim_index::ClaimIndex;
 
-pub(crate) use lists::{Shortlist, Sources, Wanted};
+pub(crate) use lists::{MAX_CANDIDATES, Shortlist, Sources, Wanted};
 pub use methods::{Methods, Obstacle, Subject};
 pub(crate) use refusals::{Basis, Refusals};
 

@@ -16,7 +16,9 @@ functions as materialized (
   where reached.class = 'pg_proc'::regclass
 ),
 texts (text) as materialized (
-  select body from functions where lanname in ('sql', 'plpgsql')
+  select regexp_replace(body, '\mraise\s+exception\M', '', 'gi') from functions where lanname in ('sql', 'plpgsql')
+  union all
+  select pg_get_expr(proargdefaults, 0) from functions
   union all
   select pg_get_viewdef(oid) from relations where relkind = 'v'
   union all
@@ -31,12 +33,14 @@ unsteady (name) as (
     '\m(?:pg_(?!catalog\M)\w+|information_schema|current_date|(?:current_|local)time(?:stamp)?|tablesample)\M'
       '|''\s*(?:now|today|tomorrow|yesterday)\M[^'']*''|\mcurrent_setting\M(?!"?\s*\(\s*''request\.)'
       -- The locks, which show what was read, do not outlast an error.
-      '|\mexception\s+when\M',
+      '|\mexception\M',
     'i'
   ))[1] from texts
   union all
   select proname || '()' from texts, regexp_matches(text, '(\w+)"?\s*\(', 'g') called, lateral (
-    select proname from pg_proc where proname = lower(called[1])::name and oid < 16384 and provolatile <> 'i' offset 0
+    select proname from pg_proc
+    where proname = lower(called[1])::name and pronamespace = 'pg_catalog'::regnamespace and provolatile <> 'i'
+    offset 0
   ) f
   where proname !~ '^(current_setting|concat(_ws)?|format|length|generate_series|array_to_string|to_jsonb?|jsonb?_(agg|build_.*))$'
   union all
@@ -54,6 +58,11 @@ select json_build_object(
       'is_open_to_connection', (
         has_schema_privilege(n.oid, 'usage') and has_table_privilege(r.oid, 'select') and not row_security_active(r.oid)
       ) is true,
+      'policy', case when realtime.belfry_row_security($3, r.oid) then (
+        select string_agg('(' || pg_get_expr(polqual, polrelid) || ')', ' or ') from pg_policy
+        where polrelid = r.oid and polcmd in ('r', '*') and polpermissive
+          and exists (select from unnest(polroles) named where named = 0 or pg_has_role($3::name, named, 'usage'))
+      ) end,
       'parts', array(select oid::int8 from parts where root = r.oid),
       'is_logged', not exists (
         select from parts join pg_class c using (oid) where root = r.oid and (c.relpersistence <> 'p' or c.relkind = 'f')
@@ -77,8 +86,9 @@ select json_build_object(
       'schema', n.nspname,
       'is_schema_a_role', exists (select from pg_roles where rolname = n.nspname),
       'name', f.proname,
-      'is_built_in_name', exists (select from pg_proc where proname = f.proname and oid < 16384),
+      'is_built_in_name', exists (select from pg_proc where proname = f.proname and pronamespace = 'pg_catalog'::regnamespace),
       'is_plpgsql', f.lanname = 'plpgsql',
+      'is_definer', f.prosecdef,
       'is_strict', f.proisstrict,
       'is_variadic', f.provariadic <> 0,
       'body', case when f.prokind = 'f' and f.lanname in ('sql', 'plpgsql') and not exists (
@@ -86,8 +96,9 @@ select json_build_object(
       ) then f.body end,
       'search_path', (select substr(setting, length('search_path=') + 1) from unnest(f.proconfig) setting where setting like 'search\_path=%'),
       'defaults', f.pronargdefaults,
+      'defaults_sql', pg_get_expr(f.proargdefaults, 0),
       'parameters', array(
-        select json_build_object('name', coalesce(p.name, ''), 'type', json_build_array(t.oid::int8, t.typtype = 'e'))
+        select json_build_object('name', coalesce(p.name, ''), 'type', json_build_array(t.oid::int8, t.typtype = 'e'), 'has_collation', t.typcollation <> 0 or t.typtype = 'p')
         from unnest(coalesce(f.proallargtypes, f.proargtypes::oid[]), f.proargnames, f.proargmodes) with ordinality p (type, name, mode, n)
         join pg_type t on t.oid = p.type
         where coalesce(p.mode, 'i') in ('i', 'b', 'v')
@@ -101,5 +112,7 @@ select json_build_object(
     )
     from functions f join pg_namespace n on n.oid = f.pronamespace
   ),
+  'sets_claims', exists (select from texts where text ~* '\mset(_config)?\M[^;]{0,20}request"?\."?jwt')
+    or exists (select from functions, unnest(proconfig) setting where setting ilike 'request.jwt%'),
   'unsteady', (select min(name) from unsteady)
 )::text

@@ -12,7 +12,7 @@ tables (oid) as (
   select inhrelid from tables join pg_inherits on inhparent = tables.oid
 ),
 functions as materialized (
-  select f.oid, f.xmin, f.prosrc, f.prosqlbody, f.provolatile, (select lanname from pg_language where oid = f.prolang)
+  select f.oid, f.xmin, f.prosrc, f.prosqlbody, f.proargdefaults, f.provolatile, (select lanname from pg_language where oid = f.prolang)
   from reached, lateral (select xmin, * from pg_proc where oid = reached.id offset 0) f
   where reached.class = 'pg_proc'::regclass
 ),
@@ -21,7 +21,7 @@ views as materialized (select r.oid, r.xmin, r.ev_action from classes join pg_re
 trees (tree) as (
   select concat(polqual::text, polwithcheck::text) from policies
   union all select ev_action::text from views
-  union all select prosqlbody::text from functions
+  union all select concat(prosqlbody::text, proargdefaults::text) from functions
 ),
 clocks (name) as (
   select unnest('{now,clock_timestamp,statement_timestamp,transaction_timestamp,timeofday,age,random}'::name[])
@@ -29,11 +29,11 @@ clocks (name) as (
 opaque (is_opaque) as (
   select exists (
     select from functions
-    where case when lanname in ('sql', 'plpgsql') then prosrc ~* '\mexecute\M|\w""\w|\mu&"' else provolatile <> 'i' end
+    where case when lanname in ('sql', 'plpgsql') then prosrc ~* '\mexecute\M|[^\x01-\x2f\x3a-\x40]""[^\x01-\x2f\x3a-\x40\x5d\x7d]|\mu&"' else provolatile <> 'i' end
   )
 ),
 words (words) as materialized (
-  select regexp_split_to_array(lower(prosrc), '[^\w$]+') || string_to_array(prosrc, '"') from functions
+  select regexp_split_to_array(lower(prosrc), '[\x01-\x23\x25-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\x7f]+') || string_to_array(prosrc, '"') from functions
 ),
 read_columns as materialized (
   select a.attname, a.attgenerated from tables join pg_attribute a on a.attrelid = tables.oid

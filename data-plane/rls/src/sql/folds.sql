@@ -9,7 +9,7 @@ select exists (
   where lanname not in ('c', 'internal') and (
     provolatile = 'i'
     -- There is no telling what these call.
-    or lanname not in ('sql', 'plpgsql') or prosrc ~* '\mexecute\M|\w""\w|\mu&"'
+    or lanname not in ('sql', 'plpgsql') or prosrc ~* '\mexecute\M|[^\x01-\x2f\x3a-\x40]""[^\x01-\x2f\x3a-\x40\x5d\x7d]|\mu&"'
     -- A body uses these without naming their functions.
     or exists (
       select from (

@@ -22,7 +22,7 @@ use uuid::Uuid;
 use super::outgoing::failed;
 use super::registry::{Bound, ServedSubscription};
 use super::state::{LaneState, has_start};
-use super::warnings::Warnings;
+use super::warnings::warning;
 
 /// Subscriptions are admitted for this long at a time, between two batches of changes.
 const TURN: Duration = Duration::from_millis(50);
@@ -41,7 +41,6 @@ struct Turn {
     roles: HashMap<Arc<str>, Option<(String, String)>>,
     table_roles: HashSet<(u32, Arc<str>)>,
     extents: HashMap<u32, Extent>,
-    warnings: Warnings,
 }
 
 /// The tables that a binding is to have, and its acceptance by those that are new to it.
@@ -152,11 +151,10 @@ impl Admission<'_> {
             planned.push((plan, bound));
         }
         let (mut bindings, mut warnings) = (Vec::new(), Vec::new());
-        for (plan, _) in &planned {
+        for (plan, bound) in &planned {
             let tables = plan.as_ref().map_or(&[][..], |(tables, _)| tables);
-            warnings.push(
-                turn.warnings.find(executor, self.state, (&principal, &claims), tables).await?,
-            );
+            warnings
+                .push(self.warn(executor, (&principal, &claims), &bound.binding, tables).await?);
         }
         for ((plan, mut bound), warning) in planned.into_iter().zip(warnings) {
             let is_final = plan.is_err();
@@ -169,6 +167,27 @@ impl Admission<'_> {
         self.state.registry.subscriptions.insert(id, served);
         self.state.outgoing.reports.push((id, outcomes));
         Ok(())
+    }
+
+    async fn warn(
+        &mut self,
+        executor: &mut PolicyExecutor,
+        (principal, claims): (&Principal, &Value),
+        binding: &Binding,
+        tables: &[u32],
+    ) -> Result<Option<String>, DatabaseError> {
+        let LaneState { worker, exclusions, publication, .. } = &mut *self.state;
+        let (tenant, place) = (&worker.lease.tenant, (tables, &*worker.lease.database.publication));
+        let Some(exclusion) = exclusions.find(executor, (principal, claims), place).await? else {
+            return Ok(None);
+        };
+        let name = publication.name_of(tables[0]);
+        if tenant.usage.is_due_to_log("no policy") {
+            tracing::warn!(tenant = %tenant.id, role = ?principal.role, table = ?name, "no policy admits a subscriber, which gets no changes");
+        }
+        // A pattern must not find out the names of tables.
+        let table = if binding.is_wildcard() { "any table of the binding" } else { &name };
+        Ok(Some(warning(exclusion, &principal.role, table)))
     }
 
     /// Where a binding goes on that has been served before, if it can.

@@ -2,69 +2,64 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use belfry_postgres::{DatabaseError, quote_identifier};
 use belfry_rls::{Exclusion, Failure, PolicyExecutor, Principal};
 use serde_json::Value;
-
-use super::state::LaneState;
+use tokio::time::Instant;
 
 /// The role of an app's public key.
 const ANON: &str = "anon";
 
-/// In one turn of admissions. Beyond it, no more bindings are warned.
-const MAX_LOOKS: usize = 32;
+/// How long an answer is used: one about a role, and one about a token, which takes far longer.
+const KEPT_FOR_ROLE: Duration = Duration::from_millis(100);
+const KEPT_FOR_TOKEN: Duration = Duration::from_secs(2);
+
+/// While this many answers are in use, no other binding is warned.
+const MAX_ANSWERS: usize = 32;
 
 /// A table, a role, and the claims if they are looked at.
 type Key = (u32, Arc<str>, Option<Arc<str>>);
 
-/// What has been found in one turn.
+/// Recent answers, each with the time until which it is used.
 #[derive(Default)]
-pub(super) struct Warnings(HashMap<Key, Option<Exclusion>>);
+pub(super) struct Exclusions(HashMap<Key, (Option<Exclusion>, Instant)>);
 
-impl Warnings {
-    /// For a binding that is served on `tables`.
+impl Exclusions {
+    /// For a binding that is served on `tables`, if it is excluded from them all.
     pub(super) async fn find(
         &mut self,
         executor: &mut PolicyExecutor,
-        state: &LaneState,
         (principal, claims): (&Principal, &Value),
-        tables: &[u32],
-    ) -> Result<Option<String>, DatabaseError> {
-        let lease = &state.worker.lease;
+        (tables, publication): (&[u32], &str),
+    ) -> Result<Option<Exclusion>, DatabaseError> {
         let is_anonymous = &*principal.role == ANON && claims["sub"].is_null() && tables.len() == 1;
-        let mut found = None;
+        let kept_for = if is_anonymous { KEPT_FOR_TOKEN } else { KEPT_FOR_ROLE };
+        let (now, mut found) = (Instant::now(), None);
+        self.0.retain(|_, (_, until)| *until > now);
         for &table in tables {
             let key =
                 (table, principal.role.clone(), is_anonymous.then(|| principal.claims.clone()));
-            if !self.0.contains_key(&key) && self.0.len() < MAX_LOOKS {
-                let place = (table, lease.database.publication.as_str());
-                let exclusion =
-                    match Exclusion::find(executor, place, principal, is_anonymous).await {
-                        Err(Failure::Rejected { .. }) => None,
-                        exclusion => exclusion?,
-                    };
-                self.0.insert(key.clone(), exclusion);
+            if !self.0.contains_key(&key) && self.0.len() < MAX_ANSWERS {
+                let finding =
+                    Exclusion::find(executor, (table, publication), principal, is_anonymous);
+                let exclusion = match finding.await {
+                    Err(Failure::Rejected { .. }) => None,
+                    exclusion => exclusion?,
+                };
+                self.0.insert(key.clone(), (exclusion, Instant::now() + kept_for));
             }
-            found = self.0.get(&key).copied().flatten();
+            found = self.0.get(&key).and_then(|(exclusion, _)| *exclusion);
             if found.is_none() {
                 break;
             }
         }
-        let Some(exclusion) = found else { return Ok(None) };
-        let subject = match tables {
-            [table] => state.publication.name_of(*table),
-            _ => "any table of the binding".to_owned(),
-        };
-        let warning = words(exclusion, &principal.role, &subject);
-        if lease.tenant.usage.is_due_to_log("no policy") {
-            tracing::warn!(tenant = %lease.tenant.id, role = ?principal.role, table = ?subject, "no policy admits a subscriber, which gets no changes");
-        }
-        Ok(Some(warning))
+        Ok(found)
     }
 }
 
-fn words(exclusion: Exclusion, role: &str, table: &str) -> String {
+pub(super) fn warning(exclusion: Exclusion, role: &str, table: &str) -> String {
     let who = match exclusion {
         Exclusion::Role => format!("the role {}", quote_identifier(role)),
         Exclusion::Claims => format!("the role {} without a user", quote_identifier(role)),

@@ -3,6 +3,7 @@
 use belfry_postgres::DatabaseError;
 use belfry_rls::executor::{Failure, PolicyExecutor};
 use belfry_rls::policy::Policy;
+use belfry_rls::shortlist::Subject;
 use belfry_rls::table::Table;
 use belfry_rls::table_role::check_role;
 use tokio::time::Instant;
@@ -11,6 +12,7 @@ use super::Site;
 use super::made_up::{key_claims, usual_claims};
 use super::raising::{Raised, Trial, Tried, begin_brief};
 use super::readers::Reader;
+use super::shortcuts::Slowness;
 use super::tables::TableFacts;
 
 /// How the worker checks one role's subscribers to one table.
@@ -18,8 +20,7 @@ use super::tables::TableFacts;
 pub(super) struct Checking {
     /// Only the recheck can tell.
     pub(super) needs_live_row: bool,
-    /// No shortcut narrows down whom to ask.
-    pub(super) asks_everyone: bool,
+    pub(super) slowness: Option<Slowness>,
     /// `db_user` cannot read an old row, so each subscriber is made to look for it.
     pub(super) reads_old_rows_as_each: bool,
     pub(super) trouble: Option<Trouble>,
@@ -60,7 +61,8 @@ pub(super) async fn how_checked(
             checked => checked?,
         }
         begin_brief(&mut executor).await?;
-        let checking = Checking::read(&mut executor, table, &reader.role).await;
+        let checking =
+            Checking::read(&mut executor, table, &reader.role, &site.database.publication).await;
         found.push(match executor.end(checking).await {
             Err(Failure::Rejected { sqlstate, .. }) => {
                 Checking { trouble: Some(Trouble::Untried(sqlstate)), ..Checking::default() }
@@ -76,6 +78,7 @@ impl Checking {
         executor: &mut PolicyExecutor,
         facts: &TableFacts,
         role: &str,
+        publication: &str,
     ) -> Result<Self, Failure> {
         let table = Table::read(executor, facts.id, role).await?;
         let policy = Policy::read(executor, &table, role, role).await?;
@@ -84,7 +87,8 @@ impl Checking {
         let Some(rule) = policy.rule() else { return Ok(Self { trouble, ..Self::default() }) };
         Ok(Self {
             needs_live_row: rule.statement.is_none(),
-            asks_everyone: rule.depends_on_claims && rule.owners.is_none(),
+            slowness: Slowness::find(executor, Subject { table: &table, role, rule, publication })
+                .await?,
             reads_old_rows_as_each: rule.depends_on_claims && !table.is_open_to_connection,
             trouble,
         })

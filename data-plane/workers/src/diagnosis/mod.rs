@@ -18,7 +18,8 @@ mod realtime;
 mod report;
 pub(crate) mod roles;
 mod server;
-pub(crate) mod tables;
+pub(crate) mod shortcuts;
+mod tables;
 mod topic;
 
 use std::sync::Arc;

@@ -52,7 +52,9 @@ pub(super) async fn check(
         }
     }
     for policies in checked {
-        policies.report_troubles(findings);
+        for (named, trouble) in policies.grouped(|checking| checking.trouble.as_ref()) {
+            report_trouble(&named, trouble, findings);
+        }
         policies.report_costs(site, findings);
     }
     Ok(())
@@ -67,17 +69,15 @@ impl Checked<'_> {
             .then(|| format!("The policies of {} for {}", self.table.name, listed(roles)))
     }
 
-    /// Each once, with all the roles that have it.
-    fn report_troubles(&self, findings: &mut Findings) {
-        let mut reported = Vec::new();
-        for trouble in self.roles.iter().filter_map(|(_, checking)| checking.trouble.as_ref()) {
-            if !reported.contains(&trouble)
-                && let Some(policies) = self.named(|it| it.trouble.as_ref() == Some(trouble))
-            {
-                report_trouble(&policies, trouble, findings);
-                reported.push(trouble);
+    /// Each that `pick` gives once, with the start of a sentence for all the roles that have it.
+    fn grouped<T: PartialEq>(&self, pick: fn(&Checking) -> Option<&T>) -> Vec<(String, &T)> {
+        let mut groups: Vec<(String, &T)> = Vec::new();
+        for found in self.roles.iter().filter_map(|(_, checking)| pick(checking)) {
+            if groups.iter().all(|(_, known)| *known != found) {
+                groups.extend(self.named(|it| pick(it) == Some(found)).map(|named| (named, found)));
             }
         }
+        groups
     }
 
     fn report_costs(&self, site: Site<'_>, findings: &mut Findings) {
@@ -92,13 +92,8 @@ impl Checked<'_> {
                     .to_owned(),
             );
         }
-        if let Some(policies) = self.named(|checking| checking.asks_everyone) {
-            findings.advice(
-                "policy_without_shortcut",
-                format!("{policies} are run for every subscriber whose filter a change passes."),
-                "With many subscribers, give their bindings an `eq` filter, or give each policy a term such as `owner = auth.uid()`."
-                    .to_owned(),
-            );
+        for (policies, slowness) in self.grouped(|checking| checking.slowness.as_ref()) {
+            slowness.report(&policies, &site.database.user, findings);
         }
         if let Some(policies) = self.named(|checking| checking.reads_old_rows_as_each) {
             let user = quote_identifier(&site.database.user);

@@ -30,6 +30,20 @@ const FUNCTIONS: &str = "
       begin return exists (select from admins where id = auth.uid()); end $$;
     create function may_read(wanted int) returns boolean language sql stable as $$
       select is_admin() or is_member(wanted) $$;
+    create function in_team(wanted text, ranks text[], me uuid default auth.uid()) returns boolean
+      language sql stable as $$
+      select exists (select from members where room::text = wanted and who = me and rank::text = any (ranks)) $$;
+    create table guarded (id int primary key, is_private boolean default true);
+    insert into guarded values (1), (2);
+    grant select on guarded to authenticated;
+    alter table guarded enable row level security;
+    create policy own on guarded using (is_member(id) or not is_private);
+    create function is_guarded(wanted int) returns boolean language sql stable security definer
+      return exists (select from guarded where id = wanted);
+    create function not_banned(wanted int) returns boolean language sql stable as $$
+      select (select true from members where room = wanted and who = auth.uid()) isnull $$;
+    create function load_room() returns boolean language sql
+      return set_config('request.jwt.claim.room', '1', true) = '1';
     create function hidden_name(room int) returns boolean language sql stable as $$
       select exists (select from members where members.room = room and who = auth.uid()) $$;
     create function is_stranger(wanted int) returns boolean language sql stable as $$
@@ -45,6 +59,7 @@ cases! {
     members_who_come_and_go_with_the_row_get_their_due,
     a_function_that_is_replaced_is_followed,
     a_table_that_comes_to_hide_another_is_followed,
+    a_helper_of_the_claims_that_is_replaced_is_followed,
 }
 
 /// Under each, a row of room 1 is for Ann alone.
@@ -70,7 +85,9 @@ async fn in_each_usual_shape(stage: &Stage) {
         "rank_in(room) in ('guest', 'owner')",
         "rank_in(room) is not null and now() > '2000-01-01'",
         "may_read(room) or owner = auth.uid() or auth.jwt() ->> 'plan' = 'pro'",
-        "owner = auth.uid() or room = 7",
+        "owner = auth.uid() or room = 7 or auth.jwt() #>> '{app,plan}' = 'pro'",
+        "in_team(room::text, array['owner'])",
+        "exists (select from guarded g where g.id = room)",
     ];
     for (number, shape) in shapes.into_iter().enumerate() {
         let table = &format!("shape_{number}");
@@ -105,6 +122,9 @@ async fn a_shape_that_only_looks_usual_reaches_all_who_pass(stage: &Stage) {
         "hidden_name(room)",
         "is_stranger(room)",
         "outsider(room)",
+        "not_banned(room)",
+        "is_guarded(room)",
+        "case when load_room() then room::text = current_setting('request.jwt.claim.room', true) else false end",
         "rank_in(room) is null",
     ];
     for (number, shape) in shapes.into_iter().enumerate() {
@@ -180,6 +200,34 @@ async fn a_table_that_comes_to_hide_another_is_followed(stage: &Stage) {
     stage.run("create table first.members as select 9 as room, ann() as who").await;
     stage.run("insert into pathed values (2, 9)").await;
     ann.expect_rows(&[2]).await;
+}
+
+async fn a_helper_of_the_claims_that_is_replaced_is_followed(stage: &Stage) {
+    let define = |prefix: &str| {
+        format!(
+            "create or replace function reivindicação(name text) returns text language sql stable
+               as $$ select auth.jwt() ->> '{prefix}' $$"
+        )
+    };
+    stage.run(&define("old")).await;
+    let function = "create function claimed_room() returns int language sql stable
+                      as $$ select reivindicação('room')::int $$";
+    stage.run(function).await;
+    let (claims, mut watchers) = (json!({"role": "anon", "old": 1, "new": 2}), Vec::new());
+    for (table, rest) in
+        [("by_owner", ""), ("by_lookup", "or room = 7"), ("by_refusal", "+ room - room")]
+    {
+        stage.table(table, "id int primary key, room int").await;
+        stage.protect(table, &format!("room = claimed_room() {rest}")).await;
+        watchers.push((table, stage.watch(claims.clone(), table).await));
+    }
+    for (room, claim) in [(1, "old"), (2, "new")] {
+        stage.run(&define(claim)).await;
+        for (table, watcher) in &mut watchers {
+            stage.run(&format!("insert into {table} values ({room}1, 1), ({room}2, 2)")).await;
+            watcher.expect_rows(&[room * 11]).await;
+        }
+    }
 }
 
 #[tokio::test]

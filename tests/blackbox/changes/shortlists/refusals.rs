@@ -121,7 +121,23 @@ async fn and_not_for_a_delete_that_precedes_it(stage: &Stage) {
 
 async fn but_never_under_a_clock_or_a_table_that_is_not_published(stage: &Stage) {
     stage.run("create sequence counter; grant select on counter to authenticated").await;
+    stage
+        .run(
+            "create function is_late(at timestamptz default now()) returns boolean language sql
+               return at < '2000-01-01';
+             create function finds(wanted int) returns boolean language plpgsql stable as $$
+             declare found_room int;
+             begin
+               select room into strict found_room from members where room = wanted and who = auth.uid();
+               return true;
+             exception -- not a member
+               when no_data_found then return false;
+             end $$",
+        )
+        .await;
     let conditions = [
+        "is_late()",
+        "finds(wanted)",
         "exists (select from admins where id = auth.uid())",
         "clock_timestamp() < '2000-01-01'",
         "current_date < '2000-01-01'",

@@ -2,13 +2,16 @@
 
 use std::rc::Rc;
 
-use sqlparser::ast::{self, Query};
+use sqlparser::ast::{self, ArrayElemTypeDef, DataType, Expr, Query};
 
+use super::queries::plain_select;
 use super::{Analysis, STEPS_PER_BODY, Test};
 use crate::definitions::Function;
 use crate::lookup::condition::Condition;
 use crate::lookup::scope::{Range, Scope};
-use crate::lookup::syntax::{arguments, name_parts, parse_body};
+use crate::lookup::syntax::{
+    arguments, expression_of, name_parts, parse_body, without_parentheses,
+};
 use crate::lookup::values::{Kind, Target, Value};
 
 struct Call<'a> {
@@ -77,8 +80,22 @@ impl<'a> Analysis<'a> {
         });
         let body = parsed.clone()?;
 
-        let given = Vec::from_iter(arguments(call)?.into_iter().map(|it| self.simple(it, scope)));
-        let has_plain_text = given.iter().all(Option::is_some);
+        let mut expressions = arguments(call)?;
+        let missing = function.parameters.len() - expressions.len();
+        let defaults = function.defaults_sql.as_ref().filter(|_| missing > 0);
+        self.steps += defaults.map_or(0, |_| STEPS_PER_BODY);
+        let defaults = defaults.map(|sql| parse_body(&format!("select {sql}")));
+        if let Some(defaults) = &defaults {
+            let defaults = defaults.as_ref()?;
+            let items = &plain_select(defaults, &defaults.body)?.projection;
+            let last = items.get(items.len().checked_sub(missing)?..)?;
+            expressions.extend(last.iter().map(expression_of).collect::<Option<Vec<_>>>()?);
+        }
+        let given = Vec::from_iter(expressions.iter().map(|it| self.simple(it, scope)));
+        let mut passed = function.parameters.iter().zip(&given).zip(expressions);
+        let has_plain_text = passed.all(|((parameter, value), expression)| {
+            !parameter.has_collation || value.is_some() || is_plain_literal(expression)
+        });
         let mut columns = Vec::new();
         for (at, parameter) in function.parameters.iter().enumerate() {
             let target = Target::of_type(parameter.r#type);
@@ -100,6 +117,23 @@ impl Call<'_> {
             ranges: vec![self.parameters.clone()],
             search_path: self.function.search_path.as_deref().unwrap_or(caller.search_path),
             is_plpgsql: self.function.is_plpgsql,
+            is_subscribers: caller.is_subscribers && !self.function.is_definer,
         }
+    }
+}
+
+/// A null, a text or an array of them, which has the default collation.
+fn is_plain_literal(expression: &Expr) -> bool {
+    let is_text = |to: &DataType| Target::of_cast(to).is_some_and(|it| it.kind == Kind::Text);
+    match without_parentheses(expression) {
+        Expr::Value(value) => !matches!(value.value, ast::Value::Placeholder(_)),
+        Expr::Array(array) => array.elem.iter().all(is_plain_literal),
+        Expr::Cast {
+            expr,
+            data_type: DataType::Array(ArrayElemTypeDef::SquareBracket(item, _)),
+            ..
+        } => is_text(item) && is_plain_literal(expr),
+        Expr::Cast { expr, data_type, .. } => is_text(data_type) && is_plain_literal(expr),
+        _ => false,
     }
 }

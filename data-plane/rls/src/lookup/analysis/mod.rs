@@ -1,7 +1,7 @@
 //! Reads a policy's text, and the bodies of the functions that it calls, into a [`Condition`].
 //!
-//! Only what makes a policy stricter is ever left out. Anything that is not understood, every
-//! negation among it, counts as true.
+//! Only what makes a policy stricter is ever left out. Anything that is not understood
+//! counts as true.
 
 mod calls;
 mod queries;
@@ -11,6 +11,7 @@ use std::rc::Rc;
 
 use sqlparser::ast::{
     ArrayElemTypeDef, BinaryOperator, DataType, Expr, FunctionArguments, InTarget, Query,
+    UnaryOperator,
 };
 
 use super::condition::{Condition, Term};
@@ -34,6 +35,8 @@ pub(super) struct Analysis<'a> {
     pub tables: Vec<&'a Relation>,
     /// Those that were named and that the connection cannot read whole.
     pub closed: Vec<&'a Relation>,
+    /// Whether the policies of those tables count too.
+    follows_policies: bool,
     steps: usize,
     depth: usize,
 }
@@ -80,9 +83,10 @@ impl Test {
 }
 
 impl<'a> Analysis<'a> {
-    pub(super) fn new(definitions: &'a Definitions) -> Self {
+    pub(super) fn new(definitions: &'a Definitions, follows_policies: bool) -> Self {
         Self {
             definitions,
+            follows_policies,
             bodies: vec![None; definitions.functions.len()],
             tables: Vec::new(),
             closed: Vec::new(),
@@ -91,15 +95,17 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    /// `sql` is an expression on a row of `table`.
+    /// `sql` is an expression on a row of `table`, which `source` stands for.
     pub(super) fn of_policy(
         &mut self,
         sql: &str,
-        table: &Relation,
+        (table, source): (&Relation, Source),
         search_path: &str,
     ) -> Condition {
-        let ranges = vec![range(table, &table.name.name, Some(Source::Row))];
-        let scope = Scope { outer: None, ranges, search_path, is_plpgsql: false };
+        self.steps += STEPS_PER_BODY;
+        let ranges = vec![range(table, &table.name.name, Some(source))];
+        let scope =
+            Scope { outer: None, ranges, search_path, is_plpgsql: false, is_subscribers: true };
         match parse_body(&format!("select {sql}")) {
             Some(query) => self.has_row(&query, Some(&Test::is_true()), &scope),
             None => Condition::always(),
@@ -199,6 +205,10 @@ impl<'a> Analysis<'a> {
                 self.has_row(query, test.as_ref(), scope)
             }
             Expr::Exists { subquery, negated: false } => self.has_row(subquery, None, scope),
+            Expr::UnaryOp { op: UnaryOperator::Not, expr } => Condition::equal(
+                &self.simple(expr, scope)?,
+                &Value::Literal(Literal::of_bool(false)),
+            ),
             Expr::IsTrue(inner) => self.holds(inner, scope),
             Expr::IsNotNull(inner) => self.passes(inner, &Test::NotNull, scope),
             // A table's column may be null because an outer join has found no row.

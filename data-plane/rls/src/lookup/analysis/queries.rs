@@ -2,13 +2,15 @@
 
 use sqlparser::ast::{
     BinaryOperator, Expr, GroupByExpr, InTarget, JoinConstraint, JoinOperator, OrderByKind, Query,
-    Select, SelectItem, SetExpr, SetOperator, TableFactor, TableWithJoins,
+    Select, SetExpr, SetOperator, TableFactor, TableWithJoins,
 };
 
 use super::{Analysis, Test, fails, range};
 use crate::lookup::condition::Condition;
 use crate::lookup::scope::{Range, Scope, find_in};
-use crate::lookup::syntax::{arguments, identifier, name_parts, only_item, without_parentheses};
+use crate::lookup::syntax::{
+    arguments, expression_of, identifier, name_parts, only_item, without_parentheses,
+};
 use crate::lookup::values::Source;
 
 /// The tables of a `FROM` clause, and what its inner joins ask.
@@ -67,10 +69,7 @@ impl Analysis<'_> {
         }
 
         // An aggregate gives a row even where the tables have none.
-        let mut listed = select.projection.iter().filter_map(|item| match item {
-            SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => Some(expr),
-            _ => None,
-        });
+        let mut listed = select.projection.iter().filter_map(expression_of);
         let mut ordered = match query.order_by.as_ref().map(|order| &order.kind) {
             Some(OrderByKind::Expressions(keys)) => keys.iter(),
             _ => [].iter(),
@@ -197,7 +196,13 @@ impl Analysis<'_> {
             self.closed.push(relation);
         }
         let alias = alias.as_ref().map_or(relation.name.name.clone(), |it| identifier(&it.name));
-        Some((vec![range(relation, &alias, source)], Condition::always()))
+        let condition = match source.zip(relation.policy.as_ref()) {
+            Some((source, policy)) if self.follows_policies && outer.is_subscribers => {
+                self.of_policy(policy, (relation, source), outer.search_path)
+            }
+            _ => Condition::always(),
+        };
+        Some((vec![range(relation, &alias, source)], condition))
     }
 }
 

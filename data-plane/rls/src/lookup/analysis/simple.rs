@@ -62,6 +62,15 @@ impl Analysis<'_> {
             _ => return None,
         };
         let Value::Claim(left) = self.simple(left, scope)? else { return None };
+        let right = match (operator, right) {
+            // Postgres writes a path back with its type.
+            (HashArrow | HashLongArrow, Expr::Cast { expr, .. })
+                if matches!(**expr, Expr::Value(_)) =>
+            {
+                expr
+            }
+            _ => right,
+        };
         let right = self.simple(right, scope)?.constant_sql()?;
         Some(Value::Claim(Claim { sql: format!("({} {operator} {right})", left.sql), kind }))
     }

@@ -15,6 +15,7 @@ use super::lane::Lane;
 use super::outgoing::Outgoing;
 use super::publication::Publication;
 use super::registry::Registry;
+use super::warnings::Exclusions;
 
 pub(super) struct LaneState {
     pub(super) worker: Arc<Worker>,
@@ -32,6 +33,7 @@ pub(super) struct LaneState {
     pub(super) outgoing: Outgoing,
     pub(super) publication: Publication,
     pub(super) cursor: Cursor,
+    pub(super) exclusions: Exclusions,
 }
 
 impl LaneState {
@@ -48,6 +50,7 @@ impl LaneState {
             outgoing: Outgoing::default(),
             publication: Publication::default(),
             cursor: Cursor::default(),
+            exclusions: Exclusions::default(),
         }
     }
 
