@@ -25,6 +25,7 @@ pub mod sqlstate {
     pub const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub const NOT_IN_PREREQUISITE_STATE: &str = "55000";
 
+    pub(crate) const UNDEFINED_FILE: &str = "58P01";
     pub(crate) const INVALID_PASSWORD: &str = "28P01";
     pub(crate) const INVALID_BINARY_REPRESENTATION: &str = "22P03";
     pub const FEATURE_NOT_SUPPORTED: &str = "0A000";
@@ -84,6 +85,18 @@ impl DatabaseError {
         let mut error = error.into();
         if error.fault == Fault::Policy {
             error.fault = Fault::Unavailable;
+        }
+        error
+    }
+
+    /// A server that shuts down stops waiting for a standby with the SQLSTATE of a lost slot.
+    pub(crate) fn while_streaming(error: impl Into<Self>) -> Self {
+        let error = error.into();
+        if error.is(sqlstate::NOT_IN_PREREQUISITE_STATE)
+            && error.message.contains("synchronized_standby_slots")
+        {
+            let cause = "Postgres is shutting down without a standby in synchronized_standby_slots";
+            return Self::new(Fault::Unavailable, cause);
         }
         error
     }

@@ -2,6 +2,7 @@
 //!
 //! Topics, claims and payloads reach SQL only as parameters. Nothing here needs a superuser.
 
+mod answers;
 mod error;
 pub mod history;
 pub mod json;
@@ -12,6 +13,7 @@ mod role;
 pub mod schema;
 mod server;
 pub mod slot;
+mod timelines;
 mod visibility;
 
 use std::sync::Arc;
@@ -24,12 +26,14 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
 use tokio::time::Instant;
 
+pub use answers::{ANSWER_TIMEOUT, answered, give_up_when, in_time};
 pub use error::{DatabaseError, sqlstate};
 pub use history::Origin;
 pub use pgoutput::{Attribute, Datum, Relation, Row, Tuple};
 pub use replay_buffer::{Entry, ReplayBuffer};
 pub use role::{Access, Role};
-pub use server::Survey;
+pub use server::{Survey, server_of};
+pub use timelines::Timelines;
 pub use visibility::{RecentSnapshots, Visibility};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -37,8 +41,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// For a policy, a replay, or any lock.
 const STATEMENT_TIMEOUT: &str = "5s";
 
-/// For a statement whose answer never comes, as when the network has gone.
-pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// A pooled connection that takes longer is replaced. When one has fallen silent, so have the rest.
+const PING_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A connection is pinged when it is given back,
 /// so one that is taken again this soon needs no ping.
@@ -88,14 +92,6 @@ pub async fn connect(options: &PgConnectOptions) -> Result<PgConnection, Databas
     connecting.map_err(|_| DatabaseError::no_answer())?.map_err(DatabaseError::while_connecting)
 }
 
-/// Gives up on a connection that has fallen silent.
-pub async fn answered<T, E: Into<DatabaseError>>(
-    query: impl Future<Output = Result<T, E>>,
-) -> Result<T, DatabaseError> {
-    let answer = tokio::time::timeout(ANSWER_TIMEOUT, query).await;
-    answer.map_err(|_| DatabaseError::no_answer())?.map_err(Into::into)
-}
-
 /// Connects when it is first used. Connections from before `moved_at` may lead to another server.
 pub fn pool(
     options: PgConnectOptions,
@@ -111,7 +107,8 @@ pub fn pool(
             let is_current = moved_at.lock().is_none_or(|at| metadata.age < at.elapsed());
             Box::pin(async move {
                 if is_current && metadata.idle_for >= TRUSTED_IDLE {
-                    connection.ping().await?;
+                    let pinged = tokio::time::timeout(PING_TIMEOUT, connection.ping()).await;
+                    pinged.map_err(std::io::Error::from)??;
                 }
                 Ok(is_current)
             })
@@ -181,31 +178,45 @@ mod tests {
 
     const AUTHENTICATED_AND_READY: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
 
-    #[tokio::test]
-    async fn a_connection_that_falls_silent_as_it_is_given_back_frees_its_place() {
+    const READY: &[u8] = b"Z\0\0\0\x05I";
+
+    /// The server answers nothing after the login but so many pings.
+    async fn use_twice(pings: usize, wait: Duration) {
         let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let options = PgConnectOptions::new_without_pgpass()
             .host("127.0.0.1")
             .port(server.local_addr().unwrap().port())
             .ssl_mode(PgSslMode::Disable);
-        let pool = pool(options, 1, 4 * CONNECT_TIMEOUT, Arc::default());
+        let pool = pool(options, 1, wait, Arc::default());
         let admitting = async {
             let mut silent = Vec::new();
             loop {
                 let (mut connection, _) = server.accept().await.unwrap();
                 connection.read_u32().await.unwrap();
                 connection.write_all(AUTHENTICATED_AND_READY).await.unwrap();
+                connection.write_all(&READY.repeat(pings)).await.unwrap();
                 silent.push(connection);
             }
         };
         let using = async {
             for _ in 0..2 {
                 assert!(with_connection(&pool, async |_| Ok(())).await.is_ok());
+                tokio::time::sleep(2 * TRUSTED_IDLE).await;
             }
         };
         tokio::select! {
             () = using => {}
             () = admitting => {}
         }
+    }
+
+    #[tokio::test]
+    async fn a_connection_that_falls_silent_as_it_is_given_back_frees_its_place() {
+        use_twice(0, 4 * CONNECT_TIMEOUT).await;
+    }
+
+    #[tokio::test]
+    async fn one_that_has_fallen_silent_in_the_pool_is_replaced_within_the_same_wait() {
+        use_twice(1, 4 * PING_TIMEOUT).await;
     }
 }

@@ -9,6 +9,7 @@ use belfry_proto as proto;
 use belfry_shared::timings::Timings;
 use tokio::time::Instant;
 
+use crate::Timelines;
 use crate::history::{History, Origin};
 use crate::replication::{Commit, Position};
 
@@ -158,22 +159,30 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
     }
 
     /// A stream begins at `start`. Unless it overlaps what is here, consumers will see a gap. So
-    /// they will if the WAL has gone back, as when a copy of the server was restored, or if the
-    /// publication has had other options.
-    pub fn begin(&mut self, origin: Origin, start: Position, present: Position) {
+    /// they will if the WAL has gone back, as when a copy of the server was restored or a standby
+    /// was promoted that lacked some of it, or if the publication has had other options.
+    pub fn begin(
+        &mut self,
+        origin: Origin,
+        timelines: &Timelines,
+        start: Position,
+        present: Position,
+    ) {
         self.present = present;
-        let overlaps = start <= self.head && self.head <= present;
         let known =
             self.history.as_mut().filter(|known| known.origin.stream_id == origin.stream_id);
-        let from = match known.filter(|_| overlaps) {
-            Some(known) if known.origin.revision == origin.revision => {
-                return known.resume(origin, start);
-            }
-            Some(_) => self.head,
-            None => start,
+        let Some(known) = known else {
+            self.history = Some(History::new(origin));
+            return self.restart(start);
         };
-        self.history = Some(History::new(origin));
-        self.restart(from);
+        let fork = timelines.shared_with(known.origin.timeline);
+        let shared = self.head.min(Position::at(fork));
+        let overlaps = start <= shared && shared <= present;
+        if overlaps && shared == self.head && known.origin.revision == origin.revision {
+            return known.resume(origin, start, fork);
+        }
+        known.break_off(origin);
+        self.restart(if overlaps { shared } else { start });
     }
 
     fn restart(&mut self, start: Position) {
@@ -186,8 +195,13 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
     }
 
     fn end_replay_at(&mut self, reached: Position) {
-        if reached >= self.head && self.history.as_mut().is_some_and(|known| !known.end_replay()) {
+        let Some(known) = self.history.as_mut().filter(|_| reached >= self.head) else { return };
+        let fork = known.end();
+        if !known.end_replay() {
             self.restart(self.head);
+        } else if fork.lsn < u64::MAX {
+            // A newcomer may have been placed beyond it.
+            self.consumers.values_mut().for_each(|it| it.acked = it.acked.min(fork));
         }
     }
 
@@ -231,9 +245,11 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
         cursor: Option<&proto::Position>,
         now: Instant,
     ) -> Option<EventRange<T>> {
-        let (origin, newest) = (self.origin()?, self.head.max(self.present));
+        let history = self.history.as_ref()?;
+        let origin = history.origin;
         let from = match cursor {
-            None => newest,
+            None => self.head.max(self.present).min(history.end()),
+            Some(cursor) if history.has_abandoned(cursor) => self.floor,
             Some(cursor) => self.within_stream_id(cursor).unwrap_or(self.floor).max(self.floor),
         };
         let (events, to) = self.events_from(from, usize::MAX, MAX_BATCH_BYTES);
@@ -329,6 +345,12 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
         self.within_stream_id(position)
     }
 
+    /// Whether the WAL up to `lsn`, as it was when `position` was named, is still the server's.
+    /// A failover can lose commits that a snapshot has seen and the stream has not.
+    pub fn still_has(&self, position: &proto::Position, lsn: u64) -> bool {
+        self.history.as_ref().is_some_and(|known| known.has(&proto::Position { lsn, ..*position }))
+    }
+
     /// `None` for a position under another stream id, or in WAL that this server does not have.
     fn within_stream_id(&self, position: &proto::Position) -> Option<Position> {
         let own = Position { lsn: position.lsn, index: position.index };
@@ -367,7 +389,51 @@ mod tests {
     }
 
     const ROWS: u64 = 3;
-    const ORIGIN: Origin = Origin { stream_id: 7, revision: 1, server: 1 };
+    const ORIGIN: Origin = Origin { stream_id: 7, timeline: 1, revision: 1, server: 1 };
+    const PROMOTED: Origin = Origin { timeline: 2, server: 2, ..ORIGIN };
+
+    fn first_timeline() -> Timelines {
+        Timelines::read(1, "")
+    }
+
+    /// It has read the commit at 10, up to 15, though the WAL went on to 40. The standby is then
+    /// promoted at `fork`, and its slot repeats that commit and brings one at 30.
+    fn fail_over(fork: u64) -> ReplayBuffer<u64> {
+        let mut replay_buffer = ReplayBuffer::new(&[1], Instant::now());
+        let commit = |xid| Commit { xid, at_micros: 0 };
+        replay_buffer.begin(ORIGIN, &first_timeline(), Position::at(5), Position::at(40));
+        replay_buffer.append(Position::at(10), commit(1), || Some(1));
+        replay_buffer.advance(Position::at(15));
+        let timelines = Timelines::read(2, &format!("1\t0/{fork:X}\tpromoted"));
+        replay_buffer.begin(PROMOTED, &timelines, Position::at(5), Position::at(90));
+        replay_buffer.append(Position::at(10), commit(1), || Some(1));
+        replay_buffer.append(Position::at(30), commit(2), || Some(2));
+        replay_buffer
+    }
+
+    #[test]
+    fn a_failover_is_a_gap_only_for_those_who_stand_beyond_its_fork() {
+        let cases = [
+            (15, 5, false, vec![1, 2]),
+            (15, 15, false, vec![2]),
+            (20, 40, true, vec![1, 2]),
+            (14, 15, true, vec![2]),
+        ];
+        for (fork, lsn, is_gap, events) in cases {
+            let cursor = ORIGIN.name(Position::at(lsn));
+            let range = fail_over(fork).read(1, Some(&cursor), Instant::now()).unwrap();
+            // The LSN too, since a node may know no eras.
+            let gaps = [range.from != cursor, range.from.lsn != lsn];
+            assert_eq!((gaps, range.events), ([is_gap; 2], events), "at {lsn}, forked at {fork}");
+        }
+    }
+
+    #[test]
+    fn what_a_snapshot_saw_beyond_the_fork_is_lost() {
+        let (replay_buffer, cursor) = (fail_over(20), ORIGIN.name(Position::at(15)));
+        assert_eq!([20, 21].map(|lsn| replay_buffer.still_has(&cursor, lsn)), [true, false]);
+        assert!(replay_buffer.still_has(&PROMOTED.name(Position::at(15)), 21));
+    }
 
     /// Transaction `n` commits at LSN `10n`, ends at `10n + 5`, and has three rows.
     fn stream(replay_buffer: &mut ReplayBuffer<u64>, next: &mut Position) {
@@ -392,7 +458,7 @@ mod tests {
         });
         let mut replay_buffer = ReplayBuffer::<u64>::new(&[], now);
         assert!(replay_buffer.read(1, None, now).is_none());
-        replay_buffer.begin(ORIGIN, Position::at(50), Position::at(90));
+        replay_buffer.begin(ORIGIN, &first_timeline(), Position::at(50), Position::at(90));
         let mut from = |cursor: Option<proto::Position>| {
             Some(replay_buffer.read(1, cursor.as_ref(), now).unwrap().from)
         };
@@ -406,12 +472,12 @@ mod tests {
     fn wal_that_has_gone_back_is_a_gap_and_its_new_rows_are_no_repeats() {
         let (now, mut next) = (Instant::now(), Position::at(100));
         let mut replay_buffer = ReplayBuffer::new(&[1], now);
-        replay_buffer.begin(ORIGIN, next, next);
+        replay_buffer.begin(ORIGIN, &first_timeline(), next, next);
         stream(&mut replay_buffer, &mut next);
         let cursor = replay_buffer.read(1, None, now).unwrap().to;
 
         next = Position::at(20);
-        replay_buffer.begin(ORIGIN, next, next);
+        replay_buffer.begin(ORIGIN, &first_timeline(), next, next);
         stream(&mut replay_buffer, &mut next);
         let batch = replay_buffer.read(1, Some(&cursor), now).unwrap();
         assert_eq!((batch.from.lsn, batch.events.len()), (20, 1));
@@ -422,12 +488,17 @@ mod tests {
         let (now, commit) = (Instant::now(), |xid| Commit { xid, at_micros: 0 });
         for (repeated, is_gap) in [(Some(1), false), (Some(2), true), (None, true)] {
             let mut replay_buffer = ReplayBuffer::<u64>::new(&[], now);
-            replay_buffer.begin(ORIGIN, Position::at(5), Position::at(5));
+            replay_buffer.begin(ORIGIN, &first_timeline(), Position::at(5), Position::at(5));
             replay_buffer.append(Position::at(10), commit(1), || Some(1));
             replay_buffer.advance(Position::at(15));
             let cursor = replay_buffer.read(1, None, now).unwrap().to;
 
-            replay_buffer.begin(Origin { server: 2, ..ORIGIN }, Position::at(5), Position::at(90));
+            replay_buffer.begin(
+                Origin { server: 2, ..ORIGIN },
+                &first_timeline(),
+                Position::at(5),
+                Position::at(90),
+            );
             assert_eq!(replay_buffer.confirmable(), None);
             repeated
                 .inspect(|&xid| replay_buffer.append(Position::at(10), commit(xid), || Some(1)));
@@ -442,7 +513,7 @@ mod tests {
         let (mut now, mut next, timings) =
             (Instant::now(), Position::default(), Timings::default());
         let mut replay_buffer = ReplayBuffer::new(&[1], now);
-        replay_buffer.begin(ORIGIN, next, next);
+        replay_buffer.begin(ORIGIN, &first_timeline(), next, next);
         let stuck = Some(ORIGIN.name(next));
         let given_up_at = now + timings.peer_forgotten;
         for _ in 0..3 * timings.peer_forgotten.as_secs() {
@@ -467,7 +538,7 @@ mod tests {
         let (mut now, mut next, timings) =
             (Instant::now(), Position::default(), Timings::default());
         let mut replay_buffer = ReplayBuffer::new(&[], now);
-        replay_buffer.begin(ORIGIN, next, next);
+        replay_buffer.begin(ORIGIN, &first_timeline(), next, next);
         replay_buffer.handle_open(1, None, now);
         replay_buffer.handle_ack(1, None, now + timings.heartbeat);
         now += timings.heartbeat + timings.feed_drop;
@@ -488,7 +559,7 @@ mod tests {
         fn on_a_durable_slot_every_node_gets_every_row_once(steps in prop::collection::vec((0..12, 0..2_usize), 0..120)) {
             let now = Instant::now();
             let (mut replay_buffer, mut confirmed, mut next) = (ReplayBuffer::new(&[0, 1], now), 0, Position::default());
-            replay_buffer.begin(ORIGIN, next, Position::at(u64::MAX));
+            replay_buffer.begin(ORIGIN, &first_timeline(), next, Position::at(u64::MAX));
             let mut nodes = [(ORIGIN.name(Position::default()), 0_u64); 2];
             for (action, node) in steps {
                 let (position, expected) = &mut nodes[node];
@@ -498,7 +569,7 @@ mod tests {
                             replay_buffer = ReplayBuffer::new(&[0, 1], now);
                         }
                         next = Position::at(confirmed);
-                        replay_buffer.begin(ORIGIN, next, Position::at(u64::MAX));
+                        replay_buffer.begin(ORIGIN, &first_timeline(), next, Position::at(u64::MAX));
                     }
                     2 => confirmed = confirmed.max(replay_buffer.floor().lsn),
                     3 | 4 => replay_buffer.handle_ack(node as u64, Some(position), now),

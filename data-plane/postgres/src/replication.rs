@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 
 use crate::pgoutput::Parser;
 use crate::server::STARTED_AT;
-use crate::{DatabaseError, Row, TEXT_FORMS, sqlstate};
+use crate::{DatabaseError, Row, TEXT_FORMS, Timelines, answered, sqlstate};
 
 /// Postgres pings a client that has been quiet for half its timeout, which shows that it lives.
 const SESSION_OPTIONS: [(&str, &str); 2] =
@@ -174,6 +174,26 @@ impl Replication {
         Ok(self.client.simple_query(&command).await.map(drop)?)
     }
 
+    /// Lets standbys keep a copy of a durable slot. Needs Postgres 17.
+    pub async fn enable_failover(&mut self, slot: &str) -> Result<(), DatabaseError> {
+        let command = format!("ALTER_REPLICATION_SLOT {slot} (FAILOVER true)");
+        Ok(self.client.simple_query(&command).await.map(drop)?)
+    }
+
+    pub async fn timelines(&mut self, own: u32) -> Result<Timelines, DatabaseError> {
+        if own == 1 {
+            return Ok(Timelines::read(own, ""));
+        }
+        let rows =
+            match answered(self.client.simple_query(&format!("TIMELINE_HISTORY {own}"))).await {
+                // A server runs well without the file.
+                Err(error) if error.is(sqlstate::UNDEFINED_FILE) => Vec::new(),
+                rows => rows?,
+            };
+        let history = rows.into_iter().flatten().flatten().nth(1).unwrap_or_default();
+        Ok(Timelines::read(own, &String::from_utf8_lossy(&history)))
+    }
+
     /// Acquires the slot, and streams from its confirmed position.
     pub async fn start(&mut self) -> Result<(), DatabaseError> {
         self.client.start().await?;
@@ -186,27 +206,35 @@ impl Replication {
             return Ok(self.number(truncation));
         }
         let ended = || DatabaseError::new(Fault::Unavailable, "the replication stream has ended");
-        Ok(match self.client.recv().await?.ok_or_else(ended)? {
-            ReplicationEvent::Begin { final_lsn, xid, commit_time_micros } => {
-                let at_micros = commit_time_micros.saturating_add(POSTGRES_EPOCH_MICROS);
-                self.commit = Commit { xid, at_micros };
-                self.position = Some(Position::at(final_lsn.0));
-                Event::Alive
-            }
-            ReplicationEvent::XLogData { data, .. } => {
-                let row = self.parser.parse(data).map_err(DatabaseError::unreadable)?;
-                row.map_or(Event::Alive, |row| self.number(row))
-            }
-            ReplicationEvent::Commit { end_lsn, .. } => {
-                self.position = None;
-                Event::Reached(Position::at(end_lsn.0))
-            }
-            // This is how the slot passes WAL that holds nothing for it.
-            ReplicationEvent::KeepAlive { wal_end, .. } if self.position.is_none() => {
-                Event::Reached(Position::at(wal_end.0))
-            }
-            _ => Event::Alive,
-        })
+        Ok(
+            match self
+                .client
+                .recv()
+                .await
+                .map_err(DatabaseError::while_streaming)?
+                .ok_or_else(ended)?
+            {
+                ReplicationEvent::Begin { final_lsn, xid, commit_time_micros } => {
+                    let at_micros = commit_time_micros.saturating_add(POSTGRES_EPOCH_MICROS);
+                    self.commit = Commit { xid, at_micros };
+                    self.position = Some(Position::at(final_lsn.0));
+                    Event::Alive
+                }
+                ReplicationEvent::XLogData { data, .. } => {
+                    let row = self.parser.parse(data).map_err(DatabaseError::unreadable)?;
+                    row.map_or(Event::Alive, |row| self.number(row))
+                }
+                ReplicationEvent::Commit { end_lsn, .. } => {
+                    self.position = None;
+                    Event::Reached(Position::at(end_lsn.0))
+                }
+                // This is how the slot passes WAL that holds nothing for it.
+                ReplicationEvent::KeepAlive { wal_end, .. } if self.position.is_none() => {
+                    Event::Reached(Position::at(wal_end.0))
+                }
+                _ => Event::Alive,
+            },
+        )
     }
 
     fn number(&mut self, row: Row) -> Event {

@@ -14,7 +14,8 @@ pub(crate) const STARTED_AT: &str =
 const OF_SLOT: &str = "
     wal_end, greatest(wal_end - (confirmed_flush_lsn - '0/0'), 0)::int8,
     greatest(wal_end - (restart_lsn - '0/0'), 0)::int8,
-    coalesce(wait_event_type not in ('Client', 'Activity'), state = 'active', false)
+    coalesce(wait_event_type not in ('Client', 'Activity'), state = 'active', false),
+    coalesce(wait_event = 'WaitForStandbyConfirmation', false)
     from (
       select case when pg_is_in_recovery() then 0 else (pg_current_wal_flush_lsn() - '0/0')::int8 end
     ) as server (wal_end)
@@ -28,6 +29,14 @@ pub struct Survey {
     pub wal: Wal,
     /// The slot's walsender is at work, though it may send nothing.
     pub is_reader_busy: bool,
+    /// It sends nothing that a standby in `synchronized_standby_slots` lacks.
+    pub awaits_standby: bool,
+}
+
+/// As a [`Survey`] names it.
+pub async fn server_of(connection: &mut PgConnection) -> Result<i64, DatabaseError> {
+    let sql = AssertSqlSafe(format!("select {STARTED_AT}"));
+    answered(sqlx::query_scalar(sql).fetch_one(connection)).await
 }
 
 impl Survey {
@@ -41,9 +50,9 @@ impl Survey {
 
     pub async fn read(connection: &mut PgConnection, slot: &str) -> Result<Self, DatabaseError> {
         let sql = AssertSqlSafe(format!("select {STARTED_AT}, {OF_SLOT}"));
-        let (server, wal_end, lag, retained, is_reader_busy) =
+        let (server, wal_end, lag, retained, is_reader_busy, awaits_standby) =
             answered(sqlx::query_as(sql).bind(slot).fetch_one(connection)).await?;
         let [wal_end, lag, retained] = [wal_end, lag, retained].map(i64::unsigned_abs);
-        Ok(Self { server, wal_end, wal: Wal { lag, retained }, is_reader_busy })
+        Ok(Self { server, wal_end, wal: Wal { lag, retained }, is_reader_busy, awaits_standby })
     }
 }

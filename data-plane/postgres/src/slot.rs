@@ -9,6 +9,9 @@ use sqlx::PgConnection;
 
 use crate::{DatabaseError, sqlstate};
 
+/// The first Postgres that can copy a slot to its standbys.
+const FAILOVER_SINCE: u32 = 170_000;
+
 pub struct Slot {
     pub name: String,
 }
@@ -17,6 +20,9 @@ pub struct Slot {
 pub struct Plan {
     pub exists: bool,
     pub is_durable: bool,
+    /// It is to be a failover slot, which standbys can keep a copy of.
+    pub wants_failover: bool,
+    pub has_failover: bool,
 }
 
 /// The bytes of WAL that a slot has not confirmed, and those that it holds.
@@ -55,10 +61,17 @@ impl Slot {
         mode: SlotMode,
         epoch: u64,
     ) -> Result<Plan, DatabaseError> {
-        let (wal_level, is_bounded): (String, bool) =
-            sqlx::query_as("select current_setting('wal_level'), current_setting('max_slot_wal_keep_size') <> '-1'")
-                .fetch_one(&mut *connection)
-                .await?;
+        let (wal_level, is_bounded, is_standby): (String, bool, bool) = sqlx::query_as(
+            "select current_setting('wal_level'), current_setting('max_slot_wal_keep_size') <> '-1',
+                    pg_is_in_recovery()",
+        )
+        .fetch_one(&mut *connection)
+        .await?;
+        // It would refuse its copy of the slot with the error of one that is lost.
+        if is_standby {
+            let cause = "db_host names a standby; promote it, or name the primary";
+            return Err(DatabaseError::new(Fault::Unavailable, cause));
+        }
         if wal_level != "logical" {
             return Err(DatabaseError::new(
                 Fault::Unavailable,
@@ -68,17 +81,21 @@ impl Slot {
         // An abandoned durable slot holds WAL, so it needs the server's cap on that.
         let is_durable = mode == SlotMode::Durable || mode == SlotMode::Auto && is_bounded;
         self.evict(connection, epoch).await?;
-        let is_sound: Option<bool> = sqlx::query_scalar(
-            "select not temporary and wal_status is distinct from 'lost' from pg_replication_slots where slot_name = $1",
+        // Through to_jsonb, since older versions lack the column.
+        let found: Option<(bool, bool)> = sqlx::query_as(
+            "select not temporary and wal_status is distinct from 'lost', to_jsonb(slot) @> '{\"failover\": true}'
+             from pg_replication_slots slot where slot_name = $1",
         )
         .bind(&self.name)
         .fetch_optional(&mut *connection)
         .await?;
-        let exists = is_sound == Some(true) && is_durable;
-        if is_sound.is_some() && !exists {
+        let (is_sound, has_failover) = found.unwrap_or_default();
+        let exists = is_sound && is_durable;
+        if found.is_some() && !exists {
             self.drop(connection, epoch).await?;
         }
-        Ok(Plan { exists, is_durable })
+        let wants_failover = is_durable && connection.server_version_num() >= Some(FAILOVER_SINCE);
+        Ok(Plan { exists, is_durable, wants_failover, has_failover: exists && has_failover })
     }
 
     /// Fails if a later epoch reads it.

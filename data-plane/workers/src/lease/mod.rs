@@ -58,6 +58,7 @@ pub(crate) struct Lease<T> {
     progress: Mutex<Progress>,
     /// The last that worked, and when it began.
     survey: Mutex<Option<(Survey, Instant)>>,
+    surveyed: Notify,
     /// When the tenant's address was found to name another server than before.
     moved_at: Arc<Mutex<Option<Instant>>>,
     /// The replay buffer's head when Postgres last could not send a change.
@@ -103,6 +104,7 @@ impl<T: Entry + Clone> Lease<T> {
             trimmed: Notify::new(),
             progress: Mutex::new(Progress::new()),
             survey: Mutex::default(),
+            surveyed: Notify::new(),
             moved_at,
             failed_at: Mutex::default(),
             stopped: CancellationToken::new(),

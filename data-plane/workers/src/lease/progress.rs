@@ -27,6 +27,8 @@ pub(crate) enum Stall {
     Starting,
     #[error("Postgres is working through a large transaction, such as a table's rewrite")]
     Busy,
+    #[error("Postgres holds the stream back for a standby in synchronized_standby_slots")]
+    Standby,
     #[error("the replication stream does not advance")]
     Stuck,
     #[error(
@@ -66,6 +68,7 @@ impl Stall {
         match self {
             Self::Starting => "look for a write transaction that stays open",
             Self::Busy => "wait, or skip it by setting slot_mode to temporary for a moment",
+            Self::Standby => "start that standby, or take its slot out of the setting",
             Self::Unconfirmed => "let db_user connect there",
             Self::Stuck => "look at the network to Postgres, and at its log",
         }

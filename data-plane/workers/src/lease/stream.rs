@@ -9,7 +9,7 @@ use belfry_postgres::history::Origin;
 use belfry_postgres::replication::{Commit, Event, Position, Replication, System};
 use belfry_postgres::schema::PublicationVersion;
 use belfry_postgres::slot::Slot;
-use belfry_postgres::{DatabaseError, Entry, Row, Survey, answered, connect, options};
+use belfry_postgres::{DatabaseError, Entry, Row, Survey, Timelines, answered, connect, options};
 use belfry_proto::{DatabaseFault as Fault, WorkerKind};
 use belfry_shared::tasks::failpoint;
 use parking_lot::Mutex;
@@ -108,10 +108,14 @@ impl<T: Entry + Clone> Lease<T> {
             return Err(moved());
         }
         self.note_survey(survey, opened_at);
+        let timelines = replication.timelines(system.timeline).await?;
         self.progress.lock().stall = Some(Stall::Starting);
         let starting = timeout(START_TIMEOUT, async {
             if !plan.exists {
                 replication.create_slot(&slot.name, plan.is_durable).await?;
+            }
+            if plan.wants_failover && !plan.has_failover {
+                replication.enable_failover(&slot.name).await?;
             }
             replication.start().await
         });
@@ -121,18 +125,21 @@ impl<T: Entry + Clone> Lease<T> {
         let start = answered(slot.confirmed(&mut connection)).await?;
         let _ = timeout(self.timings().heartbeat, connection.close()).await;
 
-        let stream_id = format!("{}/{}/{}", system.id, system.timeline, version.id);
+        // A failover slot's stream goes on through promotions, under the first timeline's name.
+        let named_for = if plan.wants_failover { 1 } else { system.timeline };
+        let stream_id = format!("{}/{named_for}/{}", system.id, version.id);
         let stream_id = digest::digest(&digest::SHA256, stream_id.as_bytes());
         let stream_id = stream_id.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes);
-        let origin = Origin { stream_id, revision: version.revision, server: system.server };
-        self.begin(origin, Position::at(start), Position::at(system.wal_end));
+        let System { timeline, server, .. } = system;
+        let origin = Origin { stream_id, timeline, revision: version.revision, server };
+        self.begin(origin, &timelines, Position::at(start), Position::at(system.wal_end));
         Ok(Stream { replication, opened_at, system, is_resumed: plan.exists, _attempt: attempt })
     }
 
-    fn begin(&self, origin: Origin, start: Position, present: Position) {
+    fn begin(&self, origin: Origin, timelines: &Timelines, start: Position, present: Position) {
         let (mut replay_buffer, mut progress) = (self.replay_buffer.lock(), self.progress.lock());
         let restarts = replay_buffer.restarts();
-        replay_buffer.begin(origin, start, present);
+        replay_buffer.begin(origin, timelines, start, present);
         if replay_buffer.restarts() != restarts || start >= present {
             progress.note();
         }
@@ -210,7 +217,8 @@ impl<T: Entry + Clone> Lease<T> {
         // Postgres 15 is mute while it skips a rewrite,
         // and another connection would begin that again.
         let is_doubted = self.progress.lock().doubted_since.is_some();
-        let is_busy = !is_doubted && self.survey.lock().is_some_and(|(it, _)| it.is_reader_busy);
+        let survey = self.survey.lock().map(|(survey, _)| survey);
+        let is_busy = !is_doubted && survey.is_some_and(|it| it.is_reader_busy);
         if quiet > self.timings().replication_silent && !is_busy {
             let cause = "the replication connection has fallen silent";
             return Err(DatabaseError::new(Fault::Unavailable, cause));
@@ -219,6 +227,7 @@ impl<T: Entry + Clone> Lease<T> {
         progress.stall = Some(match (is_doubted, is_busy) {
             (true, _) => Stall::Unconfirmed,
             (_, true) => Stall::Busy,
+            _ if survey.is_some_and(|it| it.awaits_standby) => Stall::Standby,
             _ => Stall::Stuck,
         });
         if !has_capacity {
@@ -293,11 +302,24 @@ impl<T: Entry + Clone> Lease<T> {
         let mut progress = self.progress.lock();
         progress.note_wal_end(survey.wal_end);
         progress.doubted_since = None;
+        self.surveyed.notify_waiters();
     }
 
     /// Whether the address has been found to lead to another server since then.
     pub(crate) fn has_moved_since(&self, opened_at: Instant) -> bool {
         self.moved_at.lock().is_some_and(|at| at > opened_at)
+    }
+
+    /// Resolves once the address leads to another server than that of a connection, which may
+    /// never answer again. `opened` gives that server, and when the connection was opened.
+    pub(crate) async fn until_moved_from(&self, opened: impl Fn() -> Option<(i64, Instant)>) {
+        loop {
+            let surveyed = self.surveyed.notified();
+            if opened().is_some_and(|(server, at)| self.has_moved_from(server, at)) {
+                return;
+            }
+            surveyed.await;
+        }
     }
 
     /// Whether the address has led to another server since a connection to `server` was opened.

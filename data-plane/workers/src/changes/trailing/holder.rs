@@ -35,7 +35,8 @@ const LINGER_TIMEOUT: Duration = Duration::from_millis(20);
 
 pub(crate) struct Holder {
     connection: PgConnection,
-    pub(super) opened_at: Instant,
+    /// Its server, and when it was opened.
+    pub(super) opened: (i64, Instant),
 }
 
 pub(crate) struct Exported {
@@ -55,7 +56,9 @@ impl Holder {
         let options = postgres::options(database)
             .application_name(NAME)
             .options([("idle_in_transaction_session_timeout", max_age.as_millis().to_string())]);
-        Ok(Self { opened_at: Instant::now(), connection: postgres::connect(&options).await? })
+        let (opened_at, mut connection) = (Instant::now(), postgres::connect(&options).await?);
+        let server = postgres::server_of(&mut connection).await?;
+        Ok(Self { connection, opened: (server, opened_at) })
     }
 
     /// Exports the first snapshot of a transaction in which each statement has one of its own. It
@@ -124,10 +127,12 @@ impl Holder {
             let sql = format!(
                 "begin isolation level repeatable read read only; set transaction snapshot '{name}'"
             );
-            if self.run(sql).await.is_ok() {
-                return Ok(Some(from));
+            match self.run(sql).await {
+                Ok(()) => return Ok(Some(from)),
+                // Postgres has answered that the snapshot is gone.
+                Err(error) if error.sqlstate.is_some() => self.end().await?,
+                Err(error) => return Err(error),
             }
-            self.end().await?;
         }
         Ok(None)
     }

@@ -68,9 +68,13 @@ impl Worker {
                 continue;
             }
             let (tried_at, mut holders) = (Instant::now(), trailing.holders.lock().await);
-            let outcome = self.hold_while_needed(&mut holders).await;
+            let outcome = tokio::select! {
+                biased;
+                () = self.lease.until_moved_from(|| *trailing.opened.lock()) => Err(moved()),
+                outcome = self.hold_while_needed(&mut holders) => outcome,
+            };
             trailing.trail.lock().drop_up_to(holders.last_number);
-            (holders.open, holders.spare) = Default::default();
+            (holders.open, holders.spare, *trailing.opened.lock()) = Default::default();
             self.lease.replay_buffer.lock().keep_in_slot(None);
             trailing.renewal.send_replace(if outcome.is_ok() {
                 Renewal::Idle
@@ -152,10 +156,6 @@ impl Worker {
 
     /// Exports a snapshot, in a new transaction if a holder is free for that.
     async fn export(&self, holders: &mut Holders, head: Position) -> Result<(), DatabaseError> {
-        let mut all = holders.open.iter().map(|it| &it.holder).chain(&holders.spare);
-        if all.any(|holder| self.lease.has_moved_since(holder.opened_at)) {
-            return Err(moved());
-        }
         if !holders.has_tried_to_inherit && self.streamed.borrow().is_some() {
             holders.has_tried_to_inherit = true;
             self.inherit(holders).await?;
@@ -231,10 +231,12 @@ impl Worker {
     }
 
     async fn spare_holder(&self, holders: &mut Holders) -> Result<Holder, DatabaseError> {
-        match holders.spare.take() {
-            Some(holder) => Ok(holder),
-            None => Holder::open(&self.lease.database, self.lease.timings().snapshot_age).await,
+        if let Some(holder) = holders.spare.take() {
+            return Ok(holder);
         }
+        let holder = Holder::open(&self.lease.database, self.lease.timings().snapshot_age).await?;
+        self.trailing.opened.lock().get_or_insert(holder.opened);
+        Ok(holder)
     }
 }
 

@@ -33,6 +33,8 @@ const RENEWAL_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) struct Trailing {
     pub(super) trail: Mutex<Trail>,
     holders: tokio::sync::Mutex<Holders>,
+    /// Of the first of them.
+    opened: Mutex<Option<(i64, Instant)>>,
     renewal_wanted: Notify,
     renewal: watch::Sender<Renewal>,
     kept_until: Mutex<Option<Instant>>,
