@@ -12,14 +12,12 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use belfry_postgres::{
-    self as postgres, ANSWER_TIMEOUT, DatabaseError, RecentSnapshots, Visibility, sqlstate,
-};
+use belfry_postgres::{self as postgres, DatabaseError, RecentSnapshots, Visibility, sqlstate};
 use belfry_proto::{Database, DatabaseFault as Fault};
 use belfry_shared::timings::Timings;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{AssertSqlSafe, Executor, PgConnection};
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use crate::past::TrailingSnapshot;
 
@@ -123,7 +121,7 @@ pub fn connection_options(database: &Database) -> PgConnectOptions {
 
 /// Gives up on a connection that has fallen silent.
 pub async fn answered<T>(query: impl Future<Output = sqlx::Result<T>>) -> Result<T, Failure> {
-    Ok(timeout(ANSWER_TIMEOUT, query).await.map_err(|_| DatabaseError::no_answer())??)
+    Ok(postgres::in_time(query).await??)
 }
 
 pub(crate) async fn has_read_rewritten(connection: &mut PgConnection) -> Result<bool, Failure> {

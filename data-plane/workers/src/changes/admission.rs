@@ -172,6 +172,7 @@ impl Admission<'_> {
         let replay_buffer = self.state.worker.lease.replay_buffer.lock();
         let from = stated
             .position
+            .filter(|position| replay_buffer.still_has(position, stated.seen_before))
             .and_then(|position| replay_buffer.own(&position))
             .filter(|&from| from >= replay_buffer.floor());
         Ok(Start {

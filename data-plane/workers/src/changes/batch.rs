@@ -32,7 +32,9 @@ pub(super) async fn check_batch(
     let from = state.cursor.position();
     let (mut changes, mut to) = {
         let replay_buffer = state.worker.lease.replay_buffer.lock();
-        if replay_buffer.restarts() != state.cursor.restarts {
+        if replay_buffer.restarts() != state.cursor.restarts
+            || replay_buffer.origin() != state.cursor.origin
+        {
             return Ok(true);
         }
         replay_buffer.events_from(from, MAX_BATCH_CHANGES, MAX_BATCH_BYTES)

@@ -6,7 +6,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use belfry_postgres::{DatabaseError, schema, sqlstate, with_connection};
+use belfry_postgres::{DatabaseError, give_up_when, schema, server_of, sqlstate, with_connection};
 use belfry_proto::GapCause;
 use belfry_rls::{PolicyExecutor, Start};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -18,6 +18,7 @@ use super::batch::check_batch;
 use super::lane::Lane;
 use super::poller::{Poller, VISIBILITY_RETRY};
 use super::publication::Version;
+use super::registry::Bound;
 use super::snapshots::Snapshots;
 use super::state::LaneState;
 use super::stream::Streamed;
@@ -99,9 +100,16 @@ impl Engine {
     /// Returns only when the slow lane has been empty for a while.
     pub(super) async fn work(&mut self) -> Result<(), DatabaseError> {
         let worker = self.state.worker.clone();
-        let (lease, mut used_at) = (&worker.lease, Instant::now());
+        let lease = &worker.lease;
         let mut executor =
             PolicyExecutor::open(&lease.database, lease.tenant.host.timings.clone()).await?;
+        let opened = (server_of(executor.connection()).await?, executor.opened_at);
+        give_up_when(lease.until_moved_from(|| Some(opened)), self.work_with(executor)).await
+    }
+
+    async fn work_with(&mut self, mut executor: PolicyExecutor) -> Result<(), DatabaseError> {
+        let worker = self.state.worker.clone();
+        let (lease, mut used_at) = (&worker.lease, Instant::now());
         if self.state.lane == Lane::Fast {
             with_connection(&lease.pool, schema::migrate).await?;
             worker.subscription_table.rewrite();
@@ -244,7 +252,8 @@ impl Engine {
     /// If the stream has begun somewhere else than it stopped, everyone has a gap.
     fn follow_restart(&mut self) {
         let replay_buffer = self.state.worker.lease.replay_buffer.lock();
-        self.state.cursor.origin = replay_buffer.origin();
+        let now = replay_buffer.origin();
+        let before = std::mem::replace(&mut self.state.cursor.origin, now);
         if self.state.cursor.restarts != replay_buffer.restarts() {
             self.state.cursor.restart(replay_buffer.floor(), replay_buffer.restarts());
             self.state.snapshot_queue.clear();
@@ -254,6 +263,22 @@ impl Engine {
                 .served()
                 .for_each(|id| self.state.outgoing.gaps.end(id, GapCause::Stream, ""));
             self.state.registry.restart_unserved(self.state.cursor.next);
+        } else if let Some((before, now)) = before.zip(now)
+            && before.timeline != now.timeline
+        {
+            // After a failover, so has a binding whose snapshot may have seen commits that are lost.
+            let position = before.name(self.state.cursor.next);
+            let has_gap = |bound: &Bound| match &bound.start {
+                Some(start) => !replay_buffer.still_has(&position, start.seen_before),
+                None => !bound.subscribers.is_empty(),
+            };
+            self.state.snapshot_queue.clear();
+            self.snapshots = Snapshots::default();
+            for (&id, served) in &self.state.registry.subscriptions {
+                if served.bindings.iter().any(has_gap) {
+                    self.state.outgoing.gaps.end(id, GapCause::Stream, "");
+                }
+            }
         }
     }
 
