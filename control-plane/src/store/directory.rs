@@ -1,9 +1,10 @@
 //! Locks a data directory, and opens its files.
 
-use std::fs::{DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{File, TryLockError};
 use std::path::Path;
 use std::sync::Arc;
+
+use belfry_shared::file::{create_private_directory, remove_unfinished};
 
 use super::error::StoreError;
 use super::identity::IdentityFile;
@@ -30,8 +31,11 @@ impl Store {
         let (identity, is_known) = IdentityFile::open(directory, member_id, keys)?;
         let identity = Arc::new(identity);
         let machine = StateMachine::load(directory.join("snapshot"), identity.clone())?;
-        let (path, snapshot_end) = (directory.join("log.redb"), machine.replica().last_applied());
-        let log = LogStore::open(&path, identity.clone(), is_known, snapshot_end)?;
+        let path = directory.join("log.redb");
+        let log = LogStore::open(&path, identity.clone(), is_known, machine.snapshot_end())?;
+        remove_unfinished(directory).map_err(StoreError::io(directory))?;
+        // The last process may have died between renaming a file and syncing that.
+        lock.sync_all().map_err(StoreError::io(directory))?;
         if !is_known {
             // The identity is written last, so without it the log is empty or orphaned.
             identity.save()?;
@@ -41,7 +45,7 @@ impl Store {
 }
 
 fn lock(directory: &Path) -> Result<File, StoreError> {
-    let created = DirBuilder::new().recursive(true).mode(0o700).create(directory);
+    let created = create_private_directory(directory);
     let lock = created.and_then(|()| File::open(directory)).map_err(StoreError::io(directory))?;
     match lock.try_lock() {
         Ok(()) => Ok(lock),

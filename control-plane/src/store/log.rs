@@ -1,17 +1,21 @@
 //! The Raft log and vote, in redb. A write has reached the disk when it returns.
 
 use std::fmt::Debug;
+use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 use std::sync::Arc;
 
+use belfry_shared::file::replace;
 use openraft::storage::{LogFlushed, RaftLogStorage};
 use openraft::{
     AnyError, Entry, EntryPayload, LogId, LogState, RaftLogReader, StorageIOError, Vote,
 };
+use redb::backends::FileBackend;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 
 use super::commit_count::CommitCount;
 use super::error::{StoreError, Stored};
@@ -35,6 +39,8 @@ pub(crate) struct LogStore {
     database: Arc<Database>,
     commits: Arc<CommitCount>,
     identity: Arc<IdentityFile>,
+    /// Where the snapshot on disk ends.
+    pub(super) snapshot_end: watch::Receiver<Option<LogId<RaftId>>>,
 }
 
 impl LogStore {
@@ -43,19 +49,24 @@ impl LogStore {
         path: &Path,
         identity: Arc<IdentityFile>,
         has_identity: bool,
-        snapshot_end: Option<LogId<RaftId>>,
+        snapshot_end: watch::Receiver<Option<LogId<RaftId>>>,
     ) -> Result<Self, StoreError> {
+        if !has_identity && !path.exists() {
+            create(path).map_err(StoreError::io(path))?;
+        }
+        let saved = *snapshot_end.borrow();
         let count_path = path.with_extension("commits");
         let commits = CommitCount::read(&count_path);
         let open = || -> Result<Self, LogError> {
             // Opening to write changes the file, so look first. After a crash, redb cannot.
             if let Ok(database) = builder().open_read_only(path) {
-                check(&database, has_identity, snapshot_end, commits)?;
+                check(&database, has_identity, saved, commits)?;
             }
             let database = if has_identity { builder().open(path) } else { builder().create(path) };
             let database = Arc::new(database?);
-            check(&*database, has_identity, snapshot_end, commits)?;
-            let log = Self { database, commits: CommitCount::open(&count_path)?.into(), identity };
+            check(&*database, has_identity, saved, commits)?;
+            let commits = CommitCount::open(&count_path)?.into();
+            let log = Self { database, commits, identity, snapshot_end };
             if !has_identity {
                 log.commit(|transaction| {
                     transaction.open_table(ENTRIES)?;
@@ -116,6 +127,14 @@ fn builder() -> redb::Builder {
     let mut builder = Database::builder();
     builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
     builder
+}
+
+/// Under another name at first, since redb cannot open a file that it was cut off in setting up.
+fn create(path: &Path) -> io::Result<()> {
+    replace(path, |file| {
+        let backend = FileBackend::new(file.try_clone()?);
+        builder().create_with_backend(backend).map(drop).map_err(io::Error::other)
+    })
 }
 
 /// Refuses a log whose identity, snapshot or last commit has been lost.
@@ -234,6 +253,12 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn purge(&mut self, through: LogId<RaftId>) -> Stored<()> {
+        // openraft asks for this while a snapshot from the leader is still being written. If that
+        // fails, the state machine is dropped.
+        if self.snapshot_end.wait_for(|&end| end >= Some(through)).await.is_err() {
+            let cause = AnyError::error("the snapshot could not be saved");
+            return Err(StorageIOError::write_snapshot(None, cause).into());
+        }
         self.write(move |transaction| {
             set_mark(transaction, LAST_PURGED, &through)?;
             Ok(transaction.open_table(ENTRIES)?.retain_in(..=through.index, |_, _| false)?)

@@ -9,6 +9,7 @@ use openraft::{
     Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, StorageIOError, StoredMembership,
 };
 use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
+use tokio::sync::watch;
 
 use super::error::{StoreError, Stored};
 use super::identity::IdentityFile;
@@ -84,15 +85,16 @@ pub(crate) struct StateMachine {
     path: Arc<PathBuf>,
     identity: Arc<IdentityFile>,
     /// Where the file's snapshot ends. One that was slow to build must not replace a later one.
-    saved: Arc<Mutex<Option<LogId<RaftId>>>>,
+    saved: watch::Sender<Option<LogId<RaftId>>>,
+    saving: Arc<Mutex<()>>,
 }
 
 impl StateMachine {
     pub(super) fn load(path: PathBuf, identity: Arc<IdentityFile>) -> Result<Self, StoreError> {
-        let machine =
-            Self { replica: Arc::default(), path: path.into(), identity, saved: Arc::default() };
+        let (replica, saved, saving) = Default::default();
+        let machine = Self { replica, path: path.into(), identity, saved, saving };
         if let Some((meta, json)) = snapshot::read(&machine.path)? {
-            *machine.saved.lock() = meta.last_log_id;
+            machine.saved.send_replace(meta.last_log_id);
             *machine.replica.applied.write() = machine.parse(meta, &json)?;
         }
         Ok(machine)
@@ -102,6 +104,11 @@ impl StateMachine {
         &self.replica
     }
 
+    /// Where the snapshot on disk ends.
+    pub(super) fn snapshot_end(&self) -> watch::Receiver<Option<LogId<RaftId>>> {
+        self.saved.subscribe()
+    }
+
     fn parse(&self, meta: Meta, json: &[u8]) -> Result<Applied, StoreError> {
         let state = ClusterState::from_json(json)
             .map_err(|error| StoreError::damaged(&self.path, error))?;
@@ -109,11 +116,11 @@ impl StateMachine {
     }
 
     fn save(&self, format: u32, meta: &Meta, json: &[u8]) -> Result<(), StoreError> {
-        let mut saved = self.saved.lock();
-        if meta.last_log_id >= *saved {
+        let _one_at_a_time = self.saving.lock();
+        if meta.last_log_id >= *self.saved.borrow() {
             self.identity.raise_format(format)?;
             snapshot::write(&self.path, format, meta, json)?;
-            *saved = meta.last_log_id;
+            self.saved.send_replace(meta.last_log_id);
         }
         Ok(())
     }
