@@ -1,11 +1,10 @@
 //! The data directory of `belfry standalone`: a member's directory, and the key that opens it.
 
-use std::fs::{DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{File, TryLockError};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use belfry_shared::file::write_private;
+use belfry_shared::file::{create_private_directory, write_private};
 use secrecy::SecretString;
 
 use crate::secrets;
@@ -23,7 +22,7 @@ pub(super) struct Directory<'a> {
 impl<'a> Directory<'a> {
     pub(super) fn open(path: &'a Path) -> anyhow::Result<Self> {
         let unusable = || format!("cannot use {} (--data-dir)", path.display());
-        let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
+        let created = create_private_directory(path);
         let lock = created.and_then(|()| File::open(path)).with_context(unusable)?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { path, _lock: lock }),
