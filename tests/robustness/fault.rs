@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use belfry_shared::timings::Timings;
-use belfry_test_support::cluster::{Cut, Manner, Party};
+use belfry_test_support::cluster::{Cut, Damage, Manner, Party};
 
 use crate::cast::{NODES, Node, SEATS, Tenant};
 
@@ -19,6 +19,18 @@ pub(crate) enum Fault {
     Drain(Node),
     /// Killed, and started on an empty directory.
     Wipe(u16),
+    /// The members die at once, and lose what they had not synced.
+    PowerCut {
+        seats: Vec<u16>,
+        seed: u64,
+    },
+    /// Killed, and started with a damaged file. If it refuses, it is started on an empty directory.
+    Damage {
+        seat: u16,
+        file: &'static str,
+        damage: Damage,
+        seed: u64,
+    },
     /// The member's store cannot be written.
     FullDisk(u16),
     Cut(Cut),
@@ -42,16 +54,19 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
-    /// The process that it needs to itself.
-    pub(crate) fn subject(&self) -> Option<Party> {
+    /// The processes that it needs to itself.
+    pub(crate) fn subjects(&self) -> Vec<Party> {
         match *self {
-            Self::Kill(party) | Self::Stop(party) | Self::Freeze(party) => Some(party),
-            Self::Drain(node) | Self::StalledReader { node, .. } => Some(Party::Node(node)),
-            Self::Wipe(seat) | Self::FullDisk(seat) => Some(Party::Member(seat)),
-            Self::DropSlot { .. } | Self::Failover { .. } | Self::Migrate(_) => {
-                Some(Party::Database)
+            Self::Kill(party) | Self::Stop(party) | Self::Freeze(party) => vec![party],
+            Self::Drain(node) | Self::StalledReader { node, .. } => vec![Party::Node(node)],
+            Self::Wipe(seat) | Self::FullDisk(seat) | Self::Damage { seat, .. } => {
+                vec![Party::Member(seat)]
             }
-            Self::Cut(_) | Self::MoveWorkers(_) => None,
+            Self::PowerCut { ref seats, .. } => seats.iter().copied().map(Party::Member).collect(),
+            Self::DropSlot { .. } | Self::Failover { .. } | Self::Migrate(_) => {
+                vec![Party::Database]
+            }
+            Self::Cut(_) | Self::MoveWorkers(_) => Vec::new(),
         }
     }
 
@@ -67,6 +82,9 @@ impl Fault {
             Self::Freeze(party) => format!("frozen {}", kind(party)),
             Self::Drain(_) => "drained node".into(),
             Self::Wipe(_) => "wiped member".into(),
+            Self::PowerCut { seats, .. } if seats.len() == 1 => "power cut of a member".into(),
+            Self::PowerCut { .. } => "power cut of all members".into(),
+            Self::Damage { file, .. } => format!("damaged {file}"),
             Self::FullDisk(_) => "full disk".into(),
             Self::Cut(cut) => format!("{} cut from {}", kind(&cut.from[0]), kind(&cut.to[0])),
             Self::DropSlot { .. } => "dropped slot".into(),
@@ -88,6 +106,10 @@ impl Fault {
             Self::Migrate(_) => timings.publication_check,
             _ => Duration::ZERO,
         }
+    }
+
+    pub(crate) fn may_lose_a_disk(&self) -> bool {
+        matches!(self, Self::Wipe(_) | Self::Damage { .. })
     }
 
     pub(crate) fn kills(&self, node: Node) -> bool {
@@ -147,7 +169,7 @@ impl Fault {
         let is_member = |party: &Party| matches!(party, Party::Member(_));
         match self {
             Self::Cut(cut) => cut.from.iter().chain(&cut.to).all(is_member),
-            _ => self.subject().as_ref().is_some_and(is_member),
+            _ => self.subjects().iter().any(is_member),
         }
     }
 }

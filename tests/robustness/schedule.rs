@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use belfry_shared::timings::Timings;
-use belfry_test_support::cluster::{Cut, Manner, Party};
+use belfry_test_support::cluster::{Cut, Damage, MEMBER_FILES, Manner, Party};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -15,11 +15,11 @@ use crate::cast::{NODES, Node, SEATS, TENANTS, Variant, WORKERS, nodes_of};
 use crate::fault::Fault;
 use crate::pace::Pace;
 
-const KINDS: [fn(&mut Draw) -> Vec<Fault>; 23] = [
+const KINDS: [fn(&mut Draw) -> Vec<Fault>; 26] = [
     |draw| vec![Fault::Stop(draw.node())],
     |draw| vec![Fault::Kill(draw.node())],
     |draw| vec![draw.region_from_region()],
-    |_| SEATS.map(|seat| Fault::Kill(Party::Member(seat))).into(),
+    |draw| vec![Fault::PowerCut { seats: SEATS.into(), seed: draw.rng.random() }],
     |_| vec![Fault::Kill(Party::Database)],
     |draw| vec![Fault::Freeze(draw.node())],
     |draw| vec![draw.leader_from_followers()],
@@ -39,6 +39,9 @@ const KINDS: [fn(&mut Draw) -> Vec<Fault>; 23] = [
     |draw| vec![Fault::MoveWorkers(draw.one_of(&TENANTS))],
     |draw| vec![draw.node_from_everyone()],
     |draw| vec![draw.one_of(&[Fault::Kill, Fault::Stop])(Party::Member(draw.seat()))],
+    |_| SEATS.map(|seat| Fault::Kill(Party::Member(seat))).into(),
+    |draw| vec![Fault::PowerCut { seats: vec![draw.seat()], seed: draw.rng.random() }],
+    |draw| vec![draw.damage()],
 ];
 
 /// Who matters most as a round begins. Faults are aimed at them more often than at others.
@@ -91,9 +94,9 @@ impl Schedule {
             for fault in kind(&mut draw) {
                 // A cluster that has lost two of three disks is not promised to recover.
                 let is_second_wipe =
-                    matches!(fault, Fault::Wipe(_)) && std::mem::replace(&mut has_wiped, true);
-                if !is_second_wipe && !fault.subject().is_some_and(|it| subjects.contains(&it)) {
-                    subjects.extend(fault.subject());
+                    fault.may_lose_a_disk() && std::mem::replace(&mut has_wiped, true);
+                if !is_second_wipe && !fault.subjects().iter().any(|it| subjects.contains(it)) {
+                    subjects.extend(fault.subjects());
                     steps.push((start, Step::Begin(fault.clone())));
                     steps.push((start + length, Step::End(fault)));
                 }
@@ -138,6 +141,11 @@ impl Draw {
 
     fn seat(&mut self) -> u16 {
         self.one_of(&[SEATS, [self.roles.leader; 3]].concat())
+    }
+
+    fn damage(&mut self) -> Fault {
+        let (file, damage) = (self.one_of(&MEMBER_FILES), self.one_of(&Damage::ALL));
+        Fault::Damage { seat: self.seat(), file, damage, seed: self.rng.random() }
     }
 
     fn stalled_reader(&mut self) -> Fault {

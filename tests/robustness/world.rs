@@ -39,7 +39,7 @@ impl World {
             .variable("BELFRY_PEER_CONNECTIONS", if variant.has_two_lanes { 2 } else { 1 })
             // So that a member that was away often needs a snapshot.
             .variable("BELFRY_SNAPSHOT_EVERY", 20);
-        let mut cluster = plan.with_proxies().start().await;
+        let mut cluster = plan.with_proxies().with_disks().start().await;
         let proxy = cluster.site.proxy(Party::Database);
         cluster.network.add_proxy(Party::Database, proxy, postgres.address).await;
         let relay = Relay::start(postgres.address).await;
@@ -107,7 +107,12 @@ impl World {
             Fault::Drain(node) => order(targets, &format!("/api/nodes/{node}/drain")).await,
             Fault::Wipe(seat) => {
                 self.cluster.stop_member(seat, Signal::KILL).await;
-                std::fs::remove_dir_all(self.cluster.data_dir(seat)).unwrap();
+                self.cluster.disk(seat).wipe();
+            }
+            Fault::PowerCut { ref seats, seed } => self.cluster.cut_power(seats, seed).await,
+            Fault::Damage { seat, file, damage, seed } => {
+                self.cluster.stop_member(seat, Signal::KILL).await;
+                damage.inflict(&self.cluster.data_dir(seat).join(file), seed);
             }
             Fault::FullDisk(seat) => {
                 let id = self.cluster.process(Party::Member(seat)).id().cast_signed();
@@ -151,7 +156,14 @@ impl World {
                 self.cluster.stop_node(node, Signal::TERM).await;
                 self.start_again(Party::Node(node)).await;
             }
-            Fault::Wipe(seat) => self.start_again(Party::Member(seat)).await,
+            Fault::Wipe(_) | Fault::PowerCut { .. } => {
+                for member in fault.subjects() {
+                    self.start_again(member).await;
+                }
+            }
+            Fault::Damage { seat, file, .. } => {
+                _ = self.cluster.restart_or_replace(seat, file).await
+            }
             Fault::FullDisk(seat) => {
                 // It exits at its first write, but may have had nothing to write.
                 let party = Party::Member(seat);

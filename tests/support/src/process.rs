@@ -89,6 +89,10 @@ impl Process {
         line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * 1024
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     /// Unless it has ended already.
     pub fn kill(&mut self) {
         let _ = self.child.kill();

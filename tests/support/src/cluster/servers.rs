@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::disk::Disk;
 use super::network::{Cut, Manner, Network, Party};
 use super::site::{Everywhere, NODES, Site, region};
 use crate::{Admin, Ask, Metrics, Outcome, Process, belfry, eventually, get, sign};
@@ -38,11 +39,20 @@ pub struct Plan {
     pub variables: Vec<(&'static str, String)>,
     /// The processes reach each other through the cluster's `network`, which can be cut.
     pub has_proxies: bool,
+    /// The members' syncs are recorded, so that their power can be cut.
+    pub has_disks: bool,
 }
 
 impl Plan {
     pub fn of(members: u16, nodes: &'static [&'static str]) -> Self {
-        Self { members, nodes, timings: "", variables: Vec::new(), has_proxies: false }
+        Self {
+            members,
+            nodes,
+            timings: "",
+            variables: Vec::new(),
+            has_proxies: false,
+            has_disks: false,
+        }
     }
 
     /// Three members, and five nodes in two regions.
@@ -61,6 +71,10 @@ impl Plan {
 
     pub fn with_proxies(self) -> Self {
         Self { has_proxies: true, ..self }
+    }
+
+    pub fn with_disks(self) -> Self {
+        Self { has_disks: true, ..self }
     }
 
     /// Returns once every process is ready.
@@ -138,6 +152,9 @@ impl Cluster {
         command.args(["--listen", &self.site.member(seat).to_string()]);
         command.args(["--admin-listen", &self.site.admin(seat).to_string()]);
         command.args(["--peers", &peers.join(",")]);
+        if self.plan.has_disks {
+            self.disk(seat).attach(&mut command);
+        }
         command
     }
 
@@ -166,13 +183,33 @@ impl Cluster {
         self.dir.path().join(format!("member-{seat}"))
     }
 
+    pub fn disk(&self, seat: u16) -> Disk {
+        Disk { data: self.data_dir(seat), records: self.dir.path().join(format!("syncs-{seat}")) }
+    }
+
     /// Does not wait for it to vote, which a new seat's member will not until it is added.
     pub async fn spawn_member(&mut self, seat: u16) {
-        self.spawn(Party::Member(seat), outliving_file_limits(&self.member_command(seat))).await;
+        self.spawn(Party::Member(seat), self.outliving_file_limits(seat)).await;
+    }
+
+    /// A write beyond a limit on the size of files then fails as on a full disk, and raises no signal.
+    pub(super) fn outliving_file_limits(&self, seat: u16) -> Command {
+        let (command, mut shell) = (self.member_command(seat), Command::new("/bin/sh"));
+        shell.args(["-c", r#"trap "" XFSZ; exec "$0" "$@""#]);
+        shell.arg(command.get_program()).args(command.get_args()).env_clear();
+        shell.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        shell
     }
 
     /// Returns once it listens, ready or not.
-    pub async fn spawn(&mut self, party: Party, mut command: Command) {
+    pub async fn spawn(&mut self, party: Party, command: Command) {
+        self.launch(party, command);
+        let is_listening = |it: &Process| it.log().contains("is listening").then_some(());
+        self.process(party).until("its listeners", is_listening).await;
+    }
+
+    /// Waits for nothing.
+    pub fn launch(&mut self, party: Party, mut command: Command) {
         let process = Process::spawn(&mut command);
         self.network.admit(party, process.id());
         match party {
@@ -180,8 +217,6 @@ impl Cluster {
             Party::Node(name) => self.nodes.insert(name, process),
             Party::Database => panic!("Postgres is no process of a cluster"),
         };
-        let is_listening = |it: &Process| it.log().contains("is listening").then_some(());
-        self.process(party).until("its listeners", is_listening).await;
     }
 
     pub fn process(&mut self, party: Party) -> &mut Process {
@@ -198,6 +233,12 @@ impl Cluster {
             self.spawn_member(seat).await;
         }
         for &seat in seats {
+            ready(self.site.admin(seat)).await;
+        }
+    }
+
+    pub async fn until_members_ready(&self) {
+        for &seat in self.members.keys() {
             ready(self.site.admin(seat)).await;
         }
     }
@@ -338,7 +379,8 @@ impl Cluster {
     /// A series that is not there yet counts as 0.
     pub async fn metric(&self, node: &str, name: &str, labels: &[&str]) -> usize {
         let url = format!("http://{}", self.site.clients(node));
-        let metrics = Metrics::scrape(&url, &admin_token()).await;
+        let token = sign(&json!({"role": "service_role"}), ADMIN_SECRET);
+        let metrics = Metrics::scrape(&url, &token).await;
         metrics.value(name, labels).unwrap_or(0.0) as usize
     }
 
@@ -349,15 +391,6 @@ impl Cluster {
         })
         .await;
     }
-}
-
-/// A write beyond a limit on the size of files then fails as on a full disk, and raises no signal.
-fn outliving_file_limits(command: &Command) -> Command {
-    let mut shell = Command::new("/bin/sh");
-    shell.args(["-c", r#"trap "" XFSZ; exec "$0" "$@""#]);
-    shell.arg(command.get_program()).args(command.get_args()).env_clear();
-    shell.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    shell
 }
 
 fn known(node: &str) -> &'static str {

@@ -1,5 +1,6 @@
 //! A Postgres server on a loopback address of its own, which ends with its test.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
@@ -9,8 +10,8 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::OnceLock;
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -35,8 +36,8 @@ const SETTINGS: [&str; 6] = [
 /// More servers at once would starve each other, and the tests around them.
 static TURNS: Semaphore = Semaphore::const_new(4);
 
-/// An archive of a data directory. Unpacking it costs a tenth of `initdb`.
-static FRESH_DATA: OnceLock<Vec<u8>> = OnceLock::new();
+/// By programs, an archive of a data directory. Unpacking it costs a tenth of `initdb`.
+static FRESH_DATA: Mutex<BTreeMap<PathBuf, Vec<u8>>> = Mutex::new(BTreeMap::new());
 
 /// To be taken before a cluster's turn, never after.
 pub async fn take_turn() -> SemaphorePermit<'static> {
@@ -47,6 +48,7 @@ pub async fn take_turn() -> SemaphorePermit<'static> {
 pub struct Postgres {
     pub address: SocketAddr,
     database: Database,
+    programs: PathBuf,
     server: Option<Child>,
     /// User and group, if the tests run as root, which Postgres refuses to.
     owner: Option<(u32, u32)>,
@@ -63,8 +65,25 @@ impl Postgres {
 
     /// It has the roles `anon` and `authenticated`.
     pub async fn with_settings(settings: &[&str]) -> Self {
-        let mut postgres = Self::unstarted(Some(take_turn().await));
-        postgres.restore(FRESH_DATA.get_or_init(|| postgres.initdb()));
+        Self::of(installed(), settings).await
+    }
+
+    /// For tests that need Postgres 17 or later.
+    pub async fn newest() -> Self {
+        let given = std::env::var_os("BELFRY_TEST_NEWEST_PG_BIN").filter(|given| !given.is_empty());
+        let postgres = Self::of(given.map_or_else(installed, PathBuf::from), &[]).await;
+        let version = postgres.major_version().await;
+        assert!(
+            version >= 17,
+            "this test needs Postgres 17 or later, not {version}: set BELFRY_TEST_NEWEST_PG_BIN"
+        );
+        postgres
+    }
+
+    async fn of(programs: PathBuf, settings: &[&str]) -> Self {
+        let mut postgres = Self::unstarted(programs.clone(), Some(take_turn().await));
+        let fresh = FRESH_DATA.lock().entry(programs).or_insert_with(|| postgres.initdb()).clone();
+        postgres.restore(&fresh);
         let rules = "host all,replication all 127.0.0.0/8 scram-sha-256\n";
         postgres.write("data/pg_hba.conf", rules);
         postgres.resume(settings).await;
@@ -74,13 +93,40 @@ impl Postgres {
 
     /// A standby that streams from this server.
     pub async fn standby(&self) -> Self {
-        let mut standby = Self::unstarted(None);
-        let source = format!("postgres://postgres:{PASSWORD}@{}", self.address);
-        let mut copying = standby.command(installed().join("pg_basebackup"));
-        copying.args(["-D", "data", "-R", "--checkpoint=fast", "--no-sync", "-d", &source]);
-        tokio::task::spawn_blocking(move || output_of(&mut copying)).await.unwrap();
-        standby.resume(&[]).await;
+        self.copy(&[], &[]).await
+    }
+
+    /// One that streams through the slot `standby`. Returns once it has `count` failover slots
+    /// that would outlast its promotion, which takes writes here and readers who follow them.
+    pub async fn standby_with_slots(&self, count: usize) -> Self {
+        let settings = ["sync_replication_slots=on", "hot_standby_feedback=on"];
+        let standby = self.copy(&["--create-slot", "--slot=standby"], &settings).await;
+        let lasting = "select count(*) from pg_replication_slots where synced and not temporary";
+        eventually("the standby to have the slots", async || {
+            // Each would happen by itself within half a minute.
+            self.run("select pg_log_standby_snapshot()").await;
+            standby.run("select pg_reload_conf()").await;
+            let found = standby.text(lasting).await;
+            if found == count.to_string() { Ok(()) } else { Err(found) }
+        })
+        .await;
         standby
+    }
+
+    async fn copy(&self, flags: &[&str], settings: &[&str]) -> Self {
+        let mut standby = Self::unstarted(self.programs.clone(), None);
+        let mut copying = standby.command(self.programs.join("pg_basebackup"));
+        copying.args(["-D", "data", "-R", "--checkpoint=fast", "--no-sync", "-d", &self.url]);
+        copying.args(flags);
+        tokio::task::spawn_blocking(move || output_of(&mut copying)).await.unwrap();
+        standby.resume(settings).await;
+        standby
+    }
+
+    pub async fn set(&self, name: &str, value: &str) {
+        self.run(&format!("alter system set {name} = '{value}'")).await;
+        self.run("select pg_reload_conf()").await;
+        self.until(&format!("current_setting('{name}') = '{value}'")).await;
     }
 
     /// Of a standby, once it has all that `primary` has.
@@ -102,12 +148,12 @@ impl Postgres {
         assert!(unpacking.wait().unwrap().success());
     }
 
-    fn unstarted(_turn: Option<SemaphorePermit<'static>>) -> Self {
+    fn unstarted(programs: PathBuf, _turn: Option<SemaphorePermit<'static>>) -> Self {
         let (site, _reservation) = Site::reserve();
         let (address, dir, owner) = (site.database(), TempDir::new().unwrap(), owner());
         let database = Database::at(&format!("postgres://postgres:{PASSWORD}@{address}/postgres"));
         chown(&dir, owner.map(|ids| ids.0), owner.map(|ids| ids.1)).unwrap();
-        Self { address, database, server: None, owner, dir, _reservation, _turn }
+        Self { address, database, programs, server: None, owner, dir, _reservation, _turn }
     }
 
     pub async fn stop(&mut self) {
@@ -126,7 +172,7 @@ impl Postgres {
     /// With these settings in place of the last start's.
     pub async fn resume(&mut self, settings: &[&str]) {
         let log = File::options().create(true).append(true).open(self.dir.path().join("log"));
-        let mut command = self.command(installed().join("postgres"));
+        let mut command = self.command(self.programs.join("postgres"));
         command.args([
             "-h",
             &self.address.ip().to_string(),
@@ -175,7 +221,7 @@ impl Postgres {
     }
 
     fn initdb(&self) -> Vec<u8> {
-        let mut initdb = self.command(installed().join("initdb"));
+        let mut initdb = self.command(self.programs.join("initdb"));
         initdb.args(["--username=postgres", "--auth=reject", "--encoding=UTF8", "--no-sync"]);
         output_of(initdb.arg("--pwfile").arg(self.write("password", PASSWORD)));
         self.archive()

@@ -1,5 +1,7 @@
 //! The tenant's address comes to name another server, or the same one with another past.
 
+mod synced;
+
 use belfry_test_support::Format;
 use belfry_test_support::changes::{Event, Stage, Subscriber, all_of, anon};
 use belfry_test_support::connect::{Listener, MISSED, until_delivered};
