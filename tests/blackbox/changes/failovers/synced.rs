@@ -87,8 +87,7 @@ impl Scene {
         self.writer.until_more(3).await
     }
 
-    /// The app moves to the standby. Belfry's address does not.
-    async fn promote(&mut self, old_primary: OldPrimary) {
+    async fn lose_primary(&mut self, old_primary: OldPrimary) {
         match old_primary {
             OldPrimary::Crashes => self.primary.end(Signal::QUIT).await,
             OldPrimary::Stops => self.primary.stop().await,
@@ -101,6 +100,10 @@ impl Scene {
                 self.cluster.network.mend(&cut);
             }
         }
+    }
+
+    /// The app moves to the standby. Belfry's address does not.
+    async fn promote(&self) {
         self.standby.run("select pg_promote()").await;
         self.relay.lead_to(self.standby.address);
         self.relay.set_cut(true);
@@ -148,6 +151,7 @@ async fn fail_over_to_an_awaited_standby(seed: u64, old_primary: OldPrimary, is_
         scene.leave_standby_behind().await;
         latecomer = Some(scene.subscribe(ANN, "notes").await);
     }
+    scene.lose_primary(old_primary).await;
     let is_address_early = seed.is_multiple_of(2);
     if is_address_early {
         scene.lead_belfry_to_standby();
@@ -156,7 +160,7 @@ async fn fail_over_to_an_awaited_standby(seed: u64, old_primary: OldPrimary, is_
             async || scene.cluster.logs().iter().any(is_refused).then_some(()).ok_or(());
         eventually("Belfry to try the standby", has_tried).await;
     }
-    scene.promote(old_primary).await;
+    scene.promote().await;
     if !is_address_early {
         scene.standby.run("delete from drafts where id = 1").await;
         scene.writer.until_more(dice.number(1..=50)).await;
@@ -189,7 +193,8 @@ async fn fail_over_to_a_standby_that_lacks_what_was_sent(seed: u64, old_primary:
     scene.writer.until_more(dice.number(1..=50)).await;
     let lost = scene.leave_standby_behind().await;
     scene.readers.read_to(lost).await;
-    scene.promote(old_primary).await;
+    scene.lose_primary(old_primary).await;
+    scene.promote().await;
     if seed.is_multiple_of(2) {
         // The new WAL grows past all that was read of the old.
         scene.standby.run("create table filler as select generate_series(1, 50000)").await;
