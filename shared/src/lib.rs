@@ -9,6 +9,7 @@ pub mod http;
 pub mod jwt;
 pub mod revocation;
 pub mod roster;
+pub mod slot;
 pub mod tasks;
 pub mod telemetry;
 pub mod tenant;

@@ -3,8 +3,8 @@
 //! Postgres allows one reader per slot. Each puts its epoch in its `application_name`, and evicts
 //! only a lower epoch or its own stale backend.
 
-use aws_lc_rs::digest;
 use belfry_proto::{Database, DatabaseFault as Fault, SlotMode, WorkerKind};
+use belfry_shared::slot::slot_name;
 use sqlx::PgConnection;
 
 use crate::{DatabaseError, sqlstate};
@@ -33,15 +33,9 @@ pub struct Wal {
 }
 
 impl Slot {
-    /// Names are shared by all of a server's databases,
-    /// and take fewer characters than a tenant's id.
     pub fn of(kind: WorkerKind, tenant: &str, database: &Database) -> Self {
         let kind = if kind == WorkerKind::Connect { "connect" } else { "changes" };
-        let hash =
-            digest::digest(&digest::SHA256, format!("{tenant}/{}", database.name).as_bytes());
-        let readable: String =
-            tenant.chars().take(32).map(|c| if c == '-' { '_' } else { c }).collect();
-        Self { name: format!("belfry_{kind}_{readable}_{}", hex::encode(&hash.as_ref()[..6])) }
+        Self { name: slot_name(kind, tenant, &database.name) }
     }
 
     /// The slot is lost, or stands at WAL from before its publication, and will never pass it.

@@ -225,6 +225,7 @@ async fn a_connection_that_cannot_read_the_members() {
     let stage = Stage::unprivileged().await;
     stage.until("to_regclass('realtime.subscription') is not null").await;
     stage.chat("chat", false).await;
+    stage.run("grant select on chat_members to anon").await;
     stage.protect("chat_members", "member = auth.uid()").await;
     Expected("policy_without_shortcut", "chat_members").cure(&stage, ADVICE).await;
 }

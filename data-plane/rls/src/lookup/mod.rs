@@ -28,7 +28,7 @@ const MAX_MEMBERS: usize = 200_000;
 
 pub struct MemberLookup {
     /// Those that a tuple holds.
-    pub(crate) columns: Vec<usize>,
+    pub columns: Vec<usize>,
     /// Otherwise its answers hold at any time.
     pub(crate) reads_tables: bool,
     /// Whether some rows are open to a token that has none of the claims.

@@ -34,6 +34,10 @@ impl Slowness {
             return Ok(None);
         }
         let Methods { lookup, obstacle, unstreamed, .. } = Methods::read(executor, subject).await?;
+        // Such a lookup names the members of all rooms.
+        let ignores_row = lookup.as_ref().is_ok_and(|it| it.columns.is_empty())
+            && !subject.rule.columns.is_empty();
+        let lookup = if ignores_row { Err(NoLookup::Shape) } else { lookup };
         let refusals = match (lookup, obstacle) {
             (Ok(lookup), _) if lookup.unindexed.is_empty() => return Ok(None),
             (Ok(lookup), _) => return Ok(Some(Self::Unindexed(lookup.unindexed))),
