@@ -28,11 +28,14 @@ import { watched } from "./watchdog.js";
  *   private_only: boolean, extensions: { type: string, settings: Record<string, unknown> }[] }
  *   & Record<string, unknown>} Tenant
  * @typedef {{ healthy: boolean, db_connected: boolean, error?: string }} Health
- * @typedef {{ tenant: Tenant, dropSlots: string | null }} Saved With the SQL for slots that remain
+ * @typedef {{ tenant: Tenant, tag: string }} TaggedTenant With the tag of this version of it
+ * @typedef {{ dropSlots: string | null, isRepeat: boolean }} Written With the SQL for slots that
+ *   remain. The answer to a repeat cannot tell whether any do
  *
  * @typedef {{ topic: string, private: boolean, subscribers: number }} Topic
  * @typedef {{ data: Topic[], next: string | null }} TopicPage
- * @typedef {Record<string, { presence_ref: string, phx_sender?: { sub: string | null } }[]>} Presence
+ * @typedef {Record<string, { presence_ref: string, phx_sender?: { sub: string | null } }[]>} Entries
+ * @typedef {{ data: Entries, left_out: number }} Presence
  * @typedef {{ sub: string, revoked_at: string, until: string | null }} Revocation
  *
  * @typedef {{ code: string, severity: "fault" | "advice", message: string, fix: string | null }} Finding
@@ -59,6 +62,11 @@ export class ApiError extends Error {
     this.status = status;
     this.errors = errors;
   }
+}
+
+/** The leader runs an older release, whose answers lack what the pages need. */
+export class Upgrading extends Error {
+  message = "The leader runs an older release. Finish the upgrade to use the console.";
 }
 
 const NOT_ADMITTED = "The token is not an admin token of this server, or has expired.";
@@ -179,7 +187,10 @@ async function request(method, path, body) {
   return (await send(method, path, { body })).answer?.data;
 }
 
-const DROP_SLOTS = "x-drop-slots";
+/** @param {{ headers: Headers }} answered @returns {Written} */
+function written({ headers }) {
+  return { dropSlots: headers.get("x-drop-slots"), isRepeat: headers.has("x-repeated") };
+}
 
 /** @param {string} id */
 const tenantPath = (id) => `tenants/${encodeURIComponent(id)}`;
@@ -191,7 +202,11 @@ const socketPath = (node, tenant, apikey) =>
 
 export const api = {
   /** @type {() => Promise<Cluster>} */
-  cluster: () => request("GET", "cluster"),
+  async cluster() {
+    const cluster = await request("GET", "cluster");
+    if (!cluster.problems) throw new Upgrading();
+    return cluster;
+  },
   /** @type {() => Promise<Activity>} */
   activity: () => request("GET", "cluster/activity"),
   /** @type {(node: string) => Promise<void>} */
@@ -201,21 +216,21 @@ export const api = {
   findTenants: (query) => request("GET", `cluster/tenants?${new URLSearchParams(query)}`),
   /** @type {(id: string) => Promise<Tenant>} */
   tenant: (id) => request("GET", tenantPath(id)),
-  /** With the tag of this version of it. @type {(id: string) => Promise<{ tenant: Tenant, tag: string }>} */
+  /** @type {(id: string) => Promise<TaggedTenant>} */
   async taggedTenant(id) {
     const { answer, headers } = await send("GET", tenantPath(id));
     return { tenant: answer.data, tag: headers.get("etag") ?? "*" };
   },
-  /** Updates the version with `tag`, or else creates. @type {(id: string, fields: object, tag?: string) => Promise<Saved>} */
+  /** Updates the version with `tag`, or else creates. @type {(id: string, fields: object, tag?: string) => Promise<Written & { tenant: Tenant }>} */
   async saveTenant(id, fields, tag) {
-    const { answer, headers } = await send("POST", "tenants", {
-      body: { tenant: { ...fields, external_id: id } },
+    const answered = await send("POST", "tenants", {
+      body: { tenant: { ...fields, external_id: id }, keep_name: true },
       headers: tag ? { "if-match": tag } : { "if-none-match": "*" },
     });
-    return { tenant: answer.data, dropSlots: headers.get(DROP_SLOTS) };
+    return { tenant: answered.answer.data, ...written(answered) };
   },
-  /** Resolves with the SQL for slots that remain. @type {(id: string) => Promise<string | null>} */
-  deleteTenant: async (id) => (await send("DELETE", tenantPath(id))).headers.get(DROP_SLOTS),
+  /** @type {(id: string) => Promise<Written>} */
+  deleteTenant: async (id) => written(await send("DELETE", tenantPath(id))),
   /** Which are set. @type {(id: string) => Promise<Record<string, boolean>>} */
   keys: (id) => request("GET", `${tenantPath(id)}/keys`),
   /** @type {(id: string) => Promise<Health>} */
@@ -225,8 +240,9 @@ export const api = {
     (await send("GET", `${tenantPath(id)}/channels?${new URLSearchParams(query)}`)).answer,
   /** @type {(id: string, topic: Topic) => Promise<Presence>} */
   async presence(id, topic) {
-    const path = `channels/${encodeURIComponent(topic.topic)}/presence?private=${topic.private}`;
-    return (await send("GET", `${tenantPath(id)}/${path}`, { parse: parseExactly })).answer.data;
+    const query = new URLSearchParams({ topic: topic.topic, private: `${topic.private}` });
+    const path = `${tenantPath(id)}/presence?${query}`;
+    return (await send("GET", path, { parse: parseExactly })).answer;
   },
   /** @type {(id: string) => Promise<Revocation[]>} */
   revocations: (id) => request("GET", `${tenantPath(id)}/revoke`),

@@ -1,7 +1,7 @@
 // The frame around the pages, and the choice of page.
 
 import { current, href, takeToken } from "./address.js";
-import { api, session } from "./api.js";
+import { Upgrading, api, session } from "./api.js";
 import { showCluster } from "./cluster/page.js";
 import { showInspector } from "./inspector/page.js";
 import { showSignIn, signInAgain } from "./sign-in.js";
@@ -44,6 +44,12 @@ async function show() {
   page.replaceChildren(topBar(path), main);
   scrollTo(0, 0);
   if (!isFirstPage) main.focus({ preventScroll: true });
+  api.cluster().catch((error) => {
+    // The page tells of any other failure itself.
+    if (!(error instanceof Upgrading) || signal.aborted) return;
+    visiting.abort();
+    main.replaceChildren(pageHead("Upgrade under way"), failure(error, retryButton()));
+  });
   await showPage(path, { main, query, signal });
 }
 
@@ -70,16 +76,21 @@ function showPage(path, visit) {
 async function showEditor(visit, id) {
   const { main, signal } = visit;
   main.append(loading());
-  const found = await Promise.all([api.tenant(id), api.keys(id)]).catch((error) => {
+  // In this order, so that the keys are no older than the tag.
+  const load = async () => ({ ...(await api.taggedTenant(id)), keysSet: await api.keys(id) });
+  const found = await load().catch((error) => {
     if (signal.aborted) return;
     if (error.status === 404)
       return main.replaceChildren(...missing("No such tenant", href("tenants"), "Find a tenant"));
-    const retry = h("button", { onclick: () => show() }, "Try again");
-    main.replaceChildren(pageHead(id), failure(error, retry));
+    main.replaceChildren(pageHead(id), failure(error, retryButton()));
   });
   if (!found || signal.aborted) return;
   main.replaceChildren();
-  showTenantForm(visit, ...found);
+  showTenantForm(visit, found);
+}
+
+function retryButton() {
+  return h("button", { onclick: () => show() }, "Try again");
 }
 
 /** @param {string} path */

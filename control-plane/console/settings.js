@@ -8,6 +8,9 @@
  * @property {string} [hint]
  * @property {boolean} [isWriteOnly] The API never shows it
  * @property {string} [blank] What an empty field means
+ * @property {boolean} [isPositive] The API would take 0 or less as unset
+ * @property {string} [whenMissing] What it means that the API refuses it empty
+ * @property {string} [whenKept] The same, while a value is stored
  */
 
 /** @type {Setting[]} */
@@ -18,7 +21,13 @@ export const IDENTITY = [
 
 /** @type {Setting[]} */
 export const KEYS = [
-  { name: "jwt_secret", label: "JWT secret", kind: "secret", isWriteOnly: true },
+  {
+    name: "jwt_secret",
+    label: "JWT secret",
+    kind: "secret",
+    isWriteOnly: true,
+    whenMissing: "Give a secret, a key set or its address.",
+  },
   {
     name: "jwt_secret_next",
     label: "Next JWT secret",
@@ -58,6 +67,12 @@ export const ACCESS = [
   },
 ];
 
+const CLIENT_LIMITS = [
+  "max_client_events_per_second",
+  "max_client_presence_events_per_window",
+  "client_presence_window_ms",
+];
+
 /** @type {Setting[]} */
 export const LIMITS = [
   ["max_concurrent_users", "Connections"],
@@ -72,7 +87,13 @@ export const LIMITS = [
   ["max_resume_seconds", "Time to resume in, in seconds"],
   ["max_resume_size_in_kb", "Kept for resuming on a node, in kB"],
   ["max_replay_messages", "Messages in a replay"],
-].map(([name, label]) => ({ name, label, kind: "number", blank: "Default" }));
+].map(([name, label]) => ({
+  name,
+  label,
+  kind: "number",
+  blank: "Default",
+  isPositive: CLIENT_LIMITS.includes(name),
+}));
 
 /** @type {Setting[]} */
 export const DATABASE = [
@@ -87,6 +108,7 @@ export const DATABASE = [
     kind: "secret",
     isWriteOnly: true,
     hint: "Needed again when the host, the port, the user or TLS changes.",
+    whenKept: "Password must be given again when the host, the port, the user or TLS changes.",
   },
   { name: "publication", label: "Publication", blank: "supabase_realtime" },
   { name: "db_pool", label: "Pool size", kind: "number", blank: "Default" },

@@ -28,7 +28,7 @@ mod tenant_store;
 mod testing;
 mod vault;
 
-pub use admin::DROP_SLOTS_HEADER;
+pub use admin::{DROP_SLOTS_HEADER, REPEATED_HEADER};
 pub use placement::PlacementSettings;
 pub use server::{Config, ControlPlane, Error};
 pub use tenant::database_setting_names;

@@ -36,7 +36,7 @@ use crate::metrics::MemberCollector;
 use crate::placement::PlacementSettings;
 use crate::raft::{MemberInfo, votes_in_every_quorum};
 use crate::sessions::ControlService;
-use crate::tenant_store::Precondition;
+use crate::tenant_store::PutMode;
 use crate::vault::Vault;
 
 pub struct Config {
@@ -199,7 +199,7 @@ impl ControlPlane {
         if self.member.consensus.replica.tenant(id.as_str()).is_none() {
             fields = initial_fields.into_iter().chain(fields).collect();
         }
-        self.member.tenants.put(id, &fields, Precondition::None).await.map(drop).map_err(fail)
+        self.member.tenants.put(id, &fields, PutMode::default()).await.map(drop).map_err(fail)
     }
 
     /// Has a node migrate the tenant's database, if it has one. The error says what to fix.

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use belfry_control_plane::{DROP_SLOTS_HEADER, database_setting_names};
+use belfry_control_plane::{DROP_SLOTS_HEADER, REPEATED_HEADER, database_setting_names};
 use belfry_shared::tenant::{TenantId, TenantSettings};
 use reqwest::header::{HeaderName, IF_MATCH, IF_NONE_MATCH};
 use reqwest::{Method, Response, StatusCode};
@@ -24,6 +24,16 @@ const MAIN_LIMITS: [(&str, &str); 6] = [
     ("max_presence_events_per_second", "presence events a second"),
     ("max_channels_per_client", "channels for each client"),
     ("max_payload_size_in_kb", "KB in a message"),
+];
+
+/// The settings that say which database a tenant has.
+const PLACE: [&str; 3] = ["db_host", "db_port", "db_name"];
+
+/// The API takes 0 or less as unset, which is seldom what a person means by it.
+const CLIENT_LIMITS: [&str; 3] = [
+    "max_client_events_per_second",
+    "max_client_presence_events_per_window",
+    "client_presence_window_ms",
 ];
 
 #[derive(clap::Args)]
@@ -114,7 +124,7 @@ pub(crate) async fn run(Flags { action, admin }: Flags) -> anyhow::Result<()> {
             tenant
         }
         Action::Create { tenant: id, fields } => {
-            let tenant = create(&target, &id, fields.read()?).await?;
+            let tenant = create(&target, &id, fields.read()?, admin.json).await?;
             show(&tenant, admin.json)?;
             return tell_limits(&id, &tenant, admin.json);
         }
@@ -122,9 +132,12 @@ pub(crate) async fn run(Flags { action, admin }: Flags) -> anyhow::Result<()> {
             let fields = fields.read()?;
             ensure!(!fields.is_empty(), "nothing to change; give --set, --file or --secret");
             let before = require(&target, &id).await?;
-            let answer = put(&target, &id, fields, IF_MATCH).await?;
-            tell_left_slots(&before, &answer);
-            data_of(answer).await?
+            let may_move = may_move_database(&fields);
+            let answer = put(&target, &id, fields, IF_MATCH).await;
+            if may_move {
+                tell_left_slots(&before, &answer);
+            }
+            data_of(answer?).await?
         }
         Action::Delete { tenant: id } => {
             return delete(&target, &id, admin.json).await;
@@ -174,6 +187,7 @@ async fn create(
     target: &Target,
     id: &TenantId,
     mut fields: Map<String, Value>,
+    as_json: bool,
 ) -> anyhow::Result<Value> {
     ensure!(
         find(target, id).await?.is_none(),
@@ -183,19 +197,37 @@ async fn create(
     let has_key = ["jwt_secret", "jwt_jwks", "jwt_jwks_url"].into_iter().any(is_given);
     let made = (!has_key).then(|| json!(secrets::generate()));
     fields.extend(made.clone().map(|secret| ("jwt_secret".into(), secret)));
-    let mut tenant = data_of(put(target, id, fields, IF_NONE_MATCH).await?).await?;
-    if let Some(secret) = made {
-        tenant["jwt_secret"] = secret;
+    let created = async { data_of(put(target, id, fields, IF_NONE_MATCH).await?).await }.await;
+    match (created, made) {
+        (Ok(mut tenant), Some(secret)) => {
+            tenant["jwt_secret"] = secret;
+            Ok(tenant)
+        }
+        (Err(error), Some(secret)) if may_have_applied(&error) => {
+            show(&json!({"external_id": id, "jwt_secret": secret}), as_json)?;
+            Err(error.context(format!(
+                "if `belfry tenant show {id}` finds the tenant, keep the secret that was printed"
+            )))
+        }
+        (created, _) => created,
     }
-    Ok(tenant)
+}
+
+fn may_have_applied(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_none_or(|refusal: &Refusal| refusal.status.is_server_error())
+}
+
+fn may_move_database(fields: &Map<String, Value>) -> bool {
+    let settings = fields.get("database_settings").unwrap_or(&Value::Null);
+    fields.contains_key("extensions") || PLACE.iter().any(|name| settings.get(name).is_some())
 }
 
 async fn delete(target: &Target, id: &TenantId, as_json: bool) -> anyhow::Result<()> {
     let before = require(target, id).await?;
     let url = target.url(&["api", "tenants", id.as_str()]);
-    let answer = target.call(|http| http.delete(url)).await?;
+    let answer = target.call(|http| http.delete(url)).await;
     tell_left_slots(&before, &answer);
-    match (as_json, drop_slots_sql(&answer)) {
+    match (as_json, drop_slots_sql(&answer?)) {
         (false, _) => print(format_args!("Deleted {id}")),
         (true, None) => print(json!({"deleted": id})),
         (true, Some(sql)) => print(json!({"deleted": id, "drop_slots": sql})),
@@ -206,16 +238,27 @@ fn drop_slots_sql(answer: &Response) -> Option<&str> {
     answer.headers().get(DROP_SLOTS_HEADER)?.to_str().ok()
 }
 
-fn tell_left_slots(before: &Value, answer: &Response) {
-    let Some(sql) = drop_slots_sql(answer) else { return };
-    let [host, port, name] = ["db_host", "db_port", "db_name"]
-        .map(|name| cell(&before["extensions"][0]["settings"][name]));
+fn tell_left_slots(before: &Value, answer: &anyhow::Result<Response>) {
+    let Some(database) = before["extensions"].get(0) else { return };
+    let is_in_doubt = match answer {
+        Ok(answer) => answer.headers().contains_key(REPEATED_HEADER),
+        Err(error) => may_have_applied(error),
+    };
+    let fate = match answer.as_ref().ok().and_then(drop_slots_sql) {
+        Some(sql) => format!(
+            "remain, and hold WAL. If it has left that server, run this there:\n  {}",
+            printable(sql)
+        ),
+        None if is_in_doubt => "may remain, and hold WAL, since the call was interrupted. \
+                                Look for them in pg_replication_slots there."
+            .into(),
+        None => return,
+    };
+    let [host, port, name] = PLACE.map(|name| cell(&database["settings"][name]));
     // The change is made whether or not anybody reads this.
     let _ = writeln!(
         std::io::stderr(),
-        "Any replication slots that it had in {host}:{port}/{name} remain, and hold WAL. \
-         If it has left that server, run this there:\n  {}",
-        printable(sql)
+        "Any replication slots that it had in {host}:{port}/{name} {fate}"
     );
 }
 
@@ -247,7 +290,10 @@ async fn put(
     fields: Map<String, Value>,
     precondition: HeaderName,
 ) -> anyhow::Result<Response> {
-    let (url, body) = (target.url(&["api", "tenants", id.as_str()]), json!({"tenant": fields}));
+    let (url, body) = (
+        target.url(&["api", "tenants", id.as_str()]),
+        json!({"tenant": fields, "keep_name": true}),
+    );
     target.call(|http| http.put(url).header(precondition, "*").json(&body)).await
 }
 
@@ -269,6 +315,15 @@ impl FieldFlags {
         fields.extend(
             self.secret.map(|secret| ("jwt_secret".into(), secret.expose_secret().trim().into())),
         );
+        for name in CLIENT_LIMITS {
+            let number = fields
+                .get(name)
+                .and_then(|value| value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()));
+            ensure!(
+                number.is_none_or(|number| number > 0.0),
+                "{name} must be greater than 0; null resets it"
+            );
+        }
         Ok(fields)
     }
 }

@@ -64,7 +64,7 @@ async fn the_consoles_routes_are_for_operators_alone() {
             (Method::GET, "/api/tenants/dev/usage"),
             (Method::GET, "/api/tenants/dev/keys"),
             (Method::GET, "/api/tenants/dev/channels"),
-            (Method::GET, "/api/tenants/dev/channels/room/presence"),
+            (Method::GET, "/api/tenants/dev/presence?topic=room"),
             (Method::POST, "/api/tenants/dev/token"),
             (Method::GET, "/api/nodes/dev/tenants/dev/websocket"),
         ] {
@@ -214,11 +214,20 @@ async fn an_operator_sees_a_tenants_own_topics_and_presence() {
     assert_eq!(first["data"], json!([topic("a/b?")]));
     let rest = ask(&format!("shop/channels?after={}", first["next"].as_str().unwrap())).await;
     rest.assert_json(200, json!({"data": [topic("hall")], "next": null}));
-    let presence = read(&dev, "/api/tenants/shop/channels/a%2Fb%3F/presence").await;
+    let presence = read(&dev, "/api/tenants/shop/presence?topic=a%2Fb%3F").await;
     assert_eq!(presence["ann"][0]["mood"], "ok");
 
     ask("shop/channels?limit=0").await.assert_status(422);
     ask("none/channels").await.assert_status(404);
-    dev.admin.update("shop", json!({"suspend": true})).await;
-    assert!(ask("shop/channels").await.assert_status(502).body.contains("suspended"));
+    ask("shop/channels?after=%21").await.assert_status(422);
+    ask("shop/presence").await.assert_status(400);
+
+    // A URL's path would lose these.
+    for (name, encoded) in [("ha\tl\nl", "ha%09l%0Al"), (".", "."), ("..", "..")] {
+        let mut socket = shop.joined(name, json!({"presence": {"key": encoded}})).await;
+        socket.track(name, json!({})).await;
+        socket.presence_diff(name).await;
+        let presence = read(&dev, &format!("/api/tenants/shop/presence?topic={encoded}")).await;
+        assert_eq!(Vec::from_iter(presence.as_object().unwrap().keys()), [encoded]);
+    }
 }

@@ -113,17 +113,23 @@ async fn a_slip_removes_no_key_and_lifts_no_limit() {
         ("jwt_secret_next", json!(""), "can't be blank"),
         ("jwt_jwks_url", json!("\n"), "can't be blank"),
         ("jwt_jwks", json!({"keys": [{"kty": "RSA", "kid": "k"}]}), "has no usable key"),
-        ("max_client_events_per_second", json!(0), "must be greater than 0"),
-        ("max_client_presence_events_per_window", json!("-5"), "must be greater than 0"),
-        ("client_presence_window_ms", json!(0), "must be greater than 0"),
     ] {
         let errors = dev.admin.put(SHOP, json!({field: value})).await.assert_status(422).json();
         assert!(errors["errors"][field][0].as_str().unwrap().starts_with(fault), "{errors}");
     }
     let update = ["tenant", "update", SHOP, "--secret", " "];
     run(&mut dev.client(&update)).await.assert_complains_of(&["jwt_secret", "blank"]);
+    for slip in ["max_client_events_per_second=0", "client_presence_window_ms=-5"] {
+        let update = ["tenant", "update", SHOP, "--set", slip];
+        run(&mut dev.client(&update)).await.assert_complains_of(&["must be greater than 0"]);
+    }
     dev.admin.get(SHOP).await.assert_json(200, before);
     shop.joined("room", json!({})).await;
+    let unset = dev.admin.put(SHOP, json!({"max_client_events_per_second": 0})).await;
+    assert_eq!(
+        unset.assert_status(200).json()["data"]["max_client_events_per_second"],
+        json!(null)
+    );
 
     dev.admin.update(SHOP, json!({"jwt_jwks_url": null, "jwt_jwks": {"keys": []}})).await;
     let set = json!({"jwt_secret": true, "jwt_secret_next": true, "jwt_jwks": false, "jwt_jwks_url": false});
@@ -142,4 +148,8 @@ async fn a_tenant_is_created_with_its_name_or_not_at_all() {
     dev.admin.get(SHOP).await.assert_status(404);
     run(&mut create("The shop")).await.success();
     assert_eq!(dev.admin.get(SHOP).await.json()["data"]["name"], "The shop");
+
+    let request = dev.admin.request(Method::PUT, "/api/tenants/mill").header("if-none-match", "*");
+    let created = request.json(&json!({"tenant": {"jwt_secret": "s", "name": "Mill"}})).ask().await;
+    assert_eq!(created.assert_status(201).json()["data"]["name"], "mill");
 }

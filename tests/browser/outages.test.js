@@ -12,8 +12,11 @@ import { goTo, useBrowser } from "./support/suite.js";
 
 const UNKNOWN_COUNTS = Array(4).fill("Unknown");
 
+/** No node is declared down within the tests, so that a dead one stays unknown. */
+const TIMINGS = "node_down=600000,heartbeat=250,leader_wait=500";
+
 describe("in an outage", () => {
-  const cluster = new Cluster({ members: 3 });
+  const cluster = new Cluster({ members: 3, timings: TIMINGS });
   const { browser, connect } = useBrowser(cluster);
   const open = async (place, { adminUrl } = cluster.members[0]) =>
     goTo(await browser.open(`${adminUrl}/#token=${cluster.adminToken}`), place);

@@ -178,20 +178,78 @@ describe("tenants", () => {
     assert.deepEqual((await stored("mill")).extensions, []);
   });
 
+  test("a form that was opened before a key was rotated changes no key", async () => {
+    await server.configure({ jwt_secret: "old", jwt_secret_next: "next" }, "forge");
+    const page = await open("tenants/forge/edit");
+    await fill(page, { "Remove “JWT secret”": true });
+    await server.configure({ jwt_secret: "next", jwt_secret_next: "later" }, "forge");
+    await press(page, "Save");
+    await shows(page.getByRole("alert"), /^Nothing was saved\. .*keys or password may be newer/);
+
+    await fill(page, { "Remove “JWT secret”": false, Name: "The forge" });
+    await press(page, "Save");
+    await shows(page.locator(".page-head p"), "The forge");
+    await goTo(page, "tenants/forge/edit");
+    const keys = page.getByRole("region", { name: "Keys" }).locator(".badge");
+    await shows(keys, "Set", "Set", "Not set", "Not set");
+  });
+
+  test("an error keeps a user's name, and a repeated deletion doubts the slots", async () => {
+    const [extension] = extensionsFor(server.dbUrl);
+    extension.settings.db_user = "db_user";
+    await server.configure({ jwt_secret: "secret", extensions: [extension] }, "yard");
+    const page = await open("tenants/yard");
+    await shows(page.getByRole("alert"), /for user "db_user"/);
+
+    await page.route("**/api/tenants/yard", (route) =>
+      route.request().method() === "DELETE"
+        ? route.fulfill({ status: 204, headers: { "x-repeated": "true" } })
+        : route.continue(),
+    );
+    await goTo(page, "tenants/yard/edit");
+    await press(page, "Delete tenant");
+    await press(page.getByRole("dialog"), "Delete");
+    await shows(page.getByRole("dialog"), /^yard is deleted, but its slots may remain/);
+  });
+
+  test("under a leader of an older release, no tenant is replaced and each page says why", async () => {
+    const page = await open("new-tenant");
+    await page.route("**/api/tenants", (route) => {
+      const headers = route.request().headers();
+      delete headers["if-none-match"];
+      return route.continue({ headers });
+    });
+    await fill(page, { Id: "dev", "JWT secret": "another" });
+    await press(page, "Create tenant");
+    await shows(faults(page), "A tenant has this id already.");
+
+    const data = { leader: 1, members: [], nodes: [] };
+    await page.route("**/api/cluster", (route) => route.fulfill({ json: { data } }));
+    await page.route("**/keys", (route) => route.fulfill({ status: 404 }));
+    for (const place of ["cluster", "tenants/dev", "tenants/dev/edit"]) {
+      await goTo(page, place);
+      await page.reload();
+      await shows(heading(page), "Upgrade under way");
+      await shows(page.getByRole("alert"), /Finish the upgrade/);
+    }
+  });
+
   test("the form shows which keys are set, and a slip removes no key and lifts no limit", async () => {
     const page = await open("tenants/dev/edit");
     const keys = page.getByRole("region", { name: "Keys" }).locator(".badge");
     await shows(keys, "Set", "Not set", "Not set", "Not set");
     const [calls, window] = ["A channel's presence calls in a window", "That window, in ms"];
-    await fill(page, { "JWT secret": " ", [calls]: "-5", [window]: "0" });
-    await press(page, "Save");
-    await shows(
-      faults(page),
-      "JWT secret can't be blank.",
-      ...[calls, window].map((label) => `${label} must be greater than 0.`),
-    );
+    for (const [label, slip, fault] of [
+      ["JWT secret", " ", "can't be blank"],
+      [calls, "-5", "must be greater than 0"],
+      [window, "0", "must be greater than 0"],
+    ]) {
+      await fill(page, { [label]: slip });
+      await press(page, "Save");
+      await shows(faults(page), `${label} ${fault}.`);
+      await fill(page, { [label]: "" });
+    }
 
-    await page.reload();
     for (const set of ['{"keys": []}', '{"keys": [{"kty": "RSA", "kid": "k"}]}']) {
       await fill(page, { "Key set": set });
       await press(page, "Save");

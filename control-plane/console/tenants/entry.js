@@ -3,12 +3,14 @@
 import { h } from "../ui/dom.js";
 import { Invalid, field, options, readObject } from "../ui/forms.js";
 import { badge } from "../ui/parts.js";
+import { withLabels } from "../ui/prose.js";
 
 /** @import { Setting } from "../settings.js" */
 /** @import { Control } from "../ui/forms.js" */
 
 export class Entry {
   #initial;
+  #isStored;
 
   /** @param {Setting} setting @param {Record<string, unknown> | undefined} stored */
   constructor(setting, stored) {
@@ -17,6 +19,7 @@ export class Entry {
     this.control = controlFor(kind, stored?.[name], stored && isWriteOnly ? "Unchanged" : blank);
     this.element = field(label, this.control, hint);
     this.#initial = this.#typed;
+    this.#isStored = Boolean(stored);
   }
 
   get #typed() {
@@ -36,8 +39,18 @@ export class Entry {
     const typed = this.#typed;
     if (typed === "") return null;
     if (this.setting.kind === "json") return readObject(this.control);
+    if (this.setting.isPositive && Number(typed) <= 0)
+      throw new Invalid([this.control, `${this.setting.label} must be greater than 0.`]);
     const isGrouped = this.setting.kind === "number" && /^\d{1,3}([, _]\d{3})+$/.test(`${typed}`);
     return isGrouped ? `${typed}`.replace(/\D/g, "") : typed;
+  }
+
+  /** @param {string} fault As the API words it */
+  sentenceFor(fault) {
+    const { label, whenMissing, whenKept } = this.setting;
+    const isEmpty = this.control.disabled || this.control.value === "";
+    const own = this.#isStored ? (whenKept ?? whenMissing) : whenMissing;
+    return isEmpty && own ? own : `${label} ${withLabels(fault)}.`;
   }
 }
 

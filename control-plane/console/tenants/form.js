@@ -6,20 +6,26 @@ import { ACCESS, DATABASE, IDENTITY, KEYS, LIMITS } from "../settings.js";
 import { h } from "../ui/dom.js";
 import { Invalid, field, form } from "../ui/forms.js";
 import { pageHead, toast } from "../ui/parts.js";
+import { changesWriteOnly, requireNoConflict } from "./conflicts.js";
 import { Entry, KeyEntry, changesOf } from "./entry.js";
-import { byField, requireNoConflict } from "./faults.js";
-import { askToDelete, askToRemoveDatabase, tellLeftSlots } from "./removal.js";
+import { byField } from "./faults.js";
+import { askToDelete, askToRemoveDatabase, tellLeftSlots, withSlotsInDoubt } from "./removal.js";
 
 /** @import { Visit } from "../address.js" */
-/** @import { Tenant } from "../api.js" */
+/** @import { TaggedTenant } from "../api.js" */
 /** @import { Content } from "../ui/dom.js" */
+
+/** The settings that say which database a tenant has. */
+const PLACE = ["db_host", "db_port", "db_name"];
+
+const ID_TAKEN = "A tenant has this id already.";
 
 /**
  * @param {Visit} visit
- * @param {Tenant} [tenant] Absent for a new one
- * @param {Record<string, boolean>} [keysSet]
+ * @param {TaggedTenant & { keysSet: Record<string, boolean> }} [found] Absent for a new one
  */
-export function showTenantForm({ main, signal }, tenant, keysSet) {
+export function showTenantForm({ main, signal }, found) {
+  const { tenant, keysSet } = found ?? {};
   const stored = tenant?.extensions.at(0)?.settings;
   const [identity, access, limits] = [IDENTITY, ACCESS, LIMITS].map((settings) =>
     settings.map((setting) => new Entry(setting, tenant)),
@@ -45,26 +51,50 @@ export function showTenantForm({ main, signal }, tenant, keysSet) {
   function write(fields, tag) {
     return api.saveTenant(id.value.trim(), fields, tag).catch((error) => {
       if (error.status !== 412) throw byField(error, [...own, ...database]);
-      if (!tag) throw new Invalid([id, "A tenant has this id already."]);
-      throw new Error("Nothing was saved, since the tenant has just been changed. Save again.");
+      if (!tag) throw new Invalid([id, ID_TAKEN]);
+      throw new Error(
+        changesWriteOnly(fields)
+          ? "Nothing was saved. The tenant was changed elsewhere since you opened the form, and its " +
+              "keys or password may be newer than yours. Reload the page."
+          : "Nothing was saved, since the tenant has just been changed. Save again.",
+      );
     });
   }
 
+  /** A leader of an older release ignores the write's condition. */
+  async function requireFreeId() {
+    const wanted = id.value.trim();
+    // Any other id is no tenant's, and may not be one piece of a path.
+    if (!/^[\w-]+$/.test(wanted)) return;
+    const known = await api.tenant(wanted).catch((error) => {
+      if (error.status !== 404) throw error;
+    });
+    if (known) throw new Invalid([id, ID_TAKEN]);
+  }
+
   async function create() {
-    const { external_id } = (await write(changedFields())).tenant;
+    const fields = changedFields();
+    await requireFreeId();
+    const { external_id } = (await write(fields)).tenant;
     toast(`${external_id} is created`);
     if (!signal.aborted) location.hash = href(`tenants/${external_id}`);
   }
 
-  /** @param {Tenant} opened */
-  async function save(opened) {
+  /** @param {TaggedTenant} opened */
+  async function save({ tenant: opened, tag }) {
     const fields = changedFields();
     if ("extensions" in fields && !(await askToRemoveDatabase(opened))) return;
     const latest = await api.taggedTenant(opened.external_id).catch((error) => {
       throw error.status === 404 ? new Invalid([id, "This tenant has been deleted."]) : error;
     });
     requireNoConflict(fields, opened, latest.tenant);
-    const { dropSlots } = await write(fields, latest.tag);
+    const { dropSlots } = await write(fields, changesWriteOnly(fields) ? tag : latest.tag).catch(
+      (error) => {
+        const mayMove =
+          "extensions" in fields || PLACE.some((name) => name in Object(fields.database_settings));
+        throw mayMove ? withSlotsInDoubt(error, latest.tenant) : error;
+      },
+    );
     const done = `${opened.external_id} is saved`;
     if (dropSlots) await tellLeftSlots(done, latest.tenant, dropSlots);
     else toast(done);
@@ -78,7 +108,7 @@ export function showTenantForm({ main, signal }, tenant, keysSet) {
 
   const back = href(tenant ? `tenants/${tenant.external_id}` : "tenants");
   const editor = form(
-    () => (tenant ? save(tenant) : create()),
+    () => (found ? save(found) : create()),
     part("Identity", "The id cannot be changed later.", grid(identity)),
     part(
       "Keys",

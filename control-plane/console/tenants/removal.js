@@ -1,21 +1,21 @@
 // Deleting a tenant or taking its database away, and the slots that may be left behind.
 
 import { href } from "../address.js";
-import { api } from "../api.js";
+import { ApiError, api } from "../api.js";
 import { h } from "../ui/dom.js";
 import { confirm, showDialog } from "../ui/forms.js";
 import { copyable, toast } from "../ui/parts.js";
 import { addressOf } from "./database.js";
 
-/** @import { Tenant } from "../api.js" */
+/** @import { Tenant, Written } from "../api.js" */
 
 const SLOTS = "Its replication slots are dropped if the database can be reached. Its tables stay.";
 
 /** @param {Tenant} tenant */
 export async function askToDelete(tenant) {
   const { external_id: id } = tenant;
-  /** @type {string | null} */
-  let dropSlots = null;
+  /** @type {Written} */
+  let written = { dropSlots: null, isRepeat: false };
   const isDeleted = await confirm({
     question: `Delete ${id}?`,
     consequence: [
@@ -25,14 +25,21 @@ export async function askToDelete(tenant) {
     verb: "Delete",
     async action() {
       // Its database may have been changed since the form was opened.
-      tenant = await api
-        .tenant(id)
-        .catch((error) => (error.status === 404 ? tenant : Promise.reject(error)));
-      dropSlots = await api.deleteTenant(id);
+      const latest = await api.tenant(id).catch((error) => {
+        if (error.status !== 404) throw error;
+      });
+      tenant = latest ?? tenant;
+      written = await api.deleteTenant(id).catch((error) => {
+        throw withSlotsInDoubt(error, tenant);
+      });
+      // An earlier try may have deleted it.
+      written.isRepeat ||= !latest;
     },
   });
   if (!isDeleted) return;
-  if (dropSlots) await tellLeftSlots(`${id} is deleted`, tenant, dropSlots);
+  const isInDoubt = written.isRepeat && addressOf(tenant);
+  if (written.dropSlots || isInDoubt)
+    await tellLeftSlots(`${id} is deleted`, tenant, written.dropSlots);
   else toast(`${id} is deleted`);
   location.hash = href("tenants");
 }
@@ -49,22 +56,35 @@ export function askToRemoveDatabase(tenant) {
   });
 }
 
-/** @param {string} done @param {Tenant} before @param {string} sql */
+/** @param {Tenant} before */
+function doubtAbout(before) {
+  return (
+    `Any replication slots that it had in ${addressOf(before)} may remain, and hold WAL. ` +
+    "Look for them in pg_replication_slots there."
+  );
+}
+
+/** For a write that would drop slots, and may have applied despite `error`. @param {unknown} error @param {Tenant} before */
+export function withSlotsInDoubt(error, before) {
+  const mayHaveApplied = error instanceof ApiError && (error.status === 0 || error.status >= 500);
+  if (!mayHaveApplied || !addressOf(before)) return error;
+  return new Error(`${error.message.replace(/\.$/, "")}. ${doubtAbout(before)}`);
+}
+
+/** @param {string} done @param {Tenant} before @param {string | null} sql Null if it is not known whether any remain */
 export function tellLeftSlots(done, before, sql) {
-  const title = `${done}, but its slots remain`;
+  const title = `${done}, but its slots ${sql ? "remain" : "may remain"}`;
+  const remaining =
+    `Any replication slots that it had in ${addressOf(before)} were not dropped, and hold WAL. ` +
+    "If it has left that server, run this there:";
   const dialog = h("dialog", { "aria-label": title });
   dialog.append(
     h(
       "div",
       { class: "stack" },
       h("h2", {}, title),
-      h(
-        "p",
-        { class: "muted" },
-        `Any replication slots that it had in ${addressOf(before)} were not dropped, and hold WAL. `,
-        "If it has left that server, run this there:",
-      ),
-      copyable(sql),
+      h("p", { class: "muted" }, sql ? remaining : doubtAbout(before)),
+      sql && copyable(sql),
       h("div", { class: "row end" }, h("button", { onclick: () => dialog.close() }, "Close")),
     ),
   );

@@ -12,7 +12,7 @@ const PAGE_SIZE = 10;
 const MAX_ENTRIES_SHOWN = 50;
 const MAX_STATE_LENGTH = 300;
 
-/** Each refresh asks every node, and counts against the tenant's rate of requests. */
+/** Each refresh asks every node. */
 const REFRESH_MS = 5_000;
 
 /** A search waits this long for the next key. */
@@ -141,8 +141,8 @@ function noTopics(prefix) {
 }
 
 /** @param {Presence} presence @param {(sub: string) => void} revoke */
-function entryList(presence, revoke) {
-  const entries = Object.entries(presence).flatMap(([key, states]) =>
+function entryList({ data, left_out }, revoke) {
+  const entries = Object.entries(data).flatMap(([key, states]) =>
     states.map((state) => ({ key, state })),
   );
   if (entries.length === 0) return h("p", { class: "muted" }, "Nobody tracks here.");
@@ -170,7 +170,7 @@ function entryList(presence, revoke) {
         ),
     );
   });
-  const rest = entries.length - items.length;
+  const rest = entries.length + left_out - items.length;
   return [
     h("ul", { class: "people" }, items),
     rest > 0 && h("p", { class: "muted" }, `And ${counted(rest, "other")}.`),

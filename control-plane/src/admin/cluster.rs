@@ -15,12 +15,13 @@ use utoipa_axum::routes;
 
 use super::openapi::{Errors, MemberRequest, Message};
 use super::request::{Answer, find_tenant, invalid, read_json};
-pub(super) use super::status::STATUS_PATH;
 use super::view::Data;
 use crate::consensus::WriteError;
 use crate::member::Member;
 use crate::raft::MemberInfo;
 use crate::state::{ClusterState, Command, Outcome, WorkerKind};
+
+pub(super) const STATUS_PATH: &str = "/api/cluster";
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
     OpenApiRouter::new()

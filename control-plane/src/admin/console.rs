@@ -52,6 +52,7 @@ const FILES: &[(&str, &str, &str)] = files! {
         "tenants/form.js",
         "tenants/entry.js",
         "tenants/faults.js",
+        "tenants/conflicts.js",
         "tenants/removal.js",
         "tenants/database.js",
         "tenants/topics.js",

@@ -1,9 +1,11 @@
 //! Gets an admin request to the leader, waiting out an election if need be.
 //!
-//! Every admin call can be repeated without harm, so one that a dying leader dropped is sent again.
+//! A call that a dying leader dropped is sent again. That leader may have made the change, so the
+//! answer to a repeat tells how things stand, and not what the call has done.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -23,6 +25,7 @@ use tokio::time::Instant;
 use tonic::{Status, Streaming};
 use tower::ServiceExt;
 
+use super::headers::REPEATED_HEADER;
 use super::{backup, cluster};
 use crate::consensus::WriteError;
 use crate::member::Member;
@@ -45,6 +48,8 @@ struct Call {
     uri: Uri,
     headers: HeaderMap,
     body: Bytes,
+    /// Attempts that may have reached a leader.
+    deliveries: Arc<AtomicUsize>,
 }
 
 pub(super) async fn to_leader(
@@ -61,7 +66,13 @@ pub(super) async fn to_leader(
     let passed = PASSED_HEADERS
         .iter()
         .filter_map(|name| Some((name.clone(), head.headers.get(name)?.clone())));
-    let call = Call { headers: passed.collect(), method: head.method, uri: head.uri, body };
+    let call = Call {
+        headers: passed.collect(),
+        method: head.method,
+        uri: head.uri,
+        body,
+        deliveries: Arc::default(),
+    };
     let deadline = Instant::now() + timings.leader_wait;
     loop {
         let is_late = || Instant::now() >= deadline;
@@ -69,7 +80,8 @@ pub(super) async fn to_leader(
         if let Some(answer) =
             answer.filter(|answer| answer.status() != StatusCode::SERVICE_UNAVAILABLE || is_late())
         {
-            return Ok(answer);
+            let is_repeat = call.deliveries.load(Ordering::Relaxed) > 1;
+            return Ok(if is_repeat { with_doubt(answer) } else { answer });
         } else if call.uri.path() == cluster::STATUS_PATH
             && (forwarder.member.leadership.known_leader().is_none() || is_late())
         {
@@ -82,6 +94,16 @@ pub(super) async fn to_leader(
     }
 }
 
+fn with_doubt(answer: Response) -> Response {
+    // What has broken the precondition may be the call's own write.
+    if answer.status() == StatusCode::PRECONDITION_FAILED {
+        let cause =
+            "The leader was lost during the call, so the change may or may not have applied";
+        return Failure::message(StatusCode::SERVICE_UNAVAILABLE, cause).into_response();
+    }
+    ([(REPEATED_HEADER, "true")], answer).into_response()
+}
+
 impl Forwarder {
     pub(super) fn new(member: Arc<Member>, routes: Router) -> Self {
         Self { member, routes, connection: Mutex::default() }
@@ -89,6 +111,7 @@ impl Forwarder {
 
     async fn try_leader(&self, call: &Call) -> Option<Response> {
         if self.member.leadership.is_leading() {
+            call.deliveries.fetch_add(1, Ordering::Relaxed);
             return Some(self.answer_here(call).await);
         }
         let mut server = self.member.consensus.raft.server_metrics();
@@ -124,7 +147,12 @@ impl Forwarder {
             headers: as_text(&call.headers),
             ..HttpPart::default()
         };
-        let parts = stream::iter([head]).chain(in_parts(call.body.clone()));
+        // The stream is not read unless there is a connection.
+        let deliveries = call.deliveries.clone();
+        let head = stream::iter([head]).inspect(move |_| {
+            deliveries.fetch_add(1, Ordering::Relaxed);
+        });
+        let parts = head.chain(in_parts(call.body.clone()));
         let (head, body) =
             split(MembersClient::new(channel).forward(parts).await?.into_inner()).await?;
         let status =

@@ -11,6 +11,9 @@ use crate::tenant_store::Precondition;
 /// Its value is the SQL that drops them. It is a header because a deletion's answer has no body.
 pub const DROP_SLOTS_HEADER: &str = "x-drop-slots";
 
+/// On the answer to a call that was sent again, which cannot tell what the first attempt left behind.
+pub const REPEATED_HEADER: &str = "x-repeated";
+
 pub(super) fn drop_slots(left: Option<LeftSlots>) -> Option<[(&'static str, String); 1]> {
     left.map(|left| [(DROP_SLOTS_HEADER, left.sql)])
 }

@@ -24,5 +24,5 @@ mod users;
 mod view;
 
 pub(crate) use forward::answer_forwarded;
-pub use headers::DROP_SLOTS_HEADER;
+pub use headers::{DROP_SLOTS_HEADER, REPEATED_HEADER};
 pub(crate) use router::routers;

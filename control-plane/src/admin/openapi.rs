@@ -29,6 +29,8 @@ pub(super) fn base() -> utoipa::openapi::OpenApi {
 #[derive(ToSchema)]
 pub(super) struct TenantRequest {
     tenant: TenantFields,
+    /// Without it, a creation ignores `name`.
+    keep_name: Option<bool>,
 }
 
 #[derive(ToSchema)]

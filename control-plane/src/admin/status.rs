@@ -10,13 +10,12 @@ use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::cluster::STATUS_PATH;
 use super::view::{Data, rounded};
 use crate::consensus::{Consensus, MemberState};
 use crate::leader::Leader;
 use crate::member::Member;
 use crate::state::{ClusterState, NodeState};
-
-pub(super) const STATUS_PATH: &str = "/api/cluster";
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Member>> {
     OpenApiRouter::new().routes(routes!(status))

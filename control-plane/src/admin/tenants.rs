@@ -20,7 +20,7 @@ use super::view::{Data, Imported, Tenant};
 use crate::consensus::WriteError;
 use crate::member::Member;
 use crate::tenant::{BLANK, FieldError, INVALID, misnamed_fields, useless_key_set};
-use crate::tenant_store::ImportMode;
+use crate::tenant_store::{ImportMode, PutMode};
 
 /// Tenants per piece of the list's body, so that 100,000 of them need no buffer for all.
 const LIST_PIECE: usize = 256;
@@ -136,17 +136,15 @@ async fn import(
     body: Body,
 ) -> Answer<Json<Data<Imported>>> {
     let mut body = read_json(&member, body).await?;
-    let switch = |name: &str| match body[name] {
-        Value::Null => Ok(false),
-        Value::Bool(is_set) => Ok(is_set),
-        _ => Err(invalid(name, INVALID)),
+    let mode = ImportMode {
+        overwrites: switch(&body, "overwrite")?,
+        is_dry_run: switch(&body, "dry_run")?,
     };
-    let mode = ImportMode { overwrites: switch("overwrite")?, is_dry_run: switch("dry_run")? };
     let fields = take_fields(&mut body)?;
     let id = read_id(&member, &id.into(), &fields)?;
     confirm_leadership(&member).await?;
-    let outcome = member.tenants.import(&id, &fields, mode).await?;
-    Ok(Json(Data { data: Imported { outcome } }))
+    let (outcome, left) = member.tenants.import(&id, &fields, mode).await?;
+    Ok(Json(Data { data: Imported { outcome, drop_slots: left.map(|left| left.sql) } }))
 }
 
 /// Close a tenant's sockets on every node, and stop its workers. Its clients reconnect.
@@ -164,6 +162,14 @@ async fn reload(State(member): State<Arc<Member>>, Path(id): Path<String>) -> An
     });
     reloaded.await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+fn switch(body: &Value, name: &str) -> Answer<bool> {
+    match body[name] {
+        Value::Null => Ok(false),
+        Value::Bool(is_set) => Ok(is_set),
+        _ => Err(invalid(name, INVALID)),
+    }
 }
 
 fn non_blank(value: &Value) -> Result<&str, FieldError> {
@@ -196,13 +202,14 @@ fn read_id(member: &Member, id: &Value, fields: &Map<String, Value>) -> Answer<T
 async fn write(member: &Member, id: &Value, headers: &HeaderMap, body: Value) -> Answer<Response> {
     let precondition = precondition(headers)?;
     let fields = take_fields(&mut body.clone())?;
+    let mode = PutMode { precondition, names_new_tenant: switch(&body, "keep_name")? };
     let id = read_id(member, id, &fields)?;
     let known = member.consensus.replica.tenant(id.as_str());
     let stored = known.as_ref().and_then(|known| Some(&known.database.as_ref()?.settings));
     if let Some(errors) = misnamed_fields(&body, stored).or_else(|| useless_key_set(&fields)) {
         return Err(Failure::invalid(errors));
     }
-    let written = member.tenants.put(&id, &fields, precondition).await?;
+    let written = member.tenants.put(&id, &fields, mode).await?;
     let left =
         member.jobs.follow_database(written.replaced.as_deref(), Some(&written.record)).await;
     let status = if written.replaced.is_none() { StatusCode::CREATED } else { StatusCode::OK };

@@ -43,6 +43,9 @@ struct Extension {
 #[derive(Serialize, ToSchema)]
 pub(super) struct Imported {
     pub(super) outcome: ImportOutcome,
+    /// If replication slots remain in a database that the tenant has left, the SQL that drops them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) drop_slots: Option<String>,
 }
 
 impl From<&TenantRecord> for Tenant {

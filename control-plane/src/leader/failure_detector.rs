@@ -40,11 +40,11 @@ impl FailureDetector {
     pub(crate) fn poll(&self, now: Instant) -> Vec<Command> {
         let timings = &self.timings;
         let (state, mut health) = (self.consensus.replica.state(), self.health.lock());
+        health.forget(now, timings.node_forgotten, |name| state.nodes.contains_key(name));
         let mut commands = Vec::new();
         for node in state.nodes.values() {
             let (is_down, silence) = (node.state == NodeState::Down, health.silence(&node.id, now));
             if is_down && silence >= timings.node_forgotten {
-                health.forget(&node.id);
                 commands.push(Command::ForgetNode { node: node.id.clone() });
             } else if !is_down && silence >= timings.node_down {
                 let name = &node.id.name;

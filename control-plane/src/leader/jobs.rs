@@ -68,6 +68,7 @@ impl Jobs {
                 database,
                 epoch,
                 question,
+                ..Job::default()
             };
             let answered = timeout(limit, self.mailboxes.run_job(&node, job)).await;
             answered
@@ -121,12 +122,16 @@ impl Jobs {
         old: &Database,
         new: Option<&Database>,
     ) -> Option<LeftSlots> {
+        let left = LeftSlots::of(&tenant.id, old);
         let cause = match new.filter(|new| (old.port, &old.name) == (new.port, &new.name)) {
             Some(new) if new.host == old.host => return None,
             Some(_) => "the new host may be another name for the same server".into(),
-            None => self.run(JobKind::DropSlots, tenant, self.timings.database_job).await.error?,
+            None => {
+                // If this member dies while it waits, nothing else remembers the database.
+                tracing::info!(tenant = %tenant.id, host = old.host, sql = left.sql, "dropping its replication slots");
+                self.run(JobKind::DropSlots, tenant, self.timings.database_job).await.error?
+            }
         };
-        let left = LeftSlots::of(&tenant.id, old);
         tracing::warn!(tenant = %tenant.id, host = old.host, cause, fix = left.sql, "its replication slots may be left behind");
         Some(left)
     }

@@ -85,10 +85,16 @@ impl NodeHealth {
             .map_or(self.grace_from, |heartbeat| heartbeat.heard_at.max(self.grace_from))
     }
 
-    pub(super) fn forget(&mut self, node: &NodeId) {
-        self.nodes.remove(&node.name);
-        self.client_addresses.remove(&node.name);
-        self.history.remove(&node.name);
+    /// Forgets the nodes that have been silent for `limit`, unless they are still listed.
+    pub(super) fn forget(
+        &mut self,
+        now: Instant,
+        limit: Duration,
+        is_listed: impl Fn(&str) -> bool,
+    ) {
+        self.nodes.retain(|name, heartbeat| now - heartbeat.heard_at < limit || is_listed(name));
+        self.client_addresses.retain(|name, _| self.nodes.contains_key(name));
+        self.history.retain(|name, _| self.nodes.contains_key(name));
     }
 
     pub(crate) fn set_client_address(&mut self, node: &NodeId, address: String) {

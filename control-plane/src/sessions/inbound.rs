@@ -45,20 +45,22 @@ impl Inbound {
     }
 
     /// Reading never waits for the log, or a slow write would pass for the node's silence.
-    pub(super) async fn run(&self, inbound: Streaming<FromNode>) -> Result<(), Status> {
-        let has_said_goodbye = tokio::select! {
-            read = self.read(inbound) => read?,
-            Err(cause) = self.log_what_is_reported() => return Err(cause),
-        };
-        if has_said_goodbye {
-            self.consensus
-                .write(Command::DeclareNodeDown { node: self.mailbox.node.clone() })
-                .await?;
+    /// Returns whether the node has said goodbye.
+    pub(super) async fn run(&self, inbound: Streaming<FromNode>) -> Result<bool, Status> {
+        tokio::select! {
+            read = self.read(inbound) => read,
+            Err(cause) = self.log_what_is_reported() => Err(cause),
         }
+    }
+
+    /// A node that stays listed as down is a problem of the cluster, and one that has left is none.
+    pub(super) async fn handle_goodbye(&self) -> Result<(), Status> {
+        let node = &self.mailbox.node;
+        self.consensus.write(Command::DeclareNodeDown { node: node.clone() }).await?;
+        self.consensus.write(Command::ForgetNode { node: node.clone() }).await?;
         Ok(())
     }
 
-    /// Returns whether the node has said goodbye.
     async fn read(&self, mut inbound: Streaming<FromNode>) -> Result<bool, Status> {
         while let Some(FromNode { message }) = inbound.message().await? {
             match message {

@@ -103,12 +103,18 @@ impl Session {
 
     /// Until the node goes, or this member stops leading.
     pub(super) async fn run(&self, from_node: Streaming<FromNode>, to_node: &Sender) {
-        tokio::select! {
-            () = self.leader.ended.cancelled() => {}
-            _ = self.outbound.run(to_node) => {}
-            ending = self.inbound.run(from_node) => if let Err(cause) = ending {
-                let _ = to_node.try_send(Err(cause));
-            },
+        let ending = tokio::select! {
+            () = self.leader.ended.cancelled() => return,
+            _ = self.outbound.run(to_node) => return,
+            ending = self.inbound.run(from_node) => ending,
+        };
+        // Out of the select, since the node may hang up before its goodbye is in the log.
+        let ending = match ending {
+            Ok(true) => self.inbound.handle_goodbye().await,
+            other => other.map(drop),
+        };
+        if let Err(cause) = ending {
+            let _ = to_node.try_send(Err(cause));
         }
     }
 

@@ -12,20 +12,10 @@ use super::fields::{self, BLANK, FieldError, INVALID, TOO_LARGE};
 use super::record::{OpenTenant, Secrets};
 use super::{keys, webhook};
 
-/// Limits of which only null, and not 0, means that they are unset.
-const OPTIONAL_LIMITS: [&str; 3] = [
-    "max_client_events_per_second",
-    "max_client_presence_events_per_window",
-    "client_presence_window_ms",
-];
-
-/// Supabase Realtime also stores blank text, or a limit that is not positive, for "unset".
+/// Supabase Realtime also stores blank text for a key that is unset.
 pub(crate) fn with_nulls_for_unset(mut fields: Map<String, Value>) -> Map<String, Value> {
     for (name, value) in &mut fields {
-        let is_blank = keys::FIELDS.contains(&name.as_str()) && fields::text(value) == Ok(None);
-        let is_off =
-            OPTIONAL_LIMITS.contains(&name.as_str()) && matches!(fields::integer(value), Ok(..=0));
-        if is_blank || is_off {
+        if keys::FIELDS.contains(&name.as_str()) && fields::text(value) == Ok(None) {
             *value = Value::Null;
         }
     }
@@ -123,9 +113,9 @@ impl OpenTenant {
             max_bytes_per_second: fields::count,
             max_presence_events_per_second: fields::count,
             max_payload_size_in_kb: fields::count,
-            max_client_events_per_second: positive,
-            max_client_presence_events_per_window: positive,
-            client_presence_window_ms: positive,
+            max_client_events_per_second: positive_or_unset,
+            max_client_presence_events_per_window: positive_or_unset,
+            client_presence_window_ms: positive_or_unset,
             max_resume_seconds: seconds,
             webhook_grace_seconds: seconds,
             max_replay_messages: replay_messages,
@@ -191,11 +181,8 @@ impl OpenTenant {
     }
 }
 
-fn positive(value: &Value) -> Result<Option<u64>, FieldError> {
-    match fields::integer(value)? {
-        number @ 1.. => Ok(Some(number.unsigned_abs())),
-        _ => Err("must be greater than 0"),
-    }
+fn positive_or_unset(value: &Value) -> Result<Option<u64>, FieldError> {
+    Ok(u64::try_from(fields::integer(value)?).ok().filter(|&number| number > 0))
 }
 
 /// Only null removes what is stored. Blank text is a slip, or a variable that was not set.

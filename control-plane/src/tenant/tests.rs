@@ -26,7 +26,7 @@ fn extensions(password: &str) -> Value {
 #[test]
 fn a_patch_changes_only_the_fields_it_gives() {
     let given = json!({"max_concurrent_users": " 5", "private_only": "TRUE", "unknown": 1,
-                       "client_presence_window_ms": null, "max_client_presence_events_per_window": 9});
+                       "client_presence_window_ms": -1, "max_client_presence_events_per_window": 9});
     let expected = TenantSettings {
         max_joins_per_second: 7,
         max_concurrent_users: 5,
@@ -151,13 +151,12 @@ fn a_whole_number_may_have_a_point() {
 }
 
 #[test]
-fn only_null_unsets_a_key_or_a_limit_except_in_an_import() {
+fn only_null_unsets_a_key_except_in_an_import() {
     let before = patch(&shop(), json!({"jwt_jwks_url": "http://a.test/"})).unwrap();
-    for given in [json!({"jwt_secret": ""}), json!({"client_presence_window_ms": 0})] {
-        assert!(patch(&before, given.clone()).is_err(), "{given}");
-        let imported = with_nulls_for_unset(given.as_object().unwrap().clone());
-        assert!(imported.values().all(Value::is_null));
-        assert!(patch(&before, imported.into()).is_ok());
-    }
+    let given = json!({"jwt_secret": ""});
+    assert!(patch(&before, given.clone()).is_err());
+    let imported = with_nulls_for_unset(given.as_object().unwrap().clone());
+    assert!(imported.values().all(Value::is_null));
+    assert!(patch(&before, imported.into()).is_ok());
     assert!(patch(&before, json!({"jwt_secret_next": ""})).unwrap() == before);
 }

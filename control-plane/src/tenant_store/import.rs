@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 
 use super::store::TenantStore;
 use crate::consensus::WriteError;
+use crate::leader::LeftSlots;
 use crate::tenant::{OpenTenant, with_nulls_for_unset};
 
 #[derive(Clone, Copy)]
@@ -32,7 +33,7 @@ impl TenantStore {
         id: &TenantId,
         fields: &Map<String, Value>,
         mode: ImportMode,
-    ) -> Result<ImportOutcome, WriteError> {
+    ) -> Result<(ImportOutcome, Option<LeftSlots>), WriteError> {
         let (now, defaults) = (unix_seconds(), &self.defaults);
         let fields = &with_nulls_for_unset(fields.clone());
         let edit = |known: Option<OpenTenant>| {
@@ -45,18 +46,21 @@ impl TenantStore {
             patched.and_then(|tenant| tenant.with_origin(fields)).map_err(WriteError::Invalid)
         };
         let known = self.consensus.replica.tenant(id.as_str());
+        let mut left = None;
         let replaced = if known.is_some() && !mode.overwrites {
-            return Ok(ImportOutcome::Kept);
+            return Ok((ImportOutcome::Kept, None));
         } else if mode.is_dry_run {
             edit(known.as_ref().map(|known| known.open(&self.vault)).transpose()?)?;
             known
         } else {
             let written = self.edit(id, edit).await?;
             if let Some(replaced) = &written.replaced {
-                self.jobs.follow_database(Some(replaced), Some(&written.record)).await;
+                left = self.jobs.follow_database(Some(replaced), Some(&written.record)).await;
             }
             written.replaced
         };
-        Ok(if replaced.is_some() { ImportOutcome::Replaced } else { ImportOutcome::Created })
+        let outcome =
+            if replaced.is_some() { ImportOutcome::Replaced } else { ImportOutcome::Created };
+        Ok((outcome, left))
     }
 }

@@ -7,4 +7,4 @@ mod store;
 
 pub(crate) use import::{ImportMode, ImportOutcome};
 pub(crate) use secrets::TenantSecrets;
-pub(crate) use store::{Precondition, TenantStore};
+pub(crate) use store::{Precondition, PutMode, TenantStore};

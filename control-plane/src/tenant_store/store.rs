@@ -20,8 +20,9 @@ pub(crate) struct Written {
 }
 
 /// What a write takes for granted. If that is not so, nothing changes.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default)]
 pub(crate) enum Precondition {
+    #[default]
     None,
     Absent,
     Present,
@@ -43,6 +44,13 @@ impl Precondition {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PutMode {
+    pub(crate) precondition: Precondition,
+    /// Otherwise a creation ignores `name`, as Supabase Realtime's callers expect.
+    pub(crate) names_new_tenant: bool,
+}
+
 pub(crate) struct TenantStore {
     pub(crate) consensus: Arc<Consensus>,
     pub(crate) mailboxes: Arc<Mailboxes>,
@@ -59,15 +67,14 @@ impl TenantStore {
         &self,
         id: &TenantId,
         patch: &Map<String, Value>,
-        precondition: Precondition,
+        mode: PutMode,
     ) -> Result<Written, WriteError> {
         let now = unix_seconds();
         self.edit(id, |known| {
             let blank = || OpenTenant::blank(id.clone(), self.defaults.clone(), now);
             let mut patch = patch.clone();
-            precondition.check(known.as_ref())?;
-            // Supabase Realtime's callers expect that, and they set no precondition.
-            if known.is_none() && precondition == Precondition::None {
+            mode.precondition.check(known.as_ref())?;
+            if known.is_none() && !mode.names_new_tenant {
                 patch.remove("name");
             }
             let before = known.unwrap_or_else(blank);

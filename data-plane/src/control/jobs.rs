@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use sqlx::Connection;
 use tokio::sync::Semaphore;
 
+use super::topics;
 use crate::node::Node;
 use crate::tenant::Directory;
 
@@ -45,6 +46,9 @@ impl Jobs {
         if job.kind() == JobKind::Workers {
             let report = self.directory.get(&job.tenant).map(|tenant| tenant.workers.report());
             return JobResult { id, ..report.unwrap_or_default() };
+        }
+        if matches!(job.kind(), JobKind::Topics | JobKind::Presence) {
+            return JobResult { id, ..topics::run(job, &self.directory).await };
         }
         let job = if is_diagnosis(&job) { job } else { Job { id: 0, ..job } };
         let key = job.clone();

@@ -3,6 +3,7 @@
 mod heartbeat;
 mod jobs;
 mod search;
+mod topics;
 
 use std::convert::Infallible;
 use std::sync::Arc;

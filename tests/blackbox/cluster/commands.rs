@@ -1,7 +1,8 @@
 //! `belfry tenant` and `belfry cluster`. Members and backups have stories of their own.
 
 use belfry_test_support::cluster::{Cluster, EU, Everywhere, Plan};
-use belfry_test_support::{eventually, run};
+use belfry_test_support::{Ask, belfry, eventually, run};
+use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -102,4 +103,44 @@ async fn status_shows_members_and_a_drained_node_and_fails_without_a_leader() {
     let (_, unread) = std::io::pipe().unwrap();
     let piped = cluster.client(&["cluster", "status"]).stdout(unread).output().unwrap();
     assert_eq!(piped.status.code(), Some(1), "{piped:?}");
+}
+
+#[tokio::test]
+async fn a_leader_that_dies_after_a_write_loses_no_secret_and_hides_no_slot() {
+    let mut cluster = Plan::of(3, &["a"]).start().await;
+    // It takes connections and says nothing, so the leader waits after each write.
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = silent.local_addr().unwrap().port();
+    let settings = json!({"db_host": "127.0.0.1", "db_port": port, "db_name": "d", "db_user": "u", "db_password": "p", "region": EU});
+    let extensions = json!([{"type": "postgres_cdc_rls", "settings": settings}]);
+    let (leader, follower) = (cluster.leader().await, cluster.follower().await);
+    let admin = cluster.admin_at(follower);
+    let import = admin.request(Method::POST, "/api/tenants/shop/import");
+    let shop = json!({"tenant": {"jwt_secret": "s", "extensions": extensions}});
+    import.json(&shop).ask().await.assert_status(200);
+
+    let server = ["--admin-url", &admin.url, "--admin-token", &admin.token];
+    let set = format!("extensions={extensions}");
+    let [mut create, mut delete] =
+        [&["create", "blog", "--json", "--set", &set][..], &["delete", "shop"]]
+            .map(|args| belfry(&[&["tenant"], args, &server].concat()));
+    let killing = async {
+        eventually("both writes", async || {
+            let status = admin.get("blog").await.status;
+            let is_logged =
+                cluster.logs().iter().any(|(_, log)| log.contains("'belfry_changes_shop_"));
+            if status == 200 && is_logged { Ok(()) } else { Err((status, is_logged)) }
+        })
+        .await;
+        cluster.stop_member(leader, Signal::KILL).await;
+    };
+    let (created, deleted, ()) = tokio::join!(run(&mut create), run(&mut delete), killing);
+
+    assert!(deleted.stderr.contains(&format!("127.0.0.1:{port}/d may remain")), "{deleted:?}");
+    assert!(!created.status.success(), "{created:?}");
+    assert!(created.stderr.contains("may or may not have applied"), "{created:?}");
+    let printed: Value = serde_json::from_str(&created.stdout).unwrap();
+    let secret = printed["jwt_secret"].as_str().unwrap().to_owned();
+    let blog = Everywhere { id: "blog".into(), secret, site: cluster.site };
+    blog.at("a").joined("room", json!({})).await;
 }

@@ -124,6 +124,13 @@ async fn slots_that_could_not_be_dropped_are_reported_with_sql_that_drops_them()
     let moved =
         run(&mut project.dev.client(&["tenant", "update", "mill", "--set", "extensions=[]"])).await;
 
+    project.dev.add_tenant("farm", postgres.fields(json!({}))).await;
+    let import = project.dev.admin.request(Method::POST, "/api/tenants/farm/import");
+    let imported =
+        import.json(&json!({"tenant": {"extensions": []}, "overwrite": true})).ask().await;
+    let sql = imported.assert_status(200).json()["data"]["drop_slots"].take();
+    assert!(sql.as_str().unwrap().contains("'belfry_changes_farm_"));
+
     postgres.resume(&[]).await;
     assert_eq!(postgres.text("select count(*) from pg_replication_slots").await, "4");
     for sql in

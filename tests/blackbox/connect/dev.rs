@@ -165,3 +165,22 @@ async fn migrations_need_a_folder_and_a_database() {
         outcome.assert_complains_of(&["--migrations", word]);
     }
 }
+
+#[tokio::test]
+async fn a_start_without_postgres_keeps_the_tenants_database_settings_for_the_next() {
+    let postgres = Postgres::start().await;
+    let flags = ["--db-url", &postgres.url];
+    let (dev, _) = start(TempDir::new().unwrap(), &flags).await;
+    dev.admin
+        .update("dev", json!({"database_settings": {"db_pool": 3, "publication": "mine"}}))
+        .await;
+    let extensions =
+        async |dev: &Dev| dev.admin.get("dev").await.json()["data"]["extensions"].take();
+    let edited = extensions(&dev).await;
+
+    let dir = dev.stop(Signal::KILL).await;
+    let dev = Dev::launch(command(dir.path()).arg("--no-postgres"), dir).await;
+    assert_eq!(extensions(&dev).await, json!([]));
+    let (dev, _) = start(dev.stop(Signal::KILL).await, &flags).await;
+    assert_eq!(extensions(&dev).await[0]["settings"], edited[0]["settings"]);
+}

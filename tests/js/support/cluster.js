@@ -41,12 +41,15 @@ export class Cluster {
   members = [];
 
   #size;
+  #timings;
   #directory;
   #grpc;
   #processes = [];
 
-  constructor({ members = 1 } = {}) {
+  /** `timings` is the flag of its members and nodes. */
+  constructor({ members = 1, timings = "" } = {}) {
     this.#size = members;
+    this.#timings = timings ? { timings } : {};
   }
 
   get log() {
@@ -65,6 +68,7 @@ export class Cluster {
         listen,
         "admin-listen": ANY_PORT,
         ...(this.#size > 1 && { peers }),
+        ...this.#timings,
       });
       const [, grpc, admin] = await member.logs(/grpc=(\S+) admin=(\S+)\n/);
       return {
@@ -106,6 +110,7 @@ export class Cluster {
       "peer-listen": ANY_PORT,
       "control-plane": this.#grpc,
       "default-tenant": "shop",
+      ...this.#timings,
     });
     const [, address] = await node.logs(/clients=(\S+) [^]*the node is ready/);
     return { url: `http://${address}`, anonKey: sign(TENANT_SECRET), kill: node.kill };
