@@ -8,6 +8,7 @@ import { Cluster } from "../js/support/cluster.js";
 import { extensionsFor } from "../js/support/database.js";
 import { Server } from "../js/support/server.js";
 import { assertPresentable, press, shows } from "./support/browser.js";
+import { hurry } from "./support/hurry.js";
 import { goTo, useBrowser } from "./support/suite.js";
 
 const UNKNOWN_COUNTS = Array(4).fill("Unknown");
@@ -19,7 +20,7 @@ describe("in an outage", () => {
   const cluster = new Cluster({ members: 3, timings: TIMINGS });
   const { browser, connect } = useBrowser(cluster);
   const open = async (place, { adminUrl } = cluster.members[0]) =>
-    goTo(await browser.open(`${adminUrl}/#token=${cluster.adminToken}`), place);
+    goTo(await hurry(await browser.open(`${adminUrl}/#token=${cluster.adminToken}`)), place);
   const region = (page, name) => page.getByRole("region", { name, exact: true });
   const state = (page) => page.locator(".page-head .badge");
   const counts = (page) => region(page, "Usage").locator("strong");
@@ -113,6 +114,7 @@ describe("in an outage", () => {
     await shows(seat(first), "Down");
     await shows(stuck.getByRole("alert"), /^Belfry does not answer/);
     await shows(stuck.locator("tbody tr"), "shop Unknown Unknown Unknown Unknown");
+    await stuck.close();
     first.signal("SIGCONT");
     await shows(state(page), "Serving");
 

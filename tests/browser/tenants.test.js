@@ -7,6 +7,7 @@ import { extensionsFor } from "../js/support/database.js";
 import { sign } from "../js/support/token.js";
 import { until } from "../js/support/wait.js";
 import { MARKUP, assertPresentable, fill, press, shows } from "./support/browser.js";
+import { hurry } from "./support/hurry.js";
 import { goTo, useDev } from "./support/suite.js";
 
 describe("tenants", () => {
@@ -273,7 +274,7 @@ describe("tenants", () => {
 
   test("an open page sees its tenant suspended and deleted", async () => {
     await server.configure({ jwt_secret: "secret" }, "farm");
-    const page = await open("tenants/farm");
+    const page = await goTo(await hurry(await open()), "tenants/farm");
     await shows(page.locator(".page-head .badge"), "Idle");
     await server.configure({ suspend: true, name: "The farm" }, "farm");
     await shows(page.locator(".page-head .badge"), "Suspended");

@@ -91,10 +91,12 @@ describe("the tenant's form", () => {
     const connections = await sql(`
       select distinct backend_type, ssl from pg_stat_activity join pg_stat_ssl using (pid)
       where application_name like 'belfry%' order by 1`);
-    assert.deepEqual(connections, [
-      { backend_type: "client backend", ssl: true },
-      { backend_type: "walsender", ssl: true },
-    ]);
+    // The stream is always open. Other connections come and go.
+    assert.ok(connections.some(({ backend_type }) => backend_type === "walsender"));
+    assert.deepEqual(
+      connections.filter(({ ssl }) => !ssl),
+      [],
+    );
   });
 
   test("takes keys from an address in place of the secret", async (context) => {
