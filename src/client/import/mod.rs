@@ -113,7 +113,9 @@ async fn import(
     match target.api(Method::POST, &["tenants", id.as_str(), "import"], Some(body)).await {
         Ok(answer) => {
             let outcome = answer["outcome"].as_str().context("the answer names no outcome")?;
-            Ok(Report { external_id, outcome: outcome.into(), reason: None })
+            let reason = answer["drop_slots"].as_str();
+            let reason = reason.map(|sql| format!("slots remain in its former database; run there: {sql}"));
+            Ok(Report { external_id, outcome: outcome.into(), reason })
         }
         Err(error) if error.downcast_ref().is_some_and(is_about_tenant) => {
             failure(external_id, error)
