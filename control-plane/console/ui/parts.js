@@ -133,21 +133,6 @@ export function meter(gauge) {
   return svg("svg", attributes, svg("rect", { width: `${share * 100}%`, height: "100%" }));
 }
 
-/**
- * One of doctor's findings, or of explain's steps.
- * @param {Tone} tone
- * @param {Content} title
- * @param {{ message: string, fix: string | null }} remark
- */
-export function remark(tone, title, { message, fix }) {
-  // A fix is SQL if it ends with a semicolon, and else a sentence.
-  const cure = fix?.endsWith(";")
-    ? copyable(fix)
-    : fix && h("p", { class: "fix" }, h("strong", {}, "Fix: "), prose(fix));
-  const body = [h("div", { class: "row" }, title), h("p", {}, prose(message)), cure];
-  return h("li", { class: `remark ${tone}` }, icon(tone), h("div", {}, body));
-}
-
 /** @param {string} text */
 export function copyable(text) {
   /** @param {{ currentTarget: Element }} event */

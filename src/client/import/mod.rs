@@ -114,7 +114,8 @@ async fn import(
         Ok(answer) => {
             let outcome = answer["outcome"].as_str().context("the answer names no outcome")?;
             let reason = answer["drop_slots"].as_str();
-            let reason = reason.map(|sql| format!("slots remain in its former database; run there: {sql}"));
+            let reason =
+                reason.map(|sql| format!("slots remain in its former database; run there: {sql}"));
             Ok(Report { external_id, outcome: outcome.into(), reason })
         }
         Err(error) if error.downcast_ref().is_some_and(is_about_tenant) => {

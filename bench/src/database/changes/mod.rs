@@ -40,11 +40,13 @@ pub(crate) enum Trial {
     Fanout(Shape),
     /// Each on a server of its own.
     Pair([Case; 2]),
-    /// The same in runs of half the length, since there are many.
+    /// The same, one after the other, since two crowds may need more descriptors than a process has.
+    Sequence([Case; 2]),
+    /// A pair in runs of half the length, since there are many.
     Growth([Case; 2]),
     /// Beside the commit alone.
     Latency(Shape),
-    /// Each on a server of its own.
+    /// One after the other, each on a server of its own.
     Latencies([Shape; 2]),
     Idle(Shape),
 }
@@ -52,7 +54,9 @@ pub(crate) enum Trial {
 impl Trial {
     pub(crate) fn headline(&self) -> Metric {
         match self {
-            Self::Rate(_) | Self::Rewrite(_) | Self::Pair(_) => Metric::ChangesPerSecond,
+            Self::Rate(_) | Self::Rewrite(_) | Self::Pair(_) | Self::Sequence(_) => {
+                Metric::ChangesPerSecond
+            }
             Self::Growth(_) => Metric::CpuMicrosPerChange,
             Self::Fanout(_) => Metric::CpuMicrosPerDelivery,
             Self::Latency(_) | Self::Latencies(_) => Metric::P50Millis,
@@ -110,19 +114,27 @@ pub(crate) fn measure(
                 })
             })
         }),
+        Trial::Sequence(cases) => {
+            let measure = |(shape, pace)| {
+                Rig::with(belfry, shape, |rig| {
+                    rig.warm_up(pace)?;
+                    (0..runs).map(|_| Ok(rig.run(pace, duration)?.0)).collect()
+                })
+            };
+            cases.into_iter().map(measure).collect()
+        }
         Trial::Growth(cases) => measure(&Trial::Pair(cases), belfry, runs, duration / 2),
         Trial::Latency(shape) => {
             Rig::with(belfry, shape, |rig| take_turns(runs, || rig.time_commits(duration)))
         }
-        Trial::Latencies([one, other]) => Rig::with(belfry, one, |one| {
-            Rig::with(belfry, other, |other| {
-                take_turns(runs, || {
-                    let [own, _] = one.time_commits(duration)?;
-                    let [others, _] = other.time_commits(duration)?;
-                    Ok([own, others])
+        Trial::Latencies(shapes) => {
+            let measure = |shape| {
+                Rig::with(belfry, shape, |rig| {
+                    (0..runs).map(|_| rig.time_commits(duration).map(|[own, _]| own)).collect()
                 })
-            })
-        }),
+            };
+            shapes.into_iter().map(measure).collect()
+        }
         Trial::Idle(shape) => Rig::with(belfry, shape, |rig| Ok(vec![vec![idle::measure(rig)?]])),
     }
 }

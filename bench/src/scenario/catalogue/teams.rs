@@ -49,7 +49,7 @@ const fn rate(
     Scenario {
         name,
         description,
-        plan: Plan::Changes(Trial::Pair([(unfiltered, BUSY), (filtered, BUSY)])),
+        plan: Plan::Changes(Trial::Sequence([(unfiltered, BUSY), (filtered, BUSY)])),
         subject: UNFILTERED,
         rivals: &const { [beside(FILTERED)] },
         goals: &const { [keeps_up(0.5, Metric::ChangesPerSecond, FILTERED)] },

@@ -19,7 +19,7 @@ use super::state::LaneState;
 use super::trailing::WorkerPast;
 
 /// A batch ends with the change that takes it past any of these. The cost is in candidates.
-const MAX_BATCH_CHANGES: usize = 4000;
+const MAX_BATCH_CHANGES: usize = 1000;
 const MAX_BATCH_BYTES: usize = 1024 * 1024;
 const MAX_BATCH_COST: usize = 2_000_000;
 
