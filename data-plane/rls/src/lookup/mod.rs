@@ -18,13 +18,16 @@ use indexmap::IndexSet;
 
 use crate::definitions::{Definitions, Relation};
 use crate::executor::{Cost, Failure, OWN_ROLE, PolicyExecutor, Query, Statement, key_of};
-use crate::table::{Table, text_of};
+use crate::table::{TUPLES, Table, text_of};
 use analysis::Analysis;
 use branch::Branch;
 use values::Source;
 
 /// For one batch. With more, every subscriber is checked instead.
 const MAX_MEMBERS: usize = 200_000;
+
+/// The planner takes a batch to have a hundred tuples, and may then prefer to read a table whole.
+const FEW_TUPLES: usize = 4;
 
 pub struct MemberLookup {
     /// Those that a tuple holds.
@@ -36,6 +39,8 @@ pub struct MemberLookup {
     /// Gives the values of a token's claims.
     pub(crate) claims: Statement,
     members: Statement,
+    /// The same, planned for no more than [`FEW_TUPLES`].
+    members_of_few: Statement,
     /// Each table that it must read whole for lack of an index, with a column that would do.
     pub unindexed: Vec<UnindexedTable>,
 }
@@ -135,6 +140,8 @@ impl MemberLookup {
             "select case when {are_whole} then array_prepend('', array({} limit {MAX_MEMBERS})) end",
             queries.join(" union all ")
         );
+        let few = members
+            .replace(TUPLES, &format!("(select * from {TUPLES} limit {FEW_TUPLES}) as belfry_in"));
         let claims = format!("select array[{}]", Vec::from_iter(claims).join(", "));
         Self {
             columns: columns.map(|column| column.number).collect(),
@@ -142,6 +149,7 @@ impl MemberLookup {
             is_partly_open: branches.iter().any(|branch| branch.claim.is_none()),
             claims: Statement { cost: Cost::OncePerToken, ..Statement::new(claims, ()) },
             members: Statement::new(members, OWN_ROLE),
+            members_of_few: Statement::new(few, OWN_ROLE),
             unindexed: unindexed.into_iter().collect(),
         }
     }
@@ -154,7 +162,9 @@ impl MemberLookup {
         tuples: &[&str],
     ) -> Result<Option<Vec<Members>>, Failure> {
         let query = Query { claims: "", input: format!("[{}]", tuples.join(",")), requester: 0 };
-        let answer = executor.ask(OWN_ROLE, &self.members, &[query]).await?.pop();
+        let statement =
+            if tuples.len() <= FEW_TUPLES { &self.members_of_few } else { &self.members };
+        let answer = executor.ask(OWN_ROLE, statement, &[query]).await?.pop();
         let texts = answer.and_then(Result::ok).unwrap_or_default();
         Ok(read_members(&texts, tuples.len()))
     }

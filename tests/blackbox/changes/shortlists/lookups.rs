@@ -56,6 +56,7 @@ cases! {
     in_each_usual_shape,
     a_shape_that_only_looks_usual_reaches_all_who_pass,
     an_alternative_for_admins_or_for_open_rooms_reaches_them,
+    in_a_batch_of_many_rooms,
     members_who_come_and_go_with_the_row_get_their_due,
     a_function_that_is_replaced_is_followed,
     a_table_that_comes_to_hide_another_is_followed,
@@ -148,6 +149,16 @@ async fn an_alternative_for_admins_or_for_open_rooms_reaches_them(stage: &Stage)
     bob.expect_rows(&[3]).await;
     pro.expect_rows(&[1, 2, 3]).await;
     stage.run("delete from admins").await;
+}
+
+async fn in_a_batch_of_many_rooms(stage: &Stage) {
+    let (mut ann, mut bob) = watch(stage, "batched", IS_MEMBER).await;
+    stage
+        .run("insert into batched select n, 30 - n from generate_series(1, 29) n where n <> 28")
+        .await;
+    ann.expect_rows(&[29]).await;
+    bob.expect(&[]).await;
+    assert_eq!(times_asked(stage, BOB, "batched"), 0);
 }
 
 async fn members_who_come_and_go_with_the_row_get_their_due(stage: &Stage) {
