@@ -28,7 +28,7 @@ pub(crate) struct ExplainFlags {
     /// Try the filter and the policies on the stored row that has this value. May be repeated
     #[arg(long, value_name = "COLUMN=VALUE", value_parser = column_and_value)]
     row: Vec<(String, String)>,
-    /// The binding's event: INSERT, UPDATE, DELETE, or * to follow an update
+    /// The binding's event: INSERT, UPDATE, DELETE, or * for the first that is published of UPDATE, INSERT and DELETE
     #[arg(long)]
     event: Option<String>,
     /// The binding's filter, such as id=eq.1
@@ -76,11 +76,21 @@ impl Subject {
 pub(crate) async fn doctor(DoctorFlags { subject }: DoctorFlags) -> anyhow::Result<()> {
     let diagnosis = subject.ask("doctor", None).await?;
     let faults = items(&diagnosis["findings"]).filter(|found| found["severity"] == "fault").count();
-    let printed = if subject.admin.json { print(&diagnosis) } else { print_diagnosis(&diagnosis) };
-    even_if_unread(printed)?;
     let plural = if faults == 1 { "" } else { "s" };
+    let count = if faults == 0 { "No faults.".into() } else { format!("{faults} fault{plural}.") };
+    let printed = if subject.admin.json {
+        print(&diagnosis)
+    } else {
+        print_diagnosis(&diagnosis).and_then(|()| print_summary(&diagnosis, &count))
+    };
+    even_if_unread(printed)?;
     ensure!(faults == 0, "{faults} fault{plural} in the database of {}", subject.tenant);
-    if subject.admin.json { Ok(()) } else { print(cell(&diagnosis["summary"])) }
+    Ok(())
+}
+
+/// During an upgrade, a control plane may answer without one.
+fn print_summary(answer: &Value, otherwise: &str) -> anyhow::Result<()> {
+    if answer["summary"].is_string() { print(cell(&answer["summary"])) } else { print(otherwise) }
 }
 
 fn print_diagnosis(diagnosis: &Value) -> anyhow::Result<()> {
@@ -124,7 +134,8 @@ pub(crate) async fn explain(flags: ExplainFlags) -> anyhow::Result<()> {
         print_steps(items(&table["steps"]).filter(|step| step["status"] != "ok"))?;
     }
     print("")?;
-    print(cell(&explanation["summary"]))
+    let arrives = explanation["arrives"] == true;
+    print_summary(&explanation, if arrives { "No step stops it." } else { "A step stops it." })
 }
 
 fn print_steps<'a>(steps: impl Iterator<Item = &'a Value>) -> anyhow::Result<()> {

@@ -138,6 +138,28 @@ describe("a tenant's database", () => {
     await shows(lines(page, "broadcast"), /the console/);
   });
 
+  test("doctor runs again by itself only when the tenant has changed", async () => {
+    const extensions = extensionsFor(server.dbUrl, { db_password: "wrong" });
+    await server.configure({ jwt_secret: "secret", extensions }, "watched");
+    const page = await open("tenants");
+    await page.clock.install();
+    let checks = 0;
+    page.on("request", (request) => (checks += Number(request.url().endsWith("/doctor"))));
+    await page.getByRole("link", { name: "watched" }).click();
+    await shows(page.locator(".remark.bad"), /credentials/);
+    for (let round = 0; round < 2; round++) {
+      const watched = page.waitForResponse(/tenants\/watched$/);
+      await page.clock.fastForward(30_000);
+      await (await watched).finished();
+    }
+    assert.equal(checks, 1);
+
+    await server.configure({ jwt_secret: "secret", extensions, suspend: true }, "watched");
+    await page.clock.fastForward(30_000);
+    await shows(page.locator(".remark.warn"), /suspended/);
+    assert.equal(checks, 2);
+  });
+
   test("doctor says why it cannot use a database", async () => {
     const extensions = extensionsFor(server.dbUrl, { db_password: "wrong" });
     await server.configure({ jwt_secret: "secret", extensions }, "locked");

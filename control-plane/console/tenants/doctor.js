@@ -1,6 +1,7 @@
 // What `belfry doctor` finds in a tenant's database, and how far its slots lag.
 
 import { href } from "../address.js";
+import { api } from "../api.js";
 import { askDoctor } from "../diagnosis/answers.js";
 import { remark } from "../diagnosis/remark.js";
 import { h, update } from "../ui/dom.js";
@@ -12,8 +13,8 @@ import { badge, card, empty, failure, loading, table } from "../ui/parts.js";
 
 const SEVERITIES = /** @type {const} */ ({ fault: ["bad", "Fault"], advice: ["warn", "Advice"] });
 
-/** A check costs the database a connection and some queries, so it is far rarer than a poll. */
-const RECHECK_MS = 30_000;
+/** A check runs every policy, so only the control plane is asked this often. */
+const WATCH_MS = 30_000;
 
 /** @param {Tenant} tenant @param {AbortSignal} signal */
 export function doctorCards({ external_id: id, extensions }, signal) {
@@ -45,13 +46,29 @@ export function doctorCards({ external_id: id, extensions }, signal) {
     again.ariaBusy = null;
   }
 
+  /** @type {string | undefined} */
+  let known;
+  async function checkIfChanged() {
+    // The page's own poll tells of a failure.
+    const state = await readState(id).catch(() => known);
+    if (known && state !== known) check();
+    known = state;
+  }
+
   check();
-  const timer = setInterval(() => document.hidden || check(), RECHECK_MS);
+  checkIfChanged();
+  const timer = setInterval(() => document.hidden || checkIfChanged(), WATCH_MS);
   signal.addEventListener("abort", () => clearInterval(timer));
   return {
     findings: card("Doctor", [checkedAt, again], findings),
     slots: card("Replication slots", null, slots),
   };
+}
+
+/** The tenant's settings, and whether its workers are ready. @param {string} id */
+async function readState(id) {
+  const [tenant, { connect, changes }] = await Promise.all([api.tenant(id), api.placement(id)]);
+  return JSON.stringify([tenant, connect?.ready, changes?.ready]);
 }
 
 /** @param {Diagnosis} diagnosis @param {string} id */

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use belfry_postgres::DatabaseError;
-use belfry_proto::{self as proto, Database, Finding, JobResult, WorkerKind};
+use belfry_proto::{self as proto, Database, Diagnosis, Finding, JobResult, WorkerKind};
 use tokio::sync::watch;
 
 use crate::context::{Context, Placement};
@@ -75,13 +75,17 @@ impl Supervisor {
         }
     }
 
-    /// For the tenant's health, and for `doctor`.
+    /// For the tenant's health, and for `doctor`. Its `diagnosis` is about the Connect worker.
     pub fn report(&self) -> JobResult {
         let (connect, changes) = (self.connect.current(), self.changes.current());
+        let diagnosis = connect.as_deref().and_then(connect_failure);
+        let diagnosis =
+            diagnosis.map(|it| Diagnosis { findings: vec![it], ..Diagnosis::default() });
         let stall = connect.and_then(|worker| worker.lease.stall());
         let stall = stall.or_else(|| changes.as_ref()?.lease.stall());
         let error = stall.map(DatabaseError::from).or_else(|| changes?.error());
         JobResult {
+            diagnosis,
             error: error.map(|error| error.message),
             stall: stall.map(|stall| Finding {
                 code: "stream_stalled".into(),
@@ -92,6 +96,22 @@ impl Supervisor {
             ..JobResult::default()
         }
     }
+}
+
+fn connect_failure(worker: &connect::Worker) -> Option<Finding> {
+    let stall = worker.lease.stall().map(DatabaseError::from);
+    let cause = match stall.or_else(|| worker.lease.stream_status.borrow().error().cloned()) {
+        Some(error) => error.message,
+        // A stream that flows can outlast a fault of the database.
+        None if worker.is_failing() => "it cannot use the database".into(),
+        None => return None,
+    };
+    Some(Finding {
+        code: "worker_failing".into(),
+        is_fault: true,
+        message: format!("The Connect worker fails: {}.", cause.trim_end_matches('.')),
+        fix: Some("It tries again by itself. If this stays, see the node's log.".into()),
+    })
 }
 
 impl<W> Local<W> {

@@ -4,6 +4,7 @@ use belfry_test_support::connect::{Database, take_turn};
 use belfry_test_support::{Dev, belfry, run};
 use serde_json::Value;
 use tempfile::TempDir;
+use tokio::net::TcpListener;
 
 #[tokio::test]
 async fn a_fresh_dev_passes_and_the_printed_lines_cure_its_first_table() {
@@ -37,6 +38,7 @@ async fn a_fresh_dev_passes_and_the_printed_lines_cure_its_first_table() {
     let outcome = doctor().await;
     assert_eq!(outcome.status.code(), Some(1), "{outcome:?}");
     assert_eq!(outcome.stderr, "belfry: 1 fault in the database of dev\n");
+    assert!(outcome.stdout.ends_with("\n1 fault.\n"), "{outcome:?}");
     let as_json = run(&mut dev.client(&["doctor", "--json"])).await;
     let report: Value = serde_json::from_str(&as_json.stdout).unwrap();
     assert!(as_json.status.code() == Some(1) && report["findings"][0]["code"] == "primary_key");
@@ -67,6 +69,23 @@ async fn a_fresh_dev_passes_and_the_printed_lines_cure_its_first_table() {
     let output = explain(&["--topic", "room"]).await.success();
     assert!(output.ends_with("This user cannot join the channel.\n"), "{output}");
     dev.stop(rustix::process::Signal::TERM).await;
+}
+
+#[tokio::test]
+async fn an_answer_without_a_summary_still_ends_with_a_verdict() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let answer = r#"{"data": {"findings": [], "slots": [], "steps": [], "arrives": false}}"#;
+    let router = axum::Router::new().fallback(async move || answer);
+    let server = tokio::spawn(async { axum::serve(listener, router).await });
+    for (words, verdict) in [
+        (&["doctor"][..], "No faults.\n"),
+        (&["explain", "--token", "a", "--topic", "a"], "A step stops it.\n"),
+    ] {
+        let output = run(belfry(words).args(["--admin-url", &url, "--admin-token", "a"])).await;
+        assert!(output.success().ends_with(verdict), "{words:?}");
+    }
+    server.abort();
 }
 
 #[tokio::test]

@@ -92,6 +92,29 @@ async fn partitioned_tables_that_need_more_than_a_statement(stage: &Stage) {
     stage.run("drop table t").await;
 }
 
+async fn partitions_with_keys_of_their_own(stage: &Stage) {
+    stage
+        .run(
+            "create table t (code int, day int) partition by list (day);
+             create table one partition of t (primary key (code)) for values in (1);
+             create table two partition of t (primary key (code)) for values in (2);
+             create table pointer (code int references two); grant select on t to anon;
+             alter publication supabase_realtime add table t",
+        )
+        .await;
+    let expected = Expected("primary_key", "public.t ");
+    let fix = expected.found(stage, FAULT).await;
+    assert!(fix.contains("depends on that of public.two") && !fix.ends_with(';'), "{fix}");
+    stage.run("drop table pointer").await;
+    let fix = expected.found(stage, FAULT).await;
+    assert!(
+        fix.contains("keys of public.one and public.two go") && fix.contains("\nbegin;\n"),
+        "{fix}"
+    );
+    expected.cure(stage, FAULT).await;
+    stage.run("drop table t").await;
+}
+
 /// Makes the table `g`, whose policy is for `authenticated` alone.
 async fn granted(stage: &Stage, grants: &str) {
     stage
@@ -124,6 +147,23 @@ async fn a_revoke_reaches_the_grant_and_spares_the_admitted(stage: &Stage) {
     expected.gone(stage).await;
 }
 
+async fn a_grant_that_another_policy_needs_is_kept(stage: &Stage) {
+    granted(stage, "grant select on g to anon, authenticated").await;
+    let expected = Expected("role_not_admitted", "anon");
+    assert!(expected.found(stage, ADVICE).await.contains("view that reads the table as anon"));
+    stage.run("create table posts (team int); create policy teams on posts using (team in (select id from g))").await;
+    let fix = expected.found(stage, ADVICE).await;
+    assert!(fix.contains("public.posts") && !fix.contains("revoke"), "{fix}");
+    stage.run("drop table posts").await;
+}
+
+async fn a_role_with_some_columns_gets_only_the_key(stage: &Stage) {
+    granted(stage, "alter table g add name text; grant select (name) on g to authenticated").await;
+    Expected("grants", "public.g").cure(stage, FAULT).await;
+    let secret = "select has_column_privilege('authenticated', 'g', 'secret', 'select')::text";
+    assert_eq!(stage.text(secret).await, "false");
+}
+
 async fn a_new_policy_takes_a_free_name(stage: &Stage) {
     granted(
         stage,
@@ -139,7 +179,10 @@ cases! {
     an_id_that_does_not_suit_is_left_alone,
     partitioned_tables,
     partitioned_tables_that_need_more_than_a_statement,
+    partitions_with_keys_of_their_own,
     a_revoke_reaches_the_grant_and_spares_the_admitted,
+    a_grant_that_another_policy_needs_is_kept,
+    a_role_with_some_columns_gets_only_the_key,
     a_new_policy_takes_a_free_name,
 }
 

@@ -62,6 +62,8 @@ async fn errors_that_need_a_row_are_found_on_an_empty_table(stage: &Stage) {
         ("owner = auth.uid() and stale(id)", "42P01", "Correct the policy"),
         ("auth.uid() = any(members) and stale(id)", "42P01", "Correct the policy"),
         ("is_open or stale(id)", "42P01", "Correct the policy"),
+        ("is_open and owner = (select auth.uid()) and stale(id)", "42P01", "Correct the policy"),
+        ("(select auth.uid()) is not null and stale(id)", "42P01", "Correct the policy"),
         ("logged(id)", "25006", "read-only"),
         ("body = current_setting('app.team')", "42704", "current_setting"),
     ] {
@@ -94,7 +96,7 @@ async fn a_stored_row_that_a_policy_cannot_take(stage: &Stage) {
     stage.run("insert into t values (1, ann(), '1'), (2, null, 'a-secret')").await;
     assert_eq!(troubles(stage).await, [""; 0]);
     stage.run("insert into t values (3, bob(), 'a-secret')").await;
-    assert_eq!(troubles(stage).await, ["policy_fails"]);
+    assert_eq!(troubles(stage).await, ["policy_may_fail"]);
 
     under(stage, "body::date < now()").await;
     assert_eq!(troubles(stage).await, ["policy_may_fail"]);
@@ -102,21 +104,77 @@ async fn a_stored_row_that_a_policy_cannot_take(stage: &Stage) {
 
 async fn a_token_that_lacks_a_claim(stage: &Stage) {
     under(stage, "body = claim('team')").await;
-    assert_eq!(troubles(stage).await, ["policy_fails"]);
+    assert_eq!(troubles(stage).await, ["policy_may_fail"]);
     let question = json!({"table": "t"});
     let told = explain(stage, &user(ANN), &question).await;
     told.stops("policies", "this token's claims");
     let in_team = json!({"role": "authenticated", "team": "red"});
     explain(stage, &in_team, &question).await.is("depends_on_row", false).says("0 rows");
 
+    stage.run("insert into t (id, body) values (1, 'red')").await;
+    assert_eq!(troubles(stage).await, ["policy_may_fail"]);
+
     under(stage, "body = claim('sub')").await;
     assert_eq!(troubles(stage).await, ["policy_needs_claim"]);
     // The anon key has no `sub`.
     stage.run("grant select on t to anon; alter policy readers on t to public").await;
-    let fault = Expected("policy_fails", "public.t for anon fail");
-    assert!(fault.found(stage, FAULT).await.starts_with("Make the policies false"));
+    let advice = Expected("policy_may_fail", "public.t for anon fail");
+    assert!(advice.found(stage, ADVICE).await.starts_with("Make the policies false"));
     stage.run("alter policy readers on t using (body = auth.jwt() ->> 'sub')").await;
     assert_eq!(troubles(stage).await, [""; 0]);
+}
+
+async fn what_only_a_made_up_row_causes_is_no_fault(stage: &Stage) {
+    stage
+        .run(
+            "create table parents (id int); grant select on parents to public;
+             create function has_parent(int) returns bool language plpgsql
+               as 'declare it int; begin select id into strict it from parents where id = $1; return true; end';
+             create function can_read(text) returns bool language plpgsql
+               as $$ begin execute format('select from %I', $1); return true; end $$",
+        )
+        .await;
+    for policy in ["has_parent(id)", "can_read(body)"] {
+        under(stage, policy).await;
+        assert_eq!(troubles(stage).await, ["policy_may_fail"], "{policy}");
+    }
+    stage.run("insert into t (id, body) values (1, 'parents')").await;
+    assert_eq!(troubles(stage).await, ["policy_may_fail"]);
+    explain(stage, &user(ANN), &json!({"table": "t"})).await.is("depends_on_row", true);
+    stage.run("insert into t (id, body) values (2, 'dropped')").await;
+    assert_eq!(troubles(stage).await, ["policy_fails"]);
+}
+
+async fn a_term_that_only_a_member_reaches(stage: &Stage) {
+    stage
+        .run(
+            "create table crew (team int, person uuid);
+             create function is_member(int) returns bool language plpgsql security definer
+               as 'begin return exists (select from public.crew where team = $1 and person = auth.uid()); end'",
+        )
+        .await;
+    under(stage, "is_member(id) and stale(id)").await;
+    let not_reached = Expected("policy_not_reached", "public.t");
+    not_reached.found(stage, ADVICE).await;
+    assert_eq!(verdict(stage).await, "ready");
+    stage.run("insert into crew values (7, ann()); insert into t values (7)").await;
+    Expected("policy_fails", "42P01").found(stage, FAULT).await;
+    assert!(!json!(findings(stage).await).to_string().contains(ANN));
+    stage.run("alter policy readers on t using (is_member(id))").await;
+    not_reached.gone(stage).await;
+}
+
+async fn a_helper_that_is_withheld_from_anon(stage: &Stage) {
+    under(stage, "is_member(id)").await;
+    stage
+        .run(
+            "revoke execute on function is_member from public; grant execute on function is_member to authenticated;
+             grant select on t to anon; alter policy readers on t to public; create policy open on t using (is_open)",
+        )
+        .await;
+    Expected("policy_denies_anon", "public.t for anon").cure(stage, ADVICE).await;
+    let narrowed = "select string_agg(policyname, ' ') from pg_policies where tablename = 't' and roles = '{authenticated}'";
+    assert_eq!(stage.text(narrowed).await, "readers");
 }
 
 async fn what_could_not_be_tried_is_not_called_sound(stage: &Stage) {
@@ -140,5 +198,8 @@ cases! {
     errors_that_need_a_row_are_found_on_an_empty_table,
     a_stored_row_that_a_policy_cannot_take,
     a_token_that_lacks_a_claim,
+    what_only_a_made_up_row_causes_is_no_fault,
+    a_term_that_only_a_member_reaches,
+    a_helper_that_is_withheld_from_anon,
     what_could_not_be_tried_is_not_called_sound,
 }

@@ -105,6 +105,30 @@ async fn access_to_private_channels(stage: &Stage) {
     // The topic that is tried is not the app's, so a cast that refuses it is no fault.
     stage.run("alter policy members on realtime.messages using (realtime.topic()::int > 0)").await;
     broken.gone(stage).await;
+    stage
+        .run(
+            "create function chk(uuid) returns bool language plpgsql as 'begin return exists (select from dropped); end';
+             alter policy members on realtime.messages using (chk(split_part(realtime.topic(), ':', 1)::uuid))",
+        )
+        .await;
+    Expected("messages_policy_fails", "42P01").found(stage, FAULT).await;
+    stage
+        .run("alter policy members on realtime.messages using (realtime.topic()::date < now())")
+        .await;
+    Expected("unchecked", "realtime.messages for anon").found(stage, ADVICE).await;
+    stage
+        .run(
+            "alter policy members on realtime.messages using (false);
+             create function staff() returns bool language plpgsql as 'begin return true; end';
+             revoke execute on function staff from public; grant execute on function staff to authenticated;
+             create policy staff on realtime.messages using (staff())",
+        )
+        .await;
+    Expected("policy_denies_anon", "realtime.messages for anon").cure(stage, ADVICE).await;
+    assert_eq!(
+        stage.text("select has_function_privilege('anon', 'staff()', 'execute')::text").await,
+        "false"
+    );
     stage.run("alter table realtime.messages disable row level security").await;
     Expected("messages_row_security", "open to all").cure(stage, FAULT).await;
     stage.run("revoke insert on realtime.messages from anon").await;

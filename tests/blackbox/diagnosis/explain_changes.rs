@@ -84,7 +84,10 @@ async fn tables_that_are_not_published(stage: &Stage) {
     stage.run("alter publication supabase_realtime set (publish = 'insert')").await;
     let inserts = with(drafts.clone(), "event", json!("insert"));
     explain(stage, &anon(), &inserts).await.passes();
-    cure_step(stage, &anon(), &drafts, "publication", "every UPDATE").await;
+    let told = explain(stage, &anon(), &drafts).await;
+    told.passes().step("note", "publication", "every UPDATE and every DELETE");
+    let updates = with(drafts.clone(), "event", json!("update"));
+    cure_step(stage, &anon(), &updates, "publication", "every UPDATE").await;
     for (events, step, words) in [
         ("update, delete", "publication", "every INSERT"),
         ("insert, update", "delete", "every DELETE"),

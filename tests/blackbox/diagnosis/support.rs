@@ -37,7 +37,9 @@ pub(super) fn quoted(fix: &str) -> Vec<&str> {
 
 /// Runs SQL as psql would, or changes the setting that the sentence names.
 pub(super) async fn apply(stage: &Stage, fix: &str) {
-    if fix.ends_with(';') {
+    if fix.ends_with("commit;") {
+        stage.run(fix).await;
+    } else if fix.ends_with(';') {
         for statement in fix.lines().filter(|line| !line.starts_with("--")) {
             stage.run(statement).await;
         }

@@ -35,3 +35,23 @@ async fn a_worker_that_fails_or_stalls_leaves_no_green_answer() {
     writer.execute("rollback").await.unwrap();
     stalled.gone(&stage).await;
 }
+
+#[tokio::test]
+async fn a_connect_worker_that_fails_is_named() {
+    let stage = with_timings("").await;
+    let hash = hex::encode(&digest(&SHA256, format!("{SHOP}/postgres").as_bytes()).as_ref()[..6]);
+    let mut squatter = stage.connect().await.unwrap();
+    let take =
+        sqlx::query("select from pg_create_physical_replication_slot($1::name, false, true)");
+    take.bind(format!("belfry_connect_{SHOP}_{hash}")).execute(&mut squatter).await.unwrap();
+    let question = json!({"topic": "room"});
+    explain(&stage, &anon(), &question).await.is("does_not_arrive", false);
+    stage.run("create policy everyone on realtime.messages using (true)").await;
+    explain(&stage, &anon(), &question).await.is("arrives", true);
+
+    let mut client = stage.project.tenant.connect().await;
+    let _ = client.try_join("room", json!({"config": {"private": true}})).await;
+    let failing = Expected("worker_failing", "Connect worker");
+    failing.found(&stage, FAULT).await;
+    explain(&stage, &anon(), &question).await.is("unknown", false).stops("stream", "Connect");
+}

@@ -8,6 +8,7 @@ use belfry_proto::{self as proto, JobKind};
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::workers::Needed;
 use super::{JOB_TIMEOUT, counted, unanswered, workers};
 use crate::admin::openapi::Message;
 use crate::admin::request::{Answer, find_tenant};
@@ -61,7 +62,7 @@ pub(super) async fn doctor(
     let mut diagnosis = result.diagnosis.ok_or_else(|| unanswered(result.error))?;
     let has_fault = diagnosis.findings.iter().any(|finding| finding.is_fault);
     // A fault that has been found is the likely cause of a worker's error, and has the better fix.
-    let trouble = workers::trouble(&member, &tenant).await;
+    let trouble = workers::trouble(&member, &tenant, Needed::Both).await;
     let trouble = trouble.filter(|finding| !has_fault || finding.code != "worker_failing");
     diagnosis.findings.splice(..0, trouble);
     if tenant.settings.suspend {

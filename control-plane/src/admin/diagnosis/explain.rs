@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 
 use super::question::{Asked, Question, read_question};
 use super::verdict::Conclusion;
+use super::workers::Needed;
 use super::{JOB_TIMEOUT, unanswered, workers};
 use crate::admin::openapi::{Errors, Message};
 use crate::admin::request::{Answer, find_tenant, read_json};
@@ -74,9 +75,10 @@ pub(super) async fn explain(
     let result = member.jobs.run_with(JobKind::Explain, Some(question), &tenant, JOB_TIMEOUT).await;
     let mut found = result.explanation.ok_or_else(|| unanswered(result.error))?;
     let has_stopped = found.steps.iter().any(|step| step.status() == StepStatus::Stops);
-    if asked != Asked::Channel
-        && !has_stopped
-        && let Some(proto::Finding { message, fix, .. }) = workers::trouble(&member, &tenant).await
+    let needed = if asked == Asked::Channel { Needed::Connect } else { Needed::Both };
+    if !has_stopped
+        && let Some(proto::Finding { message, fix, .. }) =
+            workers::trouble(&member, &tenant, needed).await
     {
         let (name, status) = ("stream".into(), StepStatus::Stops.into());
         found.steps.push(proto::Step { name, status, message, fix, is_unfinished: true });

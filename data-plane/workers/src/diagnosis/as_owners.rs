@@ -25,11 +25,11 @@ const OWNERS_AT_ONCE: usize = 10;
 impl Trial<'_> {
     /// `claims` are a user's.
     pub(super) async fn run_as_owners(&mut self, claims: &Value) -> Result<Tried, Failure> {
-        let Some(rule) = self.policy.rule() else { return Ok(Tried::Passed) };
+        let Some(rule) = self.policy.rule() else { return Ok(Tried::Passed { admits_any: false }) };
         let (Some(statement), Some(place)) =
             (&rule.statement, self.owner_place(rule, claims).await?)
         else {
-            return Ok(Tried::Passed);
+            return Ok(Tried::Passed { admits_any: false });
         };
         let columns = rule.columns.iter().filter_map(|&number| self.table.column(number));
         let values: Vec<_> = columns.map(|column| text_of(&column.sql_name())).collect();
@@ -53,9 +53,10 @@ impl Trial<'_> {
         let queries = owned.iter().map(|(claims, input)| Query { claims, input, requester });
         self.executor.run(SAMPLE_TIME).await?;
         let deadline = Instant::now() + OWNERS_TIME;
-        let mut raised = None;
+        let (mut raised, mut admits_any) = (None, false);
         for some in queries.collect::<Vec<_>>().chunks(OWNERS_AT_ONCE) {
             let answers = self.executor.ask(self.role, statement, some).await?;
+            admits_any |= answers.iter().flatten().any(|admitted| !admitted.is_empty());
             raised = answers.into_iter().find_map(Result::err);
             if raised.is_some() || Instant::now() > deadline {
                 break;
@@ -63,7 +64,7 @@ impl Trial<'_> {
         }
         self.executor.run(BRIEF).await?;
         let raised = raised.filter(|code| code != sqlstate::QUERY_CANCELED);
-        Ok(raised.map_or(Tried::Passed, |code| Tried::of(When::OnRows, &code)))
+        Ok(raised.map_or(Tried::Passed { admits_any }, |code| Tried::of(When::OnRows, &code)))
     }
 
     /// Where a tuple has the column that the policies compare with `sub`, if that is not all they do.

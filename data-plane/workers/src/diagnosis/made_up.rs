@@ -5,7 +5,7 @@ use belfry_rls::table::Table;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-const USER: &str = "00000000-0000-4000-8000-000000000001";
+pub(super) const USER: &str = "00000000-0000-4000-8000-000000000001";
 const OTHER_USER: &str = "00000000-0000-4000-8000-000000000002";
 
 /// The first second of the year 2100.
@@ -36,6 +36,8 @@ pub(super) struct Rows {
     pub(super) own_with_digits: String,
     pub(super) of_other: String,
     pub(super) of_nulls: String,
+    /// A text can name a table or a function, so a made-up one can cause any error.
+    pub(super) has_text: bool,
 }
 
 /// Those of an API key, which stands for no user.
@@ -86,6 +88,7 @@ impl Rows {
             own_with_digits: row(Values { uuid, text: "1", number: "1", flag: "false" }),
             of_other: row(Values { uuid: OTHER_USER, text: "2", number: "2", flag: "false" }),
             of_nulls: json!([vec![Value::Null; columns.len()]]).to_string(),
+            has_text: types.iter().any(|(_, category, ..)| category == "S"),
         })
     }
 }

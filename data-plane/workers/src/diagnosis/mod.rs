@@ -3,6 +3,8 @@
 //! Both work on connections of their own, and commit nothing but migrations that are due. What they
 //! say holds no password, no token, no value of a row, and no text that a policy has raised.
 
+mod anon;
+mod as_members;
 mod as_owners;
 mod change;
 mod checking;

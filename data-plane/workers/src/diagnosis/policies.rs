@@ -7,10 +7,10 @@ use sqlx::PgConnection;
 use tokio::time::Instant;
 
 use super::checking::{Checking, Trouble, how_checked};
-use super::raising::{Raised, When, is_structural, raises, remedy};
+use super::raising::{Raised, When, raises, remedy};
 use super::readers::Reader;
 use super::tables::TableFacts;
-use super::{Findings, Site, listed};
+use super::{Findings, Site, anon, listed};
 
 /// For reading and trying policies, which takes some round trips for each table and role.
 const POLICY_TIME: Duration = Duration::from_secs(10);
@@ -44,6 +44,7 @@ pub(super) async fn check(
         let message = format!("There was no time to try the policies from {} on.", table.name);
         findings.advice("more", message, "Ask `belfry explain` about those tables.".to_owned());
     }
+    report_limits(&subjects, &answers, findings);
     let mut checked: Vec<Checked> = Vec::new();
     for ((table, reader), checking) in subjects.into_iter().zip(answers) {
         match checked.last_mut().filter(|last| last.table.id == table.id) {
@@ -116,24 +117,61 @@ impl Checked<'_> {
     }
 }
 
+/// One finding for all tables, since a sound schema can have many such.
+fn report_limits(
+    subjects: &[(&TableFacts, &Reader)],
+    answers: &[Checking],
+    findings: &mut Findings,
+) {
+    let tables_with = |trouble: Trouble| {
+        let found = subjects.iter().zip(answers);
+        let found = found.filter(|(_, checking)| checking.trouble.as_ref() == Some(&trouble));
+        let mut names: Vec<_> = found.map(|((table, _), _)| &table.name).collect();
+        names.dedup();
+        (!names.is_empty()).then(|| listed(names))
+    };
+    if let Some(tables) = tables_with(Trouble::NotSampled) {
+        let message = format!("There was no time to try the policies on stored rows of {tables}.");
+        findings.advice("more", message, "Ask `belfry explain` about those tables.".to_owned());
+    }
+    if let Some(tables) = tables_with(Trouble::NotReached) {
+        findings.advice(
+            "policy_not_reached",
+            format!(
+                "No row of {tables} was admitted for the users that were tried, so a function in the policies may not have run."
+            ),
+            "Nothing need be wrong. To try the rest, give `belfry explain` a real user's token.".to_owned(),
+        );
+    }
+}
+
 fn report_trouble(policies: &str, trouble: &Trouble, findings: &mut Findings) {
     const INTERRUPTED: &str = "Each time, the subscriber's channel is interrupted.";
     match trouble {
         Trouble::Raises(Raised { when, sqlstate }) => {
             let (raises, fix) = (raises(sqlstate), remedy(sqlstate).to_owned());
-            let token = if is_structural(sqlstate) {
-                ""
-            } else {
-                " The token had only the usual claims."
-            };
             let (is_fault, code, rows) = match when {
                 When::Always => (true, "policy_fails", "on every row"),
                 When::OnRows => (true, "policy_fails", "on a row that was tried"),
                 When::OnMadeUpRow => (false, "policy_may_fail", "on a made-up row"),
             };
-            let message = format!("{policies} fail {rows}: the check {raises}.{token} {INTERRUPTED}");
+            let message = format!("{policies} fail {rows}: the check {raises}. {INTERRUPTED}");
             findings.add(is_fault, code, message, fix);
         }
+        Trouble::RaisesForMadeUpToken(raised) => findings.advice(
+            "policy_may_fail",
+            format!(
+                "{policies} fail for a made-up token, which has only the usual claims: the check {}. Ask `belfry explain` with a real one.",
+                raises(&raised.sqlstate)
+            ),
+            remedy(&raised.sqlstate).to_owned(),
+        ),
+        Trouble::DeniesAnon(fix) => {
+            let message = format!("{policies} {} {INTERRUPTED}", anon::DENIED);
+            findings.advice("policy_denies_anon", message, fix.clone());
+        }
+        // See `report_limits`.
+        Trouble::NotReached | Trouble::NotSampled => {}
         Trouble::NeedsClaim(raised) => findings.advice(
             "policy_needs_claim",
             format!(

@@ -20,7 +20,7 @@ const SAMPLE_ROWS: u64 = 1000;
 const RECURSION: &str = "42P17";
 
 /// Classes of error.
-const BAD_VALUE: &str = "22";
+pub(super) const BAD_VALUE: &str = "22";
 const BROKEN_CONSTRAINT: &str = "23";
 
 /// One role's policies on one table, within a transaction from [`begin_brief`].
@@ -34,11 +34,20 @@ pub(super) struct Trial<'a> {
 }
 
 pub(super) enum Tried {
-    Passed,
+    Passed {
+        admits_any: bool,
+    },
     Raised(Raised),
     TimedOut(String),
     /// No row can be made up for them, and none is stored.
     NoRow,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Depth {
+    /// No stored row is read, so it is cheap.
+    MadeUp,
+    Stored,
 }
 
 #[derive(PartialEq)]
@@ -109,26 +118,35 @@ impl Tried {
 }
 
 impl Trial<'_> {
-    pub(super) async fn run(&mut self, claims: &Value) -> Result<Tried, Failure> {
+    pub(super) async fn run(&mut self, claims: &Value, depth: Depth) -> Result<Tried, Failure> {
         let text = claims.to_string();
         if let Some(code) = self.select_nothing(&text).await? {
             return Ok(Tried::of(When::Always, &code));
         }
-        let Some(rule) = self.policy.rule() else { return Ok(Tried::Passed) };
-        let has_rows = self.has_rows().await?;
-        let made_up = self.try_made_up(rule, claims, has_rows).await?;
+        let Some(rule) = self.policy.rule() else { return Ok(Tried::Passed { admits_any: true }) };
+        let (made_up, is_whatever_the_text) = self.try_made_up(rule, claims).await?;
         let is_open = match &made_up {
             Tried::Raised(raised) => raised.when == When::OnMadeUpRow,
             Tried::TimedOut(_) => false,
-            Tried::Passed | Tried::NoRow => true,
+            Tried::Passed { .. } | Tried::NoRow => true,
         };
-        if !is_open {
+        if !is_open || depth == Depth::MadeUp {
             return Ok(made_up);
         }
-        Ok(match (self.try_stored(&text).await?, made_up) {
+        let stored = self.try_stored(&text).await?;
+        let admits_stored = stored == Ok(true);
+        let has_rows = admits_stored || self.has_rows().await?;
+        Ok(match (stored, made_up) {
+            (stored, Tried::Raised(raised))
+                if is_whatever_the_text
+                    && (!has_rows || stored.as_ref() == Err(&raised.sqlstate)) =>
+            {
+                Tried::of(When::Always, &raised.sqlstate)
+            }
             (Err(code), Tried::NoRow) => Tried::of(When::OnRows, &code),
             (Err(code), _) if code != sqlstate::QUERY_CANCELED => Tried::of(When::OnRows, &code),
-            (_, Tried::NoRow) if has_rows => Tried::Passed,
+            (_, Tried::NoRow) if has_rows => Tried::Passed { admits_any: admits_stored },
+            (_, Tried::Passed { .. }) if admits_stored => Tried::Passed { admits_any: true },
             (_, made_up) => made_up,
         })
     }
@@ -149,27 +167,37 @@ impl Trial<'_> {
         Ok(found.is_ok_and(|rows| !rows.is_empty()))
     }
 
-    /// With the statement that the worker runs.
-    async fn try_made_up(
-        &mut self,
-        rule: &Rule,
-        claims: &Value,
-        has_rows: bool,
-    ) -> Result<Tried, Failure> {
-        let Some(statement) = &rule.statement else { return Ok(Tried::NoRow) };
+    /// With the statement that the worker runs. The flag is true if every row raises one structural
+    /// error, even that of nulls, so that no text is likely to be its cause.
+    async fn try_made_up(&mut self, rule: &Rule, claims: &Value) -> Result<(Tried, bool), Failure> {
+        let Some(statement) = &rule.statement else { return Ok((Tried::NoRow, false)) };
         let rows = Rows::make(self.executor, self.table, &rule.columns, claims).await?;
-        let (claims, mut errors) = (claims.to_string(), Vec::new());
+        let (claims, mut errors, mut admits_any) = (claims.to_string(), Vec::new(), false);
         for row in [&rows.own, &rows.own_with_digits, &rows.of_other, &rows.of_nulls] {
-            match self.ask(self.role, statement, &claims, row).await?.err() {
-                Some(code) if sqlstate::is_timeout(&code) => return Ok(Tried::TimedOut(code)),
+            let answer = self.ask(self.role, statement, &claims, row).await?;
+            admits_any |= answer.as_ref().is_ok_and(|admitted| !admitted.is_empty());
+            match answer.err() {
+                Some(code) if sqlstate::is_timeout(&code) => {
+                    return Ok((Tried::TimedOut(code), false));
+                }
                 error => errors.push(error),
             }
         }
-        Ok(judge(&errors, rule.columns.is_empty(), has_rows))
+        Ok(match judge(&errors, rule.columns.is_empty(), admits_any) {
+            Tried::Raised(Raised { sqlstate, .. }) if rows.has_text && is_structural(&sqlstate) => {
+                let is_uniform = errors.iter().all(|error| error.as_ref() == Some(&sqlstate));
+                (Tried::of(When::OnMadeUpRow, &sqlstate), is_uniform)
+            }
+            tried => (tried, false),
+        })
     }
 
-    /// A sample scan uses no index, so the policies see each of its rows.
-    async fn try_stored(&mut self, claims: &str) -> Result<Answer, Failure> {
+    /// Whether they admit a row of the sample, or else an SQLSTATE. A sample scan uses no index, so
+    /// the policies see each of its rows.
+    pub(super) async fn try_stored(
+        &mut self,
+        claims: &str,
+    ) -> Result<Result<bool, String>, Failure> {
         let percent = (100.0 * SAMPLE_ROWS as f64 / self.rows.max(1) as f64).min(100.0);
         let sql = format!(
             "select array[count(*)::text] from (select from {} tablesample system ({percent}) repeatable (0) limit {SAMPLE_ROWS}) as sample",
@@ -178,7 +206,7 @@ impl Trial<'_> {
         self.executor.run(SAMPLE_TIME).await?;
         let answer = self.ask(self.role, &Statement::new(sql, self.role), claims, "null").await?;
         self.executor.run(BRIEF).await?;
-        Ok(answer)
+        Ok(answer.map(|count| count != [Some("0".to_owned())]))
     }
 
     pub(super) async fn ask(
@@ -194,7 +222,7 @@ impl Trial<'_> {
 }
 
 /// `errors` are those of the made-up rows, in their order.
-fn judge(errors: &[Option<String>], reads_no_column: bool, has_rows: bool) -> Tried {
+fn judge(errors: &[Option<String>], reads_no_column: bool, admits_any: bool) -> Tried {
     let is_in =
         |error: &Option<String>, class| error.as_ref().is_some_and(|it| it.starts_with(class));
     // A domain has refused such a row before the policies saw it.
@@ -212,12 +240,8 @@ fn judge(errors: &[Option<String>], reads_no_column: bool, has_rows: bool) -> Tr
     let is_telling = |&(index, error): &(usize, &Option<String>)| {
         error.is_some() && (index > 0 || !is_in(error, BAD_VALUE))
     };
-    let Some((_, Some(code))) = raised.find(is_telling) else { return Tried::Passed };
-    if reads_no_column {
-        Tried::of(When::Always, code)
-    } else if is_every_row && !has_rows {
-        Tried::of(When::OnRows, code)
-    } else {
-        Tried::of(When::OnMadeUpRow, code)
-    }
+    let Some((_, Some(code))) = raised.find(is_telling) else {
+        return Tried::Passed { admits_any };
+    };
+    Tried::of(if reads_no_column { When::Always } else { When::OnMadeUpRow }, code)
 }

@@ -67,7 +67,10 @@ pub(super) fn revoke_from_shut_out(table: &str, readers: &[Reader]) -> String {
             statements.insert(format!("grant select{column} on {table} to {name};\n"));
         }
     }
-    let mut sql = String::new();
+    let mut sql = fix::comment(&format!(
+        "A function or a security_invoker view that reads the table as {} will then fail.",
+        listed(&names)
+    ));
     if revoked.contains(PUBLIC) {
         sql +=
             &fix::comment("Any other role that selects only through PUBLIC loses the table too.");

@@ -25,6 +25,11 @@ pub(crate) struct TableFacts {
     is_key_deferrable: bool,
     /// Unquoted.
     policy_names: Vec<String>,
+    key: Vec<String>,
+    /// The roles that may select some of its columns, and not the whole table.
+    column_readers: Vec<String>,
+    /// The other tables whose policies read it.
+    read_by: Vec<String>,
     /// Of itself and its partitions, those that lack `REPLICA IDENTITY FULL`.
     without_old_rows: Vec<String>,
     /// And those that have no replica identity at all.
@@ -130,14 +135,24 @@ impl TableFacts {
 
     pub(crate) fn grant_select(&self, role: &str) -> String {
         let Self { name, schema, .. } = self;
+        let usage = format!("grant usage on schema {schema} to {role};");
+        if self.reads_columns(role) {
+            // The other columns are withheld on purpose.
+            if self.key.is_empty() {
+                return usage;
+            }
+            return format!("{usage}\ngrant select ({}) on {name} to {role};", self.key.join(", "));
+        }
         let caution = if self.has_row_security {
             ""
         } else {
             "-- The table has no row-level security, so this shows the role every row.\n"
         };
-        format!(
-            "{caution}grant usage on schema {schema} to {role};\ngrant select on {name} to {role};"
-        )
+        format!("{caution}{usage}\ngrant select on {name} to {role};")
+    }
+
+    fn reads_columns(&self, role: &str) -> bool {
+        self.column_readers.iter().any(|reader| reader == role)
     }
 
     fn check(&self, findings: &mut Findings) {
@@ -151,7 +166,11 @@ impl TableFacts {
             let message = format!(
                 "Neither anon nor authenticated may select the key of {name}, so their subscribers get an error in the place of its rows."
             );
-            let fix = findings.for_users(&self.grant_select("authenticated"));
+            let fix = if self.reads_columns("anon") && !self.reads_columns("authenticated") {
+                self.grant_select("anon")
+            } else {
+                findings.for_users(&self.grant_select("authenticated"))
+            };
             findings.add(self.readers.is_empty(), "grants", message, fix);
         }
         let shut_out: Vec<_> = self.readers.iter().filter(|reader| reader.is_shut_out()).collect();
@@ -162,13 +181,19 @@ impl TableFacts {
             "{name} has row-level security, and no policy admits {}, whose subscribers get nothing.",
             listed(&roles)
         );
-        if self.readers.iter().any(Reader::has_policies) {
+        if !self.readers.iter().any(Reader::has_policies) {
+            let is_for_all = shut_out.len() == self.readers.len();
+            findings.add(is_for_all, "no_policy", message, self.admit(&likeliest.name));
+        } else if self.read_by.is_empty() {
             let fix = revoke_from_shut_out(name, &self.readers);
             let message = format!("{message} Add a policy, or take the grant away.");
             findings.advice("role_not_admitted", message, fix);
         } else {
-            let is_for_all = shut_out.len() == self.readers.len();
-            findings.add(is_for_all, "no_policy", message, self.admit(&likeliest.name));
+            let fix = format!(
+                "Add a policy if they should get rows. Keep the grant: the policies of {} read this table, and would fail without it.",
+                listed(&self.read_by)
+            );
+            findings.advice("role_not_admitted", message, fix);
         }
     }
 }

@@ -6,11 +6,11 @@ use belfry_proto::connect_call::Call;
 use belfry_proto::{DatabaseFault as Fault, Probe, StepStatus};
 use sqlx::PgConnection;
 
-use super::made_up::usual_claims;
+use super::made_up::{USER, usual_claims};
 use super::raising::{is_structural, raises, remedy};
 use super::realtime::grant_messages;
 use super::roles::Standing;
-use super::{Findings, Steps, User, fix, listed};
+use super::{Findings, Steps, User, anon, fix, listed};
 use crate::connect::answer;
 
 const EXTENSIONS: [&str; 2] = ["broadcast", "presence"];
@@ -69,31 +69,46 @@ pub(super) async fn explain(
     Ok(())
 }
 
-/// For `doctor`. The topic is made up, so only an error that no value causes is a finding.
+/// For `doctor`. The topics are made up, so only an error that no value causes is a fault.
 pub(super) async fn check_policies(
     connection: &mut PgConnection,
     findings: &mut Findings,
 ) -> Result<(), DatabaseError> {
-    for role in ["anon", "authenticated"] {
-        if Standing::read(connection, role).await?.obstacle.is_some() {
-            continue;
-        }
-        let claims = usual_claims(role).swap_remove(0).to_string();
-        for way in &WAYS {
+    for way in &WAYS {
+        let mut is_open_to_users = false;
+        for role in ["authenticated", "anon"] {
+            if Standing::read(connection, role).await?.obstacle.is_some() {
+                continue;
+            }
             let (is_granted, permissive, _) = way.rules(connection, role).await?;
             if !is_granted || permissive.is_empty() {
                 continue;
             }
-            let Err(error) = way.probe(connection, &claims, "doctor").await else { continue };
+            let error = way.try_topics(connection, role).await.err();
+            let is_denied =
+                error.as_ref().is_some_and(|it| it.is(sqlstate::INSUFFICIENT_PRIVILEGE));
+            is_open_to_users |= role == "authenticated" && !is_denied;
+            let Some(error) = error else { continue };
             let Some(code) = error.sqlstate.clone() else { return Err(error) };
             let policies = format!("The {} policies of realtime.messages for {role}", way.command);
-            if is_structural(&code) {
+            if is_denied
+                && is_open_to_users
+                && let Some(fix) =
+                    anon::narrow_policies(connection, "realtime.messages", way.command).await?
+            {
+                findings.advice("policy_denies_anon", format!("{policies} {}", anon::DENIED), fix);
+            } else if is_structural(&code) {
                 let message = format!("{policies} fail: the check {}.", raises(&code));
                 findings.fault("messages_policy_fails", message, remedy(&code).to_owned());
-            } else if error.fault != Fault::Policy {
+            } else {
+                let fix = if error.fault == Fault::Policy {
+                    "They take no made-up topic or token. Ask `belfry explain` with real ones."
+                } else {
+                    "Look for a lock or a slow policy, and check again."
+                };
                 let message =
                     format!("{policies} could not be tried: the check {}.", raises(&code));
-                findings.unchecked(message, "Look for a lock or a slow policy, and check again.");
+                findings.unchecked(message, fix);
             }
         }
     }
@@ -108,6 +123,27 @@ impl Way {
         role: &str,
     ) -> sqlx::Result<(bool, Vec<String>, Vec<String>)> {
         sqlx::query_as(RULES).bind(role).bind(self.command).fetch_one(connection).await
+    }
+
+    /// Tries the usual forms of a topic, until the policies take one or fail whatever it is.
+    async fn try_topics(
+        &self,
+        connection: &mut PgConnection,
+        role: &str,
+    ) -> Result<(), DatabaseError> {
+        let claims = usual_claims(role).swap_remove(0).to_string();
+        let mut outcome = Ok(());
+        for topic in ["doctor", USER, "1", &format!("doctor:{USER}"), "doctor:1"] {
+            outcome = self.probe(connection, &claims, topic).await.map(drop);
+            let may_be_topic = outcome.as_ref().is_err_and(|error| {
+                error.fault == Fault::Policy
+                    && !error.sqlstate.as_deref().is_some_and(is_structural)
+            });
+            if !may_be_topic {
+                break;
+            }
+        }
+        outcome
     }
 
     /// Whether it is granted, for each of `EXTENSIONS`.

@@ -73,15 +73,14 @@ pub(crate) async fn explain(
     steps: &mut Steps,
 ) -> Result<(), DatabaseError> {
     let Some(binding) = read_binding(&query.binding, steps) else { return Ok(()) };
-    let action = binding.action.unwrap_or(Action::Update);
     let mut executor = PolicyExecutor::open(site.database, site.timings.clone()).await?;
     if time_zone.is_none() && binding.filter.is_some() {
         let message = "No replication connection was free to tell the stream's time zone, so the filter is read in UTC.";
         steps.note("filter", message, None);
     }
     executor.set_time_zone(time_zone.unwrap_or("UTC")).await?;
-    let found = publication::find(executor.connection(), site, &binding, action, steps).await?;
-    let Some((publication, tables)) = found else { return Ok(()) };
+    let found = publication::find(executor.connection(), site, &binding, steps).await?;
+    let Some((publication, tables, action)) = found else { return Ok(()) };
 
     let Standing { name: role, obstacle } =
         Standing::read(executor.connection(), &user.role).await?;

@@ -11,7 +11,7 @@ use super::Walk;
 use super::row::Stored;
 use super::trial::{SEE_ERROR, SERVED};
 use crate::diagnosis::raising::{
-    Raised, Trial, Tried, When, begin_brief, is_structural, raises, remedy,
+    Depth, Raised, Trial, Tried, When, begin_brief, is_structural, raises, remedy,
 };
 use crate::diagnosis::{User, listed};
 
@@ -111,9 +111,10 @@ impl Walk<'_> {
             let code = trial.select_nothing(claims).await;
             return Ok(self.executor.end(code).await?.filter(|code| is_structural(code)));
         }
-        let tried = trial.run(&serde_json::from_str(claims).unwrap_or_default()).await;
+        let tried =
+            trial.run(&serde_json::from_str(claims).unwrap_or_default(), Depth::Stored).await;
         let (rows, code) = match self.executor.end(tried).await? {
-            Tried::Passed | Tried::NoRow => return Ok(None),
+            Tried::Passed { .. } | Tried::NoRow => return Ok(None),
             Tried::TimedOut(code) => return Err(Failure::rejected(&code, "the policies are slow")),
             Tried::Raised(Raised { when: When::Always, sqlstate }) => return Ok(Some(sqlstate)),
             Tried::Raised(Raised { when: When::OnRows, sqlstate }) => ("some rows", sqlstate),

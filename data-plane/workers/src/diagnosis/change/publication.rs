@@ -23,14 +23,17 @@ const RELATION: &str = "
 
 type Relation = (bool, String, String, String, bool, Vec<i64>, bool, bool);
 
-/// Gives the tables that the binding covers, if there are any and such changes are published.
+/// Under the event `*`, the first of these that is published is followed.
+const ACTIONS: [Action; 3] = [Action::Update, Action::Insert, Action::Delete];
+
+/// Gives the tables that the binding covers and the kind of change to follow, if there are any and
+/// such changes are published.
 pub(super) async fn find(
     connection: &mut PgConnection,
     site: Site<'_>,
     binding: &Binding,
-    action: Action,
     steps: &mut Steps,
-) -> Result<Option<(PublicationFacts, Vec<TableFacts>)>, DatabaseError> {
+) -> Result<Option<(PublicationFacts, Vec<TableFacts>, Action)>, DatabaseError> {
     let covered = covered_now(connection, &site.database.publication, binding).await?;
     let publication = PublicationFacts::read(connection, &site.database.publication).await?;
     let tables = TableFacts::read_all(connection, &covered, &site.database.publication).await?;
@@ -44,6 +47,9 @@ pub(super) async fn find(
         steps.stops("publication", message, fix);
         return Ok(None);
     }
+    let (published, left_out): (Vec<_>, Vec<_>) =
+        ACTIONS.into_iter().partition(|&action| !publication.leaves_out(action_name(action)));
+    let action = binding.action.or(published.first().copied()).unwrap_or(Action::Update);
     let (name, event) = (&publication.name, action_name(action));
     if publication.leaves_out(event) {
         let message = format!("The publication {name} leaves out every {event}.");
@@ -53,8 +59,9 @@ pub(super) async fn find(
     let (names, verb) =
         (tables.iter().map(|it| &it.name), if tables.len() > 1 { "are" } else { "is" });
     steps.ok("publication", format!("{} {verb} in the publication {name}.", listed(names)));
-    if binding.action.is_none() && publication.leaves_out("INSERT") {
-        let message = "It leaves out every INSERT, so the answer is only about updates.";
+    if binding.action.is_none() && !left_out.is_empty() {
+        let left_out = listed(left_out.iter().map(|&it| format!("every {}", action_name(it))));
+        let message = format!("It leaves out {left_out}. The answer is about each {event}.");
         steps.note("publication", message, fix::publish_all_events(name));
     }
     for table in publication.streamed.iter().filter(|table| covered.contains(&table.id)) {
@@ -63,7 +70,7 @@ pub(super) async fn find(
             steps.note("publication", message, None);
         }
     }
-    Ok(Some((publication, tables)))
+    Ok(Some((publication, tables, action)))
 }
 
 /// For a wildcard: the message, and its fix.

@@ -29,7 +29,8 @@ cross join lateral (
     json_agg(json_build_object(
       'table', format('%s.%I', part.relnamespace::regnamespace, part.relname),
       'name', quote_ident(c.conname),
-      'columns', key.columns
+      'columns', key.columns,
+      'is_referenced', exists (select from pg_constraint f where f.contype = 'f' and f.conindid = indexrelid)
     ) order by indrelid) filter (where part.relispartition and c.conparentid = 0) as of_partitions
   from pg_index
   join pg_class part on part.oid = indrelid

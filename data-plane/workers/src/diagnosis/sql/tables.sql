@@ -10,6 +10,17 @@ select coalesce(json_agg(json_build_object(
   'has_key', key.columns is not null,
   'is_key_deferrable', key.is_deferrable is true,
   'policy_names', array(select polname from pg_policy where polrelid = c.oid),
+  'key', array(select quote_ident(attname) from pg_attribute where attrelid = c.oid and attnum = any(key.columns) order by attnum),
+  'column_readers', array(
+    select quote_ident(rolname) from pg_roles r
+    where has_any_column_privilege(r.oid, c.oid, 'select') and not has_table_privilege(r.oid, c.oid, 'select')
+  ),
+  'read_by', array(
+    select distinct format('%s.%I', other.relnamespace::regnamespace, other.relname)
+    from pg_depend d join pg_policy p on p.oid = d.objid join pg_class other on other.oid = p.polrelid
+    where d.classid = 'pg_policy'::regclass and d.refclassid = 'pg_class'::regclass and d.refobjid = c.oid and other.oid <> c.oid
+    order by 1
+  ),
   'without_old_rows', tree.without_old_rows,
   'without_identity', tree.without_identity,
   'with_old_rows', tree.with_old_rows,
