@@ -5,6 +5,7 @@ use belfry_test_support::{Dev, belfry, run};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::net::TcpListener;
+use tokio::task::JoinSet;
 
 #[tokio::test]
 async fn a_fresh_dev_passes_and_the_printed_lines_cure_its_first_table() {
@@ -77,7 +78,8 @@ async fn an_answer_without_a_summary_still_ends_with_a_verdict() {
     let url = format!("http://{}", listener.local_addr().unwrap());
     let answer = r#"{"data": {"findings": [], "slots": [], "steps": [], "arrives": false}}"#;
     let router = axum::Router::new().fallback(async move || answer);
-    let server = tokio::spawn(async { axum::serve(listener, router).await });
+    let mut server = JoinSet::new();
+    server.spawn(async { axum::serve(listener, router).await });
     for (words, verdict) in [
         (&["doctor"][..], "No faults.\n"),
         (&["explain", "--token", "a", "--topic", "a"], "A step stops it.\n"),
@@ -85,7 +87,6 @@ async fn an_answer_without_a_summary_still_ends_with_a_verdict() {
         let output = run(belfry(words).args(["--admin-url", &url, "--admin-token", "a"])).await;
         assert!(output.success().ends_with(verdict), "{words:?}");
     }
-    server.abort();
 }
 
 #[tokio::test]
