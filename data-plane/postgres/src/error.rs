@@ -25,7 +25,7 @@ pub mod sqlstate {
     pub const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub const NOT_IN_PREREQUISITE_STATE: &str = "55000";
 
-    pub(crate) const UNDEFINED_FILE: &str = "58P01";
+    pub(crate) const INVALID_PARAMETER_VALUE: &str = "22023";
     pub(crate) const INVALID_PASSWORD: &str = "28P01";
     pub(crate) const INVALID_BINARY_REPRESENTATION: &str = "22P03";
     pub const FEATURE_NOT_SUPPORTED: &str = "0A000";
@@ -89,12 +89,15 @@ impl DatabaseError {
         error
     }
 
-    /// A server that shuts down stops waiting for a standby with the SQLSTATE of a lost slot.
+    /// A server that shuts down stops waiting for a standby with the SQLSTATE of a lost slot, or
+    /// with one that a row filter can raise, in words that quote the row.
     pub(crate) fn while_streaming(error: impl Into<Self>) -> Self {
         let error = error.into();
-        if error.is(sqlstate::NOT_IN_PREREQUISITE_STATE)
-            && error.message.contains("synchronized_standby_slots")
-        {
+        let openings = ["replication slot \"", "cannot specify logical replication slot \""];
+        let is_of_slot = error.is(sqlstate::NOT_IN_PREREQUISITE_STATE)
+            || error.is(sqlstate::INVALID_PARAMETER_VALUE)
+                && openings.iter().any(|opening| error.message.starts_with(opening));
+        if is_of_slot && error.message.contains("synchronized_standby_slots") {
             let cause = "Postgres is shutting down without a standby in synchronized_standby_slots";
             return Self::new(Fault::Unavailable, cause);
         }
@@ -234,6 +237,24 @@ impl From<PgWireError> for DatabaseError {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_shutdown_without_a_standby_is_not_about_content_and_a_row_filters_error_is() {
+        let is_about_content = |code, message: &str| {
+            let message = message.replace('%', "\"synchronized_standby_slots\"");
+            let error = DatabaseError::from_server(code, &message, None);
+            DatabaseError::while_streaming(error).is_about_content()
+        };
+        for (code, message) in [
+            ("55000", r#"replication slot "a" specified in parameter % does not have active_pid"#),
+            ("22023", r#"replication slot "a" specified in parameter % does not exist"#),
+            ("22023", r#"cannot specify logical replication slot "a" in parameter %"#),
+        ] {
+            assert!(!is_about_content(code, message), "{message}");
+        }
+        assert!(is_about_content("22023", "cannot get array length of a scalar"));
+        assert!(is_about_content("22023", "unit % not recognized for type interval"));
+    }
 
     #[test]
     fn a_policys_own_refusal_is_no_missing_grant() {

@@ -14,7 +14,9 @@ const MAX_EARLIER: usize = 16;
 /// What a stream is read from.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Origin {
-    /// Of the server's id, the publication's id and, unless the slot outlives it, the timeline.
+    /// Of the server's id and the publication's id. It outlasts a promotion.
+    pub lineage: u64,
+    /// Of those and the timeline. To a node that knows no eras, nothing else shows a promotion.
     pub stream_id: u64,
     pub timeline: u32,
     /// Of the publication's options.
@@ -25,8 +27,8 @@ pub struct Origin {
 
 pub(crate) struct History {
     pub origin: Origin,
-    /// Each with the LSN up to which its WAL is also the present one's.
-    earlier: Vec<(u64, u64)>,
+    /// The latest first, each with the position up to which its WAL is also the present one's.
+    earlier: Vec<(Origin, Position)>,
     /// With its LSN.
     last_commit: Option<(u64, Commit)>,
     replay: Option<Replay>,
@@ -36,7 +38,7 @@ pub(crate) struct History {
 struct Replay {
     origin: Origin,
     /// Where its timeline left that of the replay buffer, if it has.
-    fork: u64,
+    fork: Position,
     expected: Option<(u64, Commit)>,
     last_commit: Option<(u64, Commit)>,
 }
@@ -45,6 +47,10 @@ impl Origin {
     /// As other nodes know it.
     pub fn name(self, Position { lsn, index }: Position) -> proto::Position {
         proto::Position { stream_id: self.stream_id, lsn, index, era: self.era() }
+    }
+
+    fn has_named(self, position: &proto::Position) -> bool {
+        position.stream_id == self.stream_id && [0, self.era()].contains(&position.era)
     }
 
     fn era(self) -> u64 {
@@ -57,38 +63,28 @@ impl History {
         Self { origin, earlier: Vec::new(), last_commit: None, replay: None }
     }
 
-    /// For a stream that does not go on from this one.
-    pub(crate) fn break_off(&mut self, origin: Origin) {
-        let before = std::mem::replace(self, Self::new(origin)).origin;
-        if before.timeline != origin.timeline {
-            self.earlier.push((before.era(), 0));
-        }
-    }
-
     pub(crate) fn has(&self, position: &proto::Position) -> bool {
-        position.stream_id == self.origin.stream_id
-            && ([0, self.origin.era()].contains(&position.era)
-                || self.end_of(position.era).is_some_and(|end| position.lsn <= end))
-    }
-
-    /// It lies in WAL that a failover has left behind.
-    pub(crate) fn has_abandoned(&self, position: &proto::Position) -> bool {
-        !self.has(position) && self.end_of(position.era).is_some()
+        let place = Position { lsn: position.lsn, index: position.index };
+        self.origin.has_named(position)
+            || self.earlier.iter().any(|&(origin, end)| origin.has_named(position) && place <= end)
     }
 
     /// No position beyond it may be named for `origin`.
     pub(crate) fn end(&self) -> Position {
-        Position::at(self.replay.as_ref().map_or(u64::MAX, |replay| replay.fork))
+        self.replay.as_ref().map_or(Position::at(u64::MAX), |replay| replay.fork)
     }
 
-    fn end_of(&self, era: u64) -> Option<u64> {
-        self.earlier.iter().find(|earlier| earlier.0 == era).map(|earlier| earlier.1)
+    /// The earlier timeline that has the event at `position`, if one does, and where it was left.
+    pub(crate) fn earlier_timeline_at(&self, position: Position) -> Option<(Origin, Position)> {
+        let mut oldest_first = self.earlier.iter().rev().copied();
+        oldest_first
+            .find(|&(origin, end)| origin.timeline != self.origin.timeline && position < end)
     }
 
     /// A stream of the same publication begins at `start`, which the replay buffer has passed.
-    pub(crate) fn resume(&mut self, origin: Origin, start: Position, fork: u64) {
+    pub(crate) fn resume(&mut self, origin: Origin, start: Position, fork: Position) {
         let expected = self.last_commit.filter(|&(lsn, _)| lsn >= start.lsn);
-        let has_restarted = origin.server != self.origin.server;
+        let has_restarted = origin != self.origin;
         self.replay = has_restarted.then_some(Replay { origin, fork, expected, last_commit: None });
     }
 
@@ -109,11 +105,10 @@ impl History {
             return true;
         };
         if last_commit != expected {
-            self.break_off(origin);
-            self.last_commit = last_commit;
+            *self = Self { last_commit, ..Self::new(origin) };
             return false;
         }
-        self.earlier.insert(0, (std::mem::replace(&mut self.origin, origin).era(), fork));
+        self.earlier.insert(0, (std::mem::replace(&mut self.origin, origin), fork));
         self.earlier.iter_mut().for_each(|(_, end)| *end = fork.min(*end));
         self.earlier.truncate(MAX_EARLIER);
         true

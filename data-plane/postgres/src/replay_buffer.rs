@@ -169,19 +169,18 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
         present: Position,
     ) {
         self.present = present;
-        let known =
-            self.history.as_mut().filter(|known| known.origin.stream_id == origin.stream_id);
+        let known = self.history.as_mut().filter(|known| known.origin.lineage == origin.lineage);
         let Some(known) = known else {
             self.history = Some(History::new(origin));
             return self.restart(start);
         };
-        let fork = timelines.shared_with(known.origin.timeline);
-        let shared = self.head.min(Position::at(fork));
+        let fork = Position::at(timelines.shared_with(known.origin.timeline));
+        let shared = self.head.min(fork);
         let overlaps = start <= shared && shared <= present;
         if overlaps && shared == self.head && known.origin.revision == origin.revision {
             return known.resume(origin, start, fork);
         }
-        known.break_off(origin);
+        *known = History::new(origin);
         self.restart(if overlaps { shared } else { start });
     }
 
@@ -246,13 +245,20 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
         now: Instant,
     ) -> Option<EventRange<T>> {
         let history = self.history.as_ref()?;
-        let origin = history.origin;
         let from = match cursor {
             None => self.head.max(self.present).min(history.end()),
-            Some(cursor) if history.has_abandoned(cursor) => self.floor,
-            Some(cursor) => self.within_stream_id(cursor).unwrap_or(self.floor).max(self.floor),
+            Some(cursor) => {
+                let known = self.own(cursor).or(self.within_stream_id(cursor));
+                known.unwrap_or(self.floor).max(self.floor)
+            }
         };
-        let (events, to) = self.events_from(from, usize::MAX, MAX_BATCH_BYTES);
+        // Nodes tell events apart by stream id, so an event has the same one whenever it is read.
+        let (origin, end) =
+            history.earlier_timeline_at(from).unwrap_or((history.origin, Position::at(u64::MAX)));
+        let count_before = |end| self.events.partition_point(|&(position, _)| position < end);
+        let count = count_before(end).saturating_sub(count_before(from));
+        let (events, to) = self.events_from(from, count, MAX_BATCH_BYTES);
+        let to = to.min(end);
         // A consumer takes any other name than its own for a gap.
         let unbroken = cursor.copied().filter(|cursor| self.own(cursor) == Some(from));
         let range =
@@ -342,20 +348,25 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
     /// `None` for a position that this stream may not go on from.
     pub fn own(&self, position: &proto::Position) -> Option<Position> {
         self.history.as_ref().filter(|history| history.has(position))?;
-        self.within_stream_id(position)
+        self.within_wal(position)
     }
 
     /// Whether the WAL up to `lsn`, as it was when `position` was named, is still the server's.
     /// A failover can lose commits that a snapshot has seen and the stream has not.
     pub fn still_has(&self, position: &proto::Position, lsn: u64) -> bool {
-        self.history.as_ref().is_some_and(|known| known.has(&proto::Position { lsn, ..*position }))
+        let end = proto::Position { lsn, index: 0, ..*position };
+        self.history.as_ref().is_some_and(|known| known.has(&end))
     }
 
     /// `None` for a position under another stream id, or in WAL that this server does not have.
     fn within_stream_id(&self, position: &proto::Position) -> Option<Position> {
+        let stream_id = self.origin()?.stream_id;
+        self.within_wal(position).filter(|_| position.stream_id == stream_id)
+    }
+
+    fn within_wal(&self, position: &proto::Position) -> Option<Position> {
         let own = Position { lsn: position.lsn, index: position.index };
-        (position.stream_id == self.origin()?.stream_id && own <= self.head.max(self.present))
-            .then_some(own)
+        (own <= self.head.max(self.present)).then_some(own)
     }
 
     fn awaited(&self) -> impl Iterator<Item = &Consumer> {
@@ -389,8 +400,8 @@ mod tests {
     }
 
     const ROWS: u64 = 3;
-    const ORIGIN: Origin = Origin { stream_id: 7, timeline: 1, revision: 1, server: 1 };
-    const PROMOTED: Origin = Origin { timeline: 2, server: 2, ..ORIGIN };
+    const ORIGIN: Origin = Origin { lineage: 3, stream_id: 7, timeline: 1, revision: 1, server: 1 };
+    const PROMOTED: Origin = Origin { stream_id: 9, timeline: 2, server: 2, ..ORIGIN };
 
     fn first_timeline() -> Timelines {
         Timelines::read(1, "")
@@ -411,28 +422,61 @@ mod tests {
         replay_buffer
     }
 
+    /// As a node keeps it that knows eras, and as one that does not.
+    fn cursors_at(position: Position) -> [proto::Position; 2] {
+        let cursor = ORIGIN.name(position);
+        [cursor, proto::Position { era: 0, ..cursor }]
+    }
+
     #[test]
     fn a_failover_is_a_gap_only_for_those_who_stand_beyond_its_fork() {
         let cases = [
-            (15, 5, false, vec![1, 2]),
-            (15, 15, false, vec![2]),
-            (20, 40, true, vec![1, 2]),
-            (14, 15, true, vec![2]),
+            (15, Position::at(5), false, vec![1, 2]),
+            (15, Position::at(15), false, vec![2]),
+            (20, Position::at(20), false, vec![2]),
+            (20, Position { lsn: 20, index: 1 }, true, vec![1, 2]),
+            (20, Position::at(40), true, vec![1, 2]),
+            (14, Position::at(15), true, vec![2]),
         ];
-        for (fork, lsn, is_gap, events) in cases {
-            let cursor = ORIGIN.name(Position::at(lsn));
-            let range = fail_over(fork).read(1, Some(&cursor), Instant::now()).unwrap();
-            // The LSN too, since a node may know no eras.
-            let gaps = [range.from != cursor, range.from.lsn != lsn];
-            assert_eq!((gaps, range.events), ([is_gap; 2], events), "at {lsn}, forked at {fork}");
+        for (fork, position, is_gap, events) in cases {
+            for cursor in cursors_at(position) {
+                let mut replay_buffer = fail_over(fork);
+                let first = replay_buffer.read(1, Some(&cursor), Instant::now()).unwrap();
+                let second = replay_buffer.read(1, Some(&first.to), Instant::now()).unwrap();
+                let without_era = |position| proto::Position { era: 0, ..position };
+                let gaps = [first.from != cursor, without_era(first.from) != without_era(cursor)];
+                let found = (gaps, [first.events, second.events].concat());
+                assert_eq!(found, ([is_gap; 2], events.clone()), "{cursor:?}, forked at {fork}");
+                assert_eq!((second.from, second.to.stream_id), (first.to, PROMOTED.stream_id));
+            }
+        }
+    }
+
+    #[test]
+    fn an_event_from_before_the_fork_keeps_its_stream_id() {
+        let (mut replay_buffer, mut cursor) = (fail_over(20), ORIGIN.name(Position::at(5)));
+        for (origin, event) in [(ORIGIN, 1), (PROMOTED, 2)] {
+            let range = replay_buffer.read(1, Some(&cursor), Instant::now()).unwrap();
+            assert_eq!((range.to.stream_id, range.events), (origin.stream_id, vec![event]));
+            cursor = range.to;
         }
     }
 
     #[test]
     fn what_a_snapshot_saw_beyond_the_fork_is_lost() {
-        let (replay_buffer, cursor) = (fail_over(20), ORIGIN.name(Position::at(15)));
-        assert_eq!([20, 21].map(|lsn| replay_buffer.still_has(&cursor, lsn)), [true, false]);
+        let replay_buffer = fail_over(20);
+        for cursor in cursors_at(Position { lsn: 10, index: 1 }) {
+            assert_eq!([20, 21].map(|lsn| replay_buffer.still_has(&cursor, lsn)), [true, false]);
+        }
         assert!(replay_buffer.still_has(&PROMOTED.name(Position::at(15)), 21));
+    }
+
+    #[test]
+    fn a_successor_takes_no_position_from_before_a_failover() {
+        let mut successor = ReplayBuffer::<u64>::new(&[], Instant::now());
+        let timelines = Timelines::read(2, "1\t0/14\tpromoted");
+        successor.begin(PROMOTED, &timelines, Position::at(5), Position::at(90));
+        assert_eq!(cursors_at(Position::at(40)).map(|cursor| successor.own(&cursor)), [None; 2]);
     }
 
     /// Transaction `n` commits at LSN `10n`, ends at `10n + 5`, and has three rows.

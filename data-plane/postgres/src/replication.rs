@@ -186,8 +186,8 @@ impl Replication {
         }
         let rows =
             match answered(self.client.simple_query(&format!("TIMELINE_HISTORY {own}"))).await {
-                // A server runs well without the file.
-                Err(error) if error.is(sqlstate::UNDEFINED_FILE) => Vec::new(),
+                // The file may be gone, or the command barred. Then a failover is a gap.
+                Err(error) if error.sqlstate.is_some() => Vec::new(),
                 rows => rows?,
             };
         let history = rows.into_iter().flatten().flatten().nth(1).unwrap_or_default();

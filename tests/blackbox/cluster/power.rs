@@ -1,5 +1,7 @@
 //! Members lose power, and with it whatever they had not synced.
 
+use std::path::PathBuf;
+
 use belfry_test_support::changes::{Dice, seeds};
 use belfry_test_support::cluster::{Cluster, Editor, Party, Plan, lost_tenants};
 use belfry_test_support::{eventually, get};
@@ -24,9 +26,21 @@ async fn run_until_sync(cluster: &mut Cluster, seat: u16, nth: u64, seed: u64) {
     cluster.disk(seat).lose_power(seed);
 }
 
+fn unfinished_files(cluster: &Cluster) -> Vec<PathBuf> {
+    // The directory itself may be lost.
+    let entries = std::fs::read_dir(cluster.data_dir(1)).into_iter().flatten().map(Result::unwrap);
+    let unfinished = entries.filter(|it| it.file_name().to_string_lossy().starts_with(".tmp"));
+    unfinished.map(|it| it.path()).collect()
+}
+
 /// The error is what keeps the lone member from having all of `acknowledged`.
 async fn start_again(cluster: &mut Cluster, acknowledged: &[String]) -> Result<(), String> {
     let (member, url) = (Party::Member(1), format!("http://{}/readyz", cluster.site.admin(1)));
+    // Not every loss of power leaves one.
+    if cluster.data_dir(1).join("member.json").exists() {
+        std::fs::write(cluster.data_dir(1).join(".tmpAbC123"), "half").unwrap();
+    }
+    let mut unfinished = unfinished_files(cluster);
     cluster.launch(member, cluster.member_command(1));
     eventually("the member to be ready or to end", async || {
         let is_ready = get(&url).send().await.is_ok_and(|answer| answer.status() == 200);
@@ -37,10 +51,9 @@ async fn start_again(cluster: &mut Cluster, acknowledged: &[String]) -> Result<(
         return Err(cluster.until_ended(member).await.stderr);
     }
     let lost = lost_tenants(&cluster.admin(), acknowledged).await;
-    let files = std::fs::read_dir(cluster.data_dir(1)).unwrap().count();
     cluster.stop_member(1, Signal::KILL).await;
-    // It may be writing a snapshot.
-    assert!(files <= 5, "unfinished files are left");
+    unfinished.retain(|file| file.exists());
+    assert!(unfinished.is_empty(), "{unfinished:?} are left");
     if lost.is_empty() { Ok(()) } else { Err(format!("{lost:?} are lost")) }
 }
 

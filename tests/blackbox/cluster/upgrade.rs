@@ -75,9 +75,12 @@ fn assert_whole(received: &Received, first: u64, last: u64) {
 }
 
 impl Scene {
-    async fn start(parties: &[Party]) -> Self {
+    async fn start(parties: &[Party], is_promoted: bool) -> Self {
         earlier_binary();
-        let postgres = Postgres::newest().await;
+        let mut postgres = Postgres::newest().await;
+        if is_promoted {
+            postgres.begin_timeline().await;
+        }
         let database = furnish(&postgres).await;
         Writer::prepare(&database).await;
         let mut cluster = Plan::of(3, NODES).variable("BELFRY_SNAPSHOT_EVERY", 50).prepare().await;
@@ -131,8 +134,8 @@ impl Scene {
     }
 }
 
-async fn upgrade(parties: [Party; 6]) {
-    let mut scene = Scene::start(&parties).await;
+async fn upgrade(parties: [Party; 6], is_promoted: bool) {
+    let mut scene = Scene::start(&parties, is_promoted).await;
     for release in [Release::WithCleartext, Release::Current] {
         for party in parties {
             scene.replace(party, release).await;
@@ -149,11 +152,11 @@ async fn upgrade(parties: [Party; 6]) {
 #[tokio::test]
 #[ignore = "takes minutes; tests/run --all has it"]
 async fn nothing_is_lost_when_members_and_then_nodes_are_upgraded() {
-    upgrade([Member(1), Member(2), Member(3), Node("c"), Node("d"), Node("a")]).await;
+    upgrade([Member(1), Member(2), Member(3), Node("c"), Node("d"), Node("a")], false).await;
 }
 
 #[tokio::test]
 #[ignore = "takes minutes; tests/run --all has it"]
-async fn nothing_is_lost_when_members_and_nodes_take_turns() {
-    upgrade([Node("a"), Member(3), Node("d"), Member(2), Node("c"), Member(1)]).await;
+async fn nothing_is_lost_when_members_and_nodes_take_turns_on_a_promoted_database() {
+    upgrade([Node("a"), Member(3), Node("d"), Member(2), Node("c"), Member(1)], true).await;
 }

@@ -165,10 +165,11 @@ impl Connect {
         *self.position.borrow()
     }
 
-    /// Resolves once the hub has been given all before `end`, or a gap in its place.
+    /// Resolves once the hub has been given all before `end`, or a gap in its place. `end` has a
+    /// stream id that this node has had, and the next one follows all of that.
     pub(crate) async fn reached(&self, end: Position) {
         let is_past = |own: Position| {
-            own.stream_id == end.stream_id && (own.lsn, own.index) >= (end.lsn, end.index)
+            own.stream_id != end.stream_id || (own.lsn, own.index) >= (end.lsn, end.index)
         };
         let _ = self.position.subscribe().wait_for(|own| own.is_some_and(is_past)).await;
     }

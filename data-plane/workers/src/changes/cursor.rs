@@ -68,6 +68,12 @@ impl Cursor {
         Some(self.origin?.name(position))
     }
 
+    /// Where a binding that began at `start` stands now.
+    pub(super) fn reached_by(&self, start: &Start) -> Start {
+        let reached = if start.round == self.round { self.position() } else { self.next };
+        Start { from: start.from.max(reached), ..start.clone() }
+    }
+
     /// As its node is to restate it.
     pub(super) fn stated(&self, start: &Start, tables: u64) -> proto::Start {
         proto::Start {

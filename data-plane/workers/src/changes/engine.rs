@@ -6,8 +6,10 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use belfry_postgres::{DatabaseError, give_up_when, schema, server_of, sqlstate, with_connection};
-use belfry_proto::GapCause;
+use belfry_postgres::{
+    DatabaseError, Origin, give_up_when, schema, server_of, sqlstate, with_connection,
+};
+use belfry_proto::{GapCause, Outcome};
 use belfry_rls::{PolicyExecutor, Start};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -266,18 +268,41 @@ impl Engine {
         } else if let Some((before, now)) = before.zip(now)
             && before.timeline != now.timeline
         {
-            // After a failover, so has a binding whose snapshot may have seen commits that are lost.
-            let position = before.name(self.state.cursor.next);
-            let has_gap = |bound: &Bound| match &bound.start {
-                Some(start) => !replay_buffer.still_has(&position, start.seen_before),
-                None => !bound.subscribers.is_empty(),
-            };
-            self.state.snapshot_queue.clear();
-            self.snapshots = Snapshots::default();
-            for (&id, served) in &self.state.registry.subscriptions {
-                if served.bindings.iter().any(has_gap) {
-                    self.state.outgoing.gaps.end(id, GapCause::Stream, "");
-                }
+            drop(replay_buffer);
+            self.follow_failover(before);
+        }
+    }
+
+    /// The stream has gone on from `before` on a promoted standby. A binding has a gap if its
+    /// snapshot may have seen commits that are lost.
+    fn follow_failover(&mut self, before: Origin) {
+        self.state.snapshot_queue.clear();
+        self.snapshots = Snapshots::default();
+        self.verifier.start_over(&mut self.state);
+
+        let LaneState { worker, cursor, registry, publication, outgoing, .. } = &mut self.state;
+        let replay_buffer = worker.lease.replay_buffer.lock();
+        let has_gap = |bound: &Bound| match &bound.start {
+            Some(start) => {
+                let position = before.name(cursor.reached_by(start).from);
+                replay_buffer.own(&position).is_none()
+                    || !replay_buffer.still_has(&position, start.seen_before)
+            }
+            None => !bound.subscribers.is_empty(),
+        };
+        // A node moves a start along only within one stream id, so it needs each under the new one.
+        let renamed = |bound: &Bound| {
+            let start = bound.start.as_ref().filter(|_| !bound.subscribers.is_empty())?;
+            let tables = publication.fingerprint(bound.subscribers.keys().copied());
+            let start = Some(cursor.stated(&cursor.reached_by(start), tables));
+            Some(Outcome { binding: bound.id, start, ..Outcome::default() })
+        };
+        for (&id, served) in &registry.subscriptions {
+            let outcomes: Vec<_> = served.bindings.iter().filter_map(renamed).collect();
+            if served.bindings.iter().any(has_gap) {
+                outgoing.gaps.end(id, GapCause::Stream, "");
+            } else if !outcomes.is_empty() {
+                outgoing.reports.push((id, outcomes));
             }
         }
     }

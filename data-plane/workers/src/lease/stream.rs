@@ -108,14 +108,23 @@ impl<T: Entry + Clone> Lease<T> {
             return Err(moved());
         }
         self.note_survey(survey, opened_at);
-        let timelines = replication.timelines(system.timeline).await?;
+        let timelines = if plan.wants_failover {
+            replication.timelines(system.timeline).await?
+        } else {
+            Timelines::read(system.timeline, "")
+        };
         self.progress.lock().stall = Some(Stall::Starting);
         let starting = timeout(START_TIMEOUT, async {
             if !plan.exists {
                 replication.create_slot(&slot.name, plan.is_durable).await?;
             }
             if plan.wants_failover && !plan.has_failover {
-                replication.enable_failover(&slot.name).await?;
+                match replication.enable_failover(&slot.name).await {
+                    Err(cause) if cause.sqlstate.is_some() => {
+                        tracing::warn!(tenant = %self.tenant.id, %cause, "cannot make the slot a failover slot, so a failover will be a gap");
+                    }
+                    outcome => outcome?,
+                }
             }
             replication.start().await
         });
@@ -125,13 +134,13 @@ impl<T: Entry + Clone> Lease<T> {
         let start = answered(slot.confirmed(&mut connection)).await?;
         let _ = timeout(self.timings().heartbeat, connection.close()).await;
 
-        // A failover slot's stream goes on through promotions, under the first timeline's name.
-        let named_for = if plan.wants_failover { 1 } else { system.timeline };
-        let stream_id = format!("{}/{named_for}/{}", system.id, version.id);
-        let stream_id = digest::digest(&digest::SHA256, stream_id.as_bytes());
-        let stream_id = stream_id.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes);
-        let System { timeline, server, .. } = system;
-        let origin = Origin { stream_id, timeline, revision: version.revision, server };
+        let origin = Origin {
+            lineage: hash(&format!("{}/{}", system.id, version.id)),
+            stream_id: hash(&format!("{}/{}/{}", system.id, system.timeline, version.id)),
+            timeline: system.timeline,
+            revision: version.revision,
+            server: system.server,
+        };
         self.begin(origin, &timelines, Position::at(start), Position::at(system.wal_end));
         Ok(Stream { replication, opened_at, system, is_resumed: plan.exists, _attempt: attempt })
     }
@@ -326,6 +335,12 @@ impl<T: Entry + Clone> Lease<T> {
     pub(crate) fn has_moved_from(&self, server: i64, opened_at: Instant) -> bool {
         self.survey.lock().is_some_and(|(survey, at)| survey.server != server && at > opened_at)
     }
+}
+
+/// The same in every release.
+fn hash(text: &str) -> u64 {
+    let digest = digest::digest(&digest::SHA256, text.as_bytes());
+    digest.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes)
 }
 
 pub(crate) fn moved() -> DatabaseError {

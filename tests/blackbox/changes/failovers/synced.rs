@@ -1,5 +1,7 @@
 //! From Postgres 17 on, a standby keeps a copy of the slots, and the streams go on there.
 
+use std::net::SocketAddr;
+
 use belfry_test_support::changes::{
     ANN, BOB, Dice, Event, Readers, Received, Stage, Subscriber, TIMINGS, Writer, all_of, anon,
     delete, furnish, seeds, user,
@@ -9,13 +11,15 @@ use belfry_test_support::connect::{Database, Listener, MISSED, Postgres, Relay, 
 use belfry_test_support::{Format, eventually};
 use rustix::process::Signal;
 use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 
 /// The clients are on `a`, and the workers on `c`.
 const NODES: &[&str] = &["a", "c"];
 
-/// Quick to follow the address. Clients are told before a wait for a silent server would run out.
+/// Quick to follow the address.
 const WATCHFUL: &str = "heartbeat=200,node_down=20000,database_check=250,database_job=20000,\
-                        database_call=20000,join=25000,stream_silent=14000";
+                        database_call=20000,join=25000";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum OldPrimary {
@@ -40,7 +44,7 @@ struct Scene {
 
 impl Scene {
     /// Returns once the standby has both slots.
-    async fn start(is_awaited: bool) -> Self {
+    async fn start(is_awaited: bool, old_primary: OldPrimary) -> Self {
         let primary = Postgres::newest().await;
         let relay = Relay::start(primary.address).await;
         let relayed = format!("{}:{}", primary.address.ip(), relay.port);
@@ -53,10 +57,19 @@ impl Scene {
                  alter table drafts add primary key (id), enable row level security;
                  grant select on drafts to authenticated;
                  create policy own on drafts using (owner = auth.uid());
-                 alter publication supabase_realtime add table drafts",
+                 create table lists (id int primary key);
+                 alter table lists enable row level security;
+                 grant select on lists to authenticated;
+                 create function logged(id int) returns bool language plpgsql
+                   as $$ begin raise log 'list % is read', id; return true; end $$;
+                 create policy open on lists using (logged(id));
+                 alter publication supabase_realtime add table drafts, lists",
             )
             .await;
-        let plan = Plan::of(1, NODES).variable("BELFRY_TIMINGS", format!("{TIMINGS},{WATCHFUL}"));
+        // Clients would be told before a wait for a server that has vanished ran out.
+        let stream_silent = if old_primary == OldPrimary::Vanishes { 14_000 } else { 60_000 };
+        let timings = format!("{TIMINGS},{WATCHFUL},stream_silent={stream_silent}");
+        let plan = Plan::of(1, NODES).variable("BELFRY_TIMINGS", timings);
         let mut cluster = plan.with_proxies().start().await;
         let proxy = cluster.site.proxy(Party::Database);
         cluster.network.add_proxy(Party::Database, proxy, primary.address).await;
@@ -78,6 +91,25 @@ impl Scene {
                 .await;
         subscriber.join().await;
         subscriber
+    }
+
+    async fn query_lists(&self) -> Subscriber {
+        let mut live = all_of("lists");
+        (live["snapshot"], live["leave"]) = (json!(true), json!(true));
+        let (tenant, bindings) = (self.shop.at("a"), [live]);
+        let mut subscriber =
+            Subscriber::connect(&tenant, &self.database, Format::V2, user(ANN), &bindings).await;
+        assert!(subscriber.try_snapshot().await.unwrap().is_empty());
+        subscriber
+    }
+
+    /// With the standby behind, so that the live query finds a row that the stream never brings.
+    async fn verify_lists(&self) {
+        let change = "insert into lists values (1); alter policy open on lists using (logged(-id))";
+        self.database.run(change).await;
+        let has_run =
+            async || self.primary.log().contains("list -1 is read").then_some(()).ok_or(());
+        eventually("the live query to be verified", has_run).await;
     }
 
     /// Returns a number that is committed on the primary alone.
@@ -142,13 +174,15 @@ async fn fail_over_to_an_awaited_standby(seed: u64, old_primary: OldPrimary, is_
     println!(
         "seed {seed}: the old primary {old_primary:?}, and the standby is behind: {is_behind}"
     );
-    let (mut scene, mut dice) = (Scene::start(true).await, Dice::new(seed));
+    let (mut scene, mut dice) = (Scene::start(true, old_primary).await, Dice::new(seed));
+    let mut live_query = scene.query_lists().await;
     let mut bob = scene.subscribe(BOB, "drafts").await;
     // The standby has all that Bob's join has seen once this arrives.
     scene.readers.read_to(scene.writer.until_more(dice.number(2..=50)).await).await;
     let mut latecomer = None;
     if is_behind {
         scene.leave_standby_behind().await;
+        scene.verify_lists().await;
         latecomer = Some(scene.subscribe(ANN, "notes").await);
     }
     scene.lose_primary(old_primary).await;
@@ -185,11 +219,13 @@ async fn fail_over_to_an_awaited_standby(seed: u64, old_primary: OldPrimary, is_
     assert_eq!(scene.cluster.placement(SHOP).await["changes"]["node"], "c");
     scene.cluster.stop_node("c", Signal::TERM).await;
     scene.expect_everything().await;
+    scene.standby.run("insert into lists values (2)").await;
+    live_query.expect_rows(&[2]).await;
 }
 
 async fn fail_over_to_a_standby_that_lacks_what_was_sent(seed: u64, old_primary: OldPrimary) {
     println!("seed {seed}: the old primary {old_primary:?}");
-    let (mut scene, mut dice) = (Scene::start(false).await, Dice::new(seed));
+    let (mut scene, mut dice) = (Scene::start(false, old_primary).await, Dice::new(seed));
     scene.writer.until_more(dice.number(1..=50)).await;
     let lost = scene.leave_standby_behind().await;
     scene.readers.read_to(lost).await;
@@ -284,6 +320,65 @@ async fn a_plain_slot_becomes_a_failover_slot_and_outlasts_a_shutdown_without_it
     stage.postgres.restart(&["synchronized_standby_slots="]).await;
     subscriber.expect_rows(&[1]).await;
     listener.hear(1).await;
+}
+
+#[tokio::test]
+async fn a_shutdown_that_waits_for_a_slot_that_is_gone_is_no_fault_of_a_row() {
+    let (mut stage, _relay, mut subscriber, mut listener) = stage_with_notes("").await;
+    until_held_back(&stage).await;
+    stage.postgres.run("select pg_drop_replication_slot('standby')").await;
+    stage.run("insert into notes values (1)").await;
+    stage.send(1).await;
+    stage.postgres.restart(&["synchronized_standby_slots="]).await;
+    subscriber.expect_rows(&[1]).await;
+    listener.hear(1).await;
+    let log = stage.project.dev.process.log();
+    assert!(log.contains("shutting down without a standby"), "{log}");
+    assert!(!log.contains("cannot send a change"), "{log}");
+}
+
+/// Passes connections on to `server`, with these commands in lower case, which it does not know.
+async fn garble(listener: TcpListener, server: SocketAddr, commands: [&'static str; 2]) {
+    while let Ok((client, _)) = listener.accept().await {
+        let (mut requests, mut to_client) = client.into_split();
+        let (mut answers, mut to_server) = TcpStream::connect(server).await.unwrap().into_split();
+        tokio::spawn(async move { tokio::io::copy(&mut answers, &mut to_client).await });
+        tokio::spawn(async move {
+            let mut bytes = Vec::new();
+            while requests.read_buf(&mut bytes).await? > 0 {
+                for command in commands.map(str::as_bytes) {
+                    if let Some(at) = bytes.windows(command.len()).position(|it| it == command) {
+                        bytes[at..at + command.len()].make_ascii_lowercase();
+                    }
+                }
+                to_server.write_all(&std::mem::take(&mut bytes)).await?;
+            }
+            std::io::Result::Ok(())
+        });
+    }
+}
+
+#[tokio::test]
+async fn the_streams_start_though_the_commands_for_a_failover_are_refused() {
+    let mut postgres = Postgres::newest().await;
+    postgres.begin_timeline().await;
+    let listener = TcpListener::bind((postgres.address.ip(), 0)).await.unwrap();
+    let settings = json!({"db_port": listener.local_addr().unwrap().port()});
+    let commands = ["TIMELINE_HISTORY", "ALTER_REPLICATION_SLOT"];
+    tokio::spawn(garble(listener, postgres.address, commands));
+    let stage = Stage::on(postgres, settings, "").await;
+    stage.table("notes", "id int primary key").await;
+    let mut subscriber = stage.watch(anon(), "notes").await;
+    stage.run("insert into notes values (1)").await;
+    subscriber.expect_rows(&[1]).await;
+
+    for command in commands {
+        assert!(
+            stage.postgres.log().contains(&command.to_lowercase()),
+            "{command} was not refused"
+        );
+    }
+    assert!(stage.project.dev.process.log().contains("cannot make the slot a failover slot"));
 }
 
 #[tokio::test]

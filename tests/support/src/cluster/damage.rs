@@ -27,7 +27,8 @@ impl Damage {
         let Some(mut bytes) = fs::read(path).ok().filter(|bytes| !bytes.is_empty()) else { return };
         match self {
             Self::Missing => return fs::remove_file(path).unwrap(),
-            Self::Truncated => bytes.truncate(rng.random_range(0..bytes.len())),
+            // By two bytes or more, since JSON is whole without its newline.
+            Self::Truncated => bytes.truncate(rng.random_range(0..=bytes.len().saturating_sub(2))),
             Self::Flipped => {
                 // Most of the log is zeros that nothing reads.
                 let used: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at] != 0).collect();

@@ -129,6 +129,15 @@ impl Postgres {
         self.until(&format!("current_setting('{name}') = '{value}'")).await;
     }
 
+    /// Makes it a server that has been promoted.
+    pub async fn begin_timeline(&mut self) {
+        self.stop().await;
+        self.write("data/standby.signal", "");
+        self.resume(&[]).await;
+        self.run("select pg_promote()").await;
+        self.until("pg_walfile_name(pg_current_wal_lsn()) > '00000002'").await;
+    }
+
     /// Of a standby, once it has all that `primary` has.
     pub async fn promote(&self, primary: &Self) {
         let end = primary.text("select pg_current_wal_flush_lsn()::text").await;

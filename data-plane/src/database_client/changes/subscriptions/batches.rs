@@ -21,7 +21,10 @@ impl Subscriptions {
         let lane = if batch.is_slow_lane { Lane::Slow } else { Lane::Fast };
         batch.moved.iter().for_each(|&key| self.change_lane(key, lane.other()));
         let before = self.watermarks[lane as usize];
-        if batch.to.zip(before).is_some_and(|(to, before)| order(&to) < order(&before)) {
+        let ends_run = |(to, before): (proto::Position, proto::Position)| {
+            to.stream_id != before.stream_id || order(&to) < order(&before)
+        };
+        if batch.to.zip(before).is_some_and(ends_run) {
             self.settle_lane(lane);
         }
         self.watermarks[lane as usize] = batch.to.or(before);

@@ -30,6 +30,8 @@ pub(in crate::changes) struct Verifier {
     queue: Queue,
     /// The group under way.
     group: Option<Group>,
+    /// It began before a failover.
+    is_group_outdated: bool,
     running: JoinSet<Outcome>,
     outcome: Option<Outcome>,
     /// These wait for the stream.
@@ -43,7 +45,7 @@ impl Verifier {
     pub(in crate::changes) fn new(worker: &Worker) -> Self {
         let (group, running, outcome, verified) = Default::default();
         let (changes, queue) = (worker.monitor.listen(), Queue::new(Instant::now()));
-        Self { changes, queue, group, running, outcome, verified }
+        Self { changes, queue, group, is_group_outdated: false, running, outcome, verified }
     }
 
     /// Cancel-safe.
@@ -61,6 +63,19 @@ impl Verifier {
     /// When to ask how far the WAL is flushed, if that was last asked at `polled_at`.
     pub(in crate::changes) fn poll_due_at(&self, polled_at: Instant) -> Option<Instant> {
         self.verified.iter().map(|(horizon, _)| horizon.flushed_by()).find(|&at| at > polled_at)
+    }
+
+    /// After a failover, which may have lost commits that the digests so far have seen.
+    pub(in crate::changes) fn start_over(&mut self, state: &mut LaneState) {
+        self.is_group_outdated = self.group.is_some();
+        for (_, mut verification) in self.verified.drain(..) {
+            for (list, digest) in &mut verification.lists {
+                *digest = None;
+                self.queue.add_later(*list);
+            }
+            // Its nodes wait for its end.
+            state.outgoing.verifications.push(verification);
+        }
     }
 
     pub(in crate::changes) async fn tend(
@@ -181,7 +196,9 @@ impl Verifier {
             self.queue
                 .rest_until(Instant::now() + pause_after(took, state.worker.monitor.parties()));
         }
-        let Digests { seen, seen_before, digests } = digests.unwrap_or_else(|_| Digests {
+        let is_outdated = std::mem::take(&mut self.is_group_outdated);
+        let digests = digests.ok().filter(|_| !is_outdated);
+        let Digests { seen, seen_before, digests } = digests.unwrap_or_else(|| Digests {
             seen: Visibility::default(),
             seen_before: 0,
             digests: vec![Err(sqlstate::SERIALIZATION_FAILURE.into()); group.lists.len()],

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use belfry_accounting::Count;
 use belfry_postgres::sqlstate::QUERY_CANCELED;
 use belfry_proto::{self as proto, GapCause};
-use belfry_rls::{Start, SubscriptionId};
+use belfry_rls::SubscriptionId;
 use tokio::time::Instant;
 
 use super::LaneState;
@@ -82,14 +82,8 @@ impl LaneState {
         let binding = |bound: &Bound| {
             let start =
                 bound.start.as_ref().filter(|_| !bound.subscribers.is_empty()).map(|start| {
-                    let reached = if start.round == self.cursor.round {
-                        self.cursor.position()
-                    } else {
-                        self.cursor.next
-                    };
-                    let start = Start { from: start.from.max(reached), ..start.clone() };
                     self.cursor.stated(
-                        &start,
+                        &self.cursor.reached_by(start),
                         self.publication.fingerprint(bound.subscribers.keys().copied()),
                     )
                 });
