@@ -13,6 +13,7 @@ use rustix::process::Signal;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
 
 /// The clients are on `a`, and the workers on `c`.
 const NODES: &[&str] = &["a", "c"];
@@ -66,7 +67,7 @@ impl Scene {
                  alter publication supabase_realtime add table drafts, lists",
             )
             .await;
-        // Clients would be told before a wait for a server that has vanished ran out.
+        // So short that clients get a notice if Belfry waits out a server that has vanished.
         let stream_silent = if old_primary == OldPrimary::Vanishes { 14_000 } else { 60_000 };
         let timings = format!("{TIMINGS},{WATCHFUL},stream_silent={stream_silent}");
         let plan = Plan::of(1, NODES).variable("BELFRY_TIMINGS", timings);
@@ -339,11 +340,12 @@ async fn a_shutdown_that_waits_for_a_slot_that_is_gone_is_no_fault_of_a_row() {
 
 /// Passes connections on to `server`, with these commands in lower case, which it does not know.
 async fn garble(listener: TcpListener, server: SocketAddr, commands: [&'static str; 2]) {
+    let mut tasks = JoinSet::new();
     while let Ok((client, _)) = listener.accept().await {
         let (mut requests, mut to_client) = client.into_split();
         let (mut answers, mut to_server) = TcpStream::connect(server).await.unwrap().into_split();
-        tokio::spawn(async move { tokio::io::copy(&mut answers, &mut to_client).await });
-        tokio::spawn(async move {
+        tasks.spawn(async move { tokio::io::copy(&mut answers, &mut to_client).await.map(drop) });
+        tasks.spawn(async move {
             let mut bytes = Vec::new();
             while requests.read_buf(&mut bytes).await? > 0 {
                 for command in commands.map(str::as_bytes) {
@@ -353,7 +355,7 @@ async fn garble(listener: TcpListener, server: SocketAddr, commands: [&'static s
                 }
                 to_server.write_all(&std::mem::take(&mut bytes)).await?;
             }
-            std::io::Result::Ok(())
+            Ok(())
         });
     }
 }
@@ -365,7 +367,8 @@ async fn the_streams_start_though_the_commands_for_a_failover_are_refused() {
     let listener = TcpListener::bind((postgres.address.ip(), 0)).await.unwrap();
     let settings = json!({"db_port": listener.local_addr().unwrap().port()});
     let commands = ["TIMELINE_HISTORY", "ALTER_REPLICATION_SLOT"];
-    tokio::spawn(garble(listener, postgres.address, commands));
+    let mut tasks = JoinSet::new();
+    tasks.spawn(garble(listener, postgres.address, commands));
     let stage = Stage::on(postgres, settings, "").await;
     stage.table("notes", "id int primary key").await;
     let mut subscriber = stage.watch(anon(), "notes").await;
