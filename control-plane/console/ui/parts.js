@@ -2,7 +2,7 @@
 
 import { h, svg } from "./dom.js";
 import { icon } from "./icons.js";
-import { errorProse, prose } from "./prose.js";
+import { errorProse } from "./prose.js";
 
 /** @import { Gauge } from "../api.js" */
 /** @import { Content } from "./dom.js" */

@@ -149,9 +149,10 @@ impl Resumables {
             (std::mem::take(&mut transfer.channels), Bodies::default());
         let histories = channels.iter_mut().flatten().filter_map(|it| it.history.as_mut());
         histories.for_each(|history| bodies.take_from(history));
-        let end = channels.iter().flatten().next().map(|it| self.database_end(it));
-        let has_caught_up = match end {
-            Some(end) => self.has_caught_up(end).await,
+        let has_caught_up = match channels.iter().flatten().next() {
+            Some(first) => {
+                self.is_on_its_stream(first) && self.has_caught_up(self.database_end(first)).await
+            }
             None => true,
         };
         let (bodies, mut reports, mut outcomes) = (Arc::new(bodies), Vec::new(), Vec::new());
@@ -176,6 +177,12 @@ impl Resumables {
         outcomes
     }
 
+    /// After a failover, one node comes to the new timeline's stream before another.
+    fn is_on_its_stream(&self, channel: &DetachedChannel) -> bool {
+        let both = self.clients.connect.position().zip(channel.stream_id);
+        both.is_none_or(|(own, stream_id)| own.stream_id == stream_id)
+    }
+
     /// Just past the last of the database's broadcasts that the history covers.
     fn database_end(&self, channel: &DetachedChannel) -> Option<Position> {
         let own = self.clients.connect.position()?;
@@ -190,7 +197,8 @@ impl Resumables {
         channel: DetachedChannel,
         bodies: Arc<Bodies>,
     ) -> Option<tokio::sync::watch::Receiver<Progress>> {
-        let DetachedChannel { token, headers, reads, remaining_ms, history, bindings } = channel;
+        let DetachedChannel { token, headers, reads, remaining_ms, history, bindings, .. } =
+            channel;
         let (key, history) = (resumable.claim.key, history.unwrap_or_default());
         self.hub.edit_journal(move |journal| journal.import(key, history, &bodies));
         let address = detached::address(key, topic.clone(), &self.tenant.budget);

@@ -129,7 +129,11 @@ impl Resumables {
             };
             leaving.into_iter().map(export).collect()
         });
-        exporting.await.unwrap_or_else(|| vec![Err(ResetCause::Gap); count])
+        let mut channels: Vec<_> =
+            exporting.await.unwrap_or_else(|| vec![Err(ResetCause::Gap); count]);
+        let stream_id = self.clients.connect.position().map(|position| position.stream_id);
+        channels.iter_mut().flatten().for_each(|channel| channel.stream_id = stream_id);
+        channels
     }
 
     /// Tries the nodes that have the tenant's clients, and then the others. `None` if all refuse.
@@ -162,6 +166,7 @@ fn unsubscribe(detached: &Detached) -> Result<DetachedChannel, ResetCause> {
             .collect(),
         remaining_ms: detached.expires_at.saturating_duration_since(now).as_millis() as u64,
         history: None,
+        stream_id: None,
         bindings: bindings.transpose()?.unwrap_or_default(),
     })
 }

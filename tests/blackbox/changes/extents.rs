@@ -14,10 +14,6 @@ async fn records(stage: &Stage, table: &str) -> Value {
     rows.iter().map(|row| row.data["record"].clone()).collect()
 }
 
-async fn has_filters(stage: &Stage) -> bool {
-    stage.major_version().await >= 15
-}
-
 cases! {
     mod a_snapshot_holds_nothing_that_would_never_be_updated on Stage::start();
     under_a_row_filter_and_a_column_list,
@@ -28,7 +24,7 @@ cases! {
 }
 
 async fn and_fails_for_good_where_the_row_filter_raises(stage: &Stage) {
-    let filter = if has_filters(stage).await { "where (10 / id > 0)" } else { "" };
+    let filter = if stage.can_publish_parts().await { "where (10 / id > 0)" } else { "" };
     stage
         .run(&format!(
             "create table sums (id int primary key); insert into sums values (0);
@@ -44,7 +40,7 @@ async fn and_fails_for_good_where_the_row_filter_raises(stage: &Stage) {
 }
 
 async fn under_a_row_filter_and_a_column_list(stage: &Stage) {
-    let (limits, expected) = if has_filters(stage).await {
+    let (limits, expected) = if stage.can_publish_parts().await {
         ("(id, name) where (id > 1)", json!([{"id": 2, "name": "b"}]))
     } else {
         ("", json!([{"id": 1, "name": "a", "note": 0}, {"id": 2, "name": "b", "note": 0}]))
@@ -61,7 +57,7 @@ async fn under_a_row_filter_and_a_column_list(stage: &Stage) {
 
     let mut filtered = all_of("goods");
     filtered["filter"] = "note=eq.0".into();
-    if has_filters(stage).await {
+    if stage.can_publish_parts().await {
         let error = stage.error_of(anon(), filtered).await;
         assert!(error.ends_with("note: the publication's column list leaves it out"), "{error}");
     } else {
@@ -70,7 +66,7 @@ async fn under_a_row_filter_and_a_column_list(stage: &Stage) {
 }
 
 async fn of_partitions_that_are_published_apart(stage: &Stage) {
-    let (filter, expected) = if has_filters(stage).await {
+    let (filter, expected) = if stage.can_publish_parts().await {
         ("where (id > 1)", json!([{"id": 2}, {"id": 11}]))
     } else {
         ("", json!([{"id": 1}, {"id": 2}, {"id": 11}]))

@@ -34,6 +34,9 @@ async fn expect_a_probe(stage: &Stage, table: &str) {
 }
 
 async fn a_policy_on_a_column_that_the_publication_leaves_out(stage: &Stage) {
+    if !stage.can_publish_parts().await {
+        return;
+    }
     stage.owned_table("abridged", "owner is null or owner = auth.uid()").await;
     stage
         .run(

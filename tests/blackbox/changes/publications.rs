@@ -69,6 +69,9 @@ async fn a_wildcard_gains_a_new_table(stage: &Stage) {
 }
 
 async fn a_row_filter_and_a_column_list_apply(stage: &Stage) {
+    if !stage.can_publish_parts().await {
+        return;
+    }
     stage
         .run(
             "create table sifted (id int primary key, shown text, kept text);

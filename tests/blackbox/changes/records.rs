@@ -197,6 +197,8 @@ async fn a_stored_generated_column_is_sent_filtered_and_judged(stage: &Stage) {
     let columns = "id int primary key, total int generated always as (price * 2) stored, price int";
     stage.table("orders", columns).await;
     stage.protect("orders", "total < 100").await;
+    // From 18 on, Postgres refuses to update such a table if it is `full`, unless it publishes the column.
+    let logs_whole_rows = stage.major_version().await < 18;
     let mut all = stage.watch(anon(), "orders").await;
     let mut some = stage.subscribe(anon(), &[filtered("orders", "total=eq.42")]).await;
 
@@ -204,19 +206,13 @@ async fn a_stored_generated_column_is_sent_filtered_and_judged(stage: &Stage) {
     assert_eq!(some.next_change().await.column_names(), ["id", "total", "price"]);
     some.expect(&[]).await;
 
-    // From 18 on, Postgres refuses such an update unless it publishes the column itself.
-    let version = stage.major_version().await;
-    let publish = |what| match version {
-        18.. => {
-            format!("alter publication supabase_realtime set (publish_generated_columns = {what});")
-        }
-        _ => String::new(),
-    };
-    stage.run(&format!("{} alter table orders replica identity full", publish("stored"))).await;
+    if logs_whole_rows {
+        stage.run("alter table orders replica identity full").await;
+    }
     stage.run("update orders set price = 2 where id = 3").await;
     let row = |id, price| json!({"id": id, "price": price, "total": price * 2});
-    all.expect(&[insert(row(1, 21)), insert(row(3, 1)), update(row(3, 1), row(3, 2))]).await;
-    stage.run(&publish("none")).await;
+    let old = if logs_whole_rows { row(3, 1) } else { json!({"id": 3}) };
+    all.expect(&[insert(row(1, 21)), insert(row(3, 1)), update(old, row(3, 2))]).await;
 }
 
 async fn a_generated_column_is_computed_from_an_unchanged_long_value(stage: &Stage) {

@@ -215,9 +215,9 @@ async fn an_invalidated_slot_is_replaced_and_told_of() {
 }
 
 #[tokio::test]
-async fn a_new_timeline_is_told_of_although_the_slot_is_still_there() {
+async fn a_new_timeline_is_told_of_unless_the_slot_is_a_failover_slot() {
     let (mut stage, relay) = behind_relay(&[], "").await;
-    let subscriber = flowing(&stage).await;
+    let mut subscriber = flowing(&stage).await;
     let bystander = Bystander::join(&stage.project.tenant).await;
 
     cut_off(&stage, &relay).await;
@@ -225,6 +225,9 @@ async fn a_new_timeline_is_told_of_although_the_slot_is_still_there() {
     stage.postgres.restart(&[]).await;
     assert_eq!(stage.text("pg_promote()").await, "true");
     relay.set_cut(false);
+    if stage.major_version().await >= 17 {
+        return expect_delivery(&stage, &mut subscriber, 2).await;
+    }
     recover_from_both(&stage, subscriber, bystander).await;
 }
 

@@ -200,20 +200,16 @@ async fn permissive_policies_add_and_restrictive_ones_take_away(stage: &Stage) {
 }
 
 async fn a_policy_compares_by_the_columns_type_and_collation(stage: &Stage) {
-    stage
-        .run(
-            "create collation caseless
-               (provider = icu, locale = 'und-u-ks-level2', deterministic = false)",
-        )
-        .await;
     stage.table("teams", "id int primary key, team text collate caseless, level numeric").await;
     let policy = "team = auth.jwt() ->> 'team' and level = (auth.jwt() ->> 'level')::numeric";
     stage.protect("teams", policy).await;
     let claims = json!({"role": "authenticated", "team": "red", "level": 1});
     let mut member = stage.watch(claims, "teams").await;
 
-    stage.run("insert into teams values (1, 'RED', 1.00), (2, 'blue', 1), (3, 'red', 2)").await;
-    member.expect_rows(&[1]).await;
+    let rows = "(1, 'red', 1.00), (2, 'blue', 1), (3, 'red', 2), (4, 'RED', 1)";
+    stage.run(&format!("insert into teams values {rows}")).await;
+    let has_icu = stage.text("'RED' = 'red' collate caseless").await == "true";
+    member.expect_rows(if has_icu { &[1, 4] } else { &[1] }).await;
 }
 
 async fn a_policy_sees_no_setting_but_role_and_claims(stage: &Stage) {

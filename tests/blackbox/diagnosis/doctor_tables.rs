@@ -6,9 +6,7 @@ use belfry_test_support::connect::SHOP;
 use serde_json::json;
 use sqlx::Executor;
 
-use super::support::{
-    ADVICE, Expected, FAULT, can_publish_parts, configure, findings, quoted, start, verdict,
-};
+use super::support::{ADVICE, Expected, FAULT, configure, findings, quoted, start, verdict};
 
 async fn the_publication(stage: &Stage) {
     stage.run("drop publication supabase_realtime").await;
@@ -29,7 +27,7 @@ async fn the_publication(stage: &Stage) {
     stage.run("alter publication supabase_realtime set (publish = 'insert')").await;
     Expected("publication_events", "UPDATE, DELETE").cure(stage, ADVICE).await;
 
-    if !can_publish_parts(stage).await {
+    if !stage.can_publish_parts().await {
         return;
     }
     stage.table("partial", "id int primary key, a int, b int").await;
@@ -71,7 +69,7 @@ async fn publications_that_block_writes(stage: &Stage) {
     Expected("replica_identity", "deferrable").cure(stage, FAULT).await;
     stage.run("update deferred set id = 2; drop table deferred").await;
 
-    if !can_publish_parts(stage).await {
+    if !stage.can_publish_parts().await {
         return;
     }
     let columns = "id int primary key, a int, twice int generated always as (a * 2) stored";

@@ -6,8 +6,7 @@ use belfry_test_support::{cases, claims, now, sign};
 use serde_json::{Value, json};
 
 use super::support::{
-    Expected, FAULT, apply, can_publish_parts, configure, cure_step, explain, post_question,
-    quoted, start,
+    Expected, FAULT, apply, configure, cure_step, explain, post_question, quoted, start,
 };
 
 fn row_1(table: &str) -> Value {
@@ -108,7 +107,7 @@ async fn tables_that_are_not_published(stage: &Stage) {
 }
 
 async fn parts_of_tables(stage: &Stage) {
-    if !can_publish_parts(stage).await {
+    if !stage.can_publish_parts().await {
         return;
     }
     stage

@@ -4,7 +4,7 @@ use belfry_test_support::cases;
 use belfry_test_support::changes::{ANN, BOB, Stage, anon, user};
 use serde_json::json;
 
-use super::support::{Told, apply, can_publish_parts, explain, post_question, start};
+use super::support::{Told, apply, explain, post_question, start};
 
 async fn without_a_row(stage: &Stage) {
     stage.owned_table("notes", "owner = auth.uid()").await;
@@ -37,7 +37,7 @@ async fn tables_without_policies(stage: &Stage) {
     told.is("depends_on_row", true).says("over 10000 rows");
     assert_eq!(told.0["rows"]["has_more"], true);
 
-    if can_publish_parts(stage).await {
+    if stage.can_publish_parts().await {
         stage.run("alter publication supabase_realtime set table harness.marks, notes, open where (id < 0)").await;
         explain(stage, &anon(), &question).await.is("depends_on_row", false).says("leave 0");
         stage.run("alter publication supabase_realtime set table harness.marks, notes, open").await;

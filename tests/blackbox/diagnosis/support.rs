@@ -60,11 +60,6 @@ pub(super) async fn verdict(stage: &Stage) -> String {
     text(&stage.project.read("doctor").await["verdict"]).into()
 }
 
-/// Row filters, column lists and published schemas came with Postgres 15.
-pub(super) async fn can_publish_parts(stage: &Stage) -> bool {
-    stage.major_version().await >= 15
-}
-
 /// A finding that `doctor` is expected to have, by its code and some words of its message.
 pub(super) struct Expected<'a>(pub(super) &'a str, pub(super) &'a str);
 

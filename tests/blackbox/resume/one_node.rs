@@ -1,6 +1,7 @@
 //! What a resume brings, and to whom.
 
 use belfry_test_support::changes::{ANN, BOB, Stage, all_of, anon, user};
+use belfry_test_support::connect::until_delivered;
 use belfry_test_support::{Ask, BYTES, Format, Frame, cases, eventually, note, now};
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -36,6 +37,9 @@ async fn settle(stage: &Stage, table: &str) {
 async fn every_source_comes_once_and_in_order() {
     let stage = &Stage::with(json!({}), "access_check=200").await;
     let tenant = &stage.project.tenant;
+    // A public channel's join does not wait for the database's stream.
+    stage.allow_all().await;
+    until_delivered(tenant, stage).await;
     stage.table("todos", "id int primary key, owner uuid").await;
     stage.protect("todos", "owner = auth.uid()").await;
     let config = json!({"postgres_changes": [all_of("todos")]});

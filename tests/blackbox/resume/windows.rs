@@ -110,8 +110,9 @@ async fn it_equals_the_subscribers_select(stage: &Stage) {
     for seed in seeds(3) {
         eprintln!("BELFRY_TEST_SEEDS={seed}");
         let (mut dice, table) = (Dice::new(seed), format!("cards_{seed}"));
-        let columns = r#"id int primary key, room int, rank int, at timestamptz, word text collate "und-x-icu",
-                         price numeric, is_open bool, ratio float8, mood mood, revision serial"#;
+        let columns =
+            "id int primary key, room int, rank int, at timestamptz, word text collate linguistic,
+                         price numeric, is_open bool, ratio float8, mood mood, revision serial";
         stage.table(&table, columns).await;
         stage.protect(&table, "room in (select room from members)").await;
         let mut followers = Vec::new();

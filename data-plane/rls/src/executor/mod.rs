@@ -285,7 +285,11 @@ impl PolicyExecutor {
 
     /// Ends the transaction, unless `outcome` says that the connection is lost.
     pub async fn end<T>(&mut self, outcome: Result<T, Failure>) -> Result<T, Failure> {
-        if !matches!(outcome, Err(Failure::Database(_))) {
+        // A short time limit can cancel even the rollback, and ends with that error.
+        if !matches!(outcome, Err(Failure::Database(_)))
+            && let Err(failure) = self.run("rollback").await
+        {
+            let Failure::Rejected { .. } = failure else { return Err(failure) };
             self.run("rollback").await?;
         }
         outcome

@@ -87,7 +87,11 @@ impl Shortlists {
             .as_ref()
             .is_some_and(|it| it.version == version && it.search_path == search_path)
         {
-            (self.known, self.refusals) = (None, Refusals::default());
+            // Postgres keeps a function's plans when a new table comes to hide one that it names.
+            if self.known.take().is_some() {
+                executor.run("discard plans").await?;
+            }
+            self.refusals = Refusals::default();
             let methods = self.read_methods(executor, subject).await?;
             self.known =
                 methods.map(|methods| Known { methods, version, search_path, seen: now.clone() });

@@ -16,6 +16,7 @@ use belfry_protocol::{Broadcast, Encoding, MAX_NAME_BYTES, Topic, TopicHash, met
 use belfry_shared::jwt::unix_now;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Worker;
@@ -40,9 +41,10 @@ impl Entry for Streamed {
 
 impl Worker {
     pub(super) async fn keep_streaming(&self) -> Infallible {
+        let last_publication = Mutex::new(None);
         let attempt = || async {
             self.database_working().await;
-            let Err(error) = self.stream().await;
+            let Err(error) = self.stream(&last_publication).await;
             self.suspicion.notify_one();
             Err(error)
         };
@@ -62,7 +64,10 @@ impl Worker {
         let _ = database.wait_for(is_working).await;
     }
 
-    async fn stream(&self) -> Result<Infallible, DatabaseError> {
+    async fn stream(
+        &self,
+        last_publication: &Mutex<Option<String>>,
+    ) -> Result<Infallible, DatabaseError> {
         // In the worker's pool, each step would wait behind all the joins that wait for the stream.
         let mut connection = postgres::connect(&postgres::options(&self.lease.database)).await?;
         let found = answered(schema::publication_version(&mut connection)).await?;
@@ -73,6 +78,14 @@ impl Worker {
             Some(version) => version,
             None => answered(schema::remake_publication(&mut connection)).await?,
         };
+        // Postgres 18 would go on, and repeat rows that nobody could tell from new ones.
+        if last_publication
+            .lock()
+            .replace(publication.id.clone())
+            .is_some_and(|it| it != publication.id)
+        {
+            self.lease.spoil_slot();
+        }
         self.lease.drop_slot_if_spoiled().await?;
         let stream = self.lease.open_stream(connection, schema::PUBLICATION, &publication).await?;
         tokio::select! {

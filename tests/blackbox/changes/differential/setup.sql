@@ -22,7 +22,6 @@ grant usage on schema closed to unprivileged;
 
 create type mood as enum ('sad', 'ok', 'happy');
 create domain positive as integer check (value > 0);
-create collation caseless (provider = icu, locale = '@colStrength=secondary', deterministic = false);
 
 -- It is not immutable, so a plan that is kept holds the first caller's answer.
 create function frozen_uid() returns uuid language sql immutable as $$

@@ -37,6 +37,11 @@ impl Database {
         self.text("current_setting('server_version_num')::int / 10000").await.parse().unwrap()
     }
 
+    /// Row filters, column lists and published schemas came with Postgres 15.
+    pub async fn can_publish_parts(&self) -> bool {
+        self.major_version().await >= 15
+    }
+
     pub async fn until(&self, condition: &str) {
         eventually(condition, async || match self.try_text(condition).await {
             Ok(found) if found == "true" => Ok(()),
