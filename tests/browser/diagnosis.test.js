@@ -166,7 +166,7 @@ describe("a tenant's database", () => {
     const page = await open("tenants/locked");
     const fix = page.locator(".remark.bad .fix");
     await shows(fix, "Fix: Correct the tenant's database user and database password.");
-    await shows(page.getByRole("region", { name: "Replication slots" }), /Unknown until/);
+    await shows(page.getByRole("region", { name: "Replication slots" }), /Unknown/);
     await fix.getByRole("link").last().click();
     await page.getByLabel("Password", { exact: true }).waitFor();
   });

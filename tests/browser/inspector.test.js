@@ -199,6 +199,9 @@ describe("the inspector", () => {
         inspect(open, { Channel: "notes", "User id": user, Table: "notes" }),
       ),
     );
+    for (const page of [ann, bob]) {
+      await shows(lines(page, "system").first(), "ok Subscribed to PostgreSQL");
+    }
     await sql("insert into notes values (1, 'ann', $1), (2, 'bob', 'hello')", MARKUP);
     await shows(lines(bob, "change"), /^INSERT public\.notes .*"body":"hello"/);
     await shows(lines(ann, "change"), /^INSERT public\.notes .*"body":"<img src=x onerror/);

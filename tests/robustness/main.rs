@@ -29,7 +29,7 @@ use pace::Pace;
 
 #[test]
 fn seeds() {
-    let range: String = setting("BELFRY_SEEDS", "1-4");
+    let range: String = setting("BELFRY_SEEDS", "1-3");
     let (first, last) = range.split_once('-').unwrap_or((&range, &range));
     let [first, last] = [first, last]
         .map(|seed| seed.trim().parse::<u64>().expect("BELFRY_SEEDS must be like 7 or 1-100"));

@@ -120,6 +120,7 @@ async fn renewing_the_token_under_load_loses_and_doubles_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "takes minutes; tests/run --all has it"]
 async fn a_transaction_of_a_million_rows_streams_through_in_bounded_memory() {
     const MB: usize = 1_000_000;
     const COUNT: u64 = 1_000_000;

@@ -83,6 +83,7 @@ async fn compare(stage: &Stage, table: &str, filters: &[Option<&str>]) -> [usize
 }
 
 #[tokio::test]
+#[ignore = "takes minutes; tests/run --all has it"]
 async fn explain_and_delivery_agree() {
     let stage = start().await;
     // The stream reads a filter's time in the server's zone, where this row fails it.

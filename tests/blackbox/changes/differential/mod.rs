@@ -95,6 +95,7 @@ async fn subscribers_get_what_their_own_select_returns() {
 }
 
 #[tokio::test]
+#[ignore = "takes minutes; tests/run --all has it"]
 async fn moves_between_the_lanes_change_nothing() {
     let servers = Servers::start("quick_check=4,slow_lane=100,policy_backoff=20").await;
     for seed in seeds(3) {
