@@ -49,7 +49,8 @@ impl Table {
         }
         let is_partitioned = dice.percent(20);
         let identity = match dice.number(1..=10) {
-            ..=3 => ReplicaIdentity::Full,
+            // Postgres 14 logs null in such a table's old rows for a column that was added with a default.
+            ..=3 if !is_partitioned || setting.version >= 15 => ReplicaIdentity::Full,
             4 | 5 if !is_partitioned => ReplicaIdentity::Index(vec![CODE.name]),
             6 if !is_partitioned => ReplicaIdentity::Index([&key[..], &[CODE.name]].concat()),
             _ => ReplicaIdentity::Key,
