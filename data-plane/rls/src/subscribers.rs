@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::binding::{Binding, Form};
 use crate::column_path::ColumnPath;
-use crate::executor::{Failure, PolicyExecutor, Query, key_of};
+use crate::executor::{Answer, Failure, PolicyExecutor, Query, Statement, key_of};
 use crate::image::Image;
 use crate::index::{Index, Key, SubscriberId};
 use crate::policy::OwnerQuery;
@@ -329,6 +329,25 @@ impl Subscribers {
         }
     }
 
+    /// Runs a statement that takes no input once for each identity among `places`, and gives each
+    /// answer with the places that it is for.
+    pub(crate) async fn ask_each_identity(
+        &self,
+        executor: &mut PolicyExecutor,
+        role: &str,
+        statement: &Statement,
+        places: impl IntoIterator<Item = &SubscriberId>,
+    ) -> Result<Vec<(Vec<SubscriberId>, Answer)>, Failure> {
+        let mut identities: HashMap<u64, Vec<SubscriberId>> = HashMap::new();
+        for &place in places {
+            identities.entry(self[place].identity).or_default().push(place);
+        }
+        let queries =
+            Vec::from_iter(identities.values().map(|places| self[places[0]].query("null")));
+        let answers = executor.ask(role, statement, &queries).await?;
+        Ok(identities.into_values().zip(answers).collect())
+    }
+
     pub async fn compute_owners(
         &mut self,
         executor: &mut PolicyExecutor,
@@ -338,16 +357,11 @@ impl Subscribers {
         if !self.has_uncomputed {
             return Ok(());
         }
-        let mut identities: HashMap<u64, Vec<SubscriberId>> = HashMap::new();
-        for (place, subscriber) in
-            self.iter().filter(|(_, subscriber)| subscriber.ownership == Ownership::Uncomputed)
+        let uncomputed = self.iter().filter(|(_, it)| it.ownership == Ownership::Uncomputed);
+        let uncomputed = Vec::from_iter(uncomputed.map(|(place, _)| place));
+        for (places, answer) in
+            self.ask_each_identity(executor, role, &query.statement, &uncomputed).await?
         {
-            identities.entry(subscriber.identity).or_default().push(place);
-        }
-        let queries = identities.values().map(|places| self[places[0]].query("null"));
-        let queries: Vec<_> = queries.collect();
-        let answers = executor.ask(role, &query.statement, &queries).await?;
-        for (places, answer) in identities.into_values().zip(answers) {
             let values = answer.ok().filter(|values| values.len() == query.columns.len());
             let ownership = values.map_or(Ownership::Unknown, |values| ownership(query, values));
             for place in places {

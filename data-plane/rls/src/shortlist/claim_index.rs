@@ -47,13 +47,8 @@ impl ClaimIndex {
         (role, statement): (&str, &Statement),
         subscribers: &Subscribers,
     ) -> Result<(), Failure> {
-        let mut identities: HashMap<u64, Vec<SubscriberId>> = HashMap::new();
-        for &place in &self.uncomputed {
-            identities.entry(subscribers[place].identity).or_default().push(place);
-        }
-        let queries = identities.values().map(|places| subscribers[places[0]].query("null"));
-        let answers = executor.ask(role, statement, &Vec::from_iter(queries)).await?;
-        for (places, answer) in identities.into_values().zip(answers) {
+        let answers = subscribers.ask_each_identity(executor, role, statement, &self.uncomputed);
+        for (places, answer) in answers.await? {
             let mut keys = vec![subscribers[places[0]].user];
             match answer {
                 Ok(values) => keys.extend(
