@@ -3,7 +3,9 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use belfry_test_support::changes::{ANN, Event, Subscriber, TIMINGS, all_of, furnish, user};
+use belfry_test_support::changes::{
+    ANN, Event, Subscriber, TIMINGS, all_of, create_owned_table, furnish, user,
+};
 use belfry_test_support::cluster::Cluster;
 use belfry_test_support::connect::{Database, Postgres, SHOP, start_cluster};
 use belfry_test_support::{Format, eventually};
@@ -34,15 +36,7 @@ impl Scene {
     async fn start(settings: Value) -> (Self, Subscriber) {
         let postgres = Postgres::start().await;
         let database = furnish(&postgres).await;
-        database
-            .run(
-                "create table todos (id int8 primary key, owner uuid);
-                 grant select on todos to authenticated;
-                 alter table todos enable row level security;
-                 create policy own on todos using (owner = auth.uid());
-                 alter publication supabase_realtime add table todos",
-            )
-            .await;
+        create_owned_table(&database, "todos").await;
         let cluster = start_cluster(NODES, &format!("{TIMINGS},{WATCHFUL}")).await;
         let tenant = cluster.add_tenant(SHOP, postgres.fields(settings)).await.at("a");
         let bindings = [all_of("todos")];

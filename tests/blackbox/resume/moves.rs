@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use belfry_test_support::changes::{ANN, TIMINGS, all_of, anon, furnish, user};
+use belfry_test_support::changes::{ANN, TIMINGS, all_of, anon, create_owned_table, furnish, user};
 use belfry_test_support::cluster::Plan;
 use belfry_test_support::connect::{Database, Postgres, SHOP, start_cluster};
 use belfry_test_support::{Tenant, eventually};
@@ -63,15 +63,7 @@ async fn post_next(tenant: &Tenant, node: usize, counts: &[Cell<u64>; 3]) {
 async fn through_hops_between_nodes_and_a_rolling_restart_nothing_is_lost_or_repeated() {
     let postgres = Postgres::start().await;
     let database = furnish(&postgres).await;
-    database
-        .run(
-            "create table todos (id int8 primary key, owner uuid);
-             grant select on todos to authenticated;
-             alter table todos enable row level security;
-             create policy own on todos using (owner = auth.uid());
-             alter publication supabase_realtime add table todos",
-        )
-        .await;
+    create_owned_table(&database, "todos").await;
     let mut cluster = start_cluster(NODES, &format!("{TIMINGS},{PATIENCE}")).await;
     let mut fields = postgres.fields(json!({}));
     fields["max_events_per_second"] = 1_000_000.into();

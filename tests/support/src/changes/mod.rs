@@ -15,6 +15,6 @@ pub use bystander::Bystander;
 pub use dice::{Dice, seeds};
 pub use event::{Change, Event, delete, insert, update};
 pub use readers::{Readers, Received};
-pub use stage::{ANN, BOB, Stage, TIMINGS, anon, furnish, user};
+pub use stage::{ANN, BOB, Stage, TIMINGS, anon, create_owned_table, furnish, user};
 pub use subscriber::{CHANNEL, Subscriber, all_of, filtered};
 pub use writer::Writer;

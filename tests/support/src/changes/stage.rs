@@ -45,6 +45,19 @@ pub async fn furnish(postgres: &Postgres) -> Database {
     Database::at(&format!("postgres://tester:tester@{}/postgres", postgres.address))
 }
 
+/// Makes a published table of `id` and `owner` in a furnished database. Users read their own rows.
+pub async fn create_owned_table(database: &Database, name: &str) {
+    database
+        .run(&format!(
+            "create table {name} (id int8 primary key, owner uuid);
+             grant select on {name} to authenticated;
+             alter table {name} enable row level security;
+             create policy own on {name} using (owner = auth.uid());
+             alter publication supabase_realtime add table {name}"
+        ))
+        .await;
+}
+
 /// Stands for its database.
 pub struct Stage {
     pub project: Project,

@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use super::stage::create_owned_table;
 use crate::connect::{Database, ROOM};
 use crate::within;
 
@@ -22,15 +23,7 @@ pub struct Writer {
 impl Writer {
     /// Makes `notes`, in a database that is furnished.
     pub async fn prepare(database: &Database) {
-        database
-            .run(
-                "create table notes (id int8 primary key, owner uuid);
-                 grant select on notes to authenticated;
-                 alter table notes enable row level security;
-                 create policy own on notes using (owner = auth.uid());
-                 alter publication supabase_realtime add table notes",
-            )
-            .await;
+        create_owned_table(database, "notes").await;
     }
 
     pub fn start(database: Database) -> Self {
