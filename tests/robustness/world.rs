@@ -31,9 +31,6 @@ pub(crate) struct World {
 impl World {
     pub(crate) async fn start(variant: Variant, pace: &Pace) -> Self {
         let postgres = Postgres::start().await;
-        // SCRAM is slow in a debug build, and a run makes many connections.
-        postgres.write("data/pg_hba.conf", "host all,replication all 127.0.0.0/8 password\n");
-        postgres.run("select pg_reload_conf()").await;
         let plan = Plan::of(SEATS.len() as u16, &NODES)
             .variable("BELFRY_TIMINGS", &pace.variable)
             .variable("BELFRY_PEER_CONNECTIONS", if variant.has_two_lanes { 2 } else { 1 })

@@ -26,5 +26,3 @@ grant usage on schema harness to public;
 grant select on harness.marks to public;
 
 create publication supabase_realtime for table harness.marks;
-
-create role tester login superuser password 'tester';

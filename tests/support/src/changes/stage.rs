@@ -30,19 +30,15 @@ pub fn user(id: &str) -> Value {
 
 /// Gives it `auth`, the marks and a publication. Returns it as a superuser other than Belfry's.
 pub async fn furnish(postgres: &Postgres) -> Database {
-    // Tests connect for every statement, and SCRAM is slow in a debug build.
-    let rules = "host all tester 127.0.0.0/8 password\nhost all,replication all 127.0.0.0/8 scram-sha-256\n";
-    postgres.write("data/pg_hba.conf", rules);
     let project = include_str!("project.sql");
     postgres
         .run(&format!(
             "{project}
              create function ann() returns uuid language sql immutable return '{ANN}'::uuid;
-             create function bob() returns uuid language sql immutable return '{BOB}'::uuid;
-             select pg_reload_conf()"
+             create function bob() returns uuid language sql immutable return '{BOB}'::uuid"
         ))
         .await;
-    Database::at(&format!("postgres://tester:tester@{}/postgres", postgres.address))
+    postgres.add_superuser("tester").await
 }
 
 /// Makes a published table of `id` and `owner` in a furnished database. Users read their own rows.

@@ -30,7 +30,8 @@ impl Database {
 
     /// Of an expression, or a query for one value. Null is the empty text.
     pub async fn text(&self, sql: &str) -> String {
-        self.try_text(sql).await.unwrap_or_else(|error| panic!("{error}, from {sql}"))
+        let text = async { text_of(&mut self.connect().await?, sql).await };
+        text.await.unwrap_or_else(|error| panic!("{error}, from {sql}"))
     }
 
     pub async fn major_version(&self) -> u32 {
@@ -43,7 +44,18 @@ impl Database {
     }
 
     pub async fn until(&self, condition: &str) {
-        eventually(condition, async || match self.try_text(condition).await {
+        // A new backend for every look would take much of the machine.
+        let mut kept = None;
+        let mut look = async || -> sqlx::Result<String> {
+            let mut connection = match kept.take() {
+                Some(connection) => connection,
+                None => self.connect().await?,
+            };
+            let found = text_of(&mut connection, condition).await?;
+            kept = Some(connection);
+            Ok(found)
+        };
+        eventually(condition, async || match look().await {
             Ok(found) if found == "true" => Ok(()),
             other => Err(other),
         })
@@ -74,10 +86,9 @@ impl Database {
         .await;
         name
     }
+}
 
-    async fn try_text(&self, sql: &str) -> sqlx::Result<String> {
-        let query =
-            sqlx::query_scalar(AssertSqlSafe(format!("select coalesce(({sql})::text, '')")));
-        query.fetch_one(&mut self.connect().await?).await
-    }
+async fn text_of(connection: &mut PgConnection, sql: &str) -> sqlx::Result<String> {
+    let query = sqlx::query_scalar(AssertSqlSafe(format!("select coalesce(({sql})::text, '')")));
+    query.persistent(false).fetch_one(connection).await
 }

@@ -23,6 +23,10 @@ use crate::{eventually, transcript};
 
 const PASSWORD: &str = "the-database-password";
 
+/// `PASSWORD` hashed once. The usual 4,096 times are slow in a debug build, and tests log in often.
+const VERIFIER: &str = "SCRAM-SHA-256$1:c2FsdA==$2dy8vuAyI1khcBXN7z54N0h+6J8sgsvYNMwbIhQadzM=:\
+                        W7w6xUu5YjTFtoeTCb+DTmmHeri85qp10xPZqOX1JIs=";
+
 const SETTINGS: [&str; 6] = [
     "unix_socket_directories=",
     "fsync=off",
@@ -89,6 +93,12 @@ impl Postgres {
         postgres.resume(settings).await;
         postgres.run("create role anon; create role authenticated").await;
         postgres
+    }
+
+    /// Makes another superuser, and returns the database as that one.
+    pub async fn add_superuser(&self, name: &str) -> Database {
+        self.run(&format!("create role {name} login superuser password '{VERIFIER}'")).await;
+        Database::at(&format!("postgres://{name}:{PASSWORD}@{}/postgres", self.address))
     }
 
     /// A standby that streams from this server.
@@ -232,7 +242,7 @@ impl Postgres {
     fn initdb(&self) -> Vec<u8> {
         let mut initdb = self.command(self.programs.join("initdb"));
         initdb.args(["--username=postgres", "--auth=reject", "--encoding=UTF8", "--no-sync"]);
-        output_of(initdb.arg("--pwfile").arg(self.write("password", PASSWORD)));
+        output_of(initdb.arg("--pwfile").arg(self.write("password", VERIFIER)));
         self.archive()
     }
 
