@@ -14,6 +14,8 @@ const SLOT: &str = "pg_replication_slots where slot_name ~ '^belfry_changes_shop
 /// With a subscriber to `todos`, which has been sent row 1.
 async fn flowing(stage: &Stage) -> Subscriber {
     stage.table("todos", "id int primary key").await;
+    // A channel that joined before the broadcasts' stream would get its notice too, at a cut.
+    let _bystander = Bystander::join(&stage.project.tenant).await;
     let mut subscriber = stage.watch(anon(), "todos").await;
     expect_delivery(stage, &mut subscriber, 1).await;
     subscriber

@@ -1,6 +1,6 @@
 //! Clients that survive no refusal and no long wait: their joins are answered, and served later.
 
-use belfry_test_support::changes::{Stage, all_of};
+use belfry_test_support::changes::{Bystander, Stage, all_of};
 use belfry_test_support::connect::{Postgres, Project, ROOM, private};
 use belfry_test_support::{Frame, Socket, note};
 use serde_json::{Value, json};
@@ -107,6 +107,7 @@ async fn a_client_that_does_not_rejoin_is_closed_once_it_can_be_served() {
 async fn dart_is_warned_during_an_outage_and_rejoins_only_when_it_can_fetch() {
     let mut stage = Stage::with(json!({}), "stream_silent=2000,quick_join=20000").await;
     stage.table("notes", "id int primary key").await;
+    let _bystander = Bystander::join(&stage.project.tenant).await;
     let mut dart = stage.project.tenant.connect_named(DART).await;
     let config = json!({"postgres_changes": [all_of("notes")], "broadcast": {"self": true}});
     dart.ask_to_join(ROOM, json!({"config": config})).await.unwrap();

@@ -39,8 +39,8 @@ async fn an_earlier_copy_whose_wal_has_grown_past_the_old_end_is_a_gap_and_a_res
     let (mut stage, relay) = Stage::relayed("").await;
     stage.table("notes", "id int primary key").await;
     let tenant = stage.project.tenant.clone();
-    let (mut subscriber, mut listener) =
-        (stage.watch(anon(), "notes").await, Listener::join(&tenant).await);
+    let mut listener = Listener::join(&tenant).await;
+    let mut subscriber = stage.watch(anon(), "notes").await;
     stage.postgres.stop().await;
     let copy = stage.postgres.archive();
     stage.postgres.resume(&[]).await;

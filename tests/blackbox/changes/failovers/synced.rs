@@ -286,8 +286,8 @@ async fn stage_with_notes(timings: &str) -> (Stage, Relay, Subscriber, Listener)
     stage.allow_all().await;
     stage.table("notes", "id int primary key").await;
     stage.run("select pg_create_physical_replication_slot('standby', true)").await;
-    let subscriber = stage.watch(anon(), "notes").await;
     let listener = Listener::join(&stage.project.tenant).await;
+    let subscriber = stage.watch(anon(), "notes").await;
     (stage, relay, subscriber, listener)
 }
 
