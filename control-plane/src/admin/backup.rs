@@ -127,6 +127,7 @@ async fn restore(State(member): State<Arc<Member>>, body: Body) -> Answer<Json<D
             return Err(WriteError::Refused(cause.into()).into());
         }
         if tenants.peek().is_none() {
+            member.mailboxes.settle_all(member.settings.timings.receipt).await;
             return Ok(Json(Data { data: Restored { tenants: count } }));
         }
     }

@@ -108,9 +108,21 @@ impl Mailboxes {
     /// request sees this one's effect.
     pub(crate) async fn settle(&self, tenant: &TenantId, timeout: Duration) {
         let mailboxes = self.consumers.lock().mailboxes(tenant).to_vec();
-        let receipts = join_all(mailboxes.into_iter().map(Mailbox::ask_receipt));
-        if tokio::time::timeout(timeout, receipts).await.is_err() {
+        if !have_settled(mailboxes, timeout).await {
             tracing::warn!(%tenant, "a node has not yet confirmed a change");
         }
     }
+
+    /// The same for every node, after a change to many tenants.
+    pub(crate) async fn settle_all(&self, timeout: Duration) {
+        let mailboxes = self.mailboxes.lock().clone();
+        if !have_settled(mailboxes, timeout).await {
+            tracing::warn!("a node has not yet confirmed a change");
+        }
+    }
+}
+
+async fn have_settled(mailboxes: Vec<Arc<Mailbox>>, timeout: Duration) -> bool {
+    let receipts = join_all(mailboxes.into_iter().map(Mailbox::ask_receipt));
+    tokio::time::timeout(timeout, receipts).await.is_ok()
 }

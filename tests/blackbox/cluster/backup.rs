@@ -26,7 +26,8 @@ async fn a_backup_restores_into_a_new_cluster_where_the_old_tokens_work() {
     assert!(!std::fs::read_to_string(&file).unwrap().contains(&shop.secret));
     drop(old);
 
-    let new = Plan::full().variable("BELFRY_CLUSTER_SECRET", OTHER_SECRET).start().await;
+    let plan = Plan::full().timings("receipt=20000");
+    let new = plan.variable("BELFRY_CLUSTER_SECRET", OTHER_SECRET).start().await;
     let shop = Everywhere { site: new.site, ..shop };
     // A node that has found the tenant missing must hear that it is there.
     shop.at("a").expect_refusal(404, "Tenant not found").await;

@@ -141,7 +141,7 @@ async fn a_revocation_outlasts_restarts_and_is_in_a_backup() {
     run(&mut old.client(&["cluster", "backup", file])).await.success();
     drop(old);
 
-    let new = Plan::of(1, &["a"]).start().await;
+    let new = Plan::of(1, &["a"]).timings("receipt=20000").start().await;
     let shop = Everywhere { site: new.site, ..shop }.at("a");
     for backup in [file, earlier] {
         run(&mut new.client(&["cluster", "restore", backup])).await.success();
