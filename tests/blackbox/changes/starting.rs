@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use belfry_test_support::changes::{CHANNEL, Event, Stage, all_of, anon};
+use belfry_test_support::changes::{Bystander, CHANNEL, Event, Stage, all_of, anon};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -20,6 +20,23 @@ async fn a_row_written_right_after_the_reply_arrives_although_no_worker_ran() {
     assert_eq!(subscriber.next().await, Event::Subscribed);
     subscriber.expect_rows(&[2]).await;
     assert!(stage.project.read("placement").await["changes"]["epoch"].is_u64());
+}
+
+#[tokio::test]
+async fn a_slow_policy_check_does_not_use_up_the_wait_for_changes() {
+    let stage = Stage::with(json!({}), "subscribe_wait=2500,join=20000,database_call=20000").await;
+    stage.table("todos", "id int primary key").await;
+    let _bystander = Bystander::join(&stage.project.tenant).await;
+    let mut starter = stage.client(anon(), &[all_of("todos")]).await;
+    starter.payload["config"]["postgres_changes_options"] = json!({"wait": true});
+    starter.join().await;
+    stage.run("create policy slow on realtime.messages using (pg_sleep(2.6) is not null)").await;
+
+    let mut subscriber = stage.client(anon(), &[all_of("todos")]).await;
+    subscriber.payload["config"]["private"] = json!(true);
+    subscriber.join().await;
+    stage.run("insert into todos values (1)").await;
+    subscriber.expect_rows(&[1]).await;
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use belfry_fanout::JoinedChannel;
 use belfry_proto::DetachedBinding;
-use belfry_protocol::Bindings;
+use belfry_protocol::{Bindings, lasting_claims};
 use tokio::sync::watch;
 
 use super::Changes;
@@ -85,15 +85,21 @@ impl Watch {
         if *self.bindings != *bindings || bindings.has_snapshot() {
             return None;
         }
+        let old = self.with_entry(|entry| entry.claims.clone())?;
+        if old != claims {
+            // A refreshed token keeps its place, or every rejoin could be late again.
+            if lasting_claims(&old) != lasting_claims(claims) {
+                return None;
+            }
+            self.renew(claims.into());
+        }
         let hub = &self.changes.hub;
         hub.expect_changes(subscription.clone());
         let moved = self.with_entry(|entry| {
-            (entry.claims == claims).then(|| {
-                (entry.subscription, entry.is_held) = (subscription.clone(), false);
-                entry.tell_again(hub);
-            })
+            (entry.subscription, entry.is_held) = (subscription.clone(), false);
+            entry.tell_again(hub);
         });
-        moved.flatten().map(|()| self)
+        moved.map(|()| self)
     }
 
     /// For a resumable channel that loses its client, or gets it back.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use belfry_proto::connect_call::Call;
 use belfry_proto::connect_client::ConnectClient;
@@ -13,12 +14,16 @@ use belfry_shared::grpc::MAX_MESSAGE_BYTES;
 use belfry_shared::jwt::unix_now;
 use belfry_shared::step_span;
 use belfry_workers::Backoff;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Status;
 use tracing::Instrument;
 
 use super::Connect;
 use crate::database_client::locator::ended;
+
+/// For each call that waits, how much longer a retry may pause. Each retry dials the worker's node,
+/// so a crowd that waits for a dead one would take a whole core.
+const RETRY_SPREAD: Duration = Duration::from_millis(1);
 
 /// Who asks for a private topic, as its policies see them.
 pub(crate) struct Principal {
@@ -196,23 +201,20 @@ impl Connect {
                     placed.await.ok().and_then(|now| now.database.as_ref().and(now.worker));
                 let worker = worker.ok_or(Fault::Unavailable)?;
                 if_late = if worker.is_ready { Fault::NodeTimeout } else { Fault::Initializing };
-                let attempt = async {
-                    let reply = self.call_once(worker, client, call.clone()).await;
-                    if let Err(cause) = &reply {
-                        self.locator.log_failure(cause);
-                        sleep(backoff.lengthen()).await;
-                    }
-                    reply
-                };
-                tokio::select! {
+                let reply = tokio::select! {
                     biased;
-                    reply = attempt => match reply {
-                        Ok(reply) if reply.fault.is_some() => return Err(reply.fault()),
-                        Ok(reply) => return Ok(reply),
-                        Err(_) => {}
-                    },
-                    _ = placement.wait_for(|now| now.has_moved_from(worker.epoch)) => {}
+                    reply = self.call_once(worker, client, call.clone()) => reply,
+                    _ = placement.wait_for(|now| now.has_moved_from(worker.epoch)) => continue,
+                };
+                match reply {
+                    Ok(reply) if reply.fault.is_some() => return Err(reply.fault()),
+                    Ok(reply) => return Ok(reply),
+                    Err(cause) => self.locator.log_failure(&cause),
                 }
+                let spread = RETRY_SPREAD * self.calls.load(Ordering::Relaxed) as u32;
+                let pause = backoff.lengthen() + spread.mul_f64(rand::random());
+                // A worker that has moved, or has become ready, is tried at once.
+                let _ = timeout(pause, placement.wait_for(|now| now.worker != Some(worker))).await;
             }
         };
         let attempts = attempts.instrument(step_span!("call the worker"));

@@ -45,7 +45,11 @@ impl ChangesOptions {
         tenant: &Arc<Tenant>,
         subscription: JoinedChannel,
     ) -> Result<Subscribed, Refusal> {
-        let Self { bindings, claims, wait, deadline, kept } = self;
+        let Self { bindings, claims, wait, mut deadline, kept } = self;
+        if wait.is_none() {
+            // From here, or a join whose policy check had to queue would be late without waiting.
+            deadline = deadline.min(Instant::now() + tenant.node.settings.timings.subscribe_wait);
+        }
         let kept = kept.and_then(|kept| kept.move_to(&subscription, &bindings, &claims));
         let watch = kept.unwrap_or_else(|| tenant.changes.watch(subscription, bindings, claims));
         match (timeout_at(deadline, until(watch.progress.clone(), is_reported)).await, wait) {
