@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::binding::{Binding, Form};
 use crate::column_path::ColumnPath;
-use crate::executor::{Answer, Failure, PolicyExecutor, Query, Statement, key_of};
+use crate::executor::{Answer, Failure, PolicyExecutor, Query, Statement, has_timed_out, key_of};
 use crate::image::Image;
 use crate::index::{Index, Key, SubscriberId};
 use crate::policy::OwnerQuery;
@@ -359,9 +359,10 @@ impl Subscribers {
         }
         let uncomputed = self.iter().filter(|(_, it)| it.ownership == Ownership::Uncomputed);
         let uncomputed = Vec::from_iter(uncomputed.map(|(place, _)| place));
-        for (places, answer) in
-            self.ask_each_identity(executor, role, &query.statement, &uncomputed).await?
-        {
+        let answers = self.ask_each_identity(executor, role, &query.statement, &uncomputed).await?;
+        // Or one slow moment would have a crowd asked about every row for good.
+        self.has_uncomputed = answers.iter().any(|(_, answer)| has_timed_out(answer));
+        for (places, answer) in answers.into_iter().filter(|(_, answer)| !has_timed_out(answer)) {
             let values = answer.ok().filter(|values| values.len() == query.columns.len());
             let ownership = values.map_or(Ownership::Unknown, |values| ownership(query, values));
             for place in places {
@@ -370,7 +371,6 @@ impl Subscribers {
                 self[place].ownership = ownership.clone();
             }
         }
-        self.has_uncomputed = false;
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ pub(super) fn check_losses(history: &History, pace: &Pace) -> Vec<String> {
 }
 
 pub(super) fn check_delays(history: &History, pace: &Pace) -> Vec<String> {
-    check(history, pace, |join, message| !is_lost(join, message))
+    check(history, pace, |join, message, end| !is_lost(join, message, end))
 }
 
 /// No change follows a gap on the same join, so no notice makes up for one that was passed over.
@@ -32,20 +32,18 @@ fn is_overtaken(history: &History, join: &Join, message: &Message) -> bool {
 }
 
 /// Neither the message nor a notice came, however late.
-fn is_lost(join: &Join, message: &Message) -> bool {
-    !join.first_seen.contains_key(&message.id)
-        && join.over.as_ref().is_none_or(|(time, ending)| {
-            // One that left sooner may have been about to get either.
-            *ending == Ending::Left && *time > message.sent + RECOVERY / 2
-        })
+fn is_lost(join: &Join, message: &Message, end: Time) -> bool {
+    let has_listened = join.over.as_ref().is_none_or(|(_, ending)| *ending == Ending::Left);
+    // One that left sooner, or whose run ended, may have been about to get either.
+    has_listened && end > message.sent + RECOVERY / 2 && !join.first_seen.contains_key(&message.id)
 }
 
-fn check(history: &History, pace: &Pace, counts: fn(&Join, &Message) -> bool) -> Vec<String> {
+fn check(history: &History, pace: &Pace, counts: fn(&Join, &Message, Time) -> bool) -> Vec<String> {
     let mut found = Vec::new();
     for join in history.joins.values() {
         let end = join.over.as_ref().map_or(history.end(), |(over, _)| *over);
-        let mut overdue =
-            debts(history, pace, join).filter(|&(message, due)| due < end && counts(join, message));
+        let mut overdue = debts(history, pace, join)
+            .filter(|&(message, due)| due < end && counts(join, message, end));
         if let Some((message, due)) = overdue.next() {
             found.push(format!(
                 "{} had neither a notice nor {message:?} by {due:.3?}, and {} more were overdue",
@@ -192,7 +190,7 @@ mod tests {
     use belfry_test_support::cluster::Party;
 
     fn both(history: &History, pace: &Pace) -> Vec<String> {
-        check(history, pace, |_, _| true)
+        check(history, pace, |_, _, _| true)
     }
 
     fn missing(channel: Channel, origin: Origin) -> (Story, Id, Id) {

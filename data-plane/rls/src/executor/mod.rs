@@ -479,6 +479,11 @@ impl PolicyExecutor {
     }
 }
 
+/// The same query may succeed later.
+pub(crate) fn has_timed_out(answer: &Answer) -> bool {
+    answer.as_ref().is_err_and(|code| sqlstate::is_timeout(code))
+}
+
 pub fn is_denied(answer: &Answer) -> bool {
     answer.as_ref().is_err_and(|code| code == sqlstate::INSUFFICIENT_PRIVILEGE)
 }

@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use indexmap::IndexSet;
 use tokio::time::Instant;
@@ -18,16 +17,6 @@ use crate::lookup::{MemberLookup, Members};
 use crate::past::{Past, TrailingSnapshot};
 use crate::policy::Rule;
 use crate::subscribers::Subscribers;
-
-/// A lookup may always take this long.
-const QUICK: Duration = Duration::from_millis(20);
-
-/// About what it spares: for each subscriber, and for each subscriber and version.
-const TIME_PER_IDENTITY: Duration = Duration::from_micros(40);
-const TIME_PER_CHECK: Duration = Duration::from_micros(1);
-
-/// One that takes longer than that rests for this many times as long as it took.
-const REST: u32 = 50;
 
 /// Over all versions of a batch. It is about twice what a batch is sized for.
 pub(crate) const MAX_CANDIDATES: usize = 400_000;
@@ -81,17 +70,10 @@ impl Shortlists {
         let lookup = self.known.as_ref().and_then(|known| known.methods.lookup.as_ref().ok());
         let (began_at, mut looked_up) = (Instant::now(), None);
         if let Some((lookup, claims)) = lookup.zip(self.claims.as_ref())
-            && self.lookup_rests_until.is_none_or(|until| until <= began_at)
+            && self.lookup_cost.pays(sources.subscribers.breadth(), wanted.len())
         {
-            let lists = look_up(executor, (lookup, claims), wanted, sources.snapshot).await?;
-            let (took, spared) = (began_at.elapsed(), sources.subscribers.breadth() as u32);
-            let worth = QUICK + (TIME_PER_IDENTITY + TIME_PER_CHECK * wanted.len() as u32) * spared;
-            // The first time also makes the plan, and one slow time may be the machine's.
-            let was_slow = std::mem::replace(&mut self.was_slow, took > worth);
-            if was_slow && self.was_slow {
-                self.lookup_rests_until = Some(Instant::now() + took * REST);
-            }
-            looked_up = lists;
+            looked_up = look_up(executor, (lookup, claims), wanted, sources.snapshot).await?;
+            self.lookup_cost.note(began_at.elapsed());
         }
         let length =
             |list: &Shortlist| list.as_ref().map_or(sources.subscribers.len(), |it| it.len());

@@ -5,6 +5,7 @@
 
 mod claim_index;
 mod lists;
+mod lookup_cost;
 mod methods;
 mod refusals;
 
@@ -18,6 +19,7 @@ use crate::executor::{Failure, PolicyExecutor};
 use crate::index::SubscriberId;
 use crate::subscribers::Subscribers;
 use claim_index::ClaimIndex;
+use lookup_cost::LookupCost;
 
 pub(crate) use lists::{MAX_CANDIDATES, Shortlist, Sources, Wanted};
 pub use methods::{Methods, Obstacle, Subject};
@@ -32,10 +34,7 @@ pub(crate) struct Shortlists {
     known: Option<Known>,
     /// Until then, the catalog is not read again.
     retry_at: Option<Instant>,
-    /// Until then, the lookup is not worth its time.
-    lookup_rests_until: Option<Instant>,
-    /// Whether it was not, the last time.
-    was_slow: bool,
+    lookup_cost: LookupCost,
     claims: Option<ClaimIndex>,
     pub refusals: Refusals,
     /// How many there were on each of the last batch's lists, if it had any.

@@ -106,16 +106,13 @@ impl TableRole {
             return Ok(Attempt::TooEarly);
         }
         let (table, scope) = self.learn(executor, &catalog_check, gaps).await?;
-        let changes = &self.without_truncations(batch, gaps);
-        let (mut deliveries, changes) =
-            self.refuse_unsendable(&table, &Batch { changes, ..*batch });
+        let batch = &Batch { changes: &self.without_truncations(batch, gaps), ..*batch };
+        let sendable = Batch { changes: &sendable(&table, batch.changes), ..*batch };
         let now = &catalog_check.visibility;
-        let (changes, layouts) = self
-            .lay_out(executor, &table, &Batch { changes: &changes, ..*batch }, now, gaps)
-            .await?;
+        let (changes, layouts) = self.lay_out(executor, &table, &sendable, now, gaps).await?;
         if changes.is_empty() {
             self.note_snapshot(executor, now);
-            return Ok(Attempt::Done(deliveries));
+            return Ok(Attempt::Done(self.refusals(&table, batch)));
         }
         let (policy, _) = match &mut self.rules {
             Some(rules) => rules,
@@ -154,7 +151,7 @@ impl TableRole {
         }
         self.note_snapshot(executor, now);
 
-        let Some((policy, generated)) = &self.rules else { return Ok(Attempt::Done(deliveries)) };
+        let Some((policy, generated)) = &self.rules else { return Ok(Attempt::Done(Vec::new())) };
         let Batch { database, round, past, .. } = *batch;
         let check = BatchCheck {
             database,
@@ -172,10 +169,10 @@ impl TableRole {
         };
         let shortlists = has_shortlists.then_some(&mut self.shortlists);
         let outputs = Outputs { audiences: &mut self.audiences, shortlists, gaps };
-        let Some(checked) = check.run(executor, &changes, outputs).await? else {
+        let Some(mut deliveries) = check.run(executor, &changes, outputs).await? else {
             return Ok(Attempt::TooLarge);
         };
-        deliveries.extend(checked);
+        deliveries.extend(self.refusals(&table, batch));
         Ok(Attempt::Done(deliveries))
     }
 
@@ -246,24 +243,25 @@ impl TableRole {
         others
     }
 
-    /// Answers inserts and updates that nobody of this role can be sent,
-    /// and gives the other changes.
-    fn refuse_unsendable<'a>(
-        &mut self,
-        table: &Table,
-        batch: &Batch<'a>,
-    ) -> (Vec<Delivery>, Vec<&'a Change>) {
+    /// For a batch that began then, and whose deliveries were not sent after all.
+    pub fn forget_refusals_since(&mut self, began_at: Instant) {
+        let refused = self.subscribers.iter().filter(|(_, it)| it.refused_at >= Some(began_at));
+        for place in Vec::from_iter(refused.map(|(place, _)| place)) {
+            self.subscribers[place].refused_at = None;
+        }
+    }
+
+    /// Answers inserts and updates that nobody of this role can be sent.
+    fn refusals(&mut self, table: &Table, batch: &Batch<'_>) -> Vec<Delivery> {
         let error = match (table.key().next(), table.is_key_readable()) {
             (None, _) => record::NO_KEY,
             (_, false) => record::UNAUTHORIZED,
-            _ => return (Vec::new(), batch.changes.to_vec()),
+            _ => return Vec::new(),
         };
-        let (deletes, others): (Vec<&Change>, Vec<_>) =
-            batch.changes.iter().partition(|change| change.row.action == Action::Delete);
         let mut refusals = Vec::new();
         for change in [Action::Insert, Action::Update]
             .iter()
-            .filter_map(|&action| others.iter().rfind(|change| change.row.action == action))
+            .filter_map(|&action| batch.changes.iter().rfind(|change| change.row.action == action))
         {
             let is_due = |subscriber: &Subscriber| {
                 subscriber.binding.wants(change.row.action)
@@ -285,8 +283,21 @@ impl TableRole {
                 audiences: audiences(due.into_iter().map(|(recipient, _)| recipient)),
             });
         }
-        (refusals, if table.is_key_readable() { deletes } else { Vec::new() })
+        refusals
     }
+}
+
+/// Nothing is sent to a role that may not read the key, and only deletes where there is none.
+fn sendable<'a>(table: &Table, changes: &[&'a Change]) -> Vec<&'a Change> {
+    if !table.is_key_readable() {
+        return Vec::new();
+    }
+    let has_key = table.key().next().is_some();
+    changes
+        .iter()
+        .copied()
+        .filter(|change| has_key || change.row.action == Action::Delete)
+        .collect()
 }
 
 fn needs_shortlists(rule: &Rule, subscribers: &Subscribers) -> bool {

@@ -60,21 +60,25 @@ fn is_too_slow(plan: &Plan) -> bool {
 }
 
 impl Admission<'_> {
-    /// `fresh` is the start of a binding that has had no change yet.
+    /// `fresh` is the start of a binding that has had no change yet. `overhead` is what it took to
+    /// get here: a turn lasts at least as long, or a slow database would admit one in each.
     pub(super) async fn admit_waiting(
         &mut self,
         executor: &mut PolicyExecutor,
         fresh: &Start,
+        overhead: Duration,
     ) -> Result<(), DatabaseError> {
-        let (mut turn, ends_at) = (Turn::default(), Instant::now() + TURN);
+        let (mut turn, mut ends_at) = (Turn::default(), None);
         while let Some(&id) = self.state.queue.front()
-            && Instant::now() < ends_at
+            && ends_at.is_none_or(|at| Instant::now() < at)
         {
             if let Some(subscription) = self.state.waiting.get(&id).cloned() {
                 if fresh.from < self.state.cursor.kept_from && !has_start(&subscription) {
                     break;
                 }
                 self.admit(executor, &mut turn, id, subscription, fresh).await?;
+                // The first asks much on behalf of all.
+                ends_at.get_or_insert(Instant::now() + TURN.max(overhead));
             }
             self.state.waiting.remove(&id);
             self.state.queue.pop_front();

@@ -50,7 +50,12 @@ pub(super) async fn check_batch(
     if !changes.is_empty() {
         failpoint("engine");
     }
-    let Some(deliveries) = evaluate(state, executor, changes).await? else { return Ok(true) };
+    let began_at = Instant::now();
+    let evaluated = evaluate(state, executor, changes).await;
+    if !matches!(evaluated, Ok(Some(_))) {
+        state.registry.table_roles.iter_mut().for_each(|it| it.forget_refusals_since(began_at));
+    }
+    let Some(deliveries) = evaluated? else { return Ok(true) };
     if executor.has_short_timeout {
         // Their nodes drop what this batch has for them, and the slow lane checks it again.
         let too_slow = state.outgoing.gaps.take_timed_out();

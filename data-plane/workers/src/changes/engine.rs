@@ -55,6 +55,8 @@ impl Worker {
                 *self.slow_lane_opens_at.lock() = Instant::now() + self.lease.timings().slow_lane;
                 let state = &mut engine.state;
                 state.take_requests();
+                // It may owe a gap to one that it no longer has.
+                state.flush(&[], state.cursor.position());
                 let all = state.waiting.keys().chain(state.registry.subscriptions.keys());
                 state.move_out(all.copied().collect());
             }
@@ -111,7 +113,7 @@ impl Engine {
 
     async fn work_with(&mut self, mut executor: PolicyExecutor) -> Result<(), DatabaseError> {
         let worker = self.state.worker.clone();
-        let (lease, mut used_at) = (&worker.lease, Instant::now());
+        let (lease, mut used_at, mut busy_since) = (&worker.lease, Instant::now(), None);
         if self.state.lane == Lane::Fast {
             with_connection(&lease.pool, schema::migrate).await?;
             worker.subscription_table.rewrite();
@@ -124,9 +126,14 @@ impl Engine {
             if self.streamed != now_streamed {
                 (self.streamed, self.poller.due_at) = (now_streamed, Instant::now());
             }
-            self.note_busy(Some(Instant::now()));
+            let next = self.state.cursor.next;
+            self.note_busy(Some(*busy_since.get_or_insert_with(Instant::now)));
             let turn = self.take_turn(&mut executor).await;
-            self.note_busy(None);
+            // Turns that only admit, or only serve those who catch up, leave the others waiting.
+            let has_left_waiting =
+                turn.is_ok() && self.state.cursor.next == next && self.has_backlog();
+            busy_since = busy_since.filter(|_| has_left_waiting);
+            self.note_busy(busy_since);
             let again_at = turn?;
             if self.state.lane == Lane::Fast {
                 let what = "checking Postgres Changes again";
@@ -153,6 +160,11 @@ impl Engine {
         }
     }
 
+    fn has_backlog(&self) -> bool {
+        let head = self.state.worker.lease.replay_buffer.lock().head();
+        head > self.state.cursor.next && self.state.has_capacity()
+    }
+
     fn note_busy(&self, since: Option<Instant>) {
         if self.state.lane == Lane::Fast {
             *self.state.worker.busy_since.lock() = since;
@@ -161,6 +173,7 @@ impl Engine {
 
     /// Returns when the next turn is due, if nothing comes sooner.
     async fn take_turn(&mut self, executor: &mut PolicyExecutor) -> Result<Instant, DatabaseError> {
+        let began_at = Instant::now();
         self.state.take_requests();
         self.follow_restart();
         executor.has_short_timeout = self.state.has_slow_lane();
@@ -197,7 +210,8 @@ impl Engine {
             self.state.cursor.round += 1;
             if let Some(fresh) = fresh {
                 let fresh = Start { round: self.state.cursor.round, ..fresh };
-                Admission { state: &mut self.state }.admit_waiting(executor, &fresh).await?;
+                let mut admission = Admission { state: &mut self.state };
+                admission.admit_waiting(executor, &fresh, began_at.elapsed()).await?;
                 self.state.registry.table_roles.forget_unwatched();
             }
             self.snapshots.tend(&mut self.state, executor);

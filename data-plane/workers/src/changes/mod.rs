@@ -63,7 +63,7 @@ pub struct Worker {
     has_news: [Notify; 2],
     /// The slow lane has failed, and is not to be used before this.
     slow_lane_opens_at: Mutex<Instant>,
-    /// When the fast lane's turn began, while it lasts.
+    /// Since when the fast lane has been at work without getting further in the stream.
     busy_since: Mutex<Option<Instant>>,
     engine_status: watch::Sender<Status>,
     /// What the engine has found there is to stream.

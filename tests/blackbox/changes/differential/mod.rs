@@ -97,7 +97,8 @@ async fn subscribers_get_what_their_own_select_returns() {
 #[tokio::test]
 #[ignore = "takes minutes; tests/run --all has it"]
 async fn moves_between_the_lanes_change_nothing() {
-    let servers = Servers::start("quick_check=4,slow_lane=100,policy_backoff=20").await;
+    // A move cancels a live query's verification, so a stay must be long enough for one.
+    let servers = Servers::start("quick_check=4,slow_lane=1500,policy_backoff=20").await;
     for seed in seeds(3) {
         // A limit this short can cancel the worker's own reads of the catalog, which it reports.
         let mut story = None;
