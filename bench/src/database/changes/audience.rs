@@ -67,7 +67,11 @@ impl Audience {
     pub(crate) fn receive_until(&mut self, swarm: &mut Swarm, end: usize) -> Result<()> {
         let deadline = Instant::now() + STEP_LIMIT;
         while self.reached() < end {
-            ensure!(Instant::now() < deadline, "{} rows were lost", end - self.reached());
+            let (owed, silence) = (end - self.reached(), self.last_at.elapsed());
+            ensure!(
+                Instant::now() < deadline,
+                "{owed} rows had not come in {STEP_LIMIT:?}; the last delivery was {silence:.1?} ago"
+            );
             swarm.turn(|received| self.receive(received))?;
         }
         Ok(())

@@ -24,7 +24,10 @@ pub(super) const SCENARIOS: &[Scenario] = &[
         plan: Plan::Changes(Trial::Rate(OWNERS)),
         subject: BELFRY,
         rivals: &[beside(LOOK_UPS), beside(RECVLOGICAL)],
-        goals: &[keeps_up(500.0, Metric::ChangesPerSecond, LOOK_UPS)],
+        goals: &[
+            keeps_up(500.0, Metric::ChangesPerSecond, LOOK_UPS),
+            keeps_up(0.6, Metric::ChangesPerSecond, RECVLOGICAL),
+        ],
     },
     Scenario {
         name: "changes-owner-filter",

@@ -30,7 +30,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
         description: "1 topic, 1,000 subscribers, one publisher keeping 64 messages in flight",
         plan: Plan::Rounds(Workload::Fanout(BURST)),
         subject: BELFRY,
-        rivals: &[within(0.5, BUN), within(0.2, NATS)],
+        rivals: &[within(0.4, BUN), within(0.2, NATS)],
         goals: &[],
     },
     Scenario {
@@ -62,7 +62,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
         description: "1 topic, 1,000 subscribers, 50 messages a second",
         plan: Plan::Rounds(Workload::Fanout(Fanout { pace: Pace::PerSecond(50), ..BURST })),
         subject: BELFRY,
-        rivals: &[within(1.1, BUN), beside(NATS)],
+        rivals: &[within(0.85, BUN), beside(NATS)],
         goals: &[],
     },
     Scenario {
@@ -70,7 +70,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
         description: "1,000 topics of 4 subscribers, one message in flight in each",
         plan: Plan::Rounds(Workload::Fanout(ROOMS)),
         subject: BELFRY,
-        rivals: &[within(1.1, BUN), beside(NATS)],
+        rivals: &[within(0.85, BUN), beside(NATS)],
         goals: &[],
     },
     Scenario {
@@ -97,7 +97,7 @@ pub(super) const SCENARIOS: &[Scenario] = &[
         description: "Users connect, join with an HS256 token of their own and close, 32 at a time",
         plan: Plan::Rounds(Workload::Connect),
         subject: BELFRY,
-        rivals: &[within(1.5, BUN)],
+        rivals: &[within(1.2, BUN)],
         goals: &[],
     },
     Scenario {
