@@ -24,8 +24,9 @@ use super::registry::{Bound, ServedSubscription};
 use super::state::{LaneState, has_start};
 use super::warnings::warning;
 
-/// Subscriptions are admitted for this long at a time, between two batches of changes.
-const TURN: Duration = Duration::from_millis(50);
+/// For how long subscriptions are admitted at a time, between two batches of changes.
+const SHORTEST_TURN: Duration = Duration::from_millis(50);
+const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 /// Pairs of a binding and a table, in all. Each takes about half a kilobyte.
 const MAX_SUBSCRIBERS: usize = 2_000_000;
@@ -61,7 +62,7 @@ fn is_too_slow(plan: &Plan) -> bool {
 
 impl Admission<'_> {
     /// `fresh` is the start of a binding that has had no change yet. `overhead` is what it took to
-    /// get here: a turn lasts at least as long, or a slow database would admit one in each.
+    /// get here: a turn lasts about as long, or a slow database would admit one in each.
     pub(super) async fn admit_waiting(
         &mut self,
         executor: &mut PolicyExecutor,
@@ -78,7 +79,7 @@ impl Admission<'_> {
                 }
                 self.admit(executor, &mut turn, id, subscription, fresh).await?;
                 // The first asks much on behalf of all.
-                ends_at.get_or_insert(Instant::now() + TURN.max(overhead));
+                ends_at.get_or_insert(Instant::now() + overhead.clamp(SHORTEST_TURN, LONGEST_TURN));
             }
             self.state.waiting.remove(&id);
             self.state.queue.pop_front();

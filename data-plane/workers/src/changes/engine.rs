@@ -161,8 +161,9 @@ impl Engine {
     }
 
     fn has_backlog(&self) -> bool {
-        let head = self.state.worker.lease.replay_buffer.lock().head();
-        head > self.state.cursor.next && self.state.has_capacity()
+        let LaneState { worker, cursor, .. } = &self.state;
+        let (unchecked, _) = worker.lease.replay_buffer.lock().events_from(cursor.next, 1, 1);
+        !unchecked.is_empty() && self.state.has_capacity()
     }
 
     fn note_busy(&self, since: Option<Instant>) {
