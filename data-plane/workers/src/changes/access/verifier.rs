@@ -3,7 +3,7 @@
 //! A node is told when a verification begins, and gets its digests once it has been sent every
 //! commit that their snapshot sees. It can then take back what it was sent of later commits.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,6 +27,10 @@ use crate::pace::pause_after;
 
 pub(in crate::changes) struct Verifier {
     changes: Receiver<(u32, Names)>,
+    /// For queries that were between two nodes, tokens or lanes when a write named them.
+    lately_named: VecDeque<(Instant, Names)>,
+    /// These were named during their snapshots, which may have begun before the write.
+    named_early: HashSet<Recipient>,
     queue: Queue,
     /// The group under way.
     group: Option<Group>,
@@ -43,9 +47,17 @@ type Outcome = (Result<Digests, Failure>, Duration);
 
 impl Verifier {
     pub(in crate::changes) fn new(worker: &Worker) -> Self {
-        let (group, running, outcome, verified) = Default::default();
-        let (changes, queue) = (worker.monitor.listen(), Queue::new(Instant::now()));
-        Self { changes, queue, group, is_group_outdated: false, running, outcome, verified }
+        Self {
+            changes: worker.monitor.listen(),
+            lately_named: VecDeque::new(),
+            named_early: HashSet::new(),
+            queue: Queue::new(Instant::now()),
+            group: None,
+            is_group_outdated: false,
+            running: JoinSet::new(),
+            outcome: None,
+            verified: VecDeque::new(),
+        }
     }
 
     /// Cancel-safe.
@@ -84,6 +96,7 @@ impl Verifier {
         executor: &mut PolicyExecutor,
         wal_flushed: (u64, Instant),
     ) -> Result<(), DatabaseError> {
+        self.queue_arrivals(state);
         self.hear_of_changes(state);
         if let Some(joined) = self.running.try_join_next() {
             self.outcome = Some(joined.unwrap_or_else(|_| failed()));
@@ -107,8 +120,31 @@ impl Verifier {
         Ok(())
     }
 
+    /// Queries that have resumed, or whose snapshots have ended, may have missed their turn.
+    fn queue_arrivals(&mut self, state: &mut LaneState) {
+        let memory = state.worker.lease.timings().access_check * 2;
+        self.lately_named.retain(|(at, _)| at.elapsed() < memory);
+        let mut resumed = Vec::new();
+        for list in std::mem::take(&mut state.resumed_lists) {
+            self.queue.add_later(list);
+            if let Some((_, table_role, place)) = state.registry.subscriber(list) {
+                resumed.push((list, table_role.names_of(place).clone()));
+            }
+        }
+        for (_, names) in &self.lately_named {
+            self.queue.add_named(names.pick(resumed.iter().map(|(list, names)| (*list, names))));
+        }
+
+        for list in std::mem::take(&mut self.named_early) {
+            match state.registry.subscriber(list) {
+                Some((bound, ..)) if bound.start.is_none() => _ = self.named_early.insert(list),
+                Some(_) => self.queue.add_named([list]),
+                None => {}
+            }
+        }
+    }
+
     fn hear_of_changes(&mut self, state: &mut LaneState) {
-        state.resumed_lists.drain(..).for_each(|list| self.queue.add_later(list));
         let table_roles = &mut state.registry.table_roles;
         loop {
             match self.changes.try_recv() {
@@ -116,6 +152,7 @@ impl Verifier {
                     let lists = table_roles.of_table(table).flat_map(|it| it.live_queries());
                     self.queue.add_named(names.pick(lists.map(|it| (it.recipient, &it.names))));
                     self.queue.add_table(table);
+                    self.lately_named.push_back((Instant::now(), names));
                 }
                 Err(TryRecvError::Lagged(_)) => {
                     table_roles
@@ -168,6 +205,9 @@ impl Verifier {
             if query.is_none() {
                 // Its snapshot may have begun before the change.
                 self.queue.add_later(list);
+                if !group.is_paced && bound.start.is_none() {
+                    self.named_early.insert(list);
+                }
             }
             query.map(|query| queries.push(query)).is_some()
         });
