@@ -59,7 +59,7 @@ pub(crate) struct Lease<T> {
     /// The last that worked, and when it began.
     survey: Mutex<Option<(Survey, Instant)>>,
     surveyed: Notify,
-    /// When the tenant's address was found to name another server than before.
+    /// When the tenant's address was first found to name the server that it names now.
     moved_at: Arc<Mutex<Option<Instant>>>,
     /// The replay buffer's head when Postgres last could not send a change.
     failed_at: Mutex<Option<Position>>,

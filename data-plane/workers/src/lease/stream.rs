@@ -305,7 +305,8 @@ impl<T: Entry + Clone> Lease<T> {
 
     fn note_survey(&self, survey: Survey, asked_at: Instant) {
         let before = self.survey.lock().replace((survey, asked_at));
-        if before.is_some_and(|(before, _)| before.server != survey.server) {
+        // There is no telling where connections lead that were opened before the first.
+        if before.is_none_or(|(before, _)| before.server != survey.server) {
             *self.moved_at.lock() = Some(Instant::now());
         }
         let mut progress = self.progress.lock();
@@ -314,7 +315,7 @@ impl<T: Entry + Clone> Lease<T> {
         self.surveyed.notify_waiters();
     }
 
-    /// Whether the address has been found to lead to another server since then.
+    /// Whether the address may have come to lead to another server since then.
     pub(crate) fn has_moved_since(&self, opened_at: Instant) -> bool {
         self.moved_at.lock().is_some_and(|at| at > opened_at)
     }

@@ -6,6 +6,7 @@ use belfry_test_support::Format;
 use belfry_test_support::changes::{Event, Stage, Subscriber, all_of, anon};
 use belfry_test_support::connect::{Listener, MISSED, until_delivered};
 use rustix::process::Signal;
+use serde_json::json;
 
 #[tokio::test]
 async fn the_streams_follow_the_address_to_a_promoted_standby_while_the_old_primary_runs() {
@@ -30,6 +31,21 @@ async fn the_streams_follow_the_address_to_a_promoted_standby_while_the_old_prim
     until_delivered(tenant, &standby).await;
 
     // The pool has moved too: only the new primary has this policy.
+    standby.run("create policy shut on realtime.messages as restrictive using (false)").await;
+    assert!(Listener::try_join(tenant).await.is_err_and(|why| why.starts_with("Unauthorized")));
+}
+
+#[tokio::test]
+async fn the_pool_follows_the_address_although_no_stream_ran_on_the_old_primary() {
+    let (mut stage, relay) = Stage::relayed("database_check=60000,private_stream_wait=100").await;
+    let standby = stage.postgres.standby().await;
+    standby.promote(&stage.postgres).await;
+    stage.postgres.restart(&["max_wal_senders=0"]).await;
+    let tenant = &stage.project.tenant;
+    let _checked = tenant.joined("early", json!({"private": true})).await;
+
+    relay.lead_to(standby.address);
+    until_delivered(tenant, &standby).await;
     standby.run("create policy shut on realtime.messages as restrictive using (false)").await;
     assert!(Listener::try_join(tenant).await.is_err_and(|why| why.starts_with("Unauthorized")));
 }
