@@ -104,7 +104,8 @@ pub fn pool(
         .acquire_timeout(wait)
         .test_before_acquire(false)
         .before_acquire(move |connection, metadata| {
-            let is_current = moved_at.lock().is_none_or(|at| is_newer(metadata.age, at.elapsed()));
+            let is_current =
+                moved_at.lock().is_none_or(|at| is_newer(metadata.age, at.elapsed(), wait));
             Box::pin(async move {
                 if is_current && metadata.idle_for >= TRUSTED_IDLE {
                     let pinged = tokio::time::timeout(PING_TIMEOUT, connection.ping()).await;
@@ -118,8 +119,8 @@ pub fn pool(
 
 /// A connection's age counts from when it was ready, so one that seems just newer than a move may
 /// have been dialled before it. Those serve only until one can be opened that is beyond doubt.
-fn is_newer(age: Duration, since_move: Duration) -> bool {
-    if since_move > CONNECT_TIMEOUT { age < since_move - CONNECT_TIMEOUT } else { age < since_move }
+fn is_newer(age: Duration, since_move: Duration, longest_dial: Duration) -> bool {
+    if since_move > longest_dial { age < since_move - longest_dial } else { age < since_move }
 }
 
 pub async fn with_connection<T>(

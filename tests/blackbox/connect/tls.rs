@@ -27,7 +27,7 @@ async fn expect_only_tls(postgres: &Postgres) {
     let query = "select string_agg(distinct backend_type || ' ' || ssl, ', ')
                  from pg_stat_activity join pg_stat_ssl using (pid)
                  where application_name like 'belfry%'";
-    assert_eq!(postgres.text(query).await, "client backend true, walsender true");
+    postgres.until(&format!("({query}) = 'client backend true, walsender true'")).await;
 }
 
 #[tokio::test]

@@ -47,10 +47,10 @@ impl Worker {
                 (read.map(|it| it.access_version(interval)).unwrap_or_default(), asked_at)
             }
         };
-        Ok(ConnectReply {
-            access_version: known.insert(version).0.clone(),
-            ..ConnectReply::default()
-        })
+        // Until a move was found out, the old primary may have answered beside the new one.
+        let server = self.lease.server().unwrap_or_default();
+        let access_version = format!("{}/{server}", known.insert(version).0);
+        Ok(ConnectReply { access_version, ..ConnectReply::default() })
     }
 
     pub(super) async fn review(&self, review: &Review) -> Result<ConnectReply, DatabaseError> {

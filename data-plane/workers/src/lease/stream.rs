@@ -315,6 +315,11 @@ impl<T: Entry + Clone> Lease<T> {
         self.surveyed.notify_waiters();
     }
 
+    /// The one that the address was last found to name.
+    pub(crate) fn server(&self) -> Option<i64> {
+        self.survey.lock().map(|(survey, _)| survey.server)
+    }
+
     /// Whether the address may have come to lead to another server since then.
     pub(crate) fn has_moved_since(&self, opened_at: Instant) -> bool {
         self.moved_at.lock().is_some_and(|at| at > opened_at)
