@@ -6,6 +6,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use belfry_postgres::replication::Position;
 use belfry_postgres::{
     DatabaseError, Origin, give_up_when, schema, server_of, sqlstate, with_connection,
 };
@@ -126,12 +127,12 @@ impl Engine {
             if self.streamed != now_streamed {
                 (self.streamed, self.poller.due_at) = (now_streamed, Instant::now());
             }
-            let next = self.state.cursor.next;
+            let reached = self.furthest_served();
             self.note_busy(Some(*busy_since.get_or_insert_with(Instant::now)));
             let turn = self.take_turn(&mut executor).await;
             // Turns that only admit, or only serve those who catch up, leave the others waiting.
             let has_left_waiting =
-                turn.is_ok() && self.state.cursor.next == next && self.has_backlog();
+                turn.is_ok() && self.furthest_served() == reached && self.has_backlog();
             busy_since = busy_since.filter(|_| has_left_waiting);
             self.note_busy(busy_since);
             let again_at = turn?;
@@ -158,6 +159,13 @@ impl Engine {
                 () = sleep_until(again_at) => {}
             }
         }
+    }
+
+    /// Where those bindings stand that are furthest ahead.
+    fn furthest_served(&self) -> Position {
+        let LaneState { cursor, registry, .. } = &self.state;
+        let are_all_behind = || registry.starts().all(|start| start.round == cursor.round);
+        cursor.behind.filter(|_| are_all_behind()).unwrap_or(cursor.next)
     }
 
     fn has_backlog(&self) -> bool {
@@ -224,8 +232,7 @@ impl Engine {
         }
         match self.state.lane {
             Lane::Fast => self.state.end_slow_lane_if_in_the_way(),
-            Lane::Slow if is_poll_due => self.state.retry_in_fast_lane(),
-            Lane::Slow => {}
+            Lane::Slow => self.state.retry_in_fast_lane(),
         }
         self.state.flush(&[], self.state.cursor.position());
         self.release_replay_buffer();

@@ -143,6 +143,11 @@ impl Registry {
     }
 
     /// Those that have been promised any changes.
+    pub(super) fn starts(&self) -> impl Iterator<Item = &Start> {
+        let bindings = self.subscriptions.values().flat_map(|it| &it.bindings);
+        bindings.filter_map(|bound| bound.start.as_ref())
+    }
+
     pub(super) fn served(&self) -> impl Iterator<Item = SubscriptionId> {
         let is_served = |served: &ServedSubscription| {
             served.bindings.iter().any(|bound| !bound.subscribers.is_empty())
