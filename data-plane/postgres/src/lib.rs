@@ -24,7 +24,6 @@ use parking_lot::Mutex;
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
-use tokio::time::Instant;
 
 pub use answers::{ANSWER_TIMEOUT, answered, give_up_when, in_time};
 pub use error::{DatabaseError, sqlstate};
@@ -32,7 +31,7 @@ pub use history::Origin;
 pub use pgoutput::{Attribute, Datum, Relation, Row, Tuple};
 pub use replay_buffer::{Entry, ReplayBuffer};
 pub use role::{Access, Role};
-pub use server::{Survey, server_of};
+pub use server::{Move, Survey, server_of};
 pub use timelines::Timelines;
 pub use visibility::{RecentSnapshots, Visibility};
 
@@ -92,20 +91,32 @@ pub async fn connect(options: &PgConnectOptions) -> Result<PgConnection, Databas
     connecting.map_err(|_| DatabaseError::no_answer())?.map_err(DatabaseError::while_connecting)
 }
 
-/// Connects when it is first used. Connections from before `moved_at` may lead to another server.
+/// Connects when it is first used. Connections from before `last_move` may lead to another server.
 pub fn pool(
     options: PgConnectOptions,
     size: u32,
     wait: Duration,
-    moved_at: Arc<Mutex<Option<Instant>>>,
+    last_move: Arc<Mutex<Option<Move>>>,
 ) -> PgPool {
+    let for_new = last_move.clone();
     PgPoolOptions::new()
         .max_connections(size.max(1))
         .acquire_timeout(wait)
         .test_before_acquire(false)
+        .after_connect(move |connection, _| {
+            let recent_move = for_new.lock().filter(|it| it.at.elapsed() < wait);
+            Box::pin(async move {
+                // Its age counts from now, though it may have been dialled before the move.
+                if let Some(moved) = recent_move
+                    && server_of(connection).await.ok() != Some(moved.to)
+                {
+                    return Err(std::io::Error::other("the address names another server").into());
+                }
+                Ok(())
+            })
+        })
         .before_acquire(move |connection, metadata| {
-            let is_current =
-                moved_at.lock().is_none_or(|at| is_newer(metadata.age, at.elapsed(), wait));
+            let is_current = last_move.lock().is_none_or(|it| metadata.age < it.at.elapsed());
             Box::pin(async move {
                 if is_current && metadata.idle_for >= TRUSTED_IDLE {
                     let pinged = tokio::time::timeout(PING_TIMEOUT, connection.ping()).await;
@@ -115,12 +126,6 @@ pub fn pool(
             })
         })
         .connect_lazy_with(options)
-}
-
-/// A connection's age counts from when it was ready, so one that seems just newer than a move may
-/// have been dialled before it. Those serve only until one can be opened that is beyond doubt.
-fn is_newer(age: Duration, since_move: Duration, longest_dial: Duration) -> bool {
-    if since_move > longest_dial { age < since_move - longest_dial } else { age < since_move }
 }
 
 pub async fn with_connection<T>(

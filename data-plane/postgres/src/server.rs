@@ -2,6 +2,7 @@
 
 use belfry_proto::Database;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use tokio::time::Instant;
 
 use crate::slot::Wal;
 use crate::{DatabaseError, answered};
@@ -31,6 +32,13 @@ pub struct Survey {
     pub is_reader_busy: bool,
     /// It sends nothing that a standby in `synchronized_standby_slots` lacks.
     pub awaits_standby: bool,
+}
+
+/// When the address was first found to name the server that it names now.
+#[derive(Clone, Copy)]
+pub struct Move {
+    pub at: Instant,
+    pub to: i64,
 }
 
 /// As a [`Survey`] names it.

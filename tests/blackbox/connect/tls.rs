@@ -24,10 +24,11 @@ async fn serve_tls(postgres: &mut Postgres, host: &str, authority: &Authority) {
 }
 
 async fn expect_only_tls(postgres: &Postgres) {
-    let query = "select string_agg(distinct backend_type || ' ' || ssl, ', ')
-                 from pg_stat_activity join pg_stat_ssl using (pid)
-                 where application_name like 'belfry%'";
-    postgres.until(&format!("({query}) = 'client backend true, walsender true'")).await;
+    let ours = "from pg_stat_activity join pg_stat_ssl using (pid)
+                where application_name like 'belfry%'";
+    assert_eq!(postgres.text(&format!("select count(*)::text {ours} and not ssl")).await, "0");
+    let kinds = format!("select string_agg(distinct backend_type || ' ' || ssl, ', ') {ours}");
+    postgres.until(&format!("({kinds}) = 'client backend true, walsender true'")).await;
 }
 
 #[tokio::test]

@@ -37,6 +37,8 @@ impl Reviews {
 
 impl Worker {
     pub(super) async fn access_version(&self) -> Result<ConnectReply, DatabaseError> {
+        // Until a move was found out, the old primary may have answered beside the new one.
+        let server = self.lease.server().await.unwrap_or_default();
         let (interval, mut known) =
             (self.timings().access_check, self.reviews.version.lock().await);
         let version = match known.take().filter(|(_, at)| at.elapsed() < interval / 2) {
@@ -47,8 +49,6 @@ impl Worker {
                 (read.map(|it| it.access_version(interval)).unwrap_or_default(), asked_at)
             }
         };
-        // Until a move was found out, the old primary may have answered beside the new one.
-        let server = self.lease.server().unwrap_or_default();
         let access_version = format!("{}/{server}", known.insert(version).0);
         Ok(ConnectReply { access_version, ..ConnectReply::default() })
     }

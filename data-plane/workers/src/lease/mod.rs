@@ -12,7 +12,7 @@ use std::time::Duration;
 use belfry_postgres::replication::Position;
 use belfry_postgres::slot::{Slot, Wal};
 use belfry_postgres::{
-    self as postgres, DatabaseError, Entry, ReplayBuffer, Survey, with_connection,
+    self as postgres, DatabaseError, Entry, Move, ReplayBuffer, Survey, with_connection,
 };
 use belfry_proto::{self as proto, Database, WorkerEpoch, WorkerKind};
 use belfry_shared::tasks::{guard, supervise};
@@ -59,8 +59,7 @@ pub(crate) struct Lease<T> {
     /// The last that worked, and when it began.
     survey: Mutex<Option<(Survey, Instant)>>,
     surveyed: Notify,
-    /// When the tenant's address was first found to name the server that it names now.
-    moved_at: Arc<Mutex<Option<Instant>>>,
+    last_move: Arc<Mutex<Option<Move>>>,
     /// The replay buffer's head when Postgres last could not send a change.
     failed_at: Mutex<Option<Position>>,
     pub stopped: CancellationToken,
@@ -89,7 +88,7 @@ impl<T: Entry + Clone> Lease<T> {
         pool: PoolOptions,
         replay_buffer: ReplayBuffer<T>,
     ) -> Self {
-        let moved_at = Arc::<Mutex<_>>::default();
+        let last_move = Arc::<Mutex<_>>::default();
         Self {
             slot: Slot::of(kind, tenant.id.as_str(), &database),
             tenant,
@@ -98,14 +97,14 @@ impl<T: Entry + Clone> Lease<T> {
             stream_status: watch::Sender::new(Status::Starting),
             is_slot_spoiled: AtomicBool::new(false),
             database,
-            pool: postgres::pool(pool.options, pool.size, pool.wait, moved_at.clone()),
+            pool: postgres::pool(pool.options, pool.size, pool.wait, last_move.clone()),
             replay_buffer: Mutex::new(replay_buffer),
             appended: Notify::new(),
             trimmed: Notify::new(),
             progress: Mutex::new(Progress::new()),
             survey: Mutex::default(),
             surveyed: Notify::new(),
-            moved_at,
+            last_move,
             failed_at: Mutex::default(),
             stopped: CancellationToken::new(),
         }

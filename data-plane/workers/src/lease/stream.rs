@@ -9,7 +9,9 @@ use belfry_postgres::history::Origin;
 use belfry_postgres::replication::{Commit, Event, Position, Replication, System};
 use belfry_postgres::schema::PublicationVersion;
 use belfry_postgres::slot::Slot;
-use belfry_postgres::{DatabaseError, Entry, Row, Survey, Timelines, answered, connect, options};
+use belfry_postgres::{
+    DatabaseError, Entry, Move, Row, Survey, Timelines, answered, connect, options,
+};
 use belfry_proto::{DatabaseFault as Fault, WorkerKind};
 use belfry_shared::tasks::failpoint;
 use parking_lot::Mutex;
@@ -307,7 +309,7 @@ impl<T: Entry + Clone> Lease<T> {
         let before = self.survey.lock().replace((survey, asked_at));
         // There is no telling where connections lead that were opened before the first.
         if before.is_none_or(|(before, _)| before.server != survey.server) {
-            *self.moved_at.lock() = Some(Instant::now());
+            *self.last_move.lock() = Some(Move { at: Instant::now(), to: survey.server });
         }
         let mut progress = self.progress.lock();
         progress.note_wal_end(survey.wal_end);
@@ -315,14 +317,18 @@ impl<T: Entry + Clone> Lease<T> {
         self.surveyed.notify_waiters();
     }
 
-    /// The one that the address was last found to name.
-    pub(crate) fn server(&self) -> Option<i64> {
+    /// The one that the address was last found to name. A worker that starts is given time to look.
+    pub(crate) async fn server(&self) -> Option<i64> {
+        let surveyed = self.surveyed.notified();
+        if self.survey.lock().is_none() {
+            let _ = timeout(self.timings().heartbeat, surveyed).await;
+        }
         self.survey.lock().map(|(survey, _)| survey.server)
     }
 
     /// Whether the address may have come to lead to another server since then.
     pub(crate) fn has_moved_since(&self, opened_at: Instant) -> bool {
-        self.moved_at.lock().is_some_and(|at| at > opened_at)
+        self.last_move.lock().is_some_and(|it| it.at > opened_at)
     }
 
     /// Resolves once the address leads to another server than that of a connection, which may
