@@ -14,6 +14,9 @@ use crate::state::{ClusterState, WorkerKind};
 /// Databases that are visited at once.
 const CONCURRENCY: usize = 8;
 
+/// How often a tenant must be found idle before its slots are dropped.
+const LOOKS: u32 = 20;
+
 pub(super) async fn run(jobs: &Jobs) -> Infallible {
     let timings = &jobs.timings;
     let grace = timings.worker_idle.min(timings.janitor);
@@ -21,8 +24,12 @@ pub(super) async fn run(jobs: &Jobs) -> Infallible {
     visit(jobs, JobKind::Check, &idle_tenants(jobs).await).await;
     loop {
         // A tenant whose nodes have just been declared down looks idle too, and needs its slots.
-        let idle = idle_tenants(jobs).await;
-        sleep(grace).await;
+        let mut idle = idle_tenants(jobs).await;
+        for _ in 0..LOOKS {
+            sleep(grace / LOOKS).await;
+            let state = jobs.consensus.replica.state();
+            idle.retain(|id| is_idle(&state, id));
+        }
         tokio::join!(visit(jobs, JobKind::Tidy, &idle), sleep(timings.janitor - grace));
     }
 }
