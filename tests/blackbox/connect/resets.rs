@@ -1,6 +1,7 @@
 //! What the worker has made is dropped under it.
 
 use belfry_test_support::connect::{Listener, MISSED, Postgres, Project, ROOM, until_delivered};
+use serde_json::json;
 
 #[tokio::test]
 async fn a_publication_made_anew_is_a_gap_and_later_rows_arrive() {
@@ -40,9 +41,12 @@ async fn a_dropped_publication_is_a_gap_and_is_made_again() {
 #[tokio::test]
 async fn a_dropped_schema_is_migrated_again_and_channels_recover() {
     let postgres = Postgres::start().await;
-    let project = Project::open(&postgres).await;
+    let project = Project::start(postgres.fields(json!({})), "access_check=600000").await;
+    postgres.allow_all().await;
     let mut listener = Listener::join(&project.tenant).await;
     listener.expect_delivery(&postgres, 1).await;
+    // The policies go with the schema, and a review would end the channel for that.
+    project.until_access_round("private_channels").await;
 
     postgres.run("drop schema realtime cascade").await;
     assert_eq!(listener.0.interrupted(ROOM).await, MISSED);

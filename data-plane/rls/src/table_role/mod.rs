@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use belfry_postgres::{Access, Role, Row, sqlstate};
 use belfry_proto::{Database, GapCause};
-use belfry_protocol::Names;
 
 use crate::batch_check::may_need_past;
 use crate::binding::Binding;
@@ -97,10 +96,6 @@ impl TableRole {
     pub fn live_queries(&self) -> impl Iterator<Item = &Subscriber> {
         let all = self.subscribers.iter().map(|(_, subscriber)| subscriber);
         all.filter(|subscriber| subscriber.binding.form.is_live)
-    }
-
-    pub fn names_of(&self, place: SubscriberId) -> &Names {
-        &self.subscribers[place].names
     }
 
     pub fn has_live_queries(&self) -> bool {

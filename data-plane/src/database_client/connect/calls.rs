@@ -187,7 +187,8 @@ impl Connect {
 
     /// Waits for the worker to be placed, and tries again if it moves. Every call can be repeated.
     async fn call(&self, client: u64, call: Call) -> Result<ConnectReply, Fault> {
-        let deadline = Instant::now() + self.tenant.host.timings.database_call;
+        let time_limit = self.tenant.host.timings.database_call;
+        let deadline = Instant::now() + time_limit;
         self.calls.fetch_add(1, Ordering::Relaxed);
         let _counted = Counted(&self.calls);
         let mut if_late = Fault::Initializing;
@@ -212,7 +213,7 @@ impl Connect {
                     Err(cause) => self.locator.log_failure(&cause),
                 }
                 let spread = RETRY_SPREAD * self.calls.load(Ordering::Relaxed) as u32;
-                let pause = backoff.lengthen() + spread.mul_f64(rand::random());
+                let pause = backoff.lengthen() + spread.min(time_limit / 2).mul_f64(rand::random());
                 // A worker that has moved, or has become ready, is tried at once.
                 let _ = timeout(pause, placement.wait_for(|now| now.worker != Some(worker))).await;
             }

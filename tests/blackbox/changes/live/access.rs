@@ -1,7 +1,7 @@
 //! A live query follows what its user may select, also when none of its rows has changed.
 
+use belfry_test_support::cases;
 use belfry_test_support::changes::{ANN, BOB, Event, Stage, Subscriber, user};
-use belfry_test_support::{cases, eventually};
 use serde_json::json;
 use sqlx::Executor;
 
@@ -54,11 +54,7 @@ async fn chat(stage: &Stage, name: &str, publishes_members: bool) -> (Subscriber
 async fn the_user_whom_a_published_row_names_or_named_goes_first() {
     let stage = Stage::with(json!({}), "access_check=600000").await;
     let (mut ann, mut bob) = chat(&stage, "named", true).await;
-    eventually("the first round", async || {
-        let metrics = stage.project.dev.metrics().await;
-        metrics.value("belfry_access_round_milliseconds", &["live_queries"]).ok_or(())
-    })
-    .await;
+    stage.project.until_access_round("live_queries").await;
 
     stage.run("update named_members set room = 3 where member = ann()").await;
     assert_eq!(corrected(&mut ann).await, [3]);
@@ -66,6 +62,39 @@ async fn the_user_whom_a_published_row_names_or_named_goes_first() {
     stage.run("delete from named_members where member = ann()").await;
     assert_eq!(corrected(&mut ann).await, [0; 0]);
     bob.expect(&[]).await;
+}
+
+#[tokio::test]
+async fn a_user_who_is_named_during_her_snapshot_goes_first_too() {
+    let stage = Stage::with(json!({}), "access_check=600000").await;
+    stage.chat("early", true).await;
+    stage
+        .run(
+            "insert into early_messages values (1, 1, 'a'), (2, 2, 'b'), (3, 3, 'c');
+             create function gate() returns boolean language sql
+               as $$ select true from pg_advisory_xact_lock_shared(1) $$;
+             create policy held on early_messages as restrictive
+               using (case when auth.jwt() ? 'is_held' then gate() else true end)",
+        )
+        .await;
+    let (mut bob, _) = follow(&stage, BOB, "early_messages").await;
+    stage.project.until_access_round("live_queries").await;
+    let mut keeper = stage.connect().await.unwrap();
+    keeper.execute("select pg_advisory_lock(1)").await.unwrap();
+
+    let binding = with("early_messages", json!({"snapshot": true, "leave": true}));
+    let claims = json!({"role": "authenticated", "sub": ANN, "is_held": true});
+    let mut ann = stage.client(claims, &[binding]).await;
+    let meanwhile = async {
+        stage
+            .until("exists (select from pg_locks where locktype = 'advisory' and not granted)")
+            .await;
+        stage.run("update early_members set room = 3 where member = ann()").await;
+        bob.expect(&[]).await;
+        keeper.execute("select pg_advisory_unlock(1)").await.unwrap();
+    };
+    assert_eq!(tokio::join!(snapshot(&mut ann), meanwhile).0, [1]);
+    assert_eq!(corrected(&mut ann).await, [3]);
 }
 
 async fn a_membership_in_an_unpublished_table(stage: &Stage) {

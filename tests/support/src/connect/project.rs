@@ -26,6 +26,14 @@ impl Project {
         project
     }
 
+    /// Until the first of this kind has ended.
+    pub async fn until_access_round(&self, kind: &str) {
+        eventually("an access round", async || {
+            self.dev.metrics().await.value("belfry_access_round_milliseconds", &[kind]).ok_or(())
+        })
+        .await;
+    }
+
     pub async fn start(fields: Value, timings: &str) -> Self {
         let dir = TempDir::new().unwrap();
         let mut command = Dev::command(dir.path());

@@ -22,13 +22,14 @@ use crate::changes::Worker;
 use crate::changes::horizon::Horizon;
 use crate::changes::lane::Lane;
 use crate::changes::outgoing::Verification;
+use crate::changes::registry::TableRoles;
 use crate::changes::state::LaneState;
 use crate::pace::pause_after;
 
 pub(in crate::changes) struct Verifier {
     changes: Receiver<(u32, Names)>,
     /// For queries that were between two nodes, tokens or lanes when a write named them.
-    lately_named: VecDeque<(Instant, Names)>,
+    lately_named: VecDeque<(Instant, u32, Names)>,
     /// These were named during their snapshots, which may have begun before the write.
     named_early: HashSet<Recipient>,
     queue: Queue,
@@ -123,16 +124,16 @@ impl Verifier {
     /// Queries that have resumed, or whose snapshots have ended, may have missed their turn.
     fn queue_arrivals(&mut self, state: &mut LaneState) {
         let memory = state.worker.lease.timings().access_check * 2;
-        self.lately_named.retain(|(at, _)| at.elapsed() < memory);
-        let mut resumed = Vec::new();
-        for list in std::mem::take(&mut state.resumed_lists) {
-            self.queue.add_later(list);
-            if let Some((_, table_role, place)) = state.registry.subscriber(list) {
-                resumed.push((list, table_role.names_of(place).clone()));
+        self.lately_named.retain(|(at, ..)| at.elapsed() < memory);
+        state.resumed_lists.iter().for_each(|&list| self.queue.add_later(list));
+        if !state.resumed_lists.is_empty() {
+            let resumed = HashSet::<_>::from_iter(state.resumed_lists.drain(..));
+            for table in HashSet::<_>::from_iter(self.lately_named.iter().map(|it| it.1)) {
+                let of_table = self.lately_named.iter().filter(|it| it.1 == table);
+                let names = of_table.flat_map(|(.., names)| names.hashes()).copied().collect();
+                let named = named_lists(&mut state.registry.table_roles, table, &names);
+                self.queue.add_named(named.into_iter().filter(|list| resumed.contains(list)));
             }
-        }
-        for (_, names) in &self.lately_named {
-            self.queue.add_named(names.pick(resumed.iter().map(|(list, names)| (*list, names))));
         }
 
         for list in std::mem::take(&mut self.named_early) {
@@ -149,10 +150,9 @@ impl Verifier {
         loop {
             match self.changes.try_recv() {
                 Ok((table, names)) => {
-                    let lists = table_roles.of_table(table).flat_map(|it| it.live_queries());
-                    self.queue.add_named(names.pick(lists.map(|it| (it.recipient, &it.names))));
+                    self.queue.add_named(named_lists(table_roles, table, &names));
                     self.queue.add_table(table);
-                    self.lately_named.push_back((Instant::now(), names));
+                    self.lately_named.push_back((Instant::now(), table, names));
                 }
                 Err(TryRecvError::Lagged(_)) => {
                     table_roles
@@ -314,4 +314,9 @@ async fn read_digests(
 /// For a task that has panicked.
 fn failed() -> Outcome {
     (Err(Failure::rejected(sqlstate::INTERNAL_ERROR, "")), crate::RETRY)
+}
+
+fn named_lists(table_roles: &mut TableRoles, table: u32, names: &Names) -> Vec<Recipient> {
+    let lists = table_roles.of_table(table).flat_map(|it| it.live_queries());
+    names.pick(lists.map(|it| (it.recipient, &it.names)))
 }
