@@ -124,7 +124,7 @@ impl Channels {
 
     fn remove(&mut self, topic: &str) -> Option<Box<Channel>> {
         let channel = self.by_topic.remove(topic)?;
-        self.waits.cancel_notices(topic);
+        self.waits.handle_channel_end(topic);
         self.empty_since = Instant::now();
         Some(channel)
     }

@@ -39,7 +39,12 @@ pub(super) struct PendingJoin {
 
 pub(super) enum Purpose {
     Join(PendingJoin),
+    /// For the keys that a message's token needs.
+    Keys,
+    /// For an answer to the channel.
     Answer,
+    /// The same, once that channel has ended. It must not keep a rejoin back.
+    LateAnswer,
     /// For something to tell the channel. It keeps nothing back, and ends with the channel.
     Notice,
 }
@@ -86,12 +91,16 @@ impl<S: 'static> Waits<S> {
             if let Poll::Ready(continuation) = self.pending[index].future.poll_unpin(cx) {
                 let Wait { deferred, .. } = self.pending.remove(index);
                 self.pending.shrink_to(2 * self.pending.len());
-                // They came before any released message that has not been handled yet.
-                deferred.into_iter().rev().for_each(|message| self.released.push_front(message));
+                self.release(deferred);
                 return Some(continuation);
             }
         }
         None
+    }
+
+    /// They came before any released message that has not been handled yet.
+    fn release(&mut self, deferred: Vec<Deferred>) {
+        deferred.into_iter().rev().for_each(|message| self.released.push_front(message));
     }
 
     pub(super) fn joins(&self) -> impl Iterator<Item = &PendingJoin> {
@@ -109,15 +118,24 @@ impl<S: 'static> Waits<S> {
         self.deferred_bytes >= MAX_DEFERRED_BYTES
     }
 
-    pub(super) fn cancel_notices(&mut self, topic: &str) {
+    pub(super) fn handle_channel_end(&mut self, topic: &str) {
         self.pending
             .retain(|wait| !matches!(wait.purpose, Purpose::Notice) || *wait.topic != *topic);
+        let mut deferred = Vec::new();
+        for wait in &mut self.pending {
+            if matches!(wait.purpose, Purpose::Answer) && *wait.topic == *topic {
+                wait.purpose = Purpose::LateAnswer;
+                deferred.append(&mut wait.deferred);
+            }
+        }
+        self.release(deferred);
     }
 
     /// Keeps the message for later if its topic waits, and says whether it did.
     pub(super) fn defer(&mut self, topic: &str, message: Message) -> bool {
-        let keeps_back =
-            |wait: &&mut Wait<S>| !matches!(wait.purpose, Purpose::Notice) && *wait.topic == *topic;
+        let keeps_back = |wait: &&mut Wait<S>| {
+            !matches!(wait.purpose, Purpose::Notice | Purpose::LateAnswer) && *wait.topic == *topic
+        };
         let Some(wait) = self.pending.iter_mut().find(keeps_back) else { return false };
         let deferred = match message {
             Message::Text(text) => Deferred::Text(text.into()),
@@ -179,5 +197,21 @@ mod tests {
             assert_eq!(waits.next_deferred().unwrap().as_message(), Message::Text(text));
         }
         assert_eq!(waits.deferred_bytes(), 0);
+    }
+
+    #[test]
+    fn an_answer_to_a_channel_that_has_ended_keeps_nothing_back_and_still_comes() {
+        let (mut waits, mut log) = (Waits::<Vec<u8>>::default(), Vec::new());
+        let (answer, answered) = oneshot::channel();
+        waits.add(&"a".into(), Purpose::Answer, answered, |log, answer| log.extend(answer));
+        waits.add(&"b".into(), Purpose::Answer, std::future::pending(), |_, ()| {});
+        assert!(waits.defer("a", Message::Text("push")));
+
+        waits.handle_channel_end("a");
+        assert_eq!(waits.next_deferred().unwrap().as_message(), Message::Text("push"));
+        assert_eq!(["a", "b"].map(|on| waits.defer(on, Message::Text("join"))), [false, true]);
+        answer.send(7).unwrap();
+        waits.poll_finished(&mut Context::from_waker(Waker::noop())).unwrap()(&mut log);
+        assert_eq!(log, [7]);
     }
 }

@@ -26,7 +26,7 @@ pub(in crate::session) fn start_key_fetch(channels: &mut Channels, inbound: &Inb
         .into_iter()
         .find_map(|name| channels.caller.tenant.fetch_key_of(&json::text(members.get(name)?)?));
     let Some(fetched) = fetch else { return false };
-    channels.waits.add(&Arc::from(&*inbound.topic), Purpose::Answer, fetched, |_, ()| {});
+    channels.waits.add(&Arc::from(&*inbound.topic), Purpose::Keys, fetched, |_, ()| {});
     true
 }
 

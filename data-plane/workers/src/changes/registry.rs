@@ -142,12 +142,12 @@ impl Registry {
         self.subscriptions.range(all).map(|(&id, _)| id).collect()
     }
 
-    /// Those that have been promised any changes.
     pub(super) fn starts(&self) -> impl Iterator<Item = &Start> {
         let bindings = self.subscriptions.values().flat_map(|it| &it.bindings);
         bindings.filter_map(|bound| bound.start.as_ref())
     }
 
+    /// Those that have been promised any changes.
     pub(super) fn served(&self) -> impl Iterator<Item = SubscriptionId> {
         let is_served = |served: &ServedSubscription| {
             served.bindings.iter().any(|bound| !bound.subscribers.is_empty())
