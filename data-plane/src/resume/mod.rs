@@ -37,6 +37,9 @@ pub(crate) use slots::Taken;
 /// Of one tenant, attached or not. Past it, a channel ends with its socket.
 const MAX_CHANNELS: usize = 1_000_000;
 
+/// For one join. Each join that its client has given up may take the channel away once more.
+const MAX_FETCHES: usize = 8;
+
 pub(crate) struct Resumables {
     tenant: Arc<Context>,
     hub: Hub,
@@ -138,13 +141,29 @@ impl Resumables {
         topic: &Topic,
         cursor: Cursor,
     ) -> Result<Taken, ResetCause> {
-        if let Some(claim) = self.slots.claim(id.key) {
-            let (resumables, topic) = (self.clone(), topic.clone());
-            // In a task, so that a client that is cut off again meanwhile finds its channel here.
-            let fetching = async move { resumables.fetch(claim, topic, cursor, id.node).await };
-            self.tenant.host.tasks.spawn(fetching).await.unwrap_or(Err(ResetCause::Unknown))?;
+        let taking = timeout(3 * self.step(), self.fetch_and_take(id, topic, cursor));
+        taking.await.unwrap_or(Err(ResetCause::Unreachable))
+    }
+
+    async fn fetch_and_take(
+        self: &Arc<Self>,
+        id: ResumeId,
+        topic: &Topic,
+        cursor: Cursor,
+    ) -> Result<Taken, ResetCause> {
+        for _ in 0..MAX_FETCHES {
+            if let Some(claim) = self.slots.claim(id.key) {
+                let (resumables, topic) = (self.clone(), topic.clone());
+                // In a task, so that a client that is cut off again meanwhile finds its channel here.
+                let fetching = async move { resumables.fetch(claim, topic, cursor, id.node).await };
+                self.tenant.host.tasks.spawn(fetching).await.unwrap_or(Err(ResetCause::Unknown))?;
+            }
+            match self.take_here(id.key, topic).await {
+                Err(ResetCause::Unknown) => {}
+                taken => return taken,
+            }
         }
-        self.take_here(id.key, topic).await
+        Err(ResetCause::Unknown)
     }
 
     async fn take_here(&self, key: ResumeKey, topic: &Topic) -> Result<Taken, ResetCause> {

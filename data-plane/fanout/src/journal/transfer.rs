@@ -35,8 +35,8 @@ impl Bodies {
 }
 
 impl Journal {
-    /// What follows `cursor`, or without one all that can be had. It leaves out the records that
-    /// were `sent` earlier in the transfer.
+    /// What follows `cursor`, or else all that can be had: a cursor that is too old may be that of a
+    /// join which its client has given up. It leaves out what was `sent` earlier in the transfer.
     pub fn export(
         &self,
         key: ResumeKey,
@@ -44,9 +44,6 @@ impl Journal {
         sent: &mut HashSet<Cursor>,
     ) -> Result<History, ResetCause> {
         let (start, missed) = self.newest(key, cursor)?;
-        if cursor.is_some_and(|cursor| cursor != start) {
-            return Err(ResetCause::Dropped);
-        }
         let member = &self.members[&key];
         let record = |Missed { body, cursor, .. }: &Missed| {
             let body = match body {
