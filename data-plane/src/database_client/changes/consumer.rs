@@ -23,7 +23,7 @@ use crate::database_client::locator::{ended, silent};
 
 struct Consumer<'a> {
     changes: &'a Changes,
-    /// When the last watermark came.
+    /// When the last watermark came that shows the stream to flow.
     heard_at: Mutex<Instant>,
 }
 
@@ -103,6 +103,9 @@ impl Consumer<'_> {
         let mut batches = opening.await.map_err(silent)??;
         let (mut received, mut handled, mut is_owed) = (0, 0, false);
         let mut heard_at = Instant::now();
+        // A stream that ends at once may not have brought what was missed before it.
+        let is_resumed = changes.subscriptions.lock().has_promised();
+        let steady_at = if is_resumed { heard_at + timings.heartbeat / 2 } else { heard_at };
         loop {
             let (has_news, refresh_at) = {
                 let mut subscriptions = changes.subscriptions.lock();
@@ -124,6 +127,9 @@ impl Consumer<'_> {
                 batch = timeout_at(heard_at + timings.heartbeat + timings.peer_unheard, batches.next()) => {
                     let batch = batch.map_err(silent)?.ok_or_else(ended)??;
                     (received, is_owed, heard_at) = (received + batch.cost, true, Instant::now());
+                    if heard_at >= steady_at {
+                        self.note_watermark(&batch);
+                    }
                     self.handle_batch(batch);
                 }
             }
@@ -146,11 +152,14 @@ impl Consumer<'_> {
         Ok(batches.into_inner().boxed())
     }
 
-    fn handle_batch(&self, batch: ChangeBatch) {
+    fn note_watermark(&self, batch: &ChangeBatch) {
         if batch.to.is_some() && !batch.is_slow_lane {
             let (now, silence) = (Instant::now(), Duration::from_millis(batch.silent_ms));
             *self.heard_at.lock() = now.checked_sub(silence).unwrap_or(now);
         }
+    }
+
+    fn handle_batch(&self, batch: ChangeBatch) {
         if !batch.deliveries.is_empty() {
             failpoint("changes_consumer");
         }

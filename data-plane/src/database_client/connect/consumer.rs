@@ -155,6 +155,8 @@ impl Consumer {
         .map_err(silent)??;
         let silence = timings.heartbeat + timings.peer_unheard;
         let (mut is_owed, mut silent_at) = (false, Instant::now() + silence);
+        // A stream that ends at once may not have brought what was missed before it.
+        let steady_at = Instant::now() + timings.heartbeat / 2;
         loop {
             // Always reads, so that one tenant never blocks a connection that others share. What it
             // holds back is the acknowledgement, and the worker's window does the rest.
@@ -174,6 +176,9 @@ impl Consumer {
                     }
                     let followed = batch.topics_version.filter(|_| is_remote && !self.needs_all_topics());
                     names_topics.fetch_or(followed.is_some(), Ordering::Relaxed);
+                    if Instant::now() >= steady_at || self.heard_at.borrow().is_none() {
+                        self.note_watermark(&batch);
+                    }
                     self.handle_batch(batch);
                     connect.topics.set_followed(followed);
                     if std::mem::replace(&mut is_owed, true) {
@@ -187,6 +192,15 @@ impl Consumer {
 
     fn needs_all_topics(&self) -> bool {
         self.rewound_at.is_some_and(|at| at.elapsed() < ALL_TOPICS_AFTER_REWIND)
+    }
+
+    fn note_watermark(&self, batch: &EventBatch) {
+        if batch.to.is_some() {
+            let (now, silence) = (Instant::now(), Duration::from_millis(batch.silent_ms));
+            let at = now.checked_sub(silence).unwrap_or(now);
+            self.heard_at
+                .send_if_modified(|known| known.replace(at).is_none_or(|known| at < known));
+        }
     }
 
     fn handle_batch(&mut self, batch: EventBatch) {
@@ -217,10 +231,6 @@ impl Consumer {
             }
             self.position = batch.to;
             connect.position.send_replace(batch.to);
-            let (now, silence) = (Instant::now(), Duration::from_millis(batch.silent_ms));
-            let at = now.checked_sub(silence).unwrap_or(now);
-            self.heard_at
-                .send_if_modified(|known| known.replace(at).is_none_or(|known| at < known));
         }
         connect.stream.send_if_modified(|known| std::mem::replace(known, state) != state);
     }

@@ -57,6 +57,10 @@ impl Subscriptions {
         self.entries.values().map(|entry| entry.states.len()).sum()
     }
 
+    pub(super) fn has_promised(&self) -> bool {
+        self.entries.values().any(Entry::is_promised)
+    }
+
     pub(super) fn has_news(&self) -> bool {
         !self.unsent.is_empty() || !self.left.is_empty() || self.has_unpinned
     }
