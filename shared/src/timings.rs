@@ -135,7 +135,7 @@ timings! {
     database_call = 7_000,
     /// Between a worker's looks at its schema, publication and slot.
     database_check = 5_000,
-    /// For a worker to connect and migrate.
+    /// For a node that the leader asks to connect and migrate.
     migration = 30_000,
     /// How long an admin request waits for a job on a tenant's database.
     database_job = 4_000,

@@ -128,22 +128,26 @@ impl Replication {
                 .with_status_interval(STATUS_INTERVAL)
                 .with_wakeup_interval(IDLE_STATUS_INTERVAL)
                 .with_buffer_size(READ_AHEAD);
-            async {
-                ReplicationClient::connect_gated(config)
-                    .await
-                    .map_err(DatabaseError::while_connecting)
-            }
+            Self::log_in(config)
         };
         // SCRAM takes the password after SASLprep, which the client leaves out, and md5 as it is.
         let prepared = stringprep::saslprep(password).unwrap_or(password.into());
-        let client = match connect(&prepared).await {
+        let (mut replication, system) = match connect(&prepared).await {
             Err(error) if error.is(sqlstate::INVALID_PASSWORD) && prepared != *password => {
                 connect(password).await?
             }
             connected => connected?,
         };
+        replication._ca_file = ca_file;
+        Ok((replication, system))
+    }
+
+    /// The client dials in the background, so only the first answer shows whether that worked.
+    async fn log_in(config: ReplicationConfig) -> Result<(Self, System), DatabaseError> {
+        let client = ReplicationClient::connect_gated(config).await;
+        let client = client.map_err(DatabaseError::while_connecting)?;
         let (parser, commit) = Default::default();
-        let mut replication = Self { client, parser, position: None, commit, _ca_file: ca_file };
+        let mut replication = Self { client, parser, position: None, commit, _ca_file: None };
         let system = tokio::time::timeout(super::CONNECT_TIMEOUT, replication.identify()).await;
         Ok((replication, system.map_err(|_| DatabaseError::no_answer())??))
     }
@@ -177,7 +181,7 @@ impl Replication {
     /// Lets standbys keep a copy of a durable slot. Needs Postgres 17.
     pub async fn enable_failover(&mut self, slot: &str) -> Result<(), DatabaseError> {
         let command = format!("ALTER_REPLICATION_SLOT {slot} (FAILOVER true)");
-        Ok(self.client.simple_query(&command).await.map(drop)?)
+        answered(self.client.simple_query(&command)).await.map(drop)
     }
 
     pub async fn timelines(&mut self, own: u32) -> Result<Timelines, DatabaseError> {
@@ -197,7 +201,7 @@ impl Replication {
     /// Acquires the slot, and streams from its confirmed position.
     pub async fn start(&mut self) -> Result<(), DatabaseError> {
         self.client.start().await?;
-        Ok(self.client.wait_started().await?)
+        answered(self.client.wait_started()).await
     }
 
     /// Cancel-safe.

@@ -241,6 +241,23 @@ async fn a_password_that_needs_saslprep_opens_replication_too() {
 }
 
 #[tokio::test]
+async fn md5_takes_such_a_password_as_it_is() {
+    let postgres = Postgres::start().await;
+    postgres.write("data/pg_hba.conf", "host all,replication all 127.0.0.0/8 md5\n");
+    postgres
+        .run(
+            "select pg_reload_conf(); set password_encryption = md5;
+             create role squared superuser login password 'x²y'",
+        )
+        .await;
+    let stage = Stage::on(postgres, json!({"db_user": "squared", "db_password": "x²y"}), "").await;
+    stage.table("notes", "id int primary key").await;
+    let mut subscriber = stage.watch(anon(), "notes").await;
+    stage.run("insert into notes values (1)").await;
+    subscriber.expect_rows(&[1]).await;
+}
+
+#[tokio::test]
 async fn a_table_that_was_unlogged_for_a_moment_is_a_gap() {
     let stage = Stage::start().await;
     stage

@@ -18,7 +18,7 @@ use std::time::Duration;
 use belfry_accounting::Timed;
 use belfry_postgres::slot::Slot;
 use belfry_postgres::{
-    self as postgres, DatabaseError, PooledConnection, ReplayBuffer, schema, sqlstate,
+    self as postgres, DatabaseError, PooledConnection, ReplayBuffer, answered, schema, sqlstate,
     with_connection,
 };
 use belfry_proto::connect_call::Call;
@@ -279,9 +279,7 @@ impl Worker {
         let mut backoff = Backoff::default();
         loop {
             let tried_at = Instant::now();
-            let outcome = timeout(self.timings().migration, self.maintain())
-                .await
-                .unwrap_or_else(|_| Err(DatabaseError::no_answer()));
+            let outcome = self.maintain().await;
             let status = outcome.clone().map_or_else(Status::Failing, |()| Status::Working);
             let what = if outcome.is_ok() {
                 "the database works again"
@@ -299,10 +297,11 @@ impl Worker {
     async fn maintain(&self) -> Result<(), DatabaseError> {
         let mut connection = postgres::connect(&postgres::options(&self.lease.database)).await?;
         let node = &self.lease.tenant.host;
-        schema::maintain(&mut connection, node.drops_old_partitions)
+        answered(schema::maintain(&mut connection, node.drops_old_partitions))
             .await
             .inspect_err(|error| node.counters.add_failed_migration(error.sqlstate.as_deref()))?;
-        Ok(connection.close().await?)
+        let _ = timeout(self.timings().heartbeat, connection.close()).await;
+        Ok(())
     }
 
     async fn while_maintained(&self) {
