@@ -207,6 +207,8 @@ impl DataPlane {
         let _ = timeout(self.node.settings.timings.hand_over, handing_over).await;
         self.node.mesh.leave().await;
         self.node.leaving.cancel();
+        // A worker that no leader has released is yet to leave its snapshots for its successor.
+        let _ = timeout(self.node.settings.timings.last_words, self.node.workers.wait()).await;
         self.session.join_all().await;
         self.background.shutdown().await;
         self.directory.clear();

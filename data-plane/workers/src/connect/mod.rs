@@ -137,7 +137,9 @@ impl Worker {
                 );
             }
         }
-        answered.wait_for(Option::is_some).await.ok()?.clone()
+        let reply = answered.wait_for(Option::is_some).await.ok()?.clone();
+        // It may have failed only because the pool was closed under it.
+        reply.filter(|reply| reply.fault.is_none() || !self.lease.stopped.is_cancelled())
     }
 
     async fn answer(&self, call: &Call, client: u64) -> Result<ConnectReply, DatabaseError> {
@@ -163,7 +165,7 @@ impl Worker {
             if matches!(error.fault, Fault::Unavailable | Fault::TooManyConnections) {
                 self.suspicion.notify_one();
             }
-            if self.lease.tenant.usage.is_due_to_log(error.fault.as_str_name()) {
+            if !self.lease.stopped.is_cancelled() && self.lease.tenant.usage.is_due_to_log(error.fault.as_str_name()) {
                 let is_own_words = error.sqlstate.as_deref().is_some_and(|code| {
                     error.fault == Fault::Policy || sqlstate::is_passing(code)
                 }) && !error.is_missing_grant();

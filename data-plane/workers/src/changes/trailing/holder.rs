@@ -8,7 +8,7 @@ use std::time::Duration;
 use belfry_postgres::replication::Position;
 use belfry_postgres::{self as postgres, DatabaseError, Visibility, answered};
 use belfry_proto::Database;
-use sqlx::{AssertSqlSafe, Executor, FromRow, PgConnection};
+use sqlx::{AssertSqlSafe, Connection, Executor, FromRow, PgConnection};
 use tokio::time::{Instant, timeout};
 
 const NAME: &str = "belfry past";
@@ -146,6 +146,8 @@ impl Holder {
 
     /// Leaves the transaction open for a moment without this process, for a successor.
     pub(super) async fn linger(mut self) {
+        // An answer that is still due would keep the statement from being sent.
+        let _ = timeout(10 * LINGER_TIMEOUT, self.connection.ping()).await;
         let _ = timeout(LINGER_TIMEOUT, self.connection.execute(LINGER)).await;
     }
 
