@@ -40,7 +40,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// For a policy, a replay, or any lock.
 const STATEMENT_TIMEOUT: &str = "5s";
 
-/// A pooled connection that takes longer is replaced. When one has fallen silent, so have the rest.
+/// An idle connection that takes longer is replaced. When one has fallen silent, so have the rest.
 const PING_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A connection is pinged when it is given back,
@@ -119,13 +119,17 @@ pub fn pool(
             let is_current = last_move.lock().is_none_or(|it| metadata.age < it.at.elapsed());
             Box::pin(async move {
                 if is_current && metadata.idle_for >= TRUSTED_IDLE {
-                    let pinged = tokio::time::timeout(PING_TIMEOUT, connection.ping()).await;
-                    pinged.map_err(std::io::Error::from)??;
+                    ping(connection).await?;
                 }
                 Ok(is_current)
             })
         })
         .connect_lazy_with(options)
+}
+
+/// For a connection that has been idle, and may have fallen silent meanwhile.
+pub async fn ping(connection: &mut PgConnection) -> sqlx::Result<()> {
+    tokio::time::timeout(PING_TIMEOUT, connection.ping()).await.map_err(std::io::Error::from)?
 }
 
 pub async fn with_connection<T>(

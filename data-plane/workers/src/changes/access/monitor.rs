@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belfry_postgres::replication::Position;
-use belfry_postgres::{DatabaseError, Visibility, answered};
+use belfry_postgres::{DatabaseError, Visibility, answered, ping};
 use belfry_proto::Named;
 use belfry_protocol::Names;
 use belfry_rls::table::Table;
@@ -117,7 +117,13 @@ impl Worker {
         &self,
     ) -> Result<MappedMutexGuard<'_, PolicyExecutor>, DatabaseError> {
         let mut slot = self.monitor.executor.lock().await;
-        let executor = match slot.take().filter(|it| !self.lease.has_moved_since(it.opened_at)) {
+        let mut kept = slot.take().filter(|it| !self.lease.has_moved_since(it.opened_at));
+        if let Some(executor) = &mut kept
+            && ping(executor.connection()).await.is_err()
+        {
+            kept = None;
+        }
+        let executor = match kept {
             Some(executor) => executor,
             None => {
                 PolicyExecutor::open(&self.lease.database, self.lease.tenant.host.timings.clone())
