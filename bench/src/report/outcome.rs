@@ -169,13 +169,13 @@ mod tests {
         };
         let standings = [
             ("belfry", runs(&[9.0, 1.0, 0.5])),
-            ("bun", runs(&[1.0, 3.0])),
+            ("bun", runs(&[2.0, 3.0])),
             ("nats", runs(&[4.0])),
         ];
 
         let text = Outcome::new(burst, standings.into_iter()).to_string();
 
-        assert!(text.contains("belfry / bun: 0.500 (target: at most 0.5, met)"), "{text}");
+        assert!(text.contains("belfry / bun: 0.400 (target: at most 0.4, met)"), "{text}");
         assert!(text.contains("belfry / nats: 0.250 (target: at most 0.2, MISSED)"), "{text}");
     }
 
