@@ -6,6 +6,7 @@ mod changes;
 mod connect;
 mod locator;
 mod reviews;
+mod silence;
 
 pub(crate) use changes::{Changes, Progress, Watch};
 pub(crate) use connect::{Connect, Principal, Reads, Replayed, Writes};

@@ -1,7 +1,6 @@
 //! Keeps a stream to the worker, wherever it runs, for as long as this node has subscriptions.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use belfry_fanout::Source;
 use belfry_proto::changes_client::ChangesClient;
@@ -12,7 +11,6 @@ use belfry_shared::tasks::{failpoint, guard};
 use belfry_workers::{RETRY, until_steady};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
@@ -20,20 +18,20 @@ use tonic::Status;
 
 use super::Changes;
 use crate::database_client::locator::{ended, silent};
+use crate::database_client::silence::SilenceTimer;
 
 struct Consumer<'a> {
     changes: &'a Changes,
-    /// When the last watermark came that shows the stream to flow.
-    heard_at: Mutex<Instant>,
+    silence: SilenceTimer,
 }
 
 pub(super) async fn follow(changes: Arc<Changes>) {
     let mut demand = changes.demand.subscribe();
     while demand.wait_for(|&demand| demand).await.is_ok() {
-        let consumer = Consumer { changes: &changes, heard_at: Mutex::new(Instant::now()) };
-        let cooldown = changes.tenant.host.timings.route_cooldown;
+        let timings = &changes.tenant.host.timings;
+        let consumer = Consumer { changes: &changes, silence: SilenceTimer::new(timings) };
         tokio::select! {
-            () = until_steady(&changes.demand, cooldown, |demand| !demand) => {}
+            () = until_steady(&changes.demand, timings.route_cooldown, |demand| !demand) => {}
             _ = guard(consumer.run()) => consumer.end_subscriptions(),
             () = consumer.report_silences() => {}
         }
@@ -42,15 +40,10 @@ pub(super) async fn follow(changes: Arc<Changes>) {
 
 impl Consumer<'_> {
     async fn report_silences(&self) {
-        let timings = &self.changes.tenant.host.timings;
-        let due = || *self.heard_at.lock() + timings.stream_silent;
         loop {
-            // The time can move back.
-            sleep_until(due().min(Instant::now() + timings.heartbeat)).await;
-            if due() <= Instant::now() {
-                self.end_subscriptions();
-                *self.heard_at.lock() = Instant::now();
-            }
+            self.silence.start();
+            self.silence.expired().await;
+            self.end_subscriptions();
         }
     }
 
@@ -103,9 +96,7 @@ impl Consumer<'_> {
         let mut batches = opening.await.map_err(silent)??;
         let (mut received, mut handled, mut is_owed) = (0, 0, false);
         let mut heard_at = Instant::now();
-        // A stream that ends at once may not have brought what was missed before it.
-        let is_resumed = changes.subscriptions.lock().has_promised();
-        let steady_at = if is_resumed { heard_at + timings.heartbeat / 2 } else { heard_at };
+        self.silence.note_opened(changes.subscriptions.lock().has_promised());
         loop {
             let (has_news, refresh_at) = {
                 let mut subscriptions = changes.subscriptions.lock();
@@ -127,8 +118,8 @@ impl Consumer<'_> {
                 batch = timeout_at(heard_at + timings.heartbeat + timings.peer_unheard, batches.next()) => {
                     let batch = batch.map_err(silent)?.ok_or_else(ended)??;
                     (received, is_owed, heard_at) = (received + batch.cost, true, Instant::now());
-                    if heard_at >= steady_at {
-                        self.note_watermark(&batch);
+                    if batch.to.is_some() && !batch.is_slow_lane {
+                        self.silence.note_watermark(batch.silent_ms);
                     }
                     self.handle_batch(batch);
                 }
@@ -150,13 +141,6 @@ impl Consumer<'_> {
         let requests = stream::iter([first]).chain(later);
         let batches = client.max_decoding_message_size(MAX_MESSAGE_BYTES).follow(requests).await?;
         Ok(batches.into_inner().boxed())
-    }
-
-    fn note_watermark(&self, batch: &ChangeBatch) {
-        if batch.to.is_some() && !batch.is_slow_lane {
-            let (now, silence) = (Instant::now(), Duration::from_millis(batch.silent_ms));
-            *self.heard_at.lock() = now.checked_sub(silence).unwrap_or(now);
-        }
     }
 
     fn handle_batch(&self, batch: ChangeBatch) {

@@ -25,16 +25,16 @@ use tonic::Status;
 use super::early_joins::tell_early_public_joins;
 use super::{Connect, StreamState};
 use crate::database_client::locator::{ended, silent};
+use crate::database_client::silence::SilenceTimer;
 
 /// For how long a consumer that had to read events again takes all topics, so that it gets ahead.
 const ALL_TOPICS_AFTER_REWIND: Duration = Duration::from_secs(10);
 
-struct Consumer {
+struct Consumer<'a> {
     connect: Arc<Connect>,
     /// All before it has gone to the hub. `None` until the first batch.
     position: Option<Position>,
-    /// When the stream last showed that it flows, unless its silence has been reported since.
-    heard_at: watch::Sender<Option<Instant>>,
+    silence: &'a SilenceTimer,
     /// When it last had to read events again, since a topic's had been left out.
     rewound_at: Option<Instant>,
 }
@@ -42,17 +42,13 @@ struct Consumer {
 pub(super) async fn follow(connect: &Arc<Connect>) {
     let mut demand = connect.demand.subscribe();
     while demand.wait_for(|&demand| demand).await.is_ok() {
-        let heard_at = watch::Sender::default();
-        let mut consumer = Consumer {
-            connect: connect.clone(),
-            position: None,
-            heard_at: heard_at.clone(),
-            rewound_at: None,
-        };
+        let silence = &SilenceTimer::new(&connect.tenant.host.timings);
+        let mut consumer =
+            Consumer { connect: connect.clone(), position: None, silence, rewound_at: None };
         tokio::select! {
             _ = demand.wait_for(|&demand| !demand) => {}
             _ = guard(consumer.run()) => connect.hub.report_gap(Interruption::MissedFromDatabase),
-            () = report_silences(connect, heard_at) => {}
+            () = report_silences(connect, silence) => {}
             () = tell_early_public_joins(connect) => {}
         }
         connect.stream.send_replace(StreamState::Starting(None));
@@ -62,17 +58,11 @@ pub(super) async fn follow(connect: &Arc<Connect>) {
 }
 
 /// A stream that has stopped may yet bring everything, so only channels that count on it are told.
-async fn report_silences(connect: &Connect, heard_at: watch::Sender<Option<Instant>>) {
-    let (silence, mut changes) = (connect.tenant.host.timings.stream_silent, heard_at.subscribe());
-    while let Some(at) = changes.wait_for(Option::is_some).await.ok().and_then(|at| *at) {
-        // A change is announced only when the time moves back.
-        if timeout_at(at + silence, changes.changed()).await.is_ok() {
-            continue;
-        }
-        if heard_at.send_if_modified(|latest| latest.take_if(|latest| *latest == at).is_some()) {
-            connect.stream.send_replace(StreamState::Down);
-            connect.hub.report_gap(Interruption::StreamSilent);
-        }
+async fn report_silences(connect: &Connect, silence: &SilenceTimer) {
+    loop {
+        silence.expired().await;
+        connect.stream.send_replace(StreamState::Down);
+        connect.hub.report_gap(Interruption::StreamSilent);
     }
 }
 
@@ -110,7 +100,7 @@ async fn open(
     Ok(client.follow(requests).await?.into_inner().boxed())
 }
 
-impl Consumer {
+impl Consumer<'_> {
     async fn run(&mut self) {
         let mut placement = self.connect.locator.placement();
         while let Some(worker) =
@@ -153,10 +143,9 @@ impl Consumer {
         )
         .await
         .map_err(silent)??;
-        let silence = timings.heartbeat + timings.peer_unheard;
-        let (mut is_owed, mut silent_at) = (false, Instant::now() + silence);
-        // A stream that ends at once may not have brought what was missed before it.
-        let steady_at = Instant::now() + timings.heartbeat / 2;
+        let longest_wait = timings.heartbeat + timings.peer_unheard;
+        let (mut is_owed, mut silent_at) = (false, Instant::now() + longest_wait);
+        self.silence.note_opened(true);
         loop {
             // Always reads, so that one tenant never blocks a connection that others share. What it
             // holds back is the acknowledgement, and the worker's window does the rest.
@@ -169,15 +158,15 @@ impl Consumer {
                 () = connect.topics.has_new_topic.notified() => acks.send_modify(|_| {}),
                 batch = timeout_at(silent_at, batches.next()) => {
                     let batch = batch.map_err(silent)?.ok_or_else(ended)??;
-                    silent_at = Instant::now() + silence;
+                    silent_at = Instant::now() + longest_wait;
                     if !connect.topics.is_whole(&batch) {
                         self.rewound_at = Some(Instant::now());
                         return Ok(());
                     }
                     let followed = batch.topics_version.filter(|_| is_remote && !self.needs_all_topics());
                     names_topics.fetch_or(followed.is_some(), Ordering::Relaxed);
-                    if Instant::now() >= steady_at || self.heard_at.borrow().is_none() {
-                        self.note_watermark(&batch);
+                    if batch.to.is_some() {
+                        self.silence.note_watermark(batch.silent_ms);
                     }
                     self.handle_batch(batch);
                     connect.topics.set_followed(followed);
@@ -192,15 +181,6 @@ impl Consumer {
 
     fn needs_all_topics(&self) -> bool {
         self.rewound_at.is_some_and(|at| at.elapsed() < ALL_TOPICS_AFTER_REWIND)
-    }
-
-    fn note_watermark(&self, batch: &EventBatch) {
-        if batch.to.is_some() {
-            let (now, silence) = (Instant::now(), Duration::from_millis(batch.silent_ms));
-            let at = now.checked_sub(silence).unwrap_or(now);
-            self.heard_at
-                .send_if_modified(|known| known.replace(at).is_none_or(|known| at < known));
-        }
     }
 
     fn handle_batch(&mut self, batch: EventBatch) {
