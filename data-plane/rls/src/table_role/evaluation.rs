@@ -17,11 +17,7 @@ use crate::policy::{Policy, Rule, may_fold_claims};
 use crate::shortlist::Subject;
 use crate::subscribers::{Subscriber, Subscribers};
 use crate::table::Table;
-use crate::{Change, Delivery, Gaps, audiences, record};
-
-/// A binding hears this often at most that a table's changes cannot be sent,
-/// so that it cannot count the writes.
-const REFUSAL_INTERVAL: Duration = Duration::from_secs(60);
+use crate::{Change, Delivery, Gaps};
 
 /// The wait for a commit to become visible doubles from the first to the second.
 const VISIBILITY_RETRY: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(100)];
@@ -51,6 +47,7 @@ pub struct Batch<'a> {
 impl TableRole {
     /// What cannot be checked is a gap for those concerned. Only a lost database is an error.
     /// `None` if the batch is too large, and [`Self::cost`] has risen to make the next one smaller.
+    /// Call [`Self::note_refusals_sent`] once the deliveries are sure to be sent.
     pub async fn evaluate(
         &mut self,
         executor: &mut PolicyExecutor,
@@ -59,6 +56,7 @@ impl TableRole {
     ) -> Result<Option<Vec<Delivery>>, DatabaseError> {
         let [mut pause, longest] = VISIBILITY_RETRY;
         let (cause, sqlstate) = loop {
+            self.refused.clear();
             executor.begin().await?;
             let outcome = self.evaluate_if_visible(executor, batch, gaps).await;
             let outcome = match executor.end(outcome).await {
@@ -84,6 +82,7 @@ impl TableRole {
             }
             pause = longest.min(pause * 2);
         };
+        self.refused.clear();
         let awaits_any = |subscriber: &Subscriber| {
             batch.changes.iter().any(|change| subscriber.awaits(change, batch.round))
         };
@@ -241,49 +240,6 @@ impl TableRole {
             });
         }
         others
-    }
-
-    /// For a batch that began then, and whose deliveries were not sent after all.
-    pub fn forget_refusals_since(&mut self, began_at: Instant) {
-        let refused = self.subscribers.iter().filter(|(_, it)| it.refused_at >= Some(began_at));
-        for place in Vec::from_iter(refused.map(|(place, _)| place)) {
-            self.subscribers[place].refused_at = None;
-        }
-    }
-
-    /// Answers inserts and updates that nobody of this role can be sent.
-    fn refusals(&mut self, table: &Table, batch: &Batch<'_>) -> Vec<Delivery> {
-        let error = match (table.key().next(), table.is_key_readable()) {
-            (None, _) => record::NO_KEY,
-            (_, false) => record::UNAUTHORIZED,
-            _ => return Vec::new(),
-        };
-        let mut refusals = Vec::new();
-        for change in [Action::Insert, Action::Update]
-            .iter()
-            .filter_map(|&action| batch.changes.iter().rfind(|change| change.row.action == action))
-        {
-            let is_due = |subscriber: &Subscriber| {
-                subscriber.binding.wants(change.row.action)
-                    && subscriber.awaits(change, batch.round)
-                    && subscriber.refused_at.is_none_or(|at| at.elapsed() >= REFUSAL_INTERVAL)
-            };
-            let mut due: Vec<_> = self
-                .subscribers
-                .iter()
-                .filter(|(_, subscriber)| is_due(subscriber))
-                .map(|(place, subscriber)| (subscriber.recipient, place))
-                .collect();
-            due.sort_unstable();
-            due.iter()
-                .for_each(|&(_, place)| self.subscribers[place].refused_at = Some(Instant::now()));
-            refusals.push(Delivery {
-                position: change.position,
-                change: record::refusal(table, change.row.action, error),
-                audiences: audiences(due.into_iter().map(|(recipient, _)| recipient)),
-            });
-        }
-        refusals
     }
 }
 

@@ -1,6 +1,7 @@
 //! One table under one role: what is known of it, its subscribers, and its catalog check.
 
 mod evaluation;
+mod refusals;
 
 use std::sync::Arc;
 
@@ -51,6 +52,8 @@ pub struct TableRole {
     subscribers: Subscribers,
     shortlists: Shortlists,
     audiences: RecentAudiences,
+    /// Those for whom the last batch has a refusal.
+    refused: Vec<SubscriberId>,
 }
 
 /// A binding that suits the table.
@@ -85,6 +88,7 @@ impl TableRole {
             subscribers: Subscribers::default(),
             shortlists: Shortlists::default(),
             audiences: RecentAudiences::default(),
+            refused: Vec::new(),
         }
     }
 
@@ -189,6 +193,7 @@ impl TableRole {
     pub fn remove(&mut self, place: SubscriberId) {
         self.subscribers.remove(place);
         self.shortlists.remove(place);
+        self.refused.retain(|it| *it != place);
     }
 
     pub fn snapshot_query(&self, place: SubscriberId) -> Option<SnapshotQuery> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use belfry_accounting::Timed;
 use belfry_postgres::DatabaseError;
-use belfry_rls::{Batch, Change, Delivery, PolicyExecutor};
+use belfry_rls::{Batch, Change, Delivery, PolicyExecutor, TableRole};
 use belfry_shared::tasks::failpoint;
 use indexmap::IndexMap;
 use tokio::time::Instant;
@@ -50,12 +50,7 @@ pub(super) async fn check_batch(
     if !changes.is_empty() {
         failpoint("engine");
     }
-    let began_at = Instant::now();
-    let evaluated = evaluate(state, executor, changes).await;
-    if !matches!(evaluated, Ok(Some(_))) {
-        state.registry.table_roles.iter_mut().for_each(|it| it.forget_refusals_since(began_at));
-    }
-    let Some(deliveries) = evaluated? else { return Ok(true) };
+    let Some(deliveries) = evaluate(state, executor, changes).await? else { return Ok(true) };
     if executor.has_short_timeout {
         // Their nodes drop what this batch has for them, and the slow lane checks it again.
         let too_slow = state.outgoing.gaps.take_timed_out();
@@ -128,6 +123,9 @@ async fn evaluate(
             }
             is_watched = true;
         }
+    }
+    for table in by_table.keys() {
+        state.registry.table_roles.of_table(*table).for_each(TableRole::note_refusals_sent);
     }
     if is_watched {
         lease.tenant.usage.counters.observe_time(Timed::ChangesCheck, started_at.elapsed());

@@ -53,10 +53,6 @@ impl TableRoles {
         self.0.get_mut(&table).into_iter().flat_map(HashMap::values_mut)
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut TableRole> {
-        self.0.values_mut().flat_map(HashMap::values_mut)
-    }
-
     /// One that nobody watches lasts until [`Self::forget_unwatched`].
     pub(super) fn open(&mut self, table: u32, role: &Arc<str>) -> &mut TableRole {
         self.0
