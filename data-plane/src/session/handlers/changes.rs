@@ -13,6 +13,7 @@ use belfry_protocol::{
     Bindings, ChannelId, Client, Interruption, Refusal, lasting_claims, retry_words,
 };
 use belfry_shared::jwt::claims_json;
+use belfry_shared::timings::Timings;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -28,8 +29,9 @@ pub(super) struct ChangesOptions {
     pub(super) claims: String,
     /// `postgres_changes_options`: the join fails rather than be answered early.
     pub(super) wait: Option<Duration>,
-    /// For the report. The join is then answered without it, or refused.
-    pub(super) deadline: Instant,
+    /// When the join came, and when its answer is due.
+    pub(super) asked_at: Instant,
+    pub(super) answer_by: Instant,
     /// From the channel that was interrupted.
     pub(super) kept: Option<Watch>,
 }
@@ -45,11 +47,8 @@ impl ChangesOptions {
         tenant: &Arc<Tenant>,
         subscription: JoinedChannel,
     ) -> Result<Subscribed, Refusal> {
-        let Self { bindings, claims, wait, mut deadline, kept } = self;
-        if wait.is_none() {
-            // From here, or a join whose policy check had to queue would be late without waiting.
-            deadline = deadline.min(Instant::now() + tenant.node.settings.timings.subscribe_wait);
-        }
+        let deadline = self.deadline(&tenant.node.settings.timings);
+        let Self { bindings, claims, wait, kept, .. } = self;
         let kept = kept.and_then(|kept| kept.move_to(&subscription, &bindings, &claims));
         let watch = kept.unwrap_or_else(|| tenant.changes.watch(subscription, bindings, claims));
         match (timeout_at(deadline, until(watch.progress.clone(), is_reported)).await, wait) {
@@ -61,6 +60,17 @@ impl ChangesOptions {
                 Ok(Subscribed { is_late: reported.is_err() && watch.hold_for_rejoin(), watch })
             }
         }
+    }
+
+    /// For the report, if the wait begins now. The join is then answered without it, or refused.
+    fn deadline(&self, timings: &Timings) -> Instant {
+        if let Some(wait) = self.wait {
+            return self.answer_by.min(self.asked_at + wait);
+        }
+        // A replay or a rewind comes after it.
+        let latest = self.answer_by.min(self.asked_at + timings.join * 7 / 8);
+        // From now, or a join whose policy check had to queue would be late without waiting.
+        latest.min(Instant::now() + timings.subscribe_wait)
     }
 }
 

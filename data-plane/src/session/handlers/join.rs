@@ -146,17 +146,13 @@ fn open(
     let bindings = Some(std::mem::take(&mut request.bindings))
         .filter(|bindings| !bindings.is_empty())
         .map(Arc::new);
-    let changes_by = match request.wait {
-        Some(wait) => answer_by.min(now + wait),
-        // A replay or a rewind comes after it.
-        None => answer_by.min(now + time_limit * 7 / 8),
-    };
     let options = bindings.clone().map(|bindings| {
         Box::new(ChangesOptions {
             bindings,
             claims: claims_json(&channel.token.text).unwrap_or_default(),
             wait: request.wait,
-            deadline: changes_by,
+            asked_at: now,
+            answer_by,
             kept: kept.watch,
         })
     });
