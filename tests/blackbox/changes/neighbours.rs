@@ -2,8 +2,8 @@
 
 use belfry_test_support::cases;
 use belfry_test_support::changes::{ANN, BOB, Stage, anon, filtered, user};
+use belfry_test_support::connect::Gate;
 use serde_json::json;
-use sqlx::raw_sql;
 
 /// On `HARD`, it takes far longer than a pattern may.
 const SLOW: &str = r#"body=match."^(a*)(a*)(a*)(a*)(a*)\\1\\2\\3\\4\\5b$""#;
@@ -61,23 +61,22 @@ async fn the_rarest_forms_of_a_large_change_are_left_out(stage: &Stage) {
 }
 
 async fn a_snapshot_that_waits_does_not_hold_the_stream(stage: &Stage) {
-    const WAITS: &str = "exists (select from pg_locks where locktype = 'advisory' and not granted)";
-    stage.owned_table("gated", "pg_advisory_xact_lock_shared(1)::text = ''").await;
+    let mut gate = Gate::new(stage).await;
+    stage.owned_table("gated", "gate()").await;
     stage.run("insert into gated values (1)").await;
     stage.table("busy", "id int primary key, body text").await;
     let mut last = stage.subscribe(anon(), &[filtered("busy", "id=eq.12")]).await;
-    let mut gate = stage.connect().await.unwrap();
-    raw_sql("select pg_advisory_lock(1)").execute(&mut gate).await.unwrap();
+    gate.shut().await;
 
     let binding = json!({"schema": "public", "table": "gated", "snapshot": true});
     let mut list = stage.client(anon(), &[binding]).await;
     let meanwhile = async {
-        stage.until(WAITS).await;
+        gate.until_it_holds_a_query().await;
         stage
             .run("insert into busy select n, repeat('x', 500000) from generate_series(1, 12) n")
             .await;
         last.expect_rows(&[12]).await;
-        assert_eq!(stage.text(WAITS).await, "true");
+        assert!(gate.holds_a_query().await);
         drop(gate);
     };
     let (rows, ()) = tokio::join!(list.try_snapshot(), meanwhile);

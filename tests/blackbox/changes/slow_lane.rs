@@ -1,28 +1,11 @@
 //! A slow filter or policy costs only its own subscribers, who still get their changes.
-//!
-//! The slow checks here wait for a lock that the test holds, so their order is no matter of timing.
 
 use belfry_test_support::changes::{ANN, Stage, anon, filtered, user};
+use belfry_test_support::connect::Gate;
 use belfry_test_support::{Socket, eventually};
 use serde_json::json;
-use sqlx::PgConnection;
 
 const QUICK: &str = "quick_check=300";
-
-async fn gate(stage: &Stage) -> PgConnection {
-    stage
-        .run(
-            "create function gate() returns boolean language sql
-               as $$ select true from pg_advisory_xact_lock_shared(1) $$",
-        )
-        .await;
-    stage.connect().await.unwrap()
-}
-
-async fn set_gate(keeper: &mut PgConnection, is_shut: bool) {
-    let sql = if is_shut { "select pg_advisory_lock(1)" } else { "select pg_advisory_unlock(1)" };
-    sqlx::raw_sql(sql).execute(keeper).await.unwrap();
-}
 
 async fn moved(stage: &Stage) -> f64 {
     stage.project.dev.metrics().await.value("belfry_slow_subscriptions_total", &[]).unwrap()
@@ -31,7 +14,7 @@ async fn moved(stage: &Stage) -> f64 {
 #[tokio::test]
 async fn others_flow_past_a_slow_policy_whose_subscriber_misses_nothing() {
     let stage = Stage::with(json!({}), &format!("{QUICK},slow_lane=1500")).await;
-    let mut keeper = gate(&stage).await;
+    let mut gate = Gate::new(&stage).await;
     stage.owned_table("slow", "gate()").await;
     stage.table("quick", "id int primary key").await;
     let (mut slow, mut quick) =
@@ -42,7 +25,7 @@ async fn others_flow_past_a_slow_policy_whose_subscriber_misses_nothing() {
         let [first, second] = [1, 2].map(|id| 10 * round + id);
         eventually("a move to the slow lane", async || {
             let before = moved(&stage).await;
-            set_gate(&mut keeper, true).await;
+            gate.shut().await;
             stage
                 .run(&format!(
                     "insert into slow values ({first}); insert into quick values ({first})"
@@ -54,7 +37,7 @@ async fn others_flow_past_a_slow_policy_whose_subscriber_misses_nothing() {
                 ))
                 .await;
             quick.expect_rows(&[first, second]).await;
-            set_gate(&mut keeper, false).await;
+            gate.open().await;
             slow.expect_rows(&[first, second]).await;
             stage.run("truncate slow, quick").await;
             (moved(&stage).await > before).then_some(()).ok_or("it still there")
@@ -88,13 +71,13 @@ async fn a_sockets_costly_patterns_are_checked_apart_from_everyone_elses() {
 #[tokio::test]
 async fn a_slow_lane_that_would_stop_the_stream_has_a_gap_instead() {
     let stage = Stage::with(json!({}), &format!("{QUICK},policy_check=60000")).await;
-    let mut keeper = gate(&stage).await;
+    let mut gate = Gate::new(&stage).await;
     stage.owned_table("slow", "gate()").await;
     stage.table("quick", "id int primary key").await;
     stage.table("bulk", "id int primary key, body text").await;
     let (mut slow, mut quick) =
         (stage.watch(user(ANN), "slow").await, stage.watch(anon(), "quick").await);
-    set_gate(&mut keeper, true).await;
+    gate.shut().await;
     stage.run("insert into slow values (1)").await;
     quick.expect_rows(&[]).await;
 
@@ -106,24 +89,22 @@ async fn a_slow_lane_that_would_stop_the_stream_has_a_gap_instead() {
 #[tokio::test]
 async fn a_slow_snapshot_keeps_no_other_waiting() {
     let stage = Stage::with(json!({}), "quick_check=100").await;
-    let mut keeper = gate(&stage).await;
+    let mut gate = Gate::new(&stage).await;
     stage.owned_table("slow", "gate()").await;
     stage.table("quick", "id int primary key").await;
     stage.run("insert into slow values (1); insert into quick values (1)").await;
     let live =
         |table| [json!({"event": "*", "schema": "public", "table": table, "snapshot": true})];
     let _starter = stage.subscribe(anon(), &[]).await;
-    set_gate(&mut keeper, true).await;
+    gate.shut().await;
     let mut slow = stage.client(user(ANN), &live("slow")).await;
     let others = async {
-        stage
-            .until("exists (select from pg_locks where locktype = 'advisory' and not granted)")
-            .await;
+        gate.until_it_holds_a_query().await;
         assert_eq!(
             stage.client(anon(), &live("quick")).await.try_snapshot().await.unwrap().len(),
             1
         );
-        set_gate(&mut keeper, false).await;
+        gate.open().await;
     };
     let (rows, ()) = tokio::join!(slow.try_snapshot(), others);
     assert_eq!(rows.unwrap().len(), 1);

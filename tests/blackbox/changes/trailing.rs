@@ -6,7 +6,7 @@ use belfry_test_support::changes::{
     ANN, BOB, Event, Stage, Subscriber, TIMINGS, all_of, delete, furnish, user,
 };
 use belfry_test_support::cluster::Plan;
-use belfry_test_support::connect::{Postgres, SHOP, start_cluster};
+use belfry_test_support::connect::{Gate, Postgres, SHOP, start_cluster};
 use belfry_test_support::{Format, eventually};
 use rustix::process::Signal;
 use serde_json::json;
@@ -38,15 +38,14 @@ async fn it_holds_back_neither_vacuum_nor_an_index_nor_anything_when_unwatched()
 #[tokio::test]
 async fn a_stream_that_is_held_up_does_not_keep_it_beyond_its_age() {
     let stage = Stage::with(json!({}), "heartbeat=250,snapshot_age=1000").await;
-    stage
-        .owned_table("notes", "pg_advisory_xact_lock_shared(1)::text = '' and owner = auth.uid()")
-        .await;
+    let mut gate = Gate::new(&stage).await;
+    stage.owned_table("notes", "gate() and owner = auth.uid()").await;
     stage.owned_table("gone", OWNER).await;
     stage.run("insert into gone values (1, ann())").await;
     let mut ann = stage.subscribe(user(ANN), &[all_of("notes"), all_of("gone")]).await;
-    let mut gate = stage.connect().await.unwrap();
-    gate.execute("select pg_advisory_lock(1); insert into notes values (1, ann())").await.unwrap();
-    stage.until("exists (select from pg_locks where locktype = 'advisory' and not granted)").await;
+    gate.shut().await;
+    stage.run("insert into notes values (1, ann())").await;
+    gate.until_it_holds_a_query().await;
 
     stage.run("delete from gone").await;
     let now = stage.text("pg_snapshot_xmax(pg_current_snapshot())").await;

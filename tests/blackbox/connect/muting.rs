@@ -1,29 +1,28 @@
 //! Clients that survive no refusal and no long wait: their joins are answered, and served later.
 
 use belfry_test_support::changes::{Bystander, Stage, all_of};
-use belfry_test_support::connect::{Postgres, Project, ROOM, private};
+use belfry_test_support::connect::{Gate, Postgres, Project, ROOM, private};
 use belfry_test_support::{Frame, Socket, note};
 use serde_json::{Value, json};
-use sqlx::Executor;
 
 const DART: &str = "supabase-flutter/2.16.1";
 
-/// Makes every check of a token with the claim `slow` wait for the lock that is returned.
-async fn gate(postgres: &Postgres) -> sqlx::PgConnection {
+/// Makes every check of a token with the claim `slow` wait at the gate that is returned.
+async fn hold_slow_tokens(postgres: &Postgres) -> Gate {
+    let mut gate = Gate::new(postgres).await;
     postgres
         .run(
-            "create function gate() returns boolean language plpgsql as $$ begin
+            "create function admits() returns boolean language plpgsql as $$ begin
                if current_setting('request.jwt.claims')::jsonb ? 'slow' then
-                 perform pg_advisory_xact_lock_shared(1);
+                 perform gate();
                end if;
                return not current_setting('request.jwt.claims')::jsonb ? 'banned';
              end $$;
-             create policy gated on realtime.messages as restrictive using (gate())",
+             create policy gated on realtime.messages as restrictive using (admits())",
         )
         .await;
-    let mut keeper = postgres.connect().await.unwrap();
-    keeper.execute("select pg_advisory_lock(1)").await.unwrap();
-    keeper
+    gate.shut().await;
+    gate
 }
 
 fn join_with(token: &str) -> Value {
@@ -45,7 +44,7 @@ async fn a_muted_channel_gets_nothing_and_sends_nothing_until_it_is_checked() {
     let postgres = Postgres::start().await;
     let project = Project::start(postgres.fields(json!({"db_pool": 4})), "").await;
     postgres.allow_all().await;
-    let (tenant, mut keeper) = (&project.tenant, gate(&postgres).await);
+    let (tenant, mut gate) = (&project.tenant, hold_slow_tokens(&postgres).await);
     let mut member =
         tenant.joined(ROOM, json!({"private": true, "broadcast": {"ack": true}})).await;
     let [slow, banned] =
@@ -66,11 +65,11 @@ async fn a_muted_channel_gets_nothing_and_sends_nothing_until_it_is_checked() {
     dart.expect_quiet().await;
     intruder.expect_quiet().await;
 
-    keeper.execute("select pg_advisory_unlock(1)").await.unwrap();
+    gate.open().await;
     assert!(intruder.ended(ROOM).await.contains("You do not have permissions"));
     assert!(dart.interrupted(ROOM).await.contains("muted"));
     // Its check is slow once more, and that of a moment ago stands in.
-    keeper.execute("select pg_advisory_lock(1)").await.unwrap();
+    gate.shut().await;
     dart.ask_to_join(ROOM, join_with(&slow)).await.unwrap();
     assert_eq!(dart.next().await.payload().as_object().unwrap().len(), 1, "its presence state");
 }
@@ -126,7 +125,7 @@ async fn a_join_that_waits_is_answered_before_its_socket_closes() {
     let postgres = Postgres::start().await;
     let mut project = Project::start(postgres.fields(json!({})), "quick_join=20000").await;
     postgres.allow_all().await;
-    let _keeper = gate(&postgres).await;
+    let _gate = hold_slow_tokens(&postgres).await;
     let mut dart = project.tenant.connect_named(DART).await;
     let payload = join_with(&project.tenant.token(json!({"slow": 1})));
     dart.send(json!(["1", "1", "realtime:room", "phx_join", payload])).await;

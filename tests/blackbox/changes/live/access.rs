@@ -2,6 +2,7 @@
 
 use belfry_test_support::cases;
 use belfry_test_support::changes::{ANN, BOB, Event, Stage, Subscriber, user};
+use belfry_test_support::connect::Gate;
 use serde_json::json;
 use sqlx::Executor;
 
@@ -68,30 +69,26 @@ async fn the_user_whom_a_published_row_names_or_named_goes_first() {
 async fn a_user_who_is_named_during_her_snapshot_goes_first_too() {
     let stage = Stage::with(json!({}), "access_check=600000").await;
     stage.chat("early", true).await;
+    let mut gate = Gate::new(&stage).await;
     stage
         .run(
             "insert into early_messages values (1, 1, 'a'), (2, 2, 'b'), (3, 3, 'c');
-             create function gate() returns boolean language sql
-               as $$ select true from pg_advisory_xact_lock_shared(1) $$;
              create policy held on early_messages as restrictive
                using (case when auth.jwt() ? 'is_held' then gate() else true end)",
         )
         .await;
     let (mut bob, _) = follow(&stage, BOB, "early_messages").await;
     stage.project.until_access_round("live_queries").await;
-    let mut keeper = stage.connect().await.unwrap();
-    keeper.execute("select pg_advisory_lock(1)").await.unwrap();
+    gate.shut().await;
 
     let binding = with("early_messages", json!({"snapshot": true, "leave": true}));
     let claims = json!({"role": "authenticated", "sub": ANN, "is_held": true});
     let mut ann = stage.client(claims, &[binding]).await;
     let meanwhile = async {
-        stage
-            .until("exists (select from pg_locks where locktype = 'advisory' and not granted)")
-            .await;
+        gate.until_it_holds_a_query().await;
         stage.run("update early_members set room = 3 where member = ann()").await;
         bob.expect(&[]).await;
-        keeper.execute("select pg_advisory_unlock(1)").await.unwrap();
+        gate.open().await;
     };
     assert_eq!(tokio::join!(snapshot(&mut ann), meanwhile).0, [1]);
     assert_eq!(corrected(&mut ann).await, [3]);

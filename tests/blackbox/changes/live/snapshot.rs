@@ -3,7 +3,7 @@
 use belfry_test_support::changes::{
     ANN, BOB, Change, Event, Stage, Subscriber, anon, insert, user,
 };
-use belfry_test_support::connect::private;
+use belfry_test_support::connect::{Gate, private};
 use belfry_test_support::{cases, eventually, now};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -243,24 +243,21 @@ async fn an_option_that_cannot_work_is_named(stage: &Stage) {
 }
 
 async fn a_crowd_holds_up_neither_changes_nor_private_joins(stage: &Stage) {
-    stage.run("create function is_let_in() returns bool language sql as 'select true from pg_advisory_xact_lock_shared(9)'").await;
-    stage.owned_table("gated", "is_let_in()").await;
+    let mut gate = Gate::new(stage).await;
+    stage.owned_table("gated", "gate()").await;
     stage.table("flowing", "id int primary key").await;
     stage.run("insert into gated values (1)").await;
     stage.allow_all().await;
     let mut bystander = stage.watch(anon(), "flowing").await;
-    let mut keeper = stage.connect().await.unwrap();
-    keeper.execute("select pg_advisory_lock(9)").await.unwrap();
+    gate.shut().await;
 
     let crowd = join_all((0..30).map(|_| take(stage, anon(), snapshot_of("gated"))));
     let meanwhile = async {
-        stage
-            .until("exists (select from pg_locks where locktype = 'advisory' and not granted)")
-            .await;
+        gate.until_it_holds_a_query().await;
         stage.run("insert into flowing values (1)").await;
         bystander.expect_rows(&[1]).await;
         stage.project.tenant.joined("room", private()).await;
-        keeper.execute("select pg_advisory_unlock(9)").await.unwrap();
+        gate.open().await;
     };
     let (crowd, ()) = tokio::join!(crowd, meanwhile);
     assert!(crowd.iter().all(|(_, rows)| ids(rows) == [1]));

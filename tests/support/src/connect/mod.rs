@@ -2,6 +2,7 @@
 
 mod collector;
 mod database;
+mod gate;
 mod listener;
 mod postgres;
 mod project;
@@ -9,6 +10,7 @@ mod relay;
 
 pub use collector::{Collector, attribute};
 pub use database::{Database, ROOM};
+pub use gate::Gate;
 pub use listener::{Listener, MISSED, private, until_delivered};
 pub use postgres::{Postgres, take_turn};
 pub use project::{Project, SHOP, add_shop, start_cluster, until_worker};
