@@ -106,10 +106,14 @@ fn settled_rounds(history: &History) -> impl Iterator<Item = (Time, Time)> {
 /// The faults that may be to blame at `time`: those of a round that had not settled, or only just,
 /// and those that had yet to be found out.
 fn suspects<'a>(history: &'a History, pace: &Pace, time: Time) -> Vec<&'a Fault> {
+    suspects_between(history, pace, time, time)
+}
+
+fn suspects_between<'a>(history: &'a History, pace: &Pace, from: Time, to: Time) -> Vec<&'a Fault> {
     let is_over = |span: &Span| {
         let found_out = span.ended.unwrap_or(span.began) + span.fault.goes_unnoticed(&pace.timings);
-        span.settled.is_some_and(|settled| time > settled.max(found_out) + pace.timings.gap_spread)
+        span.settled.is_some_and(|settled| from > settled.max(found_out) + pace.timings.gap_spread)
     };
-    let recent = history.faults.iter().filter(|span| span.began < time && !is_over(span));
+    let recent = history.faults.iter().filter(|span| span.began < to && !is_over(span));
     recent.map(|span| &span.fault).collect()
 }

@@ -7,7 +7,7 @@ use crate::board::list_at;
 use crate::cast::{Channel, NODES};
 use crate::checks::access::endings::has_access_changed;
 use crate::checks::notices::Notice;
-use crate::checks::suspects;
+use crate::checks::suspects_between;
 use crate::fault::Fault;
 use crate::history::{Event, History, Join, Time};
 use crate::pace::Pace;
@@ -23,8 +23,7 @@ pub(in crate::checks) fn check(history: &History, pace: &Pace) -> Vec<String> {
         let Event::Rejoined { join, earlier, reset: Some(reason) } = event else { return None };
         let (join, earlier) = (&history.joins[join], &history.joins[earlier]);
         let left_at = earlier.over.as_ref().map_or(*time, |(over, _)| *over);
-        let mut faults = suspects(history, pace, left_at);
-        faults.extend(suspects(history, pace, *time));
+        let faults = suspects_between(history, pace, left_at, *time);
         (!is_explained(history, earlier, *time, reason, &faults)).then(|| {
             let mut names: Vec<_> = faults.iter().map(|fault| fault.name()).collect();
             names.sort();
@@ -125,6 +124,15 @@ mod tests {
                 reset_under(&faults, reason).fails(check, reason);
             }
         }
+    }
+
+    #[test]
+    fn a_fault_that_has_passed_explains_a_reset_only_for_a_client_that_was_away_during_it() {
+        let (mut story, fault) = (Story::default(), Fault::Kill(Database));
+        let [away, present] = [(); 2].map(|()| story.join(ANN, Channel::Room));
+        story.hang_up(away).wait(1).then(Event::Began(fault.clone())).then(Event::Ended(fault));
+        story.then(Event::Healed).then(Event::Settled).wait(60).hang_up(present);
+        story.reset(away, GAP).passes(check).reset(present, GAP).fails(check, GAP);
     }
 
     #[test]
