@@ -3,6 +3,7 @@
 mod bad_policies;
 mod bindings;
 mod caching;
+mod cuts;
 mod deletes;
 mod differential;
 mod extents;

@@ -213,7 +213,7 @@ impl LinkTask {
                 let others_wait = self.link.is_full() && self.worker.links.lock().len() > 1;
                 return Some(ChangeBatch {
                     others_wait,
-                    silent_ms: self.worker.silent_ms(),
+                    silent_ms: self.worker.silent_ms().max(self.unheard_ms()),
                     ..batch
                 });
             }
@@ -225,6 +225,14 @@ impl LinkTask {
                 () = sleep_until(self.heartbeat_at) => {}
             }
         }
+    }
+
+    /// A node answers every batch. One that is overdue may wait in vain for what it has asked for,
+    /// so to that node the stream has not flowed since.
+    fn unheard_ms(&self) -> u64 {
+        let unheard = self.link.state.lock().heard_at.elapsed();
+        let is_overdue = unheard > 2 * self.worker.lease.timings().heartbeat;
+        if is_overdue { unheard.as_millis() as u64 } else { 0 }
     }
 
     fn due_batch(&self) -> Option<ChangeBatch> {
