@@ -43,6 +43,30 @@ async fn the_wait_for_a_notice_counts_from_the_last_word_of_postgres() {
 }
 
 #[tokio::test]
+async fn a_channel_that_was_warned_of_a_stopped_stream_is_interrupted_once_it_runs() {
+    let postgres = Postgres::start().await;
+    postgres
+        .run(
+            "create role plain login replication password 'plain' in role anon, authenticated;
+             grant create on database postgres to plain",
+        )
+        .await;
+    let fields = postgres.fields(json!({"db_user": "plain", "db_password": "plain"}));
+    let project = Project::start(fields, "heartbeat=200,stream_silent=2000").await;
+    postgres.allow_all().await;
+    let mut listener = Listener::join(&project.tenant).await;
+
+    postgres.run("alter role plain noreplication").await;
+    postgres.run("select pg_terminate_backend(active_pid) from pg_replication_slots").await;
+    let stopped = listener.0.interrupted(ROOM).await;
+    let mut socket = project.tenant.joined(ROOM, private()).await;
+    assert_eq!(socket.next().await.payload()["message"], stopped);
+
+    postgres.run("alter role plain replication").await;
+    assert!(socket.interrupted(ROOM).await.contains("began to flow only after"));
+}
+
+#[tokio::test]
 async fn a_stream_starts_again_while_a_crowd_of_joins_fills_the_pool() {
     let postgres = Postgres::start().await;
     let fields = postgres.fields(json!({"db_queue_target": 60_000}));

@@ -13,7 +13,7 @@ use belfry_protocol::{
 use belfry_shared::jwt::claims_json;
 use serde_json::value::RawValue;
 use serde_json::{Map, json};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{Instrument, Span};
 
 use super::changes::ChangesOptions;
@@ -399,12 +399,25 @@ fn await_late_peers(
     });
 }
 
+/// A channel that was warned is interrupted once the stream runs, so that its app knows when to fetch.
 fn warn_unless_stream_starts(channels: &mut Channels, channel_id: Arc<ChannelId>) {
     let time_limit = channels.caller.tenant.node.settings.timings.stream_silent;
     await_stream(channels, &channel_id.topic.path.clone(), time_limit, move |channels, is_live| {
-        if !is_live {
-            channels.caller.send(channel_id.warning(&Interruption::StreamSilent.to_string()));
+        if is_live {
+            return;
         }
+        channels.caller.send(channel_id.warning(&Interruption::StreamSilent.to_string()));
+        let (connect, topic) =
+            (channels.caller.tenant.connect.clone(), channel_id.topic.path.clone());
+        // Or all would rejoin at once.
+        let pause = channels.caller.tenant.node.settings.timings.gap_spread.mul_f64(rand::random());
+        let live = async move {
+            connect.stream_live().await;
+            sleep(pause).await;
+        };
+        channels.waits.add(&topic.clone(), Purpose::Notice, live, move |channels, ()| {
+            channels.interrupt(&topic, Interruption::StreamLate);
+        });
     });
 }
 
