@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use belfry_test_support::cluster::Cluster;
 use belfry_test_support::connect::{
-    Listener, MISSED, Postgres, ROOM, add_shop, start_cluster, until_delivered, until_worker,
+    Gate, Listener, MISSED, Postgres, ROOM, add_shop, private, start_cluster, until_delivered,
+    until_worker,
 };
+use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::json;
 use sqlx::Executor;
@@ -70,6 +72,38 @@ async fn on_a_durable_slot_a_kill_loses_and_doubles_nothing() {
 #[tokio::test]
 async fn on_a_durable_slot_a_drain_loses_and_doubles_nothing() {
     nothing_is_lost_or_doubled(Signal::TERM).await;
+}
+
+#[tokio::test]
+async fn joins_whose_checks_meet_a_drain_are_checked_by_the_successor() {
+    let postgres = Postgres::start().await;
+    let mut cluster = start_cluster(NODES, TIMINGS).await;
+    let tenant = add_shop(&cluster, &postgres, json!({"db_pool": 1})).await.at("a");
+    let _listener = Listener::join(&tenant).await;
+    let (node, _) = until_worker(&cluster, &postgres, 0).await;
+    let mut gate = Gate::new(&postgres).await;
+    postgres
+        .run(
+            "create policy held on realtime.messages as restrictive
+               using (case when realtime.topic() like 'held%' then gate() else true end)",
+        )
+        .await;
+
+    gate.shut().await;
+    // All but one wait for the pool, which the drain closes.
+    let joining = join_all((0..20).map(async |number| {
+        tenant
+            .connect()
+            .await
+            .try_join(&format!("held{number}"), json!({"config": private()}))
+            .await
+    }));
+    let draining = async {
+        gate.until_it_holds_a_query().await;
+        cluster.stop_node(&node, Signal::TERM).await;
+        gate.open().await;
+    };
+    assert_eq!(tokio::join!(joining, draining).0, vec![Ok(()); 20]);
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! A client that follows the manual's wire format for resuming.
 
-use belfry_test_support::{Format, Frame, Socket, Tenant};
+use belfry_test_support::{Format, Frame, Socket, Tenant, topic};
 use serde_json::{Value, json};
 
 pub(super) struct Resumer {
@@ -36,6 +36,13 @@ impl Resumer {
         self.socket.as_mut().unwrap()
     }
 
+    /// Sends a join on a socket of its own, and drops that without waiting for the reply.
+    pub(super) async fn abandon_join(&self, tenant: &Tenant) {
+        let tenant = tenant.with_key(&tenant.token(self.claims.clone()));
+        let join = json!(["1", "1", topic(&self.name), "phx_join", self.join_payload()]);
+        tenant.connect().await.send(join).await;
+    }
+
     /// On a new socket. Returns the outcome, or for a reset or a refusal the reason.
     pub(super) async fn rejoin(&mut self, tenant: &Tenant) -> String {
         let tenant = tenant.with_key(&tenant.token(self.claims.clone()));
@@ -45,9 +52,8 @@ impl Resumer {
 
     /// The same on the socket that it has.
     pub(super) async fn join_again(&mut self) -> String {
-        let (name, mut config) = (self.name.clone(), self.config.clone());
-        config["broadcast"]["resume"] = self.place.clone();
-        let resume = match self.socket().ask_to_join(&name, json!({"config": config})).await {
+        let (name, payload) = (self.name.clone(), self.join_payload());
+        let resume = match self.socket().ask_to_join(&name, payload).await {
             Ok(mut response) => response["resume"].take(),
             Err(reason) => return reason,
         };
@@ -85,6 +91,12 @@ impl Resumer {
 
     pub(super) async fn expect_quiet(&mut self) {
         assert_eq!(self.drain().await, [Value::Null; 0]);
+    }
+
+    fn join_payload(&self) -> Value {
+        let mut config = self.config.clone();
+        config["broadcast"]["resume"] = self.place.clone();
+        json!({"config": config})
     }
 
     fn take_in(&mut self, frame: &Frame) -> Option<Value> {

@@ -122,6 +122,19 @@ async fn through_hops_between_nodes_and_a_rolling_restart_nothing_is_lost_or_rep
 }
 
 #[tokio::test]
+async fn a_join_that_was_given_up_costs_the_next_one_no_reset() {
+    let cluster = Plan::of(1, NODES).timings(PATIENCE).start().await;
+    let shop = cluster.add_tenant(SHOP, json!({})).await;
+    let mut client = Resumer::start(&shop.at("a"), "room", anon(), json!({})).await;
+    for round in 0..60 {
+        let [given_up, next] = [round % 3, round / 3 % 3].map(|node| shop.at(NODES[node]));
+        client.cut();
+        client.abandon_join(&given_up).await;
+        assert_eq!(client.rejoin(&next).await, "resumed", "in round {round}");
+    }
+}
+
+#[tokio::test]
 async fn after_a_crash_it_resumes_or_resets() {
     let mut cluster =
         Plan::of(1, NODES).timings("heartbeat=200,node_down=1500,peer_silent=4000").start().await;

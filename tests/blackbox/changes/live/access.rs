@@ -3,6 +3,7 @@
 use belfry_test_support::cases;
 use belfry_test_support::changes::{ANN, BOB, Event, Stage, Subscriber, user};
 use belfry_test_support::connect::Gate;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use sqlx::Executor;
 
@@ -92,6 +93,33 @@ async fn a_user_who_is_named_during_her_snapshot_goes_first_too() {
     };
     assert_eq!(tokio::join!(snapshot(&mut ann), meanwhile).0, [1]);
     assert_eq!(corrected(&mut ann).await, [3]);
+}
+
+#[tokio::test]
+async fn the_connection_that_watches_access_is_replaced_if_it_has_fallen_silent() {
+    let stage = Stage::with(json!({}), "access_check=600000").await;
+    let mut gate = Gate::new(&stage).await;
+    let (mut ann, _bob) = chat(&stage, "muted", true).await;
+    stage.run("create policy held on muted_messages as restrictive using (gate())").await;
+    stage.project.until_access_round("live_queries").await;
+
+    // Her verification shows which connection that is.
+    gate.shut().await;
+    stage.run("update muted_members set room = 3 where member = ann()").await;
+    gate.until_it_holds_a_query().await;
+    let backend = stage.text("select pid from pg_locks where not granted").await;
+    gate.open().await;
+    assert_eq!(corrected(&mut ann).await, [3]);
+
+    stage
+        .until(&format!("select state = 'idle' from pg_stat_activity where pid = {backend}"))
+        .await;
+    let backend = Pid::from_raw(backend.parse().unwrap()).unwrap();
+    kill_process(backend, Signal::STOP).unwrap();
+    stage.run("update muted_members set room = 1 where member = ann()").await;
+    assert_eq!(corrected(&mut ann).await, [1]);
+    kill_process(backend, Signal::CONT).unwrap();
+    assert!(!stage.project.dev.process.log().contains("cannot watch for changes of access"));
 }
 
 async fn a_membership_in_an_unpublished_table(stage: &Stage) {
