@@ -86,7 +86,8 @@ fn is_explained(history: &History, join: &Join, notice: Notice, faults: &[&Fault
     let any = |is_cause: &dyn Fn(&Fault) -> bool| faults.iter().any(|fault| is_cause(fault));
     let is_isolated = any(&|fault| fault.isolates(node));
     // It does not hear where the worker has gone, and its place in the stream is given up.
-    let is_out_of_touch = is_isolated || any(&|fault| fault.cuts_from_members(node));
+    let has_lost_touch = |node| any(&|fault| fault.isolates(node) || fault.cuts_from_members(node));
+    let is_out_of_touch = has_lost_touch(node);
     let has_moved = any(&|fault| fault.may_move_workers(tenant));
     let has_database_trouble = any(&|fault| fault.troubles_database(tenant));
     let has_lost_slot = any(&|fault| fault.drops_slot_of(tenant))
@@ -121,7 +122,10 @@ fn is_explained(history: &History, join: &Join, notice: Notice, faults: &[&Fault
             let has_lost_snapshot = has_database_trouble
                 && join.channel == Channel::Tasks
                 && list_at(history, join.id, Time::MAX).is_none();
-            is_out_of_touch || has_lost_slot || has_lost_snapshot
+            // A subscription that resumes goes on from the place that its earlier node had.
+            let has_lost_place = matches!(join.channel, Channel::Notes | Channel::Tasks)
+                && join.resumed.is_some_and(|earlier| has_lost_touch(history.joins[&earlier].node));
+            is_out_of_touch || has_lost_slot || has_lost_snapshot || has_lost_place
         }
         Notice::Unjudged => past::may_be_gone(history, join, faults),
         Notice::AccessChanged => true,
@@ -144,7 +148,7 @@ mod tests {
     use super::super::story::{ANN, Story, cut};
     use super::*;
     use crate::board::BoardEvent;
-    use crate::cast::SHOP;
+    use crate::cast::{Client, SHOP};
     use belfry_test_support::cluster::Party::{Database, Member, Node};
     use belfry_test_support::cluster::{Cut, Manner};
 
@@ -190,6 +194,22 @@ mod tests {
             told_of("b").fails(check, PEER);
             told_of(ANN.home).fails(check, PEER);
         }
+    }
+
+    #[test]
+    fn a_frozen_node_explains_a_lost_place_only_for_a_subscription_that_came_from_it() {
+        let told_after = |channel, earlier_node| {
+            let mut story = Story::default();
+            let earlier = story.join(Client { home: earlier_node, ..ANN }, channel);
+            story.then(Event::Began(Fault::Freeze(Node("c"))));
+            let join =
+                story.then(Event::Over { join: earlier, how: Ending::Left }).join(ANN, channel);
+            story.then(Event::Rejoined { join, earlier, reset: None }).interrupt(join, LOST);
+            story
+        };
+        told_after(Channel::Notes, "c").passes(check);
+        told_after(Channel::Notes, "b").fails(check, LOST);
+        told_after(Channel::Room, "c").fails(check, LOST);
     }
 
     #[test]
