@@ -39,7 +39,7 @@ impl SilenceTimer {
         self.state.send_modify(|state| state.steady_at = steady_at);
     }
 
-    /// `silent_ms` is for how long the worker had not heard from its database.
+    /// `silent_ms` is for how long, by the worker's account, the stream had not flowed.
     pub(super) fn note_watermark(&self, silent_ms: u64) {
         let now = Instant::now();
         let at = now.checked_sub(Duration::from_millis(silent_ms)).unwrap_or(now);

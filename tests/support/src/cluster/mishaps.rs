@@ -15,7 +15,9 @@ impl Cluster {
         }
         for &seat in seats {
             self.until_ended(Party::Member(seat)).await;
-            self.disk(seat).lose_power(seed);
+            // This thread carries the proxies, so work on it would be an outage of the network.
+            let disk = self.disk(seat);
+            tokio::task::spawn_blocking(move || disk.lose_power(seed)).await.unwrap();
         }
     }
 
