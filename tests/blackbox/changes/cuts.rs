@@ -8,15 +8,15 @@ use belfry_test_support::cluster::{Cut, Manner, Party, Plan};
 use belfry_test_support::connect::{Postgres, SHOP};
 use serde_json::json;
 
-/// Neither node gives the other up while the test lasts.
+/// So that only a connection's keepalive ends it.
 const PATIENCE: &str = "peer_unheard=120000,peer_silent=120000,node_down=120000,feed_drop=120000";
 
 #[tokio::test]
-async fn a_new_token_that_cannot_reach_the_worker_is_a_gap_though_its_heartbeats_come() {
+async fn a_new_token_that_cannot_reach_the_worker_is_a_gap_before_the_connection_ends() {
     let postgres = Postgres::start().await;
     let database = furnish(&postgres).await;
     create_owned_table(&database, "todos").await;
-    let timings = format!("{TIMINGS},{PATIENCE},heartbeat=200,stream_silent=5000");
+    let timings = format!("{TIMINGS},{PATIENCE},heartbeat=200,stream_silent=2000");
     let cluster =
         Plan::of(1, &["a", "c"]).variable("BELFRY_TIMINGS", timings).with_proxies().start().await;
     let tenant = cluster.add_tenant(SHOP, postgres.fields(json!({}))).await.at("a");
@@ -26,9 +26,15 @@ async fn a_new_token_that_cannot_reach_the_worker_is_a_gap_though_its_heartbeats
     client.join().await;
     assert_eq!(cluster.placement(SHOP).await["changes"]["node"], "c");
 
+    let broken_links = || {
+        let logs = cluster.logs();
+        logs.iter().map(|(_, log)| log.matches("no link to a peer").count()).sum::<usize>()
+    };
+    let before = broken_links();
     let (from, to) = (vec![Party::Node("a")], vec![Party::Node("c")]);
     cluster.network.cut(Cut { from, to, is_one_way: true, manner: Manner::Hold });
     client.renew(user(BOB)).await;
     database.run("insert into todos values (1, bob())").await;
     assert!(client.told().await.contains("the database's stream has stopped"));
+    assert_eq!(broken_links(), before);
 }
