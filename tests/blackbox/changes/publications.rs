@@ -175,7 +175,7 @@ async fn after_a_reset_of_the_database_channels_recover() {
     let mut subscriber = stage.watch(anon(), "reborn").await;
     let bystander = Bystander::join(&stage.project.tenant).await;
 
-    stage.run("drop schema realtime cascade; drop table reborn").await;
+    stage.run_until_no_deadlock("drop schema realtime cascade; drop table reborn").await;
     stage
         .run(&format!(
             "{REBORN}; alter table reborn enable row level security;

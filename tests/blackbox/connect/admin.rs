@@ -18,7 +18,7 @@ async fn creating_a_tenant_migrates_and_so_does_health() {
     assert_eq!(postgres.text("to_regclass('realtime.messages')").await, "realtime.messages");
     postgres.until(HAS_NO_CONNECTION).await;
 
-    postgres.run("drop schema realtime cascade").await;
+    postgres.run_until_no_deadlock("drop schema realtime cascade").await;
     let idle = json!({"healthy": true, "db_connected": false, "replication_connected": false,
                       "connected_cluster": 0, "region": null, "node": null});
     assert_eq!(project.read("health").await, idle);

@@ -48,7 +48,7 @@ async fn a_dropped_schema_is_migrated_again_and_channels_recover() {
     // The policies go with the schema, and a review would end the channel for that.
     project.until_access_round("private_channels").await;
 
-    postgres.run("drop schema realtime cascade").await;
+    postgres.run_until_no_deadlock("drop schema realtime cascade").await;
     assert_eq!(listener.0.interrupted(ROOM).await, MISSED);
     postgres.allow_all().await;
     until_delivered(&project.tenant, &postgres).await;

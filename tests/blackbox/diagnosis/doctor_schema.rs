@@ -145,10 +145,10 @@ async fn access_to_private_channels(stage: &Stage) {
 async fn a_schema_that_cannot_be_migrated(stage: &Stage) {
     stage.run("insert into realtime.belfry_migrations values (1000)").await;
     assert!(Expected("migration", "newer").found(stage, FAULT).await.contains("Upgrade"));
-    stage.run("drop schema realtime cascade; create schema realtime; create table realtime.messages ()").await;
+    stage.run_until_no_deadlock("drop schema realtime cascade; create schema realtime; create table realtime.messages ()").await;
     let expected = Expected("migration", "not partitioned");
     assert!(expected.found(stage, FAULT).await.contains("Dropping the schema"));
-    stage.run("drop schema realtime cascade").await;
+    stage.run_until_no_deadlock("drop schema realtime cascade").await;
     expected.gone(stage).await;
 }
 

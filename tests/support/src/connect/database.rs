@@ -7,6 +7,8 @@ use crate::eventually;
 
 pub const ROOM: &str = "room";
 
+const DEADLOCK: &str = "40P01";
+
 #[derive(Clone)]
 pub struct Database {
     pub url: String,
@@ -26,6 +28,19 @@ impl Database {
     pub async fn run(&self, sql: &str) {
         let done = self.connect().await.unwrap().execute(AssertSqlSafe(sql)).await;
         done.unwrap_or_else(|error| panic!("{error}, from {sql}"));
+    }
+
+    /// For DDL that locks several of the tables that Belfry writes, and may lose a deadlock.
+    pub async fn run_until_no_deadlock(&self, sql: &str) {
+        let done = eventually(sql, async || {
+            match self.connect().await.unwrap().execute(AssertSqlSafe(sql)).await {
+                Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some(DEADLOCK) => {
+                    Err(error)
+                }
+                done => Ok(done),
+            }
+        });
+        done.await.unwrap_or_else(|error| panic!("{error}, from {sql}"));
     }
 
     /// Of an expression, or a query for one value. Null is the empty text.
