@@ -45,13 +45,7 @@ async fn the_wait_for_a_notice_counts_from_the_last_word_of_postgres() {
 #[tokio::test]
 async fn a_channel_that_was_warned_of_a_stopped_stream_is_interrupted_once_it_runs() {
     let postgres = Postgres::start().await;
-    postgres
-        .run(
-            "create role plain login replication password 'plain' in role anon, authenticated;
-             grant create on database postgres to plain",
-        )
-        .await;
-    let fields = postgres.fields(json!({"db_user": "plain", "db_password": "plain"}));
+    let fields = postgres.fields(postgres.add_plain_role().await);
     let project = Project::start(fields, "heartbeat=200,stream_silent=2000").await;
     postgres.allow_all().await;
     let mut listener = Listener::join(&project.tenant).await;

@@ -81,11 +81,8 @@ impl Stage {
     /// Belfry connects as a role that is itself under the policies.
     pub async fn unprivileged() -> Self {
         let postgres = Postgres::start().await;
-        let role =
-            "create role plain login replication password 'plain' in role anon, authenticated;
-                    grant create on database postgres to plain";
-        postgres.run(role).await;
-        Self::on(postgres, json!({"db_user": "plain", "db_password": "plain"}), "").await
+        let settings = postgres.add_plain_role().await;
+        Self::on(postgres, settings, "").await
     }
 
     /// Makes `{prefix}_rooms`, `{prefix}_members` and `{prefix}_messages`. The members of a room may

@@ -101,6 +101,16 @@ impl Postgres {
         Database::at(&format!("postgres://{name}:{PASSWORD}@{}/postgres", self.address))
     }
 
+    /// Adds `plain`, which has only the rights that Belfry needs. Returns the settings that log in as it.
+    pub async fn add_plain_role(&self) -> Value {
+        self.run(
+            "create role plain login replication password 'plain' in role anon, authenticated;
+             grant create on database postgres to plain",
+        )
+        .await;
+        json!({"db_user": "plain", "db_password": "plain"})
+    }
+
     /// A standby that streams from this server.
     pub async fn standby(&self) -> Self {
         self.copy(&[], &[]).await
