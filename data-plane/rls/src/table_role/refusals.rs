@@ -32,15 +32,15 @@ impl TableRole {
         let is_due =
             |it: &Subscriber| it.refused_at.is_none_or(|at| at.elapsed() >= REFUSAL_INTERVAL);
         let mut due = Vec::from_iter(self.subscribers.iter().filter(|(_, it)| is_due(it)));
-        due.sort_unstable_by_key(|(_, it)| it.recipient);
         let mut refusals = Vec::new();
         for action in [Action::Insert, Action::Update] {
             let Some(change) = batch.changes.iter().rfind(|it| it.row.action == action) else {
                 continue;
             };
-            let refused = Vec::from_iter(due.extract_if(.., |(_, it)| {
+            let mut refused = Vec::from_iter(due.extract_if(.., |(_, it)| {
                 it.binding.wants(action) && it.awaits(change, batch.round)
             }));
+            refused.sort_unstable_by_key(|(_, it)| it.recipient);
             self.refused.extend(refused.iter().map(|(place, _)| *place));
             refusals.push(Delivery {
                 position: change.position,
