@@ -15,6 +15,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Worker;
 use super::lane::Lane;
+use crate::lease::overdue_ms;
 
 /// No more changes are checked while a node has not found room for this much.
 const WINDOW_BYTES: u64 = 4 * 1024 * 1024;
@@ -231,8 +232,7 @@ impl LinkTask {
     /// so to that node the stream has not flowed since.
     fn unheard_ms(&self) -> u64 {
         let unheard = self.link.state.lock().heard_at.elapsed();
-        let is_overdue = unheard > 2 * self.worker.lease.timings().heartbeat;
-        if is_overdue { unheard.as_millis() as u64 } else { 0 }
+        overdue_ms(unheard, 2 * self.worker.lease.timings().heartbeat)
     }
 
     fn due_batch(&self) -> Option<ChangeBatch> {

@@ -41,7 +41,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use crate::context::Context;
-use crate::lease::{Lease, PoolOptions, Status};
+use crate::lease::{Lease, PoolOptions, Status, overdue_ms};
 use access::Monitor;
 use engine::Engine;
 use lane::Lane;
@@ -110,8 +110,7 @@ impl Worker {
     /// An engine that waits on a mute connection holds changes up as a silent stream does.
     fn silent_ms(&self) -> u64 {
         let busy = self.busy_since.lock().map(|since| since.elapsed()).unwrap_or_default();
-        let is_overdue = busy > self.lease.timings().heartbeat;
-        self.lease.silent_ms().max(if is_overdue { busy.as_millis() as u64 } else { 0 })
+        self.lease.silent_ms().max(overdue_ms(busy, self.lease.timings().heartbeat))
     }
 
     fn is_flowing(&self) -> bool {

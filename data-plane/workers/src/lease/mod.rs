@@ -27,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 use crate::context::Context;
 use progress::Progress;
 
+pub(crate) use progress::overdue_ms;
 pub use status::Backoff;
 pub(crate) use status::Status;
 pub(crate) use stream::moved;

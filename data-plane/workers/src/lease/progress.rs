@@ -80,3 +80,8 @@ impl From<Stall> for DatabaseError {
         Self::new(Fault::Initializing, format!("{stall}; {}", stall.fix()))
     }
 }
+
+/// For a batch's `silent_ms`: all of a wait that is longer than `usual`, and nothing of another.
+pub(crate) fn overdue_ms(wait: Duration, usual: Duration) -> u64 {
+    if wait > usual { wait.as_millis() as u64 } else { 0 }
+}

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use sqlx::{Connection, PgConnection};
 use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
 
-use super::progress::{Progress, Stall};
+use super::progress::{Progress, Stall, overdue_ms};
 use super::status::Backoff;
 use super::{Lease, Status};
 
@@ -282,8 +282,7 @@ impl<T: Entry + Clone> Lease<T> {
     /// and else zero. Consumers count it toward `stream_silent`, or the two waits would add up.
     pub(crate) fn silent_ms(&self) -> u64 {
         let silence = self.progress.lock().silence();
-        let is_overdue = silence > self.timings().replication_silent * 3 / 5;
-        if is_overdue { silence.as_millis() as u64 } else { 0 }
+        overdue_ms(silence, self.timings().replication_silent * 3 / 5)
     }
 
     /// A connection that is open says nothing of where the tenant's address leads now.
