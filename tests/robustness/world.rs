@@ -1,6 +1,6 @@
 //! One run's processes, and the doing and undoing of faults to them.
 
-use belfry_test_support::cluster::{Cluster, Everywhere, Party, Plan};
+use belfry_test_support::cluster::{Cluster, Disk, Everywhere, Party, Plan};
 use belfry_test_support::connect::{Database, Postgres, Relay};
 use belfry_test_support::{eventually, topic};
 use reqwest::Method;
@@ -104,12 +104,13 @@ impl World {
             Fault::Drain(node) => order(targets, &format!("/api/nodes/{node}/drain")).await,
             Fault::Wipe(seat) => {
                 self.cluster.stop_member(seat, Signal::KILL).await;
-                self.cluster.disk(seat).wipe();
+                self.cluster.alter_disk(seat, Disk::wipe).await;
             }
             Fault::PowerCut { ref seats, seed } => self.cluster.cut_power(seats, seed).await,
             Fault::Damage { seat, file, damage, seed } => {
                 self.cluster.stop_member(seat, Signal::KILL).await;
-                damage.inflict(&self.cluster.data_dir(seat).join(file), seed);
+                let path = self.cluster.data_dir(seat).join(file);
+                self.cluster.alter_disk(seat, move |_| damage.inflict(&path, seed)).await;
             }
             Fault::FullDisk(seat) => {
                 let id = self.cluster.process(Party::Member(seat)).id().cast_signed();

@@ -3,22 +3,27 @@
 use rustix::process::Signal;
 use serde_json::json;
 
+use super::disk::Disk;
 use super::network::Party;
 use super::servers::Cluster;
 use crate::eventually;
 
 impl Cluster {
-    /// Of all `seats` at once. See [`super::Disk::lose_power`] for the seed.
+    /// Of all `seats` at once. See [`Disk::lose_power`] for the seed.
     pub async fn cut_power(&mut self, seats: &[u16], seed: u64) {
         for &seat in seats {
             self.process(Party::Member(seat)).signal(Signal::KILL);
         }
         for &seat in seats {
             self.until_ended(Party::Member(seat)).await;
-            // This thread carries the proxies, so work on it would be an outage of the network.
-            let disk = self.disk(seat);
-            tokio::task::spawn_blocking(move || disk.lose_power(seed)).await.unwrap();
+            self.alter_disk(seat, move |disk| disk.lose_power(seed)).await;
         }
+    }
+
+    /// On another thread. This one carries the proxies, so work on it is an outage of the network.
+    pub async fn alter_disk(&self, seat: u16, alter: impl FnOnce(&Disk) + Send + 'static) {
+        let disk = self.disk(seat);
+        tokio::task::spawn_blocking(move || alter(&disk)).await.unwrap();
     }
 
     /// Starts a member whose `file` is damaged. If it refuses, it must name the file, and is then
@@ -34,7 +39,7 @@ impl Cluster {
         .await;
         if has_refused {
             self.until_ended(member).await.assert_complains_of(&[file]);
-            self.disk(seat).wipe();
+            self.alter_disk(seat, Disk::wipe).await;
             self.spawn_member(seat).await;
         }
         has_refused
