@@ -55,10 +55,12 @@ async fn a_connect_worker_that_panics_is_replaced_and_a_call_fails_alone() {
     let stage = start().await;
     let tenant = &stage.project.tenant;
     let mut listener = Listener::join(tenant).await;
+    // A successor keeps messages only for the nodes that the control plane names.
+    stage.project.until_routed().await;
     stage.project.arm("stream");
     listener.expect_delivery(&stage, 1).await;
 
-    stage.project.arm("call");
+    stage.project.arm("probe");
     let mut socket = tenant.connect().await;
     assert!(socket.try_join("other", json!({"config": private()})).await.is_err());
     socket.join("other", private()).await;

@@ -150,7 +150,9 @@ impl Worker {
                 ..error
             });
         }
-        failpoint("call");
+        if matches!(call, Call::Probe(_)) {
+            failpoint("probe");
+        }
         let asked_at = Instant::now();
         let answered = match call {
             Call::AccessVersion(_) => self.access_version().await,
