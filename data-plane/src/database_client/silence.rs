@@ -51,6 +51,18 @@ impl SilenceTimer {
         });
     }
 
+    /// The same without a watermark, which can only bring the expiry nearer.
+    pub(super) fn note_stopped(&self, silent_ms: u64) {
+        let Some(at) = Instant::now().checked_sub(Duration::from_millis(silent_ms)) else { return };
+        self.state.send_if_modified(|state| {
+            let is_earlier = state.heard_at.is_some_and(|known| at < known);
+            if is_earlier {
+                state.heard_at = Some(at);
+            }
+            is_earlier
+        });
+    }
+
     /// Stops the timer as it returns.
     pub(super) async fn expired(&self) {
         let mut changes = self.state.subscribe();
@@ -105,6 +117,20 @@ mod tests {
             let meanwhile = async {
                 pass(3).await;
                 timer.note_watermark(silent_ms);
+            };
+            assert_eq!(expiry(&timer, meanwhile).await, Some(expected));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn word_of_a_stop_only_brings_the_expiry_nearer() {
+        for (silent_ms, expected) in [(0, 10), (8000, 5)] {
+            let timer = timer();
+            assert_eq!(expiry(&timer, async { timer.note_stopped(silent_ms) }).await, None);
+            timer.start();
+            let meanwhile = async {
+                pass(3).await;
+                timer.note_stopped(silent_ms);
             };
             assert_eq!(expiry(&timer, meanwhile).await, Some(expected));
         }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use belfry_shared::timings::Timings;
 use belfry_test_support::changes::{Bystander, Event, Stage, Subscriber, all_of, anon};
-use belfry_test_support::connect::{Postgres, Relay, SHOP};
+use belfry_test_support::connect::{Gate, Postgres, Relay, SHOP};
 use belfry_test_support::eventually;
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 const SLOT: &str = "pg_replication_slots where slot_name ~ '^belfry_changes_shop_'";
 
@@ -153,6 +153,41 @@ async fn a_stream_that_stands_still_is_told_of() {
     relay.set_cut(false);
     subscriber.recover().await;
     expect_delivery(&stage, &mut subscriber, 2).await;
+}
+
+#[tokio::test]
+async fn a_second_outage_does_not_put_off_the_notice_for_what_the_first_held_back() {
+    const OUTAGE: Duration = Duration::from_secs(8);
+    const STREAM_SILENT: Duration = Duration::from_secs(20);
+    let timings = format!(
+        "heartbeat=200,quick_check=60000,policy_check=60000,stream_silent={}",
+        STREAM_SILENT.as_millis()
+    );
+    let (stage, relay) = behind_relay(&[], &timings).await;
+    let mut gate = Gate::new(&stage).await;
+    stage.table("todos", "id int primary key").await;
+    let policy = "alter table todos enable row level security;
+                  create policy held on todos using (id = 1 or gate())";
+    stage.run(policy).await;
+    let _bystander = Bystander::join(&stage.project.tenant).await;
+    let mut subscriber = stage.watch(anon(), "todos").await;
+    expect_delivery(&stage, &mut subscriber, 1).await;
+
+    cut_off(&stage, &relay).await;
+    gate.shut().await;
+    stage.run("insert into todos values (2)").await;
+    // The last page of the WAL may not count as held back.
+    stage.run("select pg_logical_emit_message(true, 'filler', repeat('x', 20000))").await;
+    sleep(OUTAGE).await;
+    relay.set_cut(false);
+    gate.until_it_holds_a_query().await;
+    let resumed_at = Instant::now();
+    // The worker's heartbeats now say that the stream flows.
+    sleep(Duration::from_secs(1)).await;
+    relay.set_cut(true);
+
+    assert!(subscriber.told().await.contains("the database's stream has stopped"));
+    assert!(resumed_at.elapsed() < STREAM_SILENT - OUTAGE / 4);
 }
 
 /// Either worker's notice may come first.

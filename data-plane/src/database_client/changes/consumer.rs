@@ -120,6 +120,8 @@ impl Consumer<'_> {
                     (received, is_owed, heard_at) = (received + batch.cost, true, Instant::now());
                     if batch.to.is_some() && !batch.is_slow_lane {
                         self.silence.note_watermark(batch.silent_ms);
+                    } else if !batch.is_slow_lane {
+                        self.silence.note_stopped(batch.silent_ms);
                     }
                     self.handle_batch(batch);
                 }

@@ -120,12 +120,14 @@ impl Engine {
             worker.subscription_table.rewrite();
         }
         self.poller.due_at = Instant::now();
+        self.note_resumed();
         let mut streamed = worker.streamed.subscribe();
         loop {
             let appended = lease.appended.notified();
             let now_streamed = streamed.borrow_and_update().clone();
             if self.streamed != now_streamed {
                 (self.streamed, self.poller.due_at) = (now_streamed, Instant::now());
+                self.note_resumed();
             }
             let reached = self.furthest_served();
             self.note_busy(Some(*busy_since.get_or_insert_with(Instant::now)));
@@ -137,6 +139,7 @@ impl Engine {
             self.note_busy(busy_since);
             let again_at = turn?;
             if self.state.lane == Lane::Fast {
+                self.note_checked();
                 let what = "checking Postgres Changes again";
                 Status::Working.announce(&worker.engine_status, &lease.tenant.id, what);
             } else if !self.state.registry.subscriptions.is_empty()
@@ -180,6 +183,25 @@ impl Engine {
         }
     }
 
+    fn note_resumed(&self) {
+        if self.state.lane == Lane::Fast && self.streamed.is_some() {
+            self.state.worker.backlog.lock().note_resumed(Instant::now());
+        }
+    }
+
+    fn note_checked(&self) {
+        let (position, awaits_nodes) = (self.furthest_served(), !self.state.has_capacity());
+        let mut backlog = self.state.worker.backlog.lock();
+        backlog.note_wal_end(self.poller.wal_flushed);
+        backlog.note_checked(position, awaits_nodes, Instant::now());
+    }
+
+    fn needs_wal_end(&self) -> bool {
+        self.state.lane == Lane::Fast
+            && self.streamed.is_some()
+            && self.state.worker.backlog.lock().needs_wal_end()
+    }
+
     /// Returns when the next turn is due, if nothing comes sooner.
     async fn take_turn(&mut self, executor: &mut PolicyExecutor) -> Result<Instant, DatabaseError> {
         let began_at = Instant::now();
@@ -195,6 +217,7 @@ impl Engine {
         }
         let is_poll_due = has_newcomers
             || self.poller.due_at <= Instant::now()
+            || self.needs_wal_end()
             || self.state.cursor.unseen.len() >= MAX_UNSEEN;
         let fresh = if is_poll_due {
             Some(self.poller.poll(&mut self.state, executor).await?)

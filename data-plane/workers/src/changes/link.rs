@@ -212,11 +212,11 @@ impl LinkTask {
             if let Some(batch) = self.due_batch().filter(|_| !self.link.closed.is_cancelled()) {
                 self.heartbeat_at = Instant::now() + self.worker.lease.timings().heartbeat;
                 let others_wait = self.link.is_full() && self.worker.links.lock().len() > 1;
-                return Some(ChangeBatch {
-                    others_wait,
-                    silent_ms: self.worker.silent_ms().max(self.unheard_ms()),
-                    ..batch
-                });
+                let mut silent_ms = self.worker.backlog_silent_ms();
+                if batch.to.is_some() {
+                    silent_ms = silent_ms.max(self.worker.silent_ms()).max(self.unheard_ms());
+                }
+                return Some(ChangeBatch { others_wait, silent_ms, ..batch });
             }
             tokio::select! {
                 biased;

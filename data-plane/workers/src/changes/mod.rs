@@ -11,6 +11,7 @@
 
 mod access;
 mod admission;
+mod backlog;
 mod batch;
 mod coverage;
 mod cursor;
@@ -30,6 +31,7 @@ mod trailing;
 mod warnings;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use belfry_postgres::replication::Position;
 use belfry_postgres::{DatabaseError, ReplayBuffer};
@@ -43,6 +45,7 @@ use tokio::time::{Instant, sleep};
 use crate::context::Context;
 use crate::lease::{Lease, PoolOptions, Status, overdue_ms};
 use access::Monitor;
+use backlog::Backlog;
 use engine::Engine;
 use lane::Lane;
 use link::Link;
@@ -65,6 +68,7 @@ pub struct Worker {
     slow_lane_opens_at: Mutex<Instant>,
     /// Since when the fast lane has been at work without getting further in the stream.
     busy_since: Mutex<Option<Instant>>,
+    backlog: Mutex<Backlog>,
     engine_status: watch::Sender<Status>,
     /// What the engine has found there is to stream.
     /// `None` until it has looked, and while Postgres stops.
@@ -88,6 +92,7 @@ impl Worker {
             has_news: Default::default(),
             slow_lane_opens_at: Mutex::new(Instant::now()),
             busy_since: Mutex::default(),
+            backlog: Mutex::new(Backlog::new(Instant::now())),
             engine_status: watch::Sender::new(Status::Starting),
             wanted: watch::Sender::default(),
             streamed: watch::Sender::default(),
@@ -111,6 +116,18 @@ impl Worker {
     fn silent_ms(&self) -> u64 {
         let busy = self.busy_since.lock().map(|since| since.elapsed()).unwrap_or_default();
         self.lease.silent_ms().max(overdue_ms(busy, self.lease.timings().heartbeat))
+    }
+
+    fn backlog_silent_ms(&self) -> u64 {
+        self.backlog.lock().silence(self.lease.timings(), Instant::now()).as_millis() as u64
+    }
+
+    fn look_for_outage(&self, now: Instant) {
+        let silence = Duration::from_millis(self.lease.silent_ms());
+        if !silence.is_zero() || !self.is_flowing() {
+            let since = now.checked_sub(silence).unwrap_or(now);
+            self.backlog.lock().note_outage(since, self.lease.timings(), now);
+        }
     }
 
     fn is_flowing(&self) -> bool {
@@ -139,8 +156,8 @@ impl Worker {
         self.leave_past(self.lease.may_have_successor()).await;
     }
 
-    /// Also keeps the time of the links and the replay buffer. While the control plane is away,
-    /// nobody could start another worker.
+    /// Also keeps the time of the links, the replay buffer and the backlog. While the control plane
+    /// is away, nobody could start another worker.
     async fn until_idle(&self) {
         let (Lease { tenant, replay_buffer, trimmed, .. }, timings) =
             (&self.lease, self.lease.timings());
@@ -152,6 +169,7 @@ impl Worker {
             trimmed.notify_one();
             let links = self.links.lock().clone();
             links.iter().for_each(|link| link.close_if_silent(now, timings.feed_drop));
+            self.look_for_outage(now);
             self.wake_engines();
             if !links.is_empty() || tenant.host.leader.borrow().is_none() {
                 used_at = now;
