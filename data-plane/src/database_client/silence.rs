@@ -20,6 +20,16 @@ struct State {
     heard_at: Option<Instant>,
     /// A timer that runs ignores the watermarks before this.
     steady_at: Option<Instant>,
+    /// No channel is owed a notice for silence before this.
+    started_at: Option<Instant>,
+}
+
+impl State {
+    fn silent_since(&self, silent_ms: u64) -> Instant {
+        let now = Instant::now();
+        let since = now.checked_sub(Duration::from_millis(silent_ms)).unwrap_or(now);
+        since.max(self.started_at.unwrap_or(since))
+    }
 }
 
 impl SilenceTimer {
@@ -30,7 +40,8 @@ impl SilenceTimer {
 
     /// Runs from now, without waiting for a watermark.
     pub(super) fn start(&self) {
-        self.state.send_modify(|state| state.heard_at = Some(Instant::now()));
+        let now = Some(Instant::now());
+        self.state.send_modify(|state| (state.heard_at, state.started_at) = (now, now));
     }
 
     /// A stream that ends at once may not have brought what channels missed before it.
@@ -41,20 +52,19 @@ impl SilenceTimer {
 
     /// `silent_ms` is for how long, by the worker's account, the stream had not flowed.
     pub(super) fn note_watermark(&self, silent_ms: u64) {
-        let now = Instant::now();
-        let at = now.checked_sub(Duration::from_millis(silent_ms)).unwrap_or(now);
         self.state.send_if_modified(|state| {
-            if state.heard_at.is_some() && Some(now) < state.steady_at {
+            if state.heard_at.is_some() && Some(Instant::now()) < state.steady_at {
                 return false;
             }
+            let at = state.silent_since(silent_ms);
             state.heard_at.replace(at).is_none_or(|known| at < known)
         });
     }
 
     /// The same without a watermark, which can only bring the expiry nearer.
     pub(super) fn note_stopped(&self, silent_ms: u64) {
-        let Some(at) = Instant::now().checked_sub(Duration::from_millis(silent_ms)) else { return };
         self.state.send_if_modified(|state| {
+            let at = state.silent_since(silent_ms);
             let is_earlier = state.heard_at.is_some_and(|known| at < known);
             if is_earlier {
                 state.heard_at = Some(at);
@@ -113,7 +123,7 @@ mod tests {
     async fn a_watermark_moves_the_expiry_to_where_the_worker_last_heard_its_database() {
         for (silent_ms, expected) in [(0, 13), (8000, 5)] {
             let timer = timer();
-            timer.start();
+            timer.note_watermark(0);
             let meanwhile = async {
                 pass(3).await;
                 timer.note_watermark(silent_ms);
@@ -127,12 +137,25 @@ mod tests {
         for (silent_ms, expected) in [(0, 10), (8000, 5)] {
             let timer = timer();
             assert_eq!(expiry(&timer, async { timer.note_stopped(silent_ms) }).await, None);
-            timer.start();
+            timer.note_watermark(0);
             let meanwhile = async {
                 pass(3).await;
                 timer.note_stopped(silent_ms);
             };
             assert_eq!(expiry(&timer, meanwhile).await, Some(expected));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn silence_before_the_start_does_not_count() {
+        for note in [SilenceTimer::note_watermark, SilenceTimer::note_stopped] {
+            let timer = timer();
+            timer.start();
+            let meanwhile = async {
+                pass(3).await;
+                note(&timer, 8000);
+            };
+            assert_eq!(expiry(&timer, meanwhile).await, Some(10));
         }
     }
 

@@ -22,19 +22,15 @@ pub(super) struct Backlog {
 /// Or several, if the lane has not caught up between them.
 struct Outage {
     began_at: Instant,
-    latest_began_at: Instant,
     last_seen_at: Instant,
     /// Where the WAL ended after that.
     wal_end: Option<u64>,
 }
 
 impl Outage {
-    fn may_need_notice(&self, timings: &Timings, now: Instant) -> bool {
-        // Then nodes have given notice, and whoever has subscribed since is owed nothing of it.
-        let was_noticed = self.last_seen_at - self.latest_began_at >= timings.stream_silent;
-        // A lane that has advanced all this time is only behind.
-        let is_long_ago = now - self.began_at > timings.stream_silent + 5 * timings.heartbeat;
-        !was_noticed && !is_long_ago
+    /// After that, nodes have given notice, or the lane has advanced and is only behind.
+    fn is_recent(&self, timings: &Timings, now: Instant) -> bool {
+        now - self.began_at <= timings.stream_silent + 5 * timings.heartbeat
     }
 }
 
@@ -45,19 +41,11 @@ impl Backlog {
 
     /// Once a heartbeat, for as long as it lasts.
     pub(super) fn note_outage(&mut self, since: Instant, timings: &Timings, now: Instant) {
-        let (began_at, latest_began_at) = match &self.outage {
-            Some(same) if now - same.last_seen_at < 2 * timings.heartbeat => {
-                (same.began_at, same.latest_began_at)
-            }
-            Some(earlier) if earlier.may_need_notice(timings, now) => (earlier.began_at, since),
-            _ => (since, since),
+        let began_at = match &self.outage {
+            Some(earlier) if earlier.is_recent(timings, now) => earlier.began_at,
+            _ => since,
         };
-        self.outage = Some(Outage { began_at, latest_began_at, last_seen_at: now, wal_end: None });
-    }
-
-    /// The lane is given time to advance.
-    pub(super) fn note_resumed(&mut self, now: Instant) {
-        self.advanced_at = now;
+        self.outage = Some(Outage { began_at, last_seen_at: now, wal_end: None });
     }
 
     pub(super) fn needs_wal_end(&self) -> bool {
@@ -81,11 +69,9 @@ impl Backlog {
 
     /// Since the outage began, if the lane has stopped short of its end, and else zero.
     pub(super) fn silence(&self, timings: &Timings, now: Instant) -> Duration {
-        let has_stopped = now - self.advanced_at > timings.heartbeat;
+        let has_stopped = now - self.advanced_at > 2 * timings.heartbeat;
         match &self.outage {
-            Some(outage) if has_stopped && outage.may_need_notice(timings, now) => {
-                now - outage.began_at
-            }
+            Some(outage) if has_stopped && outage.is_recent(timings, now) => now - outage.began_at,
             _ => Duration::ZERO,
         }
     }
@@ -132,34 +118,19 @@ mod tests {
         let mut lane = Lane::after_an_outage_of(8);
         assert_eq!(lane.silence(9), 9);
         lane.check(50, 10);
-        assert_eq!((lane.silence(11), lane.silence(12)), (0, 12));
-        lane.outage(12..=14);
+        assert_eq!((lane.silence(12), lane.silence(13)), (0, 13));
+        lane.outage(13..=14);
         assert_eq!(lane.silence(16), 16);
-    }
-
-    #[test]
-    fn time_between_two_outages_is_not_taken_for_one_that_has_had_its_notice() {
-        let mut lane = Lane::after_an_outage_of(12);
-        lane.check(50, 14);
-        lane.outage(15..=16);
-        assert_eq!(lane.silence(16), 16);
-    }
-
-    #[test]
-    fn a_lane_that_has_just_resumed_is_not_silent() {
-        let mut lane = Lane::after_an_outage_of(13);
-        lane.0.note_resumed(lane.at(14));
-        assert_eq!((lane.silence(15), lane.silence(16)), (0, 16));
     }
 
     #[test]
     fn wal_that_ends_with_a_page_need_only_be_read_up_to_that_page() {
-        for (lsn, silence) in [(WAL_PAGE, 12), (2 * WAL_PAGE, 0)] {
+        for (lsn, silence) in [(WAL_PAGE, 13), (2 * WAL_PAGE, 0)] {
             let mut lane = Lane::after_an_outage_of(7);
             lane.outage(8..=8);
             lane.0.note_wal_end((3 * WAL_PAGE, lane.at(9)));
             lane.check(lsn, 10);
-            assert_eq!(lane.silence(12), silence);
+            assert_eq!(lane.silence(13), silence);
         }
     }
 
@@ -187,8 +158,10 @@ mod tests {
     }
 
     #[test]
-    fn an_outage_that_has_had_its_notice_causes_no_other() {
-        assert_eq!(Lane::after_an_outage_of(14).silence(17), 17);
-        assert_eq!(Lane::after_an_outage_of(15).silence(17), 0);
+    fn an_outage_long_ago_is_not_added_to_a_later_one() {
+        let mut lane = Lane::after_an_outage_of(8);
+        lane.check(50, 21);
+        lane.outage(25..=26);
+        assert_eq!(lane.silence(27), 2);
     }
 }

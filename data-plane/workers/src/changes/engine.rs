@@ -120,14 +120,12 @@ impl Engine {
             worker.subscription_table.rewrite();
         }
         self.poller.due_at = Instant::now();
-        self.note_resumed();
         let mut streamed = worker.streamed.subscribe();
         loop {
             let appended = lease.appended.notified();
             let now_streamed = streamed.borrow_and_update().clone();
             if self.streamed != now_streamed {
                 (self.streamed, self.poller.due_at) = (now_streamed, Instant::now());
-                self.note_resumed();
             }
             let reached = self.furthest_served();
             self.note_busy(Some(*busy_since.get_or_insert_with(Instant::now)));
@@ -180,12 +178,6 @@ impl Engine {
     fn note_busy(&self, since: Option<Instant>) {
         if self.state.lane == Lane::Fast {
             *self.state.worker.busy_since.lock() = since;
-        }
-    }
-
-    fn note_resumed(&self) {
-        if self.state.lane == Lane::Fast && self.streamed.is_some() {
-            self.state.worker.backlog.lock().note_resumed(Instant::now());
         }
     }
 
