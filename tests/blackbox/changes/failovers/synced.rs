@@ -249,6 +249,8 @@ async fn fail_over_to_a_standby_that_lacks_what_was_sent(seed: u64, old_primary:
     assert!(rows.numbers.last() < Some(&first_new), "{rows:?}");
     assert!(broadcasts.numbers.is_sorted_by(|one, next| one < next), "{broadcasts:?}");
 
+    // If the changes are second, their gap is still to come. A change or a notice shows it is past.
+    scene.subscribe(ANN, "notes").await.next().await;
     let mut readers = Readers::join(&scene.shop.at("a"), &scene.database).await;
     let last = scene.writer.until_more(3).await;
     readers.read_to(last).await;
