@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::TempDir;
 
 use crate::{eventually, transcript};
@@ -28,6 +28,17 @@ pub fn belfry(args: &[&str]) -> Command {
 /// Runs a command to its end.
 pub async fn run(command: &mut Command) -> Outcome {
     Process::spawn(command).outcome().await
+}
+
+/// Returns from `STOP` once the child has stopped. Until one of its threads gets to handle the
+/// signal, the others go on answering.
+pub(crate) fn signal_child(child: Pid, signal: Signal) {
+    kill_process(child, signal).unwrap();
+    if signal == Signal::STOP {
+        // `NOWAIT` leaves an exit status for `Child`.
+        let until = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(child), until).unwrap();
+    }
 }
 
 pub struct Process {
@@ -78,7 +89,7 @@ impl Process {
     pub fn signal(&mut self, signal: Signal) {
         // Once a child has been waited for, its id may be another process's.
         assert_eq!(self.child.try_wait().unwrap(), None, "the process has already ended");
-        kill_process(Pid::from_raw(self.id().cast_signed()).unwrap(), signal).unwrap();
+        signal_child(Pid::from_child(&self.child), signal);
     }
 
     /// In bytes, from `/proc`. `VmRSS` is what is resident now, and `VmHWM` the most that ever was.

@@ -2,12 +2,13 @@
 
 use std::ops::Deref;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 
 use super::{Subscriber, all_of};
 use crate::Format;
 use crate::connect::{Database, Postgres, Project, Relay};
+use crate::process::signal_child;
 
 /// Two users. In SQL they are `ann()` and `bob()`.
 pub const ANN: &str = "aaaaaaaa-0000-4000-8000-000000000001";
@@ -178,11 +179,11 @@ impl Stage {
     /// Commits each while Belfry is frozen, so that it checks the first only after the last.
     pub async fn unseen(&self, transactions: &[&str]) {
         let belfry = Pid::from_raw(self.project.dev.process.id().cast_signed()).unwrap();
-        kill_process(belfry, Signal::STOP).unwrap();
+        signal_child(belfry, Signal::STOP);
         for transaction in transactions {
             self.run(transaction).await;
         }
-        kill_process(belfry, Signal::CONT).unwrap();
+        signal_child(belfry, Signal::CONT);
     }
 }
 
