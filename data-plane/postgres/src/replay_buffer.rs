@@ -51,6 +51,8 @@ pub struct ReplayBuffer<T> {
     bytes: usize,
     /// By node.
     consumers: HashMap<u64, Consumer>,
+    /// Since when it keeps everything for consumers that it has not been told of.
+    awaits_unknown_since: Option<Instant>,
     /// The worker itself needs all from here on.
     pinned: Option<Position>,
     /// The same for a second reader in the worker, which may lag.
@@ -83,6 +85,7 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
         Self {
             history: None,
             restarts: 0,
+            awaits_unknown_since: None,
             pinned: None,
             lagging: None,
             kept_in_slot: None,
@@ -93,6 +96,12 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
             bytes: 0,
             consumers: routes.iter().map(awaited).collect(),
         }
+    }
+
+    /// A node becomes a route only with its next heartbeat, and may have followed the last worker
+    /// before that. It gets as long as any other consumer that is no route, but holds up nobody.
+    pub fn await_unknown_consumers(&mut self, now: Instant) {
+        self.awaits_unknown_since = Some(now);
     }
 
     pub fn floor(&self) -> Position {
@@ -331,6 +340,7 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
     /// While that holds up nobody, a route gets time enough for a successor to take over, so that a
     /// worker that was cut off and replaced does not confirm events that no node has.
     pub fn handle_tick(&mut self, now: Instant, routes: &[u64], timings: &Timings) {
+        self.awaits_unknown_since.take_if(|since| now - *since >= timings.feed_drop);
         let is_full = self.is_full();
         self.consumers.retain(|node, consumer| {
             let time_limit = if routes.contains(node) && !is_full {
@@ -374,6 +384,10 @@ impl<T: Entry + Clone> ReplayBuffer<T> {
     }
 
     fn trim(&mut self) {
+        if self.awaits_unknown_since.is_some() && !self.is_filling() {
+            return;
+        }
+        self.awaits_unknown_since = None;
         let acked = self.awaited().map(|consumer| consumer.acked);
         let needed = acked.chain(self.pinned).chain(self.lagging).fold(self.head, Position::min);
         self.floor = self.floor.max(needed);
@@ -592,6 +606,38 @@ mod tests {
         let cursor = replay_buffer.read(1, None, now).unwrap().to;
         (0..ROWS).for_each(|_| stream(&mut replay_buffer, &mut next));
         assert_eq!(replay_buffer.read(1, Some(&cursor), now).unwrap().from, cursor);
+    }
+
+    fn awaiting_unknown_consumers(now: Instant) -> ReplayBuffer<u64> {
+        let mut replay_buffer = ReplayBuffer::new(&[], now);
+        replay_buffer.await_unknown_consumers(now);
+        replay_buffer.begin(ORIGIN, &first_timeline(), Position::default(), Position::default());
+        replay_buffer
+    }
+
+    #[test]
+    fn a_node_that_is_no_route_yet_goes_on_from_its_place_unless_it_comes_late() {
+        let (now, timings) = (Instant::now(), Timings::default());
+        for (delay, is_gap) in [(timings.heartbeat, false), (timings.feed_drop, true)] {
+            let (mut replay_buffer, mut next) =
+                (awaiting_unknown_consumers(now), Position::default());
+            let cursor = ORIGIN.name(next);
+            (0..ROWS).for_each(|_| stream(&mut replay_buffer, &mut next));
+            replay_buffer.handle_tick(now + delay, &[], &timings);
+
+            let range = replay_buffer.read(1, Some(&cursor), now + delay).unwrap();
+            assert_eq!((range.from != cursor, range.events.is_empty()), (is_gap, is_gap));
+        }
+    }
+
+    #[test]
+    fn the_stream_never_waits_for_an_unknown_consumer() {
+        let (mut replay_buffer, mut next) =
+            (awaiting_unknown_consumers(Instant::now()), Position::default());
+        for _ in 0..2 * WINDOW_BYTES / 0_u64.cost() {
+            stream(&mut replay_buffer, &mut next);
+            assert!(!replay_buffer.is_full());
+        }
     }
 
     proptest! {

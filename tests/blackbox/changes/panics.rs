@@ -55,8 +55,6 @@ async fn a_connect_worker_that_panics_is_replaced_and_a_call_fails_alone() {
     let stage = start().await;
     let tenant = &stage.project.tenant;
     let mut listener = Listener::join(tenant).await;
-    // A successor keeps messages only for the nodes that the control plane names.
-    stage.project.until_routed().await;
     stage.project.arm("stream");
     listener.expect_delivery(&stage, 1).await;
 

@@ -61,7 +61,8 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(tenant: Arc<Context>, epoch: u64, database: Arc<Database>) -> Self {
-        let replay_buffer = ReplayBuffer::new(&tenant.routes(), Instant::now());
+        let mut replay_buffer = ReplayBuffer::new(&tenant.routes(), Instant::now());
+        replay_buffer.await_unknown_consumers(Instant::now());
         let wait = Duration::from_millis(database.pool_wait_ms);
         let pool =
             PoolOptions { options: postgres::options(&database), size: database.pool_size, wait };

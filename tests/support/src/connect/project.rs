@@ -47,14 +47,6 @@ impl Project {
         request.ask().await.assert_status(200).json()["data"].take()
     }
 
-    pub async fn until_routed(&self) {
-        eventually("the tenant's route", async || {
-            let placement = self.read("placement").await;
-            if placement["routes"] == json!(["dev"]) { Ok(()) } else { Err(placement) }
-        })
-        .await;
-    }
-
     /// The task panics when it next comes to the failpoint of this name.
     pub fn arm(&self, failpoint: &str) {
         std::fs::write(self.dev.dir.path().join(failpoint), "").unwrap();
