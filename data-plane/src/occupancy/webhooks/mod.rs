@@ -31,6 +31,8 @@ pub(crate) struct Webhooks {
     webhook: Mutex<Option<Webhook>>,
     notifier: Mutex<Option<Box<Notifier>>>,
     has_events: Notify,
+    /// Held while the task bequeaths. To end the task then would lose what it is giving away.
+    bequeathing: tokio::sync::Mutex<()>,
     /// Runs while the tenant has a webhook.
     task: Mutex<Option<DropGuard>>,
 }
@@ -53,8 +55,8 @@ impl Notifier {
 
 impl Webhooks {
     pub(crate) fn new(occupancy: Occupancy) -> Arc<Self> {
-        let (webhook, notifier, has_events, task) = Default::default();
-        Arc::new(Self { occupancy, webhook, notifier, has_events, task })
+        let (webhook, notifier, has_events, bequeathing, task) = Default::default();
+        Arc::new(Self { occupancy, webhook, notifier, has_events, bequeathing, task })
     }
 
     /// `None` if the tenant has none, or has gone.
@@ -96,7 +98,9 @@ impl Webhooks {
         &self,
         Inheritance { announced, batch, events, dropped, .. }: Inheritance,
     ) -> Result<(), Status> {
-        if self.task.lock().is_none() {
+        // Held throughout, or this could arrive just after `hand_over` has looked.
+        let task = self.task.lock();
+        if task.is_none() {
             return Err(Status::failed_precondition("this node is stopping"));
         }
         let (mut notifier, queue) = (self.notifier.lock(), Queue::inherit(batch, events, dropped));
@@ -117,6 +121,7 @@ impl Webhooks {
 
     /// For a node that is stopping. Others may be stopping too.
     pub(crate) async fn hand_over(&self) {
+        let _bequeathing = self.bequeathing.lock().await;
         *self.task.lock() = None;
         let mut others = self.occupancy.mesh.peers();
         others.retain(|&(_, is_heard)| is_heard);
@@ -148,6 +153,7 @@ impl Webhooks {
             if notifier == self.own() && has_started {
                 self.queue_events();
             } else if notifier != self.own() && (has_started || self.has_reports()) {
+                let _bequeathing = self.bequeathing.lock().await;
                 self.bequeath(notifier).await;
             }
         }
