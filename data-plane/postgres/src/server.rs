@@ -11,9 +11,16 @@ use crate::{DatabaseError, answered};
 pub(crate) const STARTED_AT: &str =
     "(extract(epoch from pg_catalog.pg_postmaster_start_time()) * 1000000)::int8";
 
+/// Postgres flushes whole pages by itself, and so may stop within a record. If a record ends with
+/// the page, the next one would begin after a page's header of 24 bytes.
+const RECORD_END: &str = "
+    case when pg_is_in_recovery() then 0
+      when wal_end % current_setting('wal_block_size')::int <> 0 then wal_end
+      when pg_current_wal_insert_lsn() - '0/0' = wal_end + 24 then wal_end end";
+
 /// A walsender that waits for its client or for WAL has nothing to do.
 const OF_SLOT: &str = "
-    wal_end, greatest(wal_end - (confirmed_flush_lsn - '0/0'), 0)::int8,
+    greatest(wal_end - (confirmed_flush_lsn - '0/0'), 0)::int8,
     greatest(wal_end - (restart_lsn - '0/0'), 0)::int8,
     coalesce(wait_event_type not in ('Client', 'Activity'), state = 'active', false),
     coalesce(wait_event = 'WaitForStandbyConfirmation', false)
@@ -26,7 +33,8 @@ const OF_SLOT: &str = "
 #[derive(Clone, Copy)]
 pub struct Survey {
     pub server: i64,
-    pub wal_end: u64,
+    /// `None` if the WAL may end within a record, which no stream can reach yet.
+    pub wal_end: Option<u64>,
     pub wal: Wal,
     /// The slot's walsender is at work, though it may send nothing.
     pub is_reader_busy: bool,
@@ -57,10 +65,11 @@ impl Survey {
     }
 
     pub async fn read(connection: &mut PgConnection, slot: &str) -> Result<Self, DatabaseError> {
-        let sql = AssertSqlSafe(format!("select {STARTED_AT}, {OF_SLOT}"));
+        let sql = AssertSqlSafe(format!("select {STARTED_AT}, {RECORD_END}, {OF_SLOT}"));
         let (server, wal_end, lag, retained, is_reader_busy, awaits_standby) =
             answered(sqlx::query_as(sql).bind(slot).fetch_one(connection)).await?;
-        let [wal_end, lag, retained] = [wal_end, lag, retained].map(i64::unsigned_abs);
+        let wal_end = Option::map(wal_end, i64::unsigned_abs);
+        let [lag, retained] = [lag, retained].map(i64::unsigned_abs);
         Ok(Self { server, wal_end, wal: Wal { lag, retained }, is_reader_busy, awaits_standby })
     }
 }

@@ -6,14 +6,11 @@ use belfry_postgres::DatabaseError;
 use belfry_proto::DatabaseFault as Fault;
 use tokio::time::Instant;
 
-/// Every size of a WAL page is a multiple of this.
-const SMALLEST_PAGE: u64 = 1024;
-
 pub(super) struct Progress {
     /// When the stream last advanced, or had no more to bring.
     made_at: Instant,
-    /// Where the server's WAL was last seen to end.
-    wal_end: u64,
+    /// Where the server's WAL was last seen to end with a whole record.
+    pub(super) wal_end: u64,
     /// Since when no new connection has shown that the stream's server is still the tenant's.
     pub(super) doubted_since: Option<Instant>,
     /// What it would be, while a stream is open or being opened.
@@ -44,11 +41,6 @@ impl Progress {
 
     pub(super) fn note(&mut self) {
         self.made_at = Instant::now();
-    }
-
-    /// WAL that ends with a page may end within a record, which no stream can reach yet.
-    pub(super) fn note_wal_end(&mut self, lsn: u64) {
-        self.wal_end = if lsn.is_multiple_of(SMALLEST_PAGE) { 0 } else { lsn };
     }
 
     /// The stream has said that it is at `lsn`.

@@ -307,11 +307,16 @@ impl<T: Entry + Clone> Lease<T> {
     fn note_survey(&self, survey: Survey, asked_at: Instant) {
         let before = self.survey.lock().replace((survey, asked_at));
         // There is no telling where connections lead that were opened before the first.
-        if before.is_none_or(|(before, _)| before.server != survey.server) {
+        let has_moved = before.is_none_or(|(before, _)| before.server != survey.server);
+        if has_moved {
             *self.last_move.lock() = Some(Move { at: Instant::now(), to: survey.server });
         }
         let mut progress = self.progress.lock();
-        progress.note_wal_end(survey.wal_end);
+        if let Some(wal_end) = survey.wal_end {
+            progress.wal_end = wal_end;
+        } else if has_moved {
+            progress.wal_end = 0;
+        }
         progress.doubted_since = None;
         self.surveyed.notify_waiters();
     }
