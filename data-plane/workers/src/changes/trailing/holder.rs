@@ -30,7 +30,10 @@ const OTHERS: &str = "
 const LINGER: &str = "
     set local client_connection_check_interval = 0; set local statement_timeout = 0; select pg_sleep(10)";
 
-/// For that to be sent.
+/// For an answer that is still due, which would keep that from being sent. It fits in `last_words`.
+const PING_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// For `LINGER` to be sent.
 const LINGER_TIMEOUT: Duration = Duration::from_millis(20);
 
 pub(crate) struct Holder {
@@ -146,8 +149,7 @@ impl Holder {
 
     /// Leaves the transaction open for a moment without this process, for a successor.
     pub(super) async fn linger(mut self) {
-        // An answer that is still due would keep the statement from being sent.
-        let _ = timeout(10 * LINGER_TIMEOUT, self.connection.ping()).await;
+        let _ = timeout(PING_TIMEOUT, self.connection.ping()).await;
         let _ = timeout(LINGER_TIMEOUT, self.connection.execute(LINGER)).await;
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use belfry_postgres::replication::Position;
 use belfry_postgres::{DatabaseError, Visibility};
 use belfry_rls::TrailingSnapshot;
+use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Renewal;
@@ -94,8 +95,8 @@ impl Worker {
     /// After the worker has stopped.
     pub(in crate::changes) async fn leave_past(&self, has_successor: bool) {
         let holders = std::mem::take(&mut *self.trailing.holders.lock().await);
-        for generation in holders.open.into_iter().filter(|_| has_successor) {
-            generation.holder.linger().await;
+        if has_successor {
+            join_all(holders.open.into_iter().map(|generation| generation.holder.linger())).await;
         }
     }
 
