@@ -229,6 +229,8 @@ impl Home {
                 fs::write(&port_file, format!("{port}\n"))?;
                 match self.start(port).await {
                     Err(_) if may_be_leftover => {}
+                    // Another program has taken it since it was found free.
+                    Err(_) if free(port).is_err() && Instant::now() < deadline => {}
                     started => return Ok((started?, port)),
                 }
             }
