@@ -26,7 +26,7 @@ struct Jam {
 async fn jam(tenant: &Tenant) -> Jam {
     let mut reader = tenant.connect_narrow().await;
     reader.join("room", json!({})).await;
-    let mut accepted = 0;
+    let (mut accepted, mut refused) = (0, None);
     let refusal = eventually("the outbox to fill", async || {
         loop {
             assert!(accepted * SIZE < 3 * OUTBOX, "the server takes broadcasts without end");
@@ -35,7 +35,12 @@ async fn jam(tenant: &Tenant) -> Jam {
                 202 => accepted += 1,
                 // An earlier refusal is only a busy machine.
                 _ if accepted * SIZE < OUTBOX => return Err(answer),
-                _ => return Ok(answer),
+                _ if refused == Some(accepted) => return Ok(answer),
+                // So may this one be. A join shows that the hub has caught up.
+                _ => {
+                    refused = Some(accepted);
+                    tenant.joined("elsewhere", json!({})).await;
+                }
             }
         }
     })

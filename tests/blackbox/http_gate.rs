@@ -111,7 +111,7 @@ async fn bad_json_huge_bodies_and_unknown_routes_have_their_statuses() {
     for route in &ROUTES[..2] {
         let post = || dev.tenant.post(route).header("content-type", "application/json");
         post().body("{\"messages\": ").ask().await.assert_status(400);
-        post().body(vec![b' '; 8_500_000]).ask().await.assert_status(413);
+        post().body(vec![b' '; 8_000_001]).ask().await.assert_status(413);
         dev.tenant.anonymous(Method::GET, route).ask().await.assert_status(404);
     }
     dev.tenant.post("/api/nothing").ask().await.assert_status(404);

@@ -33,7 +33,10 @@ async fn a_tenant_has_only_so_many_sockets_that_never_join() {
     for _ in 0..1000 {
         unseated.push(shop.connect().await);
     }
-    unseated[999].expect_quiet().await;
+    // A socket is counted just after its handshake.
+    for socket in &mut unseated {
+        socket.expect_quiet().await;
+    }
     shop.expect_refusal(429, "Too many connected users").await;
     dev.tenant.joined("room", json!({})).await;
 
@@ -122,7 +125,9 @@ async fn presence_events_are_counted_anew_in_each_window() {
         json!({"max_client_presence_events_per_window": 2, "client_presence_window_ms": 100});
     let mut ann = dev.add_tenant("shop", fields).await.joined("room", json!({})).await;
     untrack(&mut ann, "room", 2).await;
-    // The ping shows that the window has passed on the server's clock.
-    assert_eq!(ann.next_or_ping().await, Frame::Ping);
+    // The time between two pings shows that the window has passed on the server's clock.
+    for _ in 0..2 {
+        assert_eq!(ann.next_or_ping().await, Frame::Ping);
+    }
     untrack(&mut ann, "room", 2).await;
 }

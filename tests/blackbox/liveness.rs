@@ -7,7 +7,7 @@ use serde_json::json;
 async fn a_silent_socket_is_pinged_and_then_closed_unless_it_pongs() {
     let dev = Dev::with_timings("ping_after=100,silence=1500").await;
     let mut hidden_tab = dev.tenant.joined("room", json!({})).await;
-    let dead = dev.tenant.joined("room", json!({})).await;
+    let mut dead = dev.tenant.joined("room", json!({})).await;
 
     // The tab has sent no message for longer than the dead socket, but it reads, and so pongs.
     let ponging = async {
@@ -15,12 +15,17 @@ async fn a_silent_socket_is_pinged_and_then_closed_unless_it_pongs() {
             assert_eq!(hidden_tab.next_or_ping().await, Frame::Ping);
         }
     };
+    // A pong would go out only with the next read or write.
+    let dying = async {
+        assert_eq!(dead.next_or_ping().await, Frame::Ping);
+        dead.play_dead().await
+    };
     let bytes = tokio::select! {
-        bytes = dead.play_dead() => bytes,
+        bytes = dying => bytes,
         () = ponging => unreachable!(),
     };
-    let (ping, close, code) = ([0x89, 0], 0x88, 1013_u16.to_be_bytes());
-    assert_eq!((&bytes[..2], bytes[2], &bytes[4..6]), (&ping[..], close, &code[..]));
+    let (close, code) = (0x88, 1013_u16.to_be_bytes());
+    assert_eq!((bytes[0], &bytes[2..4]), (close, &code[..]));
     hidden_tab.expect_quiet().await;
 }
 

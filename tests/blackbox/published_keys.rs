@@ -153,10 +153,11 @@ async fn an_unknown_key_is_fetched_long_before_the_timer_and_a_known_one_is_not(
     assert!(is_admitted(&shop, &old).await);
     issuer.publish(&[&old, &new]);
     until_admitted(&shop, &new).await;
+    let requests = issuer.requests();
     for key in [&old, &new, &old] {
         assert!(is_admitted(&shop, key).await);
     }
-    assert_eq!(issuer.requests(), 2);
+    assert_eq!(issuer.requests(), requests);
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { describe, test } from "node:test";
 
 import { extensionsFor } from "../js/support/database.js";
+import { until } from "../js/support/wait.js";
 import { MARKUP, assertPresentable, fill, press, shows } from "./support/browser.js";
 import { choose, inspect, join, lines, state, track } from "./support/inspector.js";
 import { useDev } from "./support/suite.js";
@@ -145,17 +146,27 @@ describe("a tenant's database", () => {
     await page.clock.install();
     let checks = 0;
     page.on("request", (request) => (checks += Number(request.url().endsWith("/doctor"))));
+    const pending = new Set();
+    page.on("request", (request) => pending.add(request));
+    page.on("requestfinished", (request) => pending.delete(request));
+    page.on("requestfailed", (request) => pending.delete(request));
+    // A request that is under way would time out.
+    async function skipAhead() {
+      const urls = () => [...pending].map((request) => request.url());
+      await until("the page's requests to end", () => pending.size === 0, urls);
+      await page.clock.fastForward(30_000);
+    }
     await page.getByRole("link", { name: "watched" }).click();
     await shows(page.locator(".remark.bad"), /credentials/);
     for (let round = 0; round < 2; round++) {
       const watched = page.waitForResponse(/tenants\/watched$/);
-      await page.clock.fastForward(30_000);
+      await skipAhead();
       await (await watched).finished();
     }
     assert.equal(checks, 1);
 
     await server.configure({ jwt_secret: "secret", extensions, suspend: true }, "watched");
-    await page.clock.fastForward(30_000);
+    await skipAhead();
     await shows(page.locator(".remark.warn"), /suspended/);
     assert.equal(checks, 2);
   });

@@ -1,27 +1,17 @@
 // The inspector on a cluster, through a member that does not lead, and behind a reverse proxy.
 
 import assert from "node:assert/strict";
-import { once } from "node:events";
 import { mkdtemp, rm } from "node:fs/promises";
-import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join as joinPath } from "node:path";
 import { after, before, describe, test } from "node:test";
 
-import { Cluster } from "../js/support/cluster.js";
+import { Cluster, freeAddresses } from "../js/support/cluster.js";
 import { until } from "../js/support/wait.js";
 import { press, shows } from "./support/browser.js";
 import { choose, join, lines, present, state, track } from "./support/inspector.js";
 import { ReverseProxy } from "./support/proxy.js";
 import { goTo, useBrowser } from "./support/suite.js";
-
-async function freeAddress() {
-  const server = createServer().listen(0, "127.0.0.1");
-  await once(server, "listening");
-  const { port } = server.address();
-  await once(server.close(), "close");
-  return `127.0.0.1:${port}`;
-}
 
 describe("the inspector on a cluster", async () => {
   const cluster = new Cluster();
@@ -35,7 +25,7 @@ describe("the inspector on a cluster", async () => {
     const headers = { authorization: `Bearer ${cluster.adminToken}` };
     const status = await fetch(`${cluster.adminUrl}/api/cluster`, { headers });
     const [leader] = (await status.json()).data.members;
-    const address = await freeAddress();
+    const [address] = await freeAddresses(1);
     const member = cluster.spawn("control-plane", {
       id: "2",
       "data-dir": directory,

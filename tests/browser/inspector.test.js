@@ -31,6 +31,7 @@ describe("the inspector", () => {
       await fill(ann, { State: JSON.stringify({ mood }) });
       await press(ann, "Track");
       await shows(present(bob), `${MARKUP} ${JSON.stringify({ mood })}`);
+      await ann.locator("form[aria-busy]").waitFor({ state: "detached" });
     }
     await assertPresentable(bob);
     await press(ann, "Untrack");
@@ -50,6 +51,7 @@ describe("the inspector", () => {
     await press(page, "Send");
     await ann.user.until("the console's broadcast", () => ann.payloads.length);
     assert.deepEqual(ann.payloads, [{ from: "the console" }]);
+    await shows(lines(page, "broadcast"), /the console/);
 
     await press(page, "Clear");
     await ann.send("json", { n: 1 });
@@ -124,9 +126,9 @@ describe("the inspector", () => {
     await press(page, "Send");
     await shows(alert(page), "The server refused it: unauthorized Why?");
 
-    await sql("drop policy team on realtime.messages");
     await server.configure({ suspend: true });
     await shows(state(page), "Rejoining…");
+    await sql("drop policy team on realtime.messages");
     await server.configure({ suspend: false });
     await shows(state(page), "Refused");
     await shows(page.locator(".watch .notice"), /^Unauthorized.* Why\?$/);

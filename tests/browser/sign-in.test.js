@@ -77,8 +77,11 @@ describe("signing in", () => {
     ]) {
       const page = await open(place);
       await fill(page, { [label]: "kept" });
-      await page.evaluate((token) => sessionStorage.setItem("belfry.token", token), tokenFor(-120));
-      await press(page, action);
+      // In one step, or a request of the page's own could bring up the dialog first.
+      await page.getByRole("button", { name: action, exact: true }).evaluate((button, token) => {
+        sessionStorage.setItem("belfry.token", token);
+        button.click();
+      }, tokenFor(-120));
       const dialog = page.getByRole("dialog", { name: "Sign in again" });
       await dialog.waitFor();
       await page.keyboard.press("Escape");

@@ -31,6 +31,7 @@ describe("tenants", () => {
 
     await page.keyboard.press("/");
     await page.keyboard.type("PAGE-");
+    await page.waitForURL(/search=PAGE-$/);
     await shows(names, ...ids.slice(0, 25));
     await press(page, "Last");
     await shows(names, ...ids.slice(50));

@@ -125,17 +125,17 @@ describe("policies on realtime.messages", () => {
     assert.deepEqual(await bob.hears(1), [{ n: 2 }]);
   });
 
-  scenario("are not asked again under the same token", async (tools) => {
-    const { topic, database, token, room, join } = tools;
-    const sub = randomUUID();
-    const ann = await join(MEMBER);
-    const bob = await room(await token(MEMBER, { sub })).join();
-    await bob.flushTo(ann);
+  scenario("are not asked again for each message", async ({ topic, database, join }) => {
+    await database.query("create sequence asked; grant usage on sequence asked to authenticated");
+    await database.allowIf(topic, "nextval('public.asked') > 0");
+    const [ann, bob] = [await join([]), await join([])];
+    const payloads = Array.from({ length: 100 }, (_, n) => ({ n }));
 
-    await database.permit(sub, topic, []);
+    for (const payload of payloads) assert.equal(await ann.send("said", payload), "ok");
 
-    assert.equal(await bob.send("said", { n: 1 }), "ok");
-    await ann.send("said", { n: 2 });
-    assert.deepEqual([await ann.hears(1), await bob.hears(1)], [[{ n: 1 }], [{ n: 2 }]]);
+    assert.deepEqual(await bob.hears(payloads.length), payloads);
+    // Joins and reviews of access ask too.
+    const [{ count }] = await database.query("select last_value::int as count from asked");
+    assert.ok(count > 1 && count < payloads.length, `asked ${count} times`);
   });
 });

@@ -11,7 +11,7 @@ const REFUSED_AS_EXPIRED = /^InvalidJWTToken: Token has expired \d+ seconds ago$
 async function joinBriefly(server, join, options) {
   const exp = inSeconds(3);
   const room = await join("room", {}, { ...options, token: sign(server.jwtSecret, exp) });
-  return { room, hasExpired: () => Date.now() > exp * 1000 };
+  return { room, hasExpired: () => Date.now() >= exp * 1000 };
 }
 
 describe("tokens", { concurrency: true }, () => {

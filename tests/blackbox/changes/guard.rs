@@ -160,6 +160,8 @@ async fn a_dropped_filter_column_ends_only_its_subscribers(stage: &Stage) {
 async fn a_column_that_is_dropped_before_the_check_is_left_out(stage: &Stage) {
     stage.table("trimmed", "id int primary key, body text, owner uuid").await;
     stage.protect("trimmed", OWNER).await;
+    // Columns are known for certain only from a snapshot with no older writer.
+    stage.until_writers_end().await;
     let mut ann = stage.watch(user(ANN), "trimmed").await;
 
     stage

@@ -84,6 +84,7 @@ async fn labels_that_have_changed_places_are_a_gap_and_a_new_one_is_not() {
     let swap = [rename("open", "x"), rename("secret", "open"), rename("x", "secret")].concat();
     stage.run(&format!("insert into posts values (2, 'open'), (3, 'secret'); {swap}")).await;
     reader.told().await;
+    stage.until_writers_end().await;
     reader.recover().await;
     stage.run("insert into posts values (4, 'open'), (5, 'secret')").await;
     reader.expect_rows(&[5]).await;

@@ -76,6 +76,7 @@ async fn an_idle_subscriber_costs_the_database_under_a_statement_a_second() {
     /// Whole rounds of every periodic look.
     const SECONDS: usize = 20;
     let postgres = Postgres::with_settings(&["log_statement=all"]).await;
+    postgres.avoid_midnight().await;
     let Timings { database_check, publication_check, .. } = Timings::default();
     let [database, publication] = [database_check, publication_check].map(|it| it.as_millis());
     let defaults = format!("database_check={database},publication_check={publication}");

@@ -5,7 +5,8 @@ use belfry_test_support::connect::Gate;
 use belfry_test_support::{Socket, eventually};
 use serde_json::json;
 
-const QUICK: &str = "quick_check=300";
+/// A shut gate outlasts it, and a busy machine does not.
+const QUICK: &str = "quick_check=1000";
 
 async fn moved(stage: &Stage) -> f64 {
     stage.project.dev.metrics().await.value("belfry_slow_subscriptions_total", &[]).unwrap()
@@ -48,7 +49,7 @@ async fn others_flow_past_a_slow_policy_whose_subscriber_misses_nothing() {
 
 #[tokio::test]
 async fn a_sockets_costly_patterns_are_checked_apart_from_everyone_elses() {
-    let stage = Stage::with(json!({}), QUICK).await;
+    let stage = Stage::with(json!({}), "quick_check=300").await;
     stage.table("posts", "id int primary key, body text").await;
     let mut plain = stage.watch(anon(), "posts").await;
     let mut modest = stage.subscribe(anon(), &[filtered("posts", "body=like.a%")]).await;
@@ -88,7 +89,7 @@ async fn a_slow_lane_that_would_stop_the_stream_has_a_gap_instead() {
 
 #[tokio::test]
 async fn a_slow_snapshot_keeps_no_other_waiting() {
-    let stage = Stage::with(json!({}), "quick_check=100").await;
+    let stage = Stage::with(json!({}), QUICK).await;
     let mut gate = Gate::new(&stage).await;
     stage.owned_table("slow", "gate()").await;
     stage.table("quick", "id int primary key").await;

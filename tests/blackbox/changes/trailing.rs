@@ -81,7 +81,8 @@ async fn without_it_those_who_might_have_had_the_row_are_told_and_nobody_gets_th
     bob_on_whole.expect(&[]).await;
 
     stage.run("insert into keyed values (2, ann())").await;
-    stage.until(&format!("exists (select {HOLDERS} and backend_xmin is not null)")).await;
+    let has_exported = "backend_xmin is not null and state = 'idle in transaction'";
+    stage.until(&format!("exists (select {HOLDERS} and {has_exported})")).await;
     ann.recover().await;
     stage.run("delete from keyed").await;
     ann.expect(&[delete(key(2))]).await;

@@ -201,6 +201,8 @@ async fn what_a_silent_member_or_node_holds_is_not_shown_as_well_or_as_nothing()
 #[tokio::test]
 async fn a_node_that_has_left_is_no_problem_even_to_the_next_leader() {
     let mut cluster = Plan::of(3, &["a", "c"]).start().await;
+    cluster.until_column("members", "state", json!(["up", "up", "up"])).await;
+    cluster.until_column("nodes", "reporting", json!([true, true])).await;
     cluster.stop_node("a", Signal::TERM).await;
     cluster.until_column("nodes", "name", json!(["c"])).await;
     assert_eq!(cluster.read("/api/cluster").await["problems"], json!([]));

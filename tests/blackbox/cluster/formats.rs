@@ -8,7 +8,7 @@ use futures_util::stream::BoxStream;
 use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
@@ -76,6 +76,11 @@ async fn nothing_new_is_written_while_a_member_is_old_and_no_old_member_joins_af
     assert_eq!(identity(&cluster, 1)["format"], 1);
 
     old.shutdown().await;
+    // A child that another test is just starting has a copy of the listener.
+    eventually("the old member's port to be free", async || {
+        TcpStream::connect(cluster.site.member(3)).await.err().ok_or("it listening")
+    })
+    .await;
     cluster.start_members(&[3]).await;
     eventually("the new format", async || {
         let formats = [1, 2, 3].map(|seat| identity(&cluster, seat)["format"].take());

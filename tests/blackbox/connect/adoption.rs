@@ -51,6 +51,7 @@ async fn migrated_by_upstream(ledger_rows: u32) -> Postgres {
 
 async fn is_adopted(ledger_rows: u32, additions: &[&str]) {
     let postgres = migrated_by_upstream(ledger_rows).await;
+    postgres.avoid_midnight().await;
     postgres.add_partition(0).await;
     postgres.send(1).await;
     let before = catalog(&postgres).await;
@@ -119,6 +120,7 @@ async fn a_current_database_gets_only_what_upstream_tolerates() {
 #[tokio::test]
 async fn partitions_have_upstreams_names_bounds_and_owner_and_go_after_three_days() {
     let postgres = migrated_by_upstream(81).await;
+    postgres.avoid_midnight().await;
     let (expired, kept) = (postgres.add_partition(-4).await, postgres.add_partition(-2).await);
     let project = Project::start(postgres.fields(json!({})), "").await;
     let _client = Listener::join(&project.tenant).await;

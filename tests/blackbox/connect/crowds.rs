@@ -1,7 +1,7 @@
 //! Private joins that wait for the pool are checked together, and each gets its own verdict.
 
 use belfry_test_support::connect::{Postgres, Project, private};
-use belfry_test_support::{Socket, topic};
+use belfry_test_support::{Socket, eventually, topic};
 use serde_json::json;
 use sqlx::{Connection, Executor};
 
@@ -60,16 +60,25 @@ async fn join_under(policy: &str, patience_ms: u64, joins: &[Join<'_>]) {
         Project::start(postgres.fields(json!({"db_queue_target": patience_ms})), "").await;
     postgres.until("to_regclass('realtime.messages') is not null").await;
     postgres.run(policy).await;
+    // On a busy machine a group's statement times out, and each join is then checked alone.
+    eventually("joins to be checked together", async || {
+        join_behind_gate(&postgres, &project, joins).await;
+        let is_called = postgres.text("select is_called from checked_in_groups").await;
+        if is_called == "true" { Ok(()) } else { Err("each checked alone") }
+    })
+    .await;
+}
 
+async fn join_behind_gate(postgres: &Postgres, project: &Project, joins: &[Join<'_>]) {
     let mut hook = postgres.connect().await.unwrap();
     hook.execute("select pg_advisory_lock(2)").await.unwrap();
     let mut gate = postgres.connect().await.unwrap();
     gate.execute("select pg_advisory_lock(1)").await.unwrap();
-    let _first = ask(&project, ("gate", "", "authenticated", REFUSED)).await;
+    let _first = ask(project, ("gate", "", "authenticated", REFUSED)).await;
     postgres.until(IS_HANGING).await;
     let mut asked = Vec::new();
     for &join in joins {
-        asked.push((ask(&project, join).await, join));
+        asked.push((ask(project, join).await, join));
     }
     gate.close().await.unwrap();
 
@@ -79,7 +88,6 @@ async fn join_under(policy: &str, patience_ms: u64, joins: &[Join<'_>]) {
         let answer = reply["response"]["reason"].as_str().or(reply["status"].as_str()).unwrap();
         assert!(answer.starts_with(expected), "{join:?} got {reply}");
     }
-    assert_eq!(postgres.text("select is_called from checked_in_groups").await, "true");
 }
 
 #[tokio::test]

@@ -98,7 +98,9 @@ async fn a_stopping_server_sends_its_last_spans_which_name_errors_but_no_deliver
 
     dev.stop(Signal::TERM).await;
 
-    let roots = collector.spans().into_iter().filter(|span| span.parent_span_id.is_empty());
+    let mut spans = collector.spans();
+    spans.sort_by_key(|span| span.start_time_unix_nano);
+    let roots = spans.into_iter().filter(|span| span.parent_span_id.is_empty());
     let roots: Vec<_> =
         roots.map(|span| format!("{} {}", span.name, span.status.unwrap().message)).collect();
     assert_eq!(roots, ["join ", "join UnableToConnectToProject", "broadcast ", "broadcast "]);

@@ -23,7 +23,7 @@ export const SECRETS = {
 };
 
 /** Members must know each other's addresses beforehand. On Linux, no other test shares their host. */
-async function freeAddresses(count) {
+export async function freeAddresses(count) {
   const host =
     process.platform === "linux" ? `127.255.${randomInt(256)}.${randomInt(1, 255)}` : "127.0.0.1";
   const servers = Array.from({ length: count }, () => createServer().listen(0, host));

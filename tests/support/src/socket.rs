@@ -140,7 +140,9 @@ impl Socket {
         let answer = self.format.inbound(&json!([null, reference, "marker", "phx_reply", refusal]));
         let mut frames = Vec::new();
         loop {
-            match self.next_for(&format!("the marker, after {frames:?}")).await {
+            let what =
+                format!("the marker, after {} frames up to {:?}", frames.len(), frames.last());
+            match self.next_for(&what).await {
                 Frame::Text(message) if message == answer => return frames,
                 end @ (Frame::Close(..) | Frame::Gone(_)) => panic!("{end:?}, after {frames:?}"),
                 frame => frames.push(frame),

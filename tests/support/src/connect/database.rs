@@ -89,6 +89,17 @@ impl Database {
         self.run(&format!(r#"select realtime.send('{{"n": {number}}}', 'count', '{ROOM}')"#)).await;
     }
 
+    /// Until every transaction that has written so far has ended.
+    pub async fn until_writers_end(&self) {
+        let next = self.text("pg_snapshot_xmax(pg_current_snapshot())").await;
+        self.until(&format!("pg_snapshot_xmin(pg_current_snapshot()) >= '{next}'")).await;
+    }
+
+    /// Afterwards the day in UTC, and with it the set of partitions, stays the same for a minute.
+    pub async fn avoid_midnight(&self) {
+        self.run("select pg_sleep_until(date_trunc('day', now() + '1 minute', 'UTC'))").await;
+    }
+
     /// `days` counts from today, in UTC.
     pub async fn add_partition(&self, days: i32) -> String {
         let day = format!("(now() at time zone 'utc')::date + {days}");
