@@ -14,7 +14,7 @@ fn as_user(tenant: &Tenant, claims: Value) -> Tenant {
 }
 
 fn ann(tenant: &Tenant) -> Tenant {
-    as_user(tenant, json!({"sub": "ann", "iat": now() - 5}))
+    as_user(tenant, json!({"sub": "ann", "iat": now() - 3600}))
 }
 
 async fn enter(tenant: Tenant) -> Socket {
