@@ -18,5 +18,6 @@ mod resets;
 mod reviews;
 mod slots;
 mod stream;
+mod survey;
 mod tls;
 mod traces;
