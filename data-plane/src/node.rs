@@ -48,6 +48,8 @@ pub(crate) struct Node {
     pub(crate) ready: CancellationToken,
     /// Cancelled when the node takes no more sockets or joins.
     pub(crate) draining: CancellationToken,
+    /// Cancelled when it begins to give away what it keeps for tenants, and takes no more.
+    pub(crate) handing_over: CancellationToken,
     pub(crate) sockets: TaskTracker,
     pub(crate) workers: TaskTracker,
     /// Each ends with its tenant, its worker or its own deadline.
@@ -84,6 +86,7 @@ impl Node {
             leaving: host.leaving.clone(),
             sockets: TaskTracker::new(),
             ready: CancellationToken::new(),
+            handing_over: CancellationToken::new(),
             settings,
             mesh,
             host,

@@ -202,9 +202,7 @@ impl DataPlane {
             timeout(self.node.settings.timings.last_words, tasks.wait())
         });
         let _ = tokio::join!(self.listening.join_all(), sockets_gone, workers_gone);
-        let handing_over = stream::iter(self.directory.all())
-            .for_each_concurrent(CONCURRENT_HAND_OVERS, async |tenant| tenant.hand_over().await);
-        let _ = timeout(self.node.settings.timings.hand_over, handing_over).await;
+        let _ = timeout(self.node.settings.timings.hand_over, hand_over(&self.directory)).await;
         self.node.mesh.leave().await;
         self.node.leaving.cancel();
         // A worker that no leader has released is yet to leave its snapshots for its successor.
@@ -258,6 +256,20 @@ fn client_address(bound: SocketAddr, for_peers: &str) -> String {
     }
     let host = for_peers.rsplit_once(':').map_or("localhost", |(host, _)| host);
     format!("{host}:{}", bound.port())
+}
+
+/// The two go apart, so that a silent peer that holds up one does not use up the other's time.
+async fn hand_over(directory: &Directory) {
+    directory.node.handing_over.cancel();
+    let tenants = || stream::iter(directory.all());
+    tokio::join!(
+        tenants().for_each_concurrent(CONCURRENT_HAND_OVERS, async |tenant| {
+            tenant.resumables.hand_over().await;
+        }),
+        tenants().for_each_concurrent(CONCURRENT_HAND_OVERS, async |tenant| {
+            tenant.webhooks.hand_over().await;
+        }),
+    );
 }
 
 #[cfg(test)]

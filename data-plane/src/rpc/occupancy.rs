@@ -60,7 +60,12 @@ impl occupancy_server::Occupancy for OccupancyService {
 
     async fn inherit(&self, request: Request<Inheritance>) -> Result<Response<Received>, Status> {
         let inheritance = request.into_inner();
-        self.load(&inheritance.tenant).await?.webhooks.inherit(inheritance)?;
+        let tenant = self.load(&inheritance.tenant).await?;
+        // A tenant that was loaded only now would not be handed over again.
+        if tenant.node.handing_over.is_cancelled() {
+            return Err(Status::failed_precondition("this node is stopping"));
+        }
+        tenant.webhooks.inherit(inheritance)?;
         Ok(Response::new(Received {}))
     }
 }

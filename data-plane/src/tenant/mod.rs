@@ -316,11 +316,6 @@ impl Tenant {
         self.sockets.lock().open.values().for_each(|connection| connection.notify(notice.clone()));
     }
 
-    /// For a node that is stopping, and has no sockets left.
-    pub(crate) async fn hand_over(&self) {
-        tokio::join!(self.resumables.hand_over(), self.webhooks.hand_over());
-    }
-
     /// Sockets, workers and webhooks that wait keep a tenant loaded.
     fn is_in_use(&self) -> bool {
         !self.sockets.lock().open.is_empty()

@@ -110,13 +110,17 @@ impl Webhooks {
             notifier.ledger.inherit(announced);
             (notifier.queue, notifier.knows_announced) = (queue, true);
         } else {
-            // Two nodes have been the notifier at once, as in a partition.
-            (notifier.ledger, notifier.knows_announced) = (Ledger::default(), false);
-            let dropped = notifier.queue.drop_all_of(queue);
-            self.occupancy.tenant.usage.add(Count::DroppedWebhookEvents, dropped);
+            self.start_afresh(notifier, queue);
         }
         self.has_events.notify_one();
         Ok(())
+    }
+
+    /// Two nodes have been the notifier at once, as in a partition.
+    fn start_afresh(&self, notifier: &mut Notifier, other: Queue) {
+        (notifier.ledger, notifier.knows_announced) = (Ledger::default(), false);
+        let dropped = notifier.queue.drop_all_of(other);
+        self.occupancy.tenant.usage.add(Count::DroppedWebhookEvents, dropped);
     }
 
     /// For a node that is stopping. Others may be stopping too.
@@ -196,7 +200,12 @@ impl Webhooks {
             // The nodes report afresh if this one is the notifier again.
             notifier.ledger.retain_nodes(|_| false);
             notifier.since = Instant::now();
-            *self.notifier.lock() = Some(notifier);
+            match &mut *self.notifier.lock() {
+                Some(inherited) if inherited.knows_announced => {
+                    self.start_afresh(inherited, notifier.queue);
+                }
+                place => *place = Some(notifier),
+            }
             self.has_events.notify_one();
         }
     }
