@@ -12,11 +12,13 @@ pub(crate) const STARTED_AT: &str =
     "(extract(epoch from pg_catalog.pg_postmaster_start_time()) * 1000000)::int8";
 
 /// Postgres flushes whole pages by itself, and so may stop within a record. If a record ends with
-/// the page, the next one would begin after a page's header of 24 bytes.
+/// the page, the next would begin after a page's header: 24 bytes, or 40 in a segment's first.
 const RECORD_END: &str = "
     case when pg_is_in_recovery() then 0
       when wal_end % current_setting('wal_block_size')::int <> 0 then wal_end
-      when pg_current_wal_insert_lsn() - '0/0' = wal_end + 24 then wal_end end";
+      when pg_current_wal_insert_lsn() - '0/0' - wal_end
+        = case wal_end % pg_size_bytes(current_setting('wal_segment_size')) when 0 then 40 else 24 end
+      then wal_end end";
 
 /// A walsender that waits for its client or for WAL has nothing to do.
 const OF_SLOT: &str = "

@@ -10,6 +10,8 @@ const FLUSHED: &str = "pg_current_wal_flush_lsn() - '0/0'";
 const FILL_PAGE: &str = "
     select pg_logical_emit_message(false, 'p', repeat('x', (8192 - (pg_current_wal_insert_lsn() - '0/0') % 8192 - 58)::int))";
 
+const FILL_SEGMENT: &str = "select pg_current_wal_flush_lsn() from pg_switch_wal()";
+
 const OVERFILL_PAGE: &str = "select pg_logical_emit_message(false, 'p', repeat('x', 9000))";
 
 /// Where the flushed WAL ends, at a page's end, and what a survey makes of that.
@@ -26,7 +28,7 @@ async fn survey_after(write: &str, ends_with_page: bool) -> (u64, Option<u64>) {
         postgres.until(&format!("{FLUSHED} >= {page}")).await;
         let survey = Survey::read(&mut connection, "none").await.unwrap();
         let is_still =
-            format!("{FLUSHED} = {page} and pg_current_wal_insert_lsn() - '0/0' <= {end} + 24");
+            format!("{FLUSHED} = {page} and pg_current_wal_insert_lsn() - '0/0' <= {end} + 40");
         if postgres.text(&is_still).await == "true" { Ok((page, survey.wal_end)) } else { Err(end) }
     })
     .await
@@ -34,8 +36,10 @@ async fn survey_after(write: &str, ends_with_page: bool) -> (u64, Option<u64>) {
 
 #[tokio::test]
 async fn wal_whose_last_record_ends_with_a_page_has_an_end() {
-    let (page, found) = survey_after(FILL_PAGE, true).await;
-    assert_eq!(found, Some(page));
+    for write in [FILL_PAGE, FILL_SEGMENT] {
+        let (page, found) = survey_after(write, true).await;
+        assert_eq!(found, Some(page), "{write}");
+    }
 }
 
 #[tokio::test]

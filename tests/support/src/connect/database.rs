@@ -89,7 +89,7 @@ impl Database {
         self.run(&format!(r#"select realtime.send('{{"n": {number}}}', 'count', '{ROOM}')"#)).await;
     }
 
-    /// Until every transaction that has written so far has ended.
+    /// Until every writer that is older than the last commit has ended.
     pub async fn until_writers_end(&self) {
         let next = self.text("pg_snapshot_xmax(pg_current_snapshot())").await;
         self.until(&format!("pg_snapshot_xmin(pg_current_snapshot()) >= '{next}'")).await;
