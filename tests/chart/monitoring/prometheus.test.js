@@ -2,15 +2,13 @@
 
 import assert from "node:assert/strict";
 import { mkdtemp, rm, writeFile } from "node:fs/promises";
-import { createServer } from "node:net";
-import { once } from "node:events";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { after, before, test } from "node:test";
 
 import { render } from "../support/helm.js";
 import { answers, Daemon } from "../support/programs.js";
-import { Cluster } from "../../js/support/cluster.js";
+import { Cluster, freeAddresses } from "../../js/support/cluster.js";
 import { Database, createDatabase, extensionsFor } from "../../js/support/database.js";
 import { page } from "../../js/support/manual.js";
 import { STREAM_READY } from "../../js/support/project.js";
@@ -176,10 +174,7 @@ async function startPrometheus() {
   };
   await writeFile(join(directory, "rules.json"), JSON.stringify(rules));
   await writeFile(join(directory, "config.json"), JSON.stringify(config));
-  const free = createServer().listen(0, "127.0.0.1");
-  await once(free, "listening");
-  const address = `127.0.0.1:${free.address().port}`;
-  await once(free.close(), "close");
+  const [address] = await freeAddresses(1);
   prometheus = new Daemon("prometheus", [
     `--config.file=${join(directory, "config.json")}`,
     `--storage.tsdb.path=${join(directory, "data")}`,
